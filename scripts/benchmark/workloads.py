@@ -1,0 +1,25 @@
+"""The work that both sides of the benchmark do."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Work:
+    layers: int
+    width: int
+    heads: int
+    ffn: int
+    vocabulary: int
+    batch: int
+    seq_len: int
+    steps: int
+
+
+WORKS = {
+    "small": Work(
+        layers=4, width=256, heads=4, ffn=1024, vocabulary=8192, batch=8, seq_len=256, steps=14
+    ),
+    "gpt2": Work(
+        layers=12, width=768, heads=12, ffn=3072, vocabulary=50304, batch=1, seq_len=1024, steps=5
+    ),
+}
