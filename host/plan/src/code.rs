@@ -1,0 +1,73 @@
+//! The stable codes of the host's diagnostics.
+
+macro_rules! codes {
+    ($($variant:ident $name:literal $meaning:literal,)*) => {
+        /// What kind of problem a diagnostic reports. A released name never changes.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Code {
+            $(#[doc = $meaning] $variant,)*
+        }
+
+        impl Code {
+            pub const ALL: &[Code] = &[$(Code::$variant,)*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Code::$variant => $name,)* }
+            }
+
+            pub fn meaning(self) -> &'static str {
+                match self { $(Code::$variant => $meaning,)* }
+            }
+        }
+    };
+}
+
+codes! {
+    InvalidJson "invalid-json" "A file or value is not well-formed JSON.",
+    UnsupportedFormat "unsupported-format" "A plan, checkpoint or component is in a format that this release does not read.",
+    DuplicateKey "duplicate-key" "An object has the same key twice.",
+    UnknownKey "unknown-key" "A field, parameter or input name does not exist.",
+    MissingKey "missing-key" "A required field is absent.",
+    WrongType "wrong-type" "A value has the wrong type.",
+    InvalidValue "invalid-value" "A value is out of range, or is not one of the choices.",
+    Conflict "conflict" "Two settings contradict each other.",
+    NoEffect "no-effect" "A setting or input would change nothing.",
+    NotDivisible "not-divisible" "One size must be a multiple of another.",
+    UnknownReference "unknown-reference" "A field names an input, tokenizer or parameter that the plan lacks.",
+    SequenceTooLong "sequence-too-long" "A sequence is longer than the model's position table.",
+    TokenOutOfRange "token-out-of-range" "A token id lies beyond the tokenizer or the embedding.",
+    WarmupTooLong "warmup-too-long" "The warmup and the constant tail do not fit in the run.",
+    ZeroRate "zero-rate" "Steps would run at a learning rate of zero.",
+    KeptSchedule "kept-schedule" "A run of changed length keeps the schedule that it started with.",
+    NotExecutionSetting "not-execution-setting" "An override would change what a built plan computes.",
+    MissingInput "missing-input" "An input is not bound, or its file does not exist.",
+    ChangedInput "changed-input" "An input's content differs from what the plan pins.",
+    UnsupportedInput "unsupported-input" "An input is of a kind that cannot be read here.",
+    SkippedFiles "skipped-files" "A folder holds files that are not read.",
+    BadEncoding "bad-encoding" "A text file is not in the expected encoding.",
+    BadSample "bad-sample" "A record cannot be used.",
+    BadTokenFile "bad-token-file" "A Megatron `.bin` or `.idx` file is damaged or incomplete.",
+    BadTokenizer "bad-tokenizer" "A tokenizer cannot be loaded, or disagrees with its description.",
+    EmptyData "empty-data" "A corpus or split holds too few tokens.",
+    EmbeddedSample "embedded-sample" "The recipe's embedded sample stands in for an unbound input.",
+    BuiltIn "built-in" "A name selected a built-in recipe.",
+    NotAComponent "not-a-component" "A file is not a recipe or plugin component.",
+    UnknownComponent "unknown-component" "No recipe or plugin has that name.",
+    GuestFailed "guest-failed" "A recipe or plugin crashed, or broke the interface.",
+    GuestLimit "guest-limit" "A recipe or plugin used up a sandbox limit.",
+    AccessDenied "access-denied" "A recipe, plugin or plan asked for something outside its inputs.",
+    UnsupportedDevice "unsupported-device" "This build cannot use the device or precision asked for.",
+    OutOfMemory "out-of-memory" "The plan needs more memory than there is.",
+    OutputInUse "output-in-use" "The output holds something else, or another process is using it.",
+    DifferentRun "different-run" "The run folder belongs to a different plan.",
+    BadCheckpoint "bad-checkpoint" "A checkpoint is missing or damaged.",
+    NonFinite "non-finite" "The loss or the gradient stopped being a finite number.",
+    Io "io" "The system refused to read or write a file.",
+    Internal "internal" "A bug in recipec.",
+}
+
+impl From<Code> for String {
+    fn from(code: Code) -> String {
+        code.name().to_owned()
+    }
+}

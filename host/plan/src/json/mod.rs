@@ -1,0 +1,14 @@
+//! Strict reading, checking and stable printing of JSON.
+
+mod parse;
+mod print;
+mod shape;
+
+pub use parse::parse;
+pub use print::pretty;
+pub use shape::{allows, check, choices};
+
+/// The dotted path of `key` inside `parent`.
+pub(crate) fn child_path(parent: &str, key: &str) -> String {
+    if parent.is_empty() { key.to_owned() } else { format!("{parent}.{key}") }
+}

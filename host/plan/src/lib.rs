@@ -1,0 +1,25 @@
+//! The plan format: its schema, diagnostics and validation, and what follows from a plan by
+//! arithmetic alone. This crate does no I/O, and guests link it too.
+//!
+//! Only [`schema`], [`exchange`] and [`Problem`] are a public interface, through `recipec-sdk`.
+
+mod code;
+mod document;
+pub mod estimate;
+pub mod exchange;
+pub mod identity;
+pub mod json;
+pub mod overrides;
+pub mod parameters;
+mod problem;
+pub mod random;
+pub mod rate;
+pub mod schema;
+pub mod split;
+mod validate;
+pub mod wording;
+
+pub use code::Code;
+pub use document::{FORMAT, json_schema, schema_of};
+pub use problem::{Problem, Problems, Result, Severity};
+pub use schema::Plan;

@@ -1,0 +1,105 @@
+//! The run's length and its learning rate at each step.
+
+use std::f64::consts::PI;
+
+use serde::{Deserialize, Serialize};
+
+use crate::schema::{Optimizer, ScheduleKind, Train};
+use crate::{Code, Problem, Problems};
+
+/// The number of optimizer steps, given the training samples in one epoch.
+pub fn total_steps(train: &Train, samples_per_epoch: u64) -> u64 {
+    train.steps.unwrap_or_else(|| {
+        let samples = train.epochs.unwrap_or(0.0) * samples_per_epoch as f64;
+        round_up(samples / train.global_batch as f64).max(1)
+    })
+}
+
+/// Rounds up, without letting 0.07 × 100 = 7.000000000000001 become 8.
+fn round_up(number: f64) -> u64 {
+    (number - 1e-9).ceil() as u64
+}
+
+/// A schedule with its ratios resolved. A checkpoint stores it, so extending a run keeps it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RateCurve {
+    kind: ScheduleKind,
+    peak: f64,
+    minimum: f64,
+    warmup_steps: u64,
+    constant_steps: u64,
+    total_steps: u64,
+}
+
+impl RateCurve {
+    pub fn new(optimizer: &Optimizer, total_steps: u64) -> Self {
+        let schedule = &optimizer.schedule;
+        let warmup_share = schedule.warmup_ratio.unwrap_or(0.0) * total_steps as f64;
+        Self {
+            kind: schedule.kind,
+            peak: optimizer.lr,
+            minimum: schedule.min_lr.unwrap_or(schedule.min_lr_ratio.unwrap_or(0.0) * optimizer.lr),
+            warmup_steps: schedule.warmup_steps.unwrap_or(round_up(warmup_share)),
+            constant_steps: schedule.constant_steps,
+            total_steps,
+        }
+    }
+
+    /// The rate of `step`, counted from 1. The formulas are NeMo's.
+    pub fn at(&self, step: u64) -> f64 {
+        let done = step.saturating_sub(1) as f64;
+        let warmup = self.warmup_steps as f64;
+        let decay_end = self.total_steps.saturating_sub(self.constant_steps) as f64;
+        let has_tail = self.constant_steps > 0;
+        if done <= warmup && warmup > 0.0 {
+            let share = if has_tail { done / warmup } else { (done + 1.0) / (warmup + 1.0) };
+            return self.peak * share;
+        }
+        let progress = ((done - warmup) / (decay_end - warmup).max(1.0)).min(1.0);
+        let above_minimum = |share: f64| self.minimum + (self.peak - self.minimum) * share;
+        match self.kind {
+            _ if has_tail && done >= decay_end => self.minimum,
+            ScheduleKind::Constant => self.peak,
+            ScheduleKind::Cosine => above_minimum((1.0 + (PI * progress).cos()) / 2.0),
+            ScheduleKind::Linear => above_minimum(1.0 - progress),
+            ScheduleKind::InverseSqrt => {
+                (self.peak / ((done + 1.0) / (warmup + 1.0)).sqrt()).max(self.minimum)
+            }
+        }
+    }
+
+    /// What to tell a user who resumes this schedule in a run of another length.
+    pub fn kept_for(&self, total_steps: u64) -> Option<Problem> {
+        let last_rate = self.at(total_steps);
+        let message = format!(
+            "the run now has {total_steps} steps and keeps its schedule for {}, ending at a rate of {last_rate:.2e}",
+            self.total_steps
+        );
+        let problem = match last_rate > 0.0 {
+            true => Problem::note(Code::KeptSchedule, message),
+            false => Problem::warning(Code::ZeroRate, message),
+        };
+        let hint = "for a schedule over the new length, train in a new folder";
+        (total_steps != self.total_steps).then(|| problem.hint(hint))
+    }
+
+    /// Checks that the warmup and the tail fit in the run.
+    pub fn check(&self, problems: &mut Problems) {
+        let Self { warmup_steps: warmup, constant_steps: tail, total_steps: total, .. } = *self;
+        let problem = if warmup + tail > total {
+            let phases = match tail {
+                0 => format!("{warmup} warmup steps"),
+                _ => format!("{warmup} warmup steps and {tail} constant steps"),
+            };
+            Problem::error(Code::WarmupTooLong, format!("{phases} do not fit in a run of {total}"))
+        } else if warmup == total && total > 1 {
+            let message = format!("the warmup takes all {total} steps, so the rate never peaks");
+            Problem::warning(Code::WarmupTooLong, message)
+        } else {
+            return;
+        };
+        let hint =
+            "lengthen the run, or set `optimizer.schedule.warmup_ratio`, which scales with it";
+        problems.push(problem.at("optimizer.schedule").hint(hint));
+    }
+}

@@ -1,0 +1,75 @@
+//! Plan format 1, as Rust types. Their doc comments become the JSON Schema's descriptions.
+//!
+//! A default here is what an absent field means, for ever. The types skip unknown fields, as
+//! guests must; the host refuses those by checking the JSON against the schema first.
+//!
+//! Enums are non-exhaustive only for guests: the host must not compile with a case unhandled.
+
+mod data;
+mod inputs;
+mod model;
+mod optimizer;
+mod settings;
+mod tokenizer;
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use data::*;
+pub use inputs::*;
+pub use model::*;
+pub use optimizer::*;
+pub use settings::*;
+pub use tokenizer::*;
+
+/// Bounds every size, so that the product of two or three cannot overflow.
+const MAX_SIZE: usize = 1 << 24;
+const MAX_STEPS: u64 = 1 << 36;
+
+/// Everything that a training run needs, as data.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Plan {
+    /// The version of the plan format.
+    pub format: u32,
+    pub recipe: Provenance,
+    /// The sources of each input.
+    pub inputs: BTreeMap<String, Vec<Source>>,
+    pub model: Model,
+    pub data: Data,
+    #[serde(default)]
+    pub train: Train,
+    #[serde(default)]
+    pub optimizer: Optimizer,
+    #[serde(default)]
+    pub parallel: Parallel,
+    #[serde(default)]
+    pub eval: Eval,
+    #[serde(default)]
+    pub checkpoint: Checkpoint,
+    /// Image processors by id. No kind of processor is defined yet, so this is empty.
+    #[serde(default)]
+    pub processors: Processors,
+    /// Tokenizers by id.
+    pub tokenizers: BTreeMap<String, Tokenizer>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Processors {}
+
+/// What made the plan. It has no effect on a run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Provenance {
+    /// The recipe's name.
+    pub name: String,
+    /// The digest of the recipe component.
+    pub digest: String,
+    /// The recipe parameters that the user set.
+    #[serde(default)]
+    pub parameters: BTreeMap<String, serde_json::Value>,
+    /// The digest of each plugin component that the recipe called.
+    #[serde(default)]
+    pub plugins: BTreeMap<String, String>,
+}

@@ -1,0 +1,15 @@
+//! The checks between fields. The schema has already checked each field on its own.
+
+mod data;
+mod model;
+mod training;
+
+use crate::{Plan, Problems};
+
+pub(crate) fn all(plan: &Plan) -> Problems {
+    let mut problems = Problems::default();
+    model::check(plan, &mut problems);
+    data::check(plan, &mut problems);
+    training::check(plan, &mut problems);
+    problems
+}

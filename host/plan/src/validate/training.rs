@@ -1,0 +1,120 @@
+//! Batches, the optimizer, the schedule and memory.
+
+use crate::estimate::{exceeds_memory, parse_byte_size};
+use crate::overrides::ALTERNATIVES;
+use crate::rate::RateCurve;
+use crate::schema::{DeviceCount, ScheduleKind};
+use crate::wording::{suggestion, use_multiple};
+use crate::{Code, Plan, Problem, Problems, parameters};
+
+pub(super) fn check(plan: &Plan, problems: &mut Problems) {
+    check_alternatives(plan, problems);
+    check_batch(plan, problems);
+    check_optimizer(plan, problems);
+    check_groups(plan, problems);
+    check_memory(plan, problems);
+}
+
+fn check_alternatives(plan: &Plan, problems: &mut Problems) {
+    let (train, schedule) = (&plan.train, &plan.optimizer.schedule);
+    let both_given = [
+        train.steps.is_some() && train.epochs.is_some(),
+        schedule.warmup_steps.is_some() && schedule.warmup_ratio.is_some(),
+        schedule.min_lr.is_some() && schedule.min_lr_ratio.is_some(),
+    ];
+    for ((section, [one, other]), _) in ALTERNATIVES.iter().zip(both_given).filter(|pair| pair.1) {
+        let message = format!("`{one}` and `{other}` are alternatives, and both are set");
+        problems.push(Problem::error(Code::Conflict, message).at(section).hint("make one null"));
+    }
+    if train.steps.is_none() && train.epochs.is_none() {
+        let message = "the run has no length: `train.steps` and `train.epochs` are both unset";
+        problems
+            .push(Problem::error(Code::MissingKey, message).at("train").hint("set one of them"));
+    }
+}
+
+fn check_batch(plan: &Plan, problems: &mut Problems) {
+    let DeviceCount::Exactly(devices) = plan.parallel.devices else { return };
+    let (global, micro) = (plan.train.global_batch, plan.train.micro_batch);
+    if !global.is_multiple_of(micro * devices) {
+        let message = format!(
+            "{global} is not divisible by `train.micro_batch` × `parallel.devices`, {micro} × {devices}"
+        );
+        problems.push(
+            Problem::error(Code::NotDivisible, message)
+                .at("train.global_batch")
+                .hint(use_multiple(global, micro * devices)),
+        );
+    }
+}
+
+fn check_optimizer(plan: &Plan, problems: &mut Problems) {
+    let optimizer = &plan.optimizer;
+    for (index, beta) in optimizer.betas.iter().enumerate() {
+        if !(0.0..1.0).contains(beta) {
+            problems.push(
+                Problem::error(Code::InvalidValue, format!("{beta} is out of range"))
+                    .at(format!("optimizer.betas[{index}]"))
+                    .hint("use a number from 0 to below 1"),
+            );
+        }
+    }
+    let schedule = &optimizer.schedule;
+    if let Some(minimum) = schedule.min_lr.filter(|&minimum| minimum > 0.0) {
+        let at = "optimizer.schedule.min_lr";
+        if minimum > optimizer.lr {
+            let message =
+                format!("the minimum {minimum} is above `optimizer.lr`, {}", optimizer.lr);
+            let hint = "lower it, or set `optimizer.schedule.min_lr_ratio`, which follows the peak";
+            problems.push(Problem::error(Code::Conflict, message).at(at).hint(hint));
+        } else if schedule.kind == ScheduleKind::Constant && schedule.constant_steps == 0 {
+            let message = format!("a constant rate never falls to the minimum {minimum}");
+            let hint = "choose another `optimizer.schedule.kind`";
+            problems.push(Problem::warning(Code::NoEffect, message).at(at).hint(hint));
+        }
+    }
+    // A length in epochs is checked once the data has been counted.
+    if let Some(steps) = plan.train.steps {
+        RateCurve::new(optimizer, steps).check(problems);
+    }
+}
+
+fn check_groups(plan: &Plan, problems: &mut Problems) {
+    let all = parameters::list(&plan.model);
+    let mut unclaimed: Vec<_> = all.iter().collect();
+    for (index, group) in plan.optimizer.groups.iter().enumerate() {
+        let pattern = &group.parameters;
+        let before = unclaimed.len();
+        unclaimed.retain(|spec| !spec.matches(pattern));
+        if unclaimed.len() < before {
+            continue;
+        }
+        let problem = if all.iter().any(|spec| spec.matches(pattern)) {
+            Problem::error(Code::NoEffect, format!("earlier groups take all of `{pattern}`"))
+                .hint("put the narrower group first")
+        } else {
+            Problem::error(Code::UnknownReference, format!("no parameter matches `{pattern}`"))
+                .hint(suggestion(pattern, all.iter().map(|spec| &spec.name)))
+        };
+        problems.push(problem.at(format!("optimizer.groups[{index}].parameters")));
+    }
+    if all.iter().all(|spec| spec.lr_scale_and_decay(&plan.optimizer).0 == 0.0) {
+        problems.push(
+            Problem::error(Code::ZeroRate, "every parameter has an `lr_scale` of 0")
+                .at("optimizer.groups")
+                .hint("leave some part of the model to train"),
+        );
+    }
+}
+
+fn check_memory(plan: &Plan, problems: &mut Problems) {
+    let Some(text) = &plan.parallel.memory else { return };
+    let problem = match parse_byte_size(text) {
+        Some(available) => exceeds_memory(plan, plan.parallel.devices, available),
+        None => Some(
+            Problem::error(Code::InvalidValue, format!("`{text}` is not a size"))
+                .hint("give a number and a unit, as in 80GiB or 24GB"),
+        ),
+    };
+    problems.extend(problem.map(|problem| problem.at("parallel.memory")));
+}

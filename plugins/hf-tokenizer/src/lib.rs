@@ -1,0 +1,43 @@
+//! The `hf-tokenizer` plugin: describes a `tokenizer.json`, or a `vocab.json` with its
+//! `merges.txt`, together with the added and special tokens in the files beside them.
+
+mod files;
+mod pipeline;
+mod tokens;
+
+use recipec_sdk::schema::{Codec, Tokenizer};
+use recipec_sdk::{Code, Description, PluginContext, Problem, Result};
+
+use crate::files::Files;
+use crate::pipeline::Pipeline;
+
+recipec_sdk::plugin! {
+    name: "hf-tokenizer",
+    summary: "Hugging Face tokenizers: tokenizer.json, or vocab.json and merges.txt",
+    describe: describe,
+}
+
+fn describe(context: &mut PluginContext) -> Result<Description> {
+    let files = Files::find(context.sources())?;
+    let pipeline = Pipeline::read(&files, context)?;
+    let tokens = tokens::resolve(&files, &pipeline)?;
+    if tokens.special.eos.is_none() {
+        context.report(
+            Problem::warning(Code::BadTokenizer, "the tokenizer names no token to end a document")
+                .at("tokenizer")
+                .hint("bind its folder, with an `eos_token` in tokenizer_config.json"),
+        );
+    }
+    let codec = Codec::HuggingFace { pipeline: pipeline.stages };
+    let mut tokenizer = Tokenizer::new(codec, tokens.vocab_size);
+    tokenizer.special = tokens.special;
+    tokenizer.add_bos = tokens.add_bos;
+    tokenizer.added_tokens = tokens.added;
+    Ok(tokenizer.into())
+}
+
+fn bad_tokenizer(file: &str, message: impl Into<String>) -> Problem {
+    Problem::error(Code::BadTokenizer, message)
+        .at(file)
+        .hint("copy the tokenizer's files again, or save them anew with `save_pretrained`")
+}
