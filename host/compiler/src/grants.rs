@@ -1,0 +1,233 @@
+//! The sources that the user bound: all that a guest can read.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use recipec_data::files::{self, IoContext};
+use recipec_data::inputs::{Binding, Location, inside};
+use recipec_data::text::{Records, TextFile, encoding_named};
+use recipec_plan::exchange::{BoundSource, Manifest};
+use recipec_plan::wording::suggestion;
+use recipec_plan::{Code, Problem, Problems, Result};
+use recipec_sandbox::{GuestFile, GuestRecords, Host, Reply};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::plugins::Plugins;
+
+pub(crate) struct Grant {
+    pub input: String,
+    pub location: Location,
+    bound: BoundSource,
+    /// The paths that a guest has opened. They shaped the plan, so it pins them.
+    opened: Mutex<BTreeSet<String>>,
+}
+
+impl Grant {
+    pub fn opened(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.opened.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn resolve(&self, path: &str) -> Result<PathBuf> {
+        let id = &self.bound.id;
+        match &self.location {
+            Location::Folder(folder) => inside(folder, path),
+            Location::File(file) if path.is_empty() => Ok(file.clone()),
+            Location::File(_) => {
+                Err(denied(format!("`{id}` is a file, and has no `{path}` inside")))
+            }
+            Location::Megatron(prefix) => Err(Problem::error(
+                Code::UnsupportedInput,
+                format!("Megatron token files cannot serve as `{}`", self.input),
+            )
+            .at(prefix.display())
+            .hint("bind them to `data`")
+            .into()),
+        }
+    }
+
+    fn resolve_file(&self, path: &str) -> Result<PathBuf> {
+        let file = self.resolve(path)?;
+        if !file.is_file() {
+            let message = format!("`{}` has no file `{path}`", self.input);
+            return Err(Problem::error(Code::MissingInput, message)
+                .hint("bind a folder that holds it")
+                .into());
+        }
+        self.opened().insert(path.to_owned());
+        Ok(file)
+    }
+}
+
+fn denied(message: String) -> Problems {
+    let hint = "a component can read only the sources that its request lists";
+    Problem::error(Code::AccessDenied, message).hint(hint).into()
+}
+
+#[derive(Default)]
+pub(crate) struct Grants(pub Vec<Arc<Grant>>);
+
+impl Grants {
+    /// The sources that exist, and whether that is all of them.
+    pub fn bind(
+        manifest: &Manifest,
+        bindings: &[Binding],
+        problems: &mut Problems,
+    ) -> (Self, bool) {
+        let declared = || manifest.inputs.iter().map(|input| &input.name);
+        let mut grants = Self::default();
+        for Binding { name, source } in bindings {
+            if !declared().any(|input| input == name) {
+                let message = format!("the recipe has no input `{name}`");
+                problems.push(
+                    Problem::error(Code::UnknownKey, message).hint(suggestion(name, declared())),
+                );
+                continue;
+            }
+            let Some(location) = problems.recover(Location::find(source)) else { continue };
+            let mut bound = BoundSource::default();
+            bound.id =
+                format!("{name}/{}", grants.0.iter().filter(|grant| grant.input == *name).count());
+            bound.kind = location.kind().to_owned();
+            if let Location::File(file) = &location {
+                bound.name = files::name_of(file);
+            }
+            grants.0.push(Arc::new(Grant {
+                input: name.clone(),
+                location,
+                bound,
+                opened: Mutex::default(),
+            }));
+        }
+        let all_found = grants.0.len() == bindings.len();
+        (grants, all_found)
+    }
+
+    pub fn by_input(&self) -> BTreeMap<String, Vec<BoundSource>> {
+        let mut inputs: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for grant in &self.0 {
+            inputs.entry(grant.input.clone()).or_default().push(grant.bound.clone());
+        }
+        inputs
+    }
+
+    /// What a plugin may read, when a recipe passes it `sources`.
+    pub fn narrowed_to(&self, sources: &[BoundSource]) -> Result<Self> {
+        sources.iter().map(|source| self.find(&source.id).cloned()).collect::<Result<_>>().map(Self)
+    }
+
+    fn find(&self, id: &str) -> Result<&Arc<Grant>> {
+        let grant = self.0.iter().find(|grant| grant.bound.id == id);
+        grant.ok_or_else(|| denied(format!("no source `{id}` was granted")))
+    }
+}
+
+impl Host for Grants {
+    fn entries(&self, source: &str, path: &str) -> Result<Vec<String>> {
+        let children = files::children(&self.find(source)?.resolve(path)?)?;
+        let name = |child: &PathBuf| files::name_of(child) + if child.is_dir() { "/" } else { "" };
+        Ok(children.iter().map(name).collect())
+    }
+
+    fn open(&self, source: &str, path: &str) -> Result<Box<dyn GuestFile>> {
+        let path = self.find(source)?.resolve_file(path)?;
+        let file = File::open(&path).or_cannot("read", &path)?;
+        let size = file.metadata().or_cannot("read", &path)?.len();
+        Ok(Box::new(OpenFile { file, size, path }))
+    }
+
+    fn open_records(
+        &self,
+        source: &str,
+        path: &str,
+        options: &str,
+    ) -> Result<Box<dyn GuestRecords>> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Options {
+            encoding: Option<String>,
+        }
+        let options: Options = serde_json::from_str(options).map_err(|error| {
+            Problem::error(Code::InvalidValue, format!("bad options for reading records: {error}"))
+        })?;
+        let encoding = encoding_named(options.encoding.as_deref().unwrap_or("utf-8"))?;
+        let path = self.find(source)?.resolve_file(path)?;
+        let records =
+            Records::new(TextFile::open(&path, &files::name_of(&path), encoding, |_| {})?);
+        Ok(Box::new(OpenRecords { records, path }))
+    }
+
+    fn describe(&self, _: &str, _: &str) -> Reply {
+        Reply { value: None, problems: denied("only a recipe's `build` may call a plugin".into()) }
+    }
+}
+
+/// A recipe's host: its grants, and the plugins.
+pub(crate) struct RecipeHost {
+    pub grants: Grants,
+    pub plugins: Plugins,
+}
+
+impl Host for RecipeHost {
+    fn entries(&self, source: &str, path: &str) -> Result<Vec<String>> {
+        self.grants.entries(source, path)
+    }
+
+    fn open(&self, source: &str, path: &str) -> Result<Box<dyn GuestFile>> {
+        self.grants.open(source, path)
+    }
+
+    fn open_records(
+        &self,
+        source: &str,
+        path: &str,
+        options: &str,
+    ) -> Result<Box<dyn GuestRecords>> {
+        self.grants.open_records(source, path, options)
+    }
+
+    fn describe(&self, plugin: &str, request: &str) -> Reply {
+        let mut problems = Problems::default();
+        let handles = self.plugins.describe(plugin, request, &self.grants, &mut problems);
+        Reply { value: problems.recover(handles), problems }
+    }
+}
+
+struct OpenFile {
+    file: File,
+    size: u64,
+    path: PathBuf,
+}
+
+impl GuestFile for OpenFile {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read(&mut self, offset: u64, len: u32) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.size.saturating_sub(offset).min(len.into()) as usize];
+        self.file.read_exact_at(&mut bytes, offset).or_cannot("read", &self.path)?;
+        Ok(bytes)
+    }
+}
+
+struct OpenRecords {
+    records: Records<'static>,
+    path: PathBuf,
+}
+
+impl GuestRecords for OpenRecords {
+    fn next(&mut self, limit: u32) -> Result<Option<String>> {
+        const MOST_RECORDS: u32 = 10_000;
+        let mut batch: Vec<Value> = Vec::new();
+        while batch.len() < limit.clamp(1, MOST_RECORDS) as usize
+            && let Some(record) = self.records.next_record()?
+        {
+            batch.push(record.parse(&self.path)?.into());
+        }
+        Ok((!batch.is_empty()).then(|| Value::from(batch).to_string()))
+    }
+}

@@ -1,0 +1,103 @@
+//! Turns a recipe and its inputs into a validated plan, and checks plans that already exist.
+
+mod assemble;
+mod grants;
+mod manifest;
+mod plugins;
+mod verify;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use recipec_data::inputs::Binding;
+use recipec_data::{Cache, Dataset, Prepared, Progress, digest};
+use recipec_plan::exchange::{BuildRequest, Manifest};
+use recipec_plan::overrides::{self, Setting};
+use recipec_plan::schema::Provenance;
+use recipec_plan::{Plan, Problems, Result};
+use recipec_sandbox::{Limits, Role, Sandbox};
+
+use crate::grants::{Grants, RecipeHost};
+use crate::plugins::Plugins;
+pub use crate::verify::verify;
+
+/// A component's bytes, and what messages call it.
+#[derive(Clone)]
+pub struct Component {
+    pub name: String,
+    pub bytes: Vec<u8>,
+}
+
+/// What the user gives to a build, besides the recipe.
+pub struct Arguments<'a> {
+    pub inputs: &'a [Binding],
+    pub settings: &'a [Setting],
+    /// Where the plan will lie. Its paths are relative to this.
+    pub folder: &'a Path,
+}
+
+/// The machine's side of a build.
+pub struct Environment<'a> {
+    pub cache: &'a Cache,
+    pub progress: &'a dyn Progress,
+}
+
+/// What a recipe says about itself.
+pub fn read_manifest(
+    recipe: &Component,
+    cache: &Cache,
+    problems: &mut Problems,
+) -> Result<Manifest> {
+    let sandbox = Sandbox::new(cache.root(), problems)?;
+    manifest::read(&sandbox.load(&recipe.name, &recipe.bytes, Role::Recipe)?)
+}
+
+/// Runs a recipe and checks its plan against the data. Warnings are added to `problems`; a
+/// failure returns them along with every error found.
+pub fn compile(
+    recipe: &Component,
+    plugins: Vec<Component>,
+    arguments: &Arguments,
+    environment: &Environment,
+    problems: &mut Problems,
+) -> Result<Prepared> {
+    let sandbox = Sandbox::new(environment.cache.root(), problems)?;
+    let guest = sandbox.load(&recipe.name, &recipe.bytes, Role::Recipe)?;
+    let manifest = manifest::read(&guest)?;
+
+    let mut request = BuildRequest::default();
+    request.parameters = overrides::parameters(arguments.settings, &manifest.parameters, problems);
+    let (grants, all_found) = Grants::bind(&manifest, arguments.inputs, problems);
+    request.inputs = grants.by_input();
+
+    let host = Arc::new(RecipeHost { grants, plugins: Plugins::new(sandbox, plugins) });
+    let reply = guest.call(serde_json::json!(request).to_string(), host.clone(), Limits::default());
+    problems.extend(reply.problems);
+
+    let provenance = Provenance {
+        name: manifest.name.clone(),
+        digest: digest::of_bytes(&recipe.bytes),
+        parameters: request.parameters.into_iter().collect(),
+        plugins: host.plugins.digests(),
+    };
+    let prepared = reply.value.and_then(|text| {
+        let draft = assemble::Draft::parse(&text, &guest, &manifest, problems)?;
+        let (document, inputs, all_pinned) =
+            draft.into_document(provenance, &host, arguments, environment, problems)?;
+        let mut found = Problems::default();
+        let plan = Plan::from_json(document, &mut found);
+        if !(all_found && all_pinned) {
+            // The cause is reported already; that the input has no source only follows from it.
+            problems.extend(
+                found.into_iter().filter(|problem| !assemble::is_about_unbound_input(problem)),
+            );
+            return None;
+        }
+        problems.extend(found);
+        let plan = plan?;
+        let dataset =
+            Dataset::open(&plan, &inputs, environment.cache, environment.progress, problems)?;
+        Some(Prepared { plan, inputs, dataset })
+    });
+    problems.require(prepared)
+}

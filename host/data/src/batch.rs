@@ -1,0 +1,36 @@
+//! Samples, and preparing them ahead of the step.
+
+use std::sync::mpsc::sync_channel;
+use std::thread::Scope;
+
+const BATCHES_AHEAD: usize = 2;
+
+/// One sequence. Samples of a batch may differ in length; nothing is padded.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sample {
+    pub tokens: Vec<u32>,
+    /// For each position, the token that should follow, or `None` where it is not supervised.
+    pub labels: Vec<Option<u32>>,
+}
+
+impl Sample {
+    /// Every token of `window` but the first is the label of the one before it.
+    pub fn from_window(window: &[u32]) -> Self {
+        let labels: Vec<_> = window.iter().skip(1).copied().map(Some).collect();
+        Self { tokens: window[..labels.len()].to_vec(), labels }
+    }
+
+    pub fn supervised(&self) -> usize {
+        self.labels.iter().flatten().count()
+    }
+}
+
+/// Runs `batches` on a thread of its own, a little ahead of the returned iterator.
+pub fn prefetch<'scope, T: Send + 'scope>(
+    scope: &'scope Scope<'scope, '_>,
+    mut batches: impl Iterator<Item = T> + Send + 'scope,
+) -> impl Iterator<Item = T> + 'scope {
+    let (sender, receiver) = sync_channel(BATCHES_AHEAD);
+    scope.spawn(move || batches.all(|batch| sender.send(batch).is_ok()));
+    receiver.into_iter()
+}

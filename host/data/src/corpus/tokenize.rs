@@ -1,0 +1,209 @@
+//! Tokenizes text and JSON records into the cache, in parallel and in bounded memory.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use encoding_rs::UTF_8;
+use rayon::prelude::*;
+use recipec_plan::schema::OnBadSample;
+use recipec_plan::wording::{brief, listed};
+use recipec_plan::{Code, Problem, Problems, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::cutter::{Cutter, Piece};
+use super::indexed::TokenWriter;
+use super::{Reading, Shard, TokenFile};
+use crate::digest::cache_key;
+use crate::faults::Faults;
+use crate::files::{self, IoContext};
+use crate::progress::Task;
+use crate::text::{Layout, Record, Records, TextFile, encoding_named};
+
+/// Raise it whenever the same input would give other cache files.
+const CACHE_VERSION: u32 = 1;
+const PIECE_BYTES: usize = 64 << 10;
+/// Text that is gathered for one round of parallel work.
+const ROUND_BYTES: usize = 8 << 20;
+
+pub(super) struct TextInput<'a> {
+    pub path: PathBuf,
+    pub name: &'a str,
+    pub inline: Option<&'a str>,
+}
+
+/// What tokenizing found out, kept beside the tokens.
+#[derive(Default, Serialize, Deserialize)]
+struct Findings {
+    has_records: bool,
+    /// Files that are named as text and begin like JSON Lines.
+    look_like_records: Vec<String>,
+    faults: Faults,
+}
+
+pub(super) fn cached(
+    texts: &[TextInput],
+    digest: &str,
+    reading: &Reading,
+    problems: &mut Problems,
+) -> Result<Shard> {
+    let data = reading.data;
+    let layouts: Vec<_> =
+        texts.iter().map(|text| format!("{:?}", Layout::of_name(text.name))).collect();
+    let settings = json!([data.fields, data.encoding, data.on_bad_sample, layouts]);
+    let key = json!([CACHE_VERSION, digest, reading.codec.digest(), settings]).to_string();
+    let open = |entry: &Path| {
+        let read = || Ok(serde_json::from_slice(&fs::read(entry.join("findings.json"))?)?);
+        let findings: Findings = io::Result::or_cannot(read(), "read", entry)?;
+        Ok((TokenFile::open(&entry.join("corpus"))?, findings))
+    };
+    let produce = |entry: &Path| tokenize(texts, entry, reading);
+    let (file, findings) = reading.cache.entry("tokens", &cache_key(&key), produce, open)?;
+
+    problems.extend(findings.faults.report(data.on_bad_sample));
+    if !findings.look_like_records.is_empty() {
+        let names = listed(&findings.look_like_records);
+        let message = format!("read as plain text, although it looks like JSON Lines: {names}");
+        let hint = "to train on one field of each record, end the file's name in .jsonl";
+        problems.push(Problem::warning(Code::UnsupportedInput, message).hint(hint));
+    }
+    Ok(Shard { has_documents: findings.has_records && file.documents() > 1, file: Arc::new(file) })
+}
+
+fn tokenize(texts: &[TextInput], entry: &Path, reading: &Reading) -> Result<()> {
+    let encoding = encoding_named(&reading.data.encoding)?;
+    let bytes = texts.iter().filter_map(|text| text.path.metadata().ok()).map(|file| file.len());
+    let task = Task::begin(reading.progress, "tokenizing", bytes.sum());
+    let writer = TokenWriter::create(&entry.join("corpus"), reading.codec.spec().vocab_size);
+    let writer = writer.or_cannot("write", entry)?;
+    let mut round =
+        Round { reading, entry, writer, jobs: Vec::new(), bytes: 0, findings: Findings::default() };
+    for TextInput { path, name, inline } in texts {
+        let file = match inline {
+            Some(text) => TextFile::from_reader(text.as_bytes(), path, name, UTF_8)?,
+            None => TextFile::open(path, name, encoding, |bytes| task.advance(bytes))?,
+        };
+        match file.layout {
+            Layout::Plain => round.add_text(file)?,
+            Layout::Records => round.add_records(file, path)?,
+        }
+    }
+    round.flush()?;
+    let Round { writer, findings, .. } = round;
+    if reading.data.on_bad_sample == OnBadSample::Error {
+        findings.faults.report(OnBadSample::Error).stop_on_error()?;
+    }
+    writer
+        .finish()
+        .and_then(|()| fs::write(entry.join("findings.json"), json!(findings).to_string()))
+        .or_cannot("write", entry)
+}
+
+enum Job<'a> {
+    Piece { piece: Piece, is_last: bool },
+    Record { record: Record, path: &'a Path },
+}
+
+struct Round<'a> {
+    reading: &'a Reading<'a>,
+    entry: &'a Path,
+    writer: TokenWriter,
+    jobs: Vec<Job<'a>>,
+    bytes: usize,
+    findings: Findings,
+}
+
+impl<'a> Round<'a> {
+    fn add_text(&mut self, file: TextFile) -> Result<()> {
+        if file.starts_with_record {
+            self.findings.look_like_records.push(files::name_of(&file.path));
+        }
+        let mut cutter = Cutter::new(self.reading.codec, PIECE_BYTES);
+        file.for_each_piece(PIECE_BYTES / 2, |text| match cutter.push(text)? {
+            Some(piece) => self.add(piece.len(), Job::Piece { piece, is_last: false }),
+            None => Ok(()),
+        })?;
+        cutter
+            .finish()
+            .map_or(Ok(()), |piece| self.add(piece.len(), Job::Piece { piece, is_last: true }))
+    }
+
+    fn add_records(&mut self, file: TextFile, path: &'a Path) -> Result<()> {
+        self.findings.has_records = true;
+        let mut records = Records::new(file);
+        while let Some(record) = records.next_record()? {
+            self.add(record.bytes.len(), Job::Record { record, path })?;
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, bytes: usize, job: Job<'a>) -> Result<()> {
+        self.jobs.push(job);
+        self.bytes += bytes + size_of::<Job>();
+        if self.bytes >= ROUND_BYTES { self.flush() } else { Ok(()) }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let reading = self.reading;
+        let encoded: Vec<_> = self.jobs.par_drain(..).map(|job| job.encode(reading)).collect();
+        self.bytes = 0;
+        for outcome in encoded {
+            match outcome? {
+                Encoded::Blank => {}
+                Encoded::Bad(fault) => self.findings.faults.add(fault),
+                Encoded::Ids { ids, ends_document } => self
+                    .writer
+                    .push_sequence(&ids)
+                    .and_then(|()| if ends_document { self.writer.end_document() } else { Ok(()) })
+                    .or_cannot("write", self.entry)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+enum Encoded {
+    Ids { ids: Vec<u32>, ends_document: bool },
+    Blank,
+    Bad(Problem),
+}
+
+impl Job<'_> {
+    fn encode(self, reading: &Reading) -> Result<Encoded> {
+        let codec = reading.codec;
+        let (body, starts_document, ends_document) = match self {
+            Self::Piece { piece, is_last } => {
+                (piece.encode(codec)?, piece.starts_document(), is_last)
+            }
+            Self::Record { record, path } => {
+                match text_of(&record, path, &reading.data.fields.text) {
+                    Ok(text) if text.trim().is_empty() => return Ok(Encoded::Blank),
+                    Ok(text) => (codec.encode(&text)?, true, true),
+                    Err(fault) => return Ok(Encoded::Bad(fault)),
+                }
+            }
+        };
+        let bos = codec.leading_id().filter(|&bos| starts_document && body.first() != Some(&bos));
+        let eos =
+            codec.spec().special.eos.filter(|&eos| ends_document && body.last() != Some(&eos));
+        Ok(Encoded::Ids { ids: bos.into_iter().chain(body).chain(eos).collect(), ends_document })
+    }
+}
+
+fn text_of(record: &Record, path: &Path, field: &str) -> Result<String, Problem> {
+    let mut fields = record.parse(path)?;
+    let hint = format!(
+        "its fields are {}; choose one with `--set data.fields.text=NAME`",
+        listed(fields.keys())
+    );
+    match fields.remove(field) {
+        Some(Value::String(text)) => Ok(text),
+        Some(Value::Number(number)) => Ok(number.to_string()),
+        Some(other) => {
+            Err(record.fault(path, format!("`{field}` is not text: {}", brief(&other))).hint(hint))
+        }
+        None => Err(record.fault(path, format!("the record has no field `{field}`")).hint(hint)),
+    }
+}

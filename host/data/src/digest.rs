@@ -1,0 +1,87 @@
+//! Content digests, remembered for large files.
+
+use std::fs::{self, File, Metadata};
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use recipec_plan::{Code, Problem, Result};
+use sha2::{Digest, Sha256};
+
+use crate::files::{self, IoContext};
+use crate::progress::Task;
+use crate::{Cache, Progress};
+
+const PREFIX: &str = "sha256:";
+/// Below this size, hashing is about as quick as looking up.
+const REMEMBER_FROM_BYTES: u64 = 4 << 20;
+/// A file this fresh could change again within the resolution of its time stamp.
+const SETTLING_TIME: Duration = Duration::from_secs(2);
+
+pub fn of_bytes(bytes: &[u8]) -> String {
+    format!("{PREFIX}{:x}", Sha256::digest(bytes))
+}
+
+/// One digest for several named ones, in the order given.
+pub fn rolled_up<'a>(parts: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
+    let listing: String =
+        parts.into_iter().map(|(name, digest)| format!("{digest}  {name}\0")).collect();
+    of_bytes(listing.as_bytes())
+}
+
+/// A file name that stands for everything in `description`.
+pub(crate) fn cache_key(description: &str) -> String {
+    format!("{:x}", Sha256::digest(description))
+}
+
+pub fn of_file(path: &Path, cache: &Cache, progress: &dyn Progress) -> Result<String> {
+    let metadata = fs::metadata(path).or_cannot("read", path)?;
+    if !metadata.is_file() {
+        let problem = Problem::error(Code::UnsupportedInput, "this is not a regular file");
+        return Err(problem.at(path.display()).hint("save the data to a file first").into());
+    }
+    if metadata.len() < REMEMBER_FROM_BYTES {
+        return of_file_uncached(path);
+    }
+    let memo = memo_path(path, &metadata, cache)?;
+    let is_whole = |digest: &String| digest.len() == PREFIX.len() + 64;
+    if let Some(digest) = fs::read_to_string(&memo).ok().filter(is_whole) {
+        return Ok(digest);
+    }
+    let age = metadata.modified().ok().and_then(|time| time.elapsed().ok());
+    let task =
+        Task::begin(progress, &format!("verifying {}", files::name_of(path)), metadata.len());
+    let digest = hash(path, &|bytes| task.advance(bytes))?;
+    if age.is_some_and(|age| age > SETTLING_TIME) {
+        // The memo only saves time, so a read-only cache is no failure.
+        let _ = files::write_atomically(&memo, digest.as_bytes());
+    }
+    Ok(digest)
+}
+
+pub fn of_file_uncached(path: &Path) -> Result<String> {
+    hash(path, &|_| {})
+}
+
+/// The change time is part of the key, because tools that copy files can set the other one.
+fn memo_path(path: &Path, metadata: &Metadata, cache: &Cache) -> Result<PathBuf> {
+    let times = (metadata.mtime(), metadata.mtime_nsec(), metadata.ctime(), metadata.ctime_nsec());
+    let state = format!("{:?}", (files::resolved(path)?, metadata.len(), times));
+    Ok(cache.root().join("digests").join(cache_key(&state)))
+}
+
+fn hash(path: &Path, advance: &dyn Fn(u64)) -> Result<String> {
+    let mut reader = BufReader::with_capacity(1 << 18, File::open(path).or_cannot("read", path)?);
+    let mut hasher = Sha256::new();
+    loop {
+        let piece = reader.fill_buf().or_cannot("read", path)?;
+        let length = piece.len();
+        if length == 0 {
+            return Ok(format!("{PREFIX}{:x}", hasher.finalize()));
+        }
+        hasher.update(piece);
+        reader.consume(length);
+        advance(length as u64);
+    }
+}

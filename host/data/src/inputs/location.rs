@@ -1,0 +1,92 @@
+//! What a path names.
+
+use std::path::{Component, Path, PathBuf};
+
+use recipec_plan::wording::nearest;
+use recipec_plan::{Code, Problem, Result};
+
+use crate::corpus::pair_of;
+use crate::files;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Location {
+    File(PathBuf),
+    Folder(PathBuf),
+    /// The prefix of a `.bin` and `.idx` pair.
+    Megatron(PathBuf),
+}
+
+impl Location {
+    pub fn find(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            return Ok(Self::Folder(path.to_owned()));
+        }
+        let is_half = path.extension().is_some_and(|ending| ending == "bin" || ending == "idx");
+        if path.exists() && !is_half {
+            return Ok(Self::File(path.to_owned()));
+        }
+        let prefix = if path.exists() { path.with_extension("") } else { path.to_owned() };
+        let [bin, idx] = pair_of(&prefix);
+        let absent = match (bin.exists(), idx.exists()) {
+            (true, true) => return Ok(Self::Megatron(prefix)),
+            (false, false) => return Err(not_found(path).into()),
+            (true, false) => idx,
+            (false, true) => bin,
+        };
+        Err(Problem::error(Code::MissingInput, "one file of this Megatron pair is missing")
+            .at(absent.display())
+            .hint("copy both the .bin and the .idx file")
+            .into())
+    }
+
+    pub fn path(&self) -> &Path {
+        let (Self::File(path) | Self::Folder(path) | Self::Megatron(path)) = self;
+        path
+    }
+
+    /// The `kind` of a source here, in a plan or a request.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::File(_) => "file",
+            Self::Folder(_) => "folder",
+            Self::Megatron(_) => "megatron",
+        }
+    }
+
+    /// The same place, by a path that holds from any folder. A linked file keeps its own name.
+    pub fn absolute(&self) -> Result<Self> {
+        let in_resolved_folder = |path: &Path| -> Result<PathBuf> {
+            Ok(files::resolved(files::parent(path))?.join(path.file_name().unwrap_or_default()))
+        };
+        Ok(match self {
+            Self::File(path) => Self::File(in_resolved_folder(path)?),
+            Self::Folder(path) => Self::Folder(files::resolved(path)?),
+            Self::Megatron(prefix) => Self::Megatron(in_resolved_folder(prefix)?),
+        })
+    }
+}
+
+fn not_found(path: &Path) -> Problem {
+    let siblings = files::children(files::parent(path)).unwrap_or_default();
+    let siblings: Vec<_> = siblings.iter().map(|sibling| files::name_of(sibling)).collect();
+    let hint = match nearest(&files::name_of(path), siblings.iter().map(String::as_str)) {
+        _ if path.to_string_lossy().starts_with("hf:") => {
+            "hub sources are not supported: download the files and bind their folder".to_owned()
+        }
+        Some(near) => format!("did you mean `{}`?", path.with_file_name(near).display()),
+        None => "name a file, a folder or a Megatron prefix".to_owned(),
+    };
+    Problem::error(Code::MissingInput, format!("`{}` does not exist", path.display())).hint(hint)
+}
+
+/// Joins a name from a guest or a plan to a bound folder, unless it would lead outside.
+/// Links in the folder are followed: the user made them.
+pub fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
+    let stays = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    if Path::new(name).components().all(stays) {
+        return Ok(folder.join(name));
+    }
+    Err(Problem::error(Code::AccessDenied, format!("the path `{name}` leads outside its input"))
+        .hint("use a path relative to the input's folder, without `..`")
+        .into())
+}

@@ -1,0 +1,43 @@
+//! A plan on disk, and a plan that is ready to run.
+
+use std::path::Path;
+
+use recipec_plan::{Code, Plan, Problem, Problems, Result, json};
+use serde_json::Value;
+
+use crate::inputs::Inputs;
+use crate::{Dataset, files, text};
+
+const MAX_PLAN_BYTES: u64 = 128 << 20;
+
+/// A valid plan, with its inputs verified and its data open.
+pub struct Prepared {
+    pub plan: Plan,
+    pub inputs: Inputs,
+    pub dataset: Dataset,
+}
+
+impl Prepared {
+    /// The text of the plan for a file in `folder`, to which its paths are relative.
+    pub fn plan_text(&self, folder: &Path) -> Result<String> {
+        Ok(Plan { inputs: self.inputs.relative_to(folder)?, ..self.plan.clone() }.to_text())
+    }
+}
+
+/// The JSON in a plan's file, not yet validated.
+pub fn read_json(path: &Path, problems: &mut Problems) -> Option<Value> {
+    let bytes = problems.recover(files::read_limited(path, MAX_PLAN_BYTES))?;
+    let Some(text) = text::decode(&bytes).filter(|text| !text.contains('\0')) else {
+        let problem = Problem::error(Code::InvalidJson, "this is not a plan: it is not UTF-8 text");
+        problems.push(problem.at(path.display()).hint("make one with `recipec build`"));
+        return None;
+    };
+    json::parse(&text, &path.display().to_string(), problems)
+}
+
+/// A valid plan, without a look at its inputs.
+pub fn read_plan(path: &Path) -> Result<Plan> {
+    let mut problems = Problems::default();
+    let plan = read_json(path, &mut problems).and_then(|json| Plan::from_json(json, &mut problems));
+    problems.require(plan)
+}

@@ -1,0 +1,153 @@
+//! Streams the records of JSON Lines or of a JSON array, one at a time.
+//!
+//! It only finds where each record ends. Parsing is left to the caller, who can then do it in
+//! parallel and go on after a bad record.
+
+use std::io::BufRead;
+use std::path::Path;
+
+use recipec_plan::{Code, Problem, Result};
+use serde_json::{Map, Value};
+
+use super::TextFile;
+use super::file::not_utf8;
+use crate::files::IoContext;
+
+const MAX_RECORD_BYTES: usize = 256 << 20;
+
+pub struct Record {
+    /// Where it starts, counted from 1.
+    pub line: u64,
+    pub(crate) bytes: Vec<u8>,
+}
+
+impl Record {
+    pub fn parse(&self, path: &Path) -> Result<Map<String, Value>, Problem> {
+        let text = std::str::from_utf8(&self.bytes).map_err(|_| not_utf8(path, self.line))?;
+        let message = match serde_json::from_str(text) {
+            Ok(Value::Object(fields)) => return Ok(fields),
+            Ok(_) => "the record is not a JSON object".to_owned(),
+            Err(error) => {
+                let error = error.to_string();
+                format!(
+                    "the record is not valid JSON: {}",
+                    error.split(" at line").next().unwrap_or("")
+                )
+            }
+        };
+        Err(self.fault(path, message).hint("each record is one JSON object"))
+    }
+
+    pub(crate) fn fault(&self, path: &Path, message: String) -> Problem {
+        Problem::error(Code::BadSample, message).at(format!("{}:{}", path.display(), self.line))
+    }
+}
+
+pub struct Records<'a> {
+    file: TextFile<'a>,
+    scanner: Scanner,
+}
+
+impl<'a> Records<'a> {
+    pub fn new(file: TextFile<'a>) -> Self {
+        Self { file, scanner: Scanner { line: 1, ..Scanner::default() } }
+    }
+
+    pub fn next_record(&mut self) -> Result<Option<Record>> {
+        let (scanner, path) = (&mut self.scanner, &self.file.path);
+        loop {
+            let buffer = self.file.reader.fill_buf().or_cannot("read", path)?;
+            if buffer.is_empty() {
+                return scanner.finish(path);
+            }
+            let end = buffer.iter().position(|&byte| scanner.ends_record(byte));
+            let used = end.map_or(buffer.len(), |index| index + 1);
+            self.file.reader.consume(used);
+            if scanner.record.len() > MAX_RECORD_BYTES {
+                let message = format!("the record is longer than {} MiB", MAX_RECORD_BYTES >> 20);
+                let problem = scanner.take().fault(path, message);
+                return Err(problem.hint("use one record for each document").into());
+            }
+            if end.is_some() {
+                return Ok(Some(scanner.take()));
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Scanner {
+    line: u64,
+    record: Vec<u8>,
+    record_line: u64,
+    depth: usize,
+    in_string: bool,
+    escaped: bool,
+    in_array: bool,
+    /// Whether a record outside an array has ended on the line where it began. From then on a
+    /// line end ends a record, so one broken line cannot swallow those after it.
+    one_per_line: bool,
+    seen_record: bool,
+}
+
+impl Scanner {
+    fn ends_record(&mut self, byte: u8) -> bool {
+        let is_line_end = byte == b'\n' || byte == b'\r';
+        self.line += u64::from(byte == b'\n');
+        if self.record.is_empty() {
+            match byte {
+                b'[' if !self.in_array && !self.seen_record => self.in_array = true,
+                b']' if self.in_array => self.in_array = false,
+                // Joined files bring a byte-order mark each, and old DOS tools end with 0x1a.
+                b',' | 0xef | 0xbb | 0xbf | 0x1a => {}
+                _ if byte.is_ascii_whitespace() => {}
+                _ => {
+                    self.record_line = self.line;
+                    return self.push(byte);
+                }
+            }
+            return false;
+        }
+        if is_line_end && (self.one_per_line || self.in_string || self.depth == 0) {
+            return true;
+        }
+        self.push(byte)
+    }
+
+    fn push(&mut self, byte: u8) -> bool {
+        self.record.push(byte);
+        match byte {
+            _ if self.escaped => self.escaped = false,
+            b'\\' if self.in_string => self.escaped = true,
+            b'"' => self.in_string = !self.in_string,
+            _ if self.in_string => {}
+            b'{' | b'[' => self.depth += 1,
+            b'}' | b']' if self.depth > 0 => {
+                self.depth -= 1;
+                self.one_per_line |=
+                    self.depth == 0 && !self.in_array && self.line == self.record_line;
+                return self.depth == 0;
+            }
+            _ => {}
+        }
+        false
+    }
+
+    fn take(&mut self) -> Record {
+        (self.depth, self.in_string, self.escaped, self.seen_record) = (0, false, false, true);
+        Record { line: self.record_line, bytes: std::mem::take(&mut self.record) }
+    }
+
+    fn finish(&mut self, path: &Path) -> Result<Option<Record>> {
+        if !self.record.is_empty() {
+            return Ok(Some(self.take()));
+        }
+        if self.in_array {
+            return Err(Problem::error(Code::InvalidJson, "the file ends inside its JSON array")
+                .at(format!("{}:{}", path.display(), self.line))
+                .hint("it is cut short: copy it again")
+                .into());
+        }
+        Ok(None)
+    }
+}
