@@ -1,0 +1,113 @@
+//! One pre-norm transformer block.
+
+use candle_core::Result;
+use recipec_ops::{AttentionShape, Layer, Tape, Var};
+use recipec_plan::random::Key;
+use recipec_plan::schema::{Attention, Blocks};
+
+use crate::Weights;
+use crate::cache::GrowingRows;
+use crate::rows::Rows;
+
+pub(crate) struct Block {
+    spec: Blocks,
+    /// Tells this block's dropout masks from the others'.
+    site: Key,
+    attention_norm: Layer,
+    query: Layer,
+    key: Layer,
+    value: Layer,
+    output: Layer,
+    mlp_norm: Layer,
+    gate: Option<Layer>,
+    up: Layer,
+    down: Layer,
+}
+
+impl Block {
+    /// The blocks of the part called `part`.
+    pub fn stack(part: &str, spec: &Blocks, weights: &Weights) -> Result<Vec<Self>> {
+        (0..spec.layers)
+            .map(|index| Self::new(&format!("{part}.blocks.{index}"), spec, weights))
+            .collect()
+    }
+
+    fn new(name: &str, spec: &Blocks, weights: &Weights) -> Result<Self> {
+        let layer = |part: &str| weights.layer(&format!("{name}.{part}"));
+        Ok(Self {
+            spec: spec.clone(),
+            site: Key::new(0).named(name),
+            attention_norm: layer("attention_norm")?,
+            query: layer("attention.query")?,
+            key: layer("attention.key")?,
+            value: layer("attention.value")?,
+            output: layer("attention.output")?,
+            mlp_norm: layer("mlp_norm")?,
+            gate: weights.optional_layer(&format!("{name}.mlp.gate")),
+            up: layer("mlp.up")?,
+            down: layer("mlp.down")?,
+        })
+    }
+
+    pub fn forward<'a>(
+        &'a self,
+        tape: &mut Tape<'a>,
+        x: &Var,
+        rows: &Rows,
+        cache: Option<&mut [GrowingRows; 2]>,
+    ) -> Result<Var> {
+        let dropout = |site| rows.dropout(self.spec.residual_dropout, self.site.named(site));
+
+        let normed = tape.norm(x, &self.attention_norm, self.spec.norm)?;
+        let branch = self.attention(tape, &normed, rows, cache)?;
+        let branch = tape.dropout(branch, dropout("attention"))?;
+        let x = tape.add(x, &branch)?;
+
+        let normed = tape.norm(&x, &self.mlp_norm, self.spec.norm)?;
+        let branch = self.mlp(tape, &normed)?;
+        let branch = tape.dropout(branch, dropout("mlp"))?;
+        tape.add(&x, &branch)
+    }
+
+    fn attention<'a>(
+        &'a self,
+        tape: &mut Tape<'a>,
+        x: &Var,
+        rows: &Rows,
+        cache: Option<&mut [GrowingRows; 2]>,
+    ) -> Result<Var> {
+        let q = tape.linear(x, &self.query)?;
+        let q = tape.rotate(q, rows.rotation.as_ref())?;
+        let k = tape.linear(x, &self.key)?;
+        let mut k = tape.rotate(k, rows.rotation.as_ref())?;
+        let mut v = tape.linear(x, &self.value)?;
+        if let Some([keys, values]) = cache {
+            k = Var::constant(keys.append(k.value())?);
+            v = Var::constant(values.append(v.value())?);
+        }
+        let Attention { heads, kv_heads, head_dim, dropout, .. } = self.spec.attention;
+        let dropout = rows.dropout(dropout, self.site.named("weights"));
+        let shape = AttentionShape {
+            heads,
+            kv_heads,
+            head_dim,
+            sequences: rows.sequences.clone(),
+            dropout,
+        };
+        let mixed = tape.attention([q, k, v], shape)?;
+        tape.linear(&mixed, &self.output)
+    }
+
+    fn mlp<'a>(&'a self, tape: &mut Tape<'a>, x: &Var) -> Result<Var> {
+        let activation = self.spec.mlp.activation;
+        let up = tape.linear(x, &self.up)?;
+        let inner = match &self.gate {
+            Some(gate) => {
+                let gate = tape.linear(x, gate)?;
+                tape.activation(&gate, Some(&up), activation)?
+            }
+            None => tape.activation(&up, None, activation)?,
+        };
+        tape.linear(&inner, &self.down)
+    }
+}

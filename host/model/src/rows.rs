@@ -1,0 +1,49 @@
+//! Where each row of a batch belongs: its sequence, its position and its random key.
+
+use std::sync::Arc;
+
+use recipec_ops::{Dropout, Rotation, SequenceRows};
+use recipec_plan::random::Key;
+
+pub(crate) struct Rows {
+    pub sequences: Vec<SequenceRows>,
+    pub positions: Vec<u32>,
+    pub rotation: Option<Rotation>,
+    /// Present when training.
+    keys: Option<Arc<[Key]>>,
+}
+
+impl Rows {
+    /// Whole sequences, one after another. Each has a key if dropout is on.
+    pub fn of_sequences(lengths: &[usize], keys: Option<&[Key]>) -> Self {
+        let mut end = 0;
+        let sequences = lengths.iter().map(|length| {
+            end += length;
+            SequenceRows { queries: end - length..end, keys: end - length..end }
+        });
+        let row_keys = |(key, &length): (&Key, &usize)| {
+            let key = *key;
+            (0..length as u64).map(move |position| key.with(position))
+        };
+        Self {
+            sequences: sequences.collect(),
+            positions: lengths.iter().flat_map(|&length| 0..length as u32).collect(),
+            rotation: None,
+            keys: keys.map(|keys| keys.iter().zip(lengths).flat_map(row_keys).collect()),
+        }
+    }
+
+    /// `length` more rows of a sequence whose first `cached` are in a KV cache.
+    pub fn continuing(cached: usize, length: usize) -> Self {
+        Self {
+            sequences: vec![SequenceRows { queries: 0..length, keys: 0..cached + length }],
+            positions: (cached as u32..).take(length).collect(),
+            rotation: None,
+            keys: None,
+        }
+    }
+
+    pub fn dropout(&self, probability: f64, site: Key) -> Option<Dropout> {
+        Dropout::new(probability, self.keys.as_ref()?, site)
+    }
+}

@@ -1,0 +1,69 @@
+//! A model's parameters by name.
+
+use candle_core::{Device, Error, Tensor};
+use rayon::prelude::*;
+use recipec_ops::{Layer, Parameter};
+use recipec_plan::parameters::{self, Init, ParameterSpec};
+use recipec_plan::random::Key;
+use recipec_plan::schema::Model;
+
+type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// In the fixed order of [`parameters::list`].
+pub struct Weights(Vec<(ParameterSpec, Parameter)>);
+
+impl Weights {
+    /// Takes each parameter's value from `load`, one at a time. None has a gradient yet.
+    pub fn new<E>(
+        model: &Model,
+        mut load: impl FnMut(&ParameterSpec) -> Result<Tensor, E>,
+    ) -> Result<Self, E> {
+        let loaded = parameters::list(model).into_iter().map(|spec| {
+            let value = load(&spec)?;
+            Ok((spec, Parameter { value, grad: None }))
+        });
+        loaded.collect::<Result<_, E>>().map(Self)
+    }
+
+    /// Gives each parameter a gradient buffer.
+    pub fn trainable(mut self) -> Result<Self> {
+        for (_, parameter) in &mut self.0 {
+            parameter.grad = Some(parameter.value.zeros_like()?);
+        }
+        Ok(self)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &(ParameterSpec, Parameter)> {
+        self.0.iter()
+    }
+
+    fn find(&self, name: &str) -> Option<Parameter> {
+        self.iter().find(|(spec, _)| spec.name == name).map(|(_, parameter)| parameter.clone())
+    }
+
+    pub(crate) fn optional_layer(&self, name: &str) -> Option<Layer> {
+        let weight = self.find(&format!("{name}.weight"))?;
+        Some(Layer { weight, bias: self.find(&format!("{name}.bias")) })
+    }
+
+    pub(crate) fn layer(&self, name: &str) -> Result<Layer> {
+        self.optional_layer(name).ok_or_else(|| Error::msg(format!("the model has no `{name}`")))
+    }
+}
+
+/// A fresh parameter. It depends only on the seed and the parameter's name.
+pub fn initial_value(spec: &ParameterSpec, seed: u64) -> Result<Tensor> {
+    let mut values = vec![0.0; spec.elements() as usize];
+    match spec.init {
+        Init::Constant(value) => values.fill(value),
+        Init::Normal { std } => {
+            let key = Key::new(seed).named("weights").named(&spec.name);
+            values.par_chunks_mut(2).with_min_len(1 << 12).enumerate().for_each(|(index, pair)| {
+                for (value, normal) in pair.iter_mut().zip(key.with(index as u64).normal_pair()) {
+                    *value = normal * std as f32;
+                }
+            });
+        }
+    }
+    Tensor::from_vec(values, spec.shape.as_slice(), &Device::Cpu)
+}

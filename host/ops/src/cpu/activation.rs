@@ -1,0 +1,115 @@
+//! Activations, fused with the product of a gated MLP.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use rayon::prelude::*;
+use recipec_plan::schema::Activation;
+
+use super::rows::{TASK_NUMBERS, for_each_row};
+use super::simd::{exp, vectorised};
+
+/// √(2/π).
+const ROOT: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+const CUBIC: f32 = 0.044715;
+
+/// The value and slope of `x × sigmoid(u)`, where `du` is the slope of `u`.
+#[inline(always)]
+fn sigmoid_gated(x: f32, u: f32, du: f32) -> (f32, f32) {
+    let gate = 1.0 / (1.0 + exp(-u));
+    (x * gate, gate + x * gate * (1.0 - gate) * du)
+}
+
+/// Uses formula 7.1.26 of Abramowitz and Stegun, whose error in erf is below 1.5e-7.
+#[inline(always)]
+fn gelu(x: f32) -> (f32, f32) {
+    let bell = exp(-0.5 * x * x);
+    let t = 1.0 / (1.0 + 0.327_591_1 * FRAC_1_SQRT_2 * x.abs());
+    let series = 0.254_829_6
+        + t * (-0.284_496_72 + t * (1.421_413_8 + t * (-1.453_152_1 + t * 1.061_405_4)));
+    let tail = 0.5 * t * series * bell;
+    let gate = if x < 0.0 { tail } else { 1.0 - tail };
+    (x * gate, gate + x * bell * (0.5 * ROOT))
+}
+
+/// Runs `$body` with `$curve` as the function from x to its value and slope. Each kind gets a
+/// loop of its own, without a branch inside.
+macro_rules! with_curve {
+    ($kind:expr, |$curve:ident| $body:expr) => {
+        with_curve!(@each $kind, $curve, $body,
+            Relu: |x| if x <= 0.0 { (0.0, 0.0) } else { (x, 1.0) },
+            Silu: |x| sigmoid_gated(x, x, 1.0),
+            Gelu: |x| gelu(x),
+            GeluTanh: |x| sigmoid_gated(
+                x,
+                x * (2.0 * ROOT + 2.0 * ROOT * CUBIC * x * x),
+                2.0 * ROOT + 6.0 * ROOT * CUBIC * x * x,
+            ),
+        )
+    };
+    (@each $kind:expr, $curve:ident, $body:expr, $($name:ident: |$x:ident| $value:expr,)*) => {
+        match $kind {
+            $(Activation::$name => {
+                #[inline(always)]
+                fn $curve($x: f32) -> (f32, f32) {
+                    $value
+                }
+                $body
+            })*
+        }
+    };
+}
+
+pub(super) fn forward(out: &mut [f32], x: &[f32], factor: Option<&[f32]>, kind: Activation) {
+    for_each_row(
+        out,
+        TASK_NUMBERS,
+        #[inline(always)]
+        |task, out| {
+            let start = task * TASK_NUMBERS;
+            with_curve!(kind, |curve| for (out, &x) in out.iter_mut().zip(&x[start..]) {
+                *out = curve(x).0;
+            });
+            for (out, factor) in
+                out.iter_mut().zip(factor.map_or(&[][..], |factor| &factor[start..]))
+            {
+                *out *= factor;
+            }
+        },
+    );
+}
+
+pub(super) fn backward(dx: &mut [f32], dy: &[f32], x: &[f32], kind: Activation) {
+    for_each_row(
+        dx,
+        TASK_NUMBERS,
+        #[inline(always)]
+        |task, dx| {
+            let inputs = dy[task * TASK_NUMBERS..].iter().zip(&x[task * TASK_NUMBERS..]);
+            with_curve!(kind, |curve| for (dx, (dy, &x)) in dx.iter_mut().zip(inputs) {
+                *dx = dy * curve(x).1;
+            });
+        },
+    );
+}
+
+pub(super) fn backward_gated(
+    dx: &mut [f32],
+    dfactor: &mut [f32],
+    inputs: [&[f32]; 3],
+    kind: Activation,
+) {
+    let tasks = dx.par_chunks_mut(TASK_NUMBERS).zip(dfactor.par_chunks_mut(TASK_NUMBERS));
+    tasks.enumerate().for_each(|(task, (dx, dfactor))| {
+        let [dy, x, factor] = inputs.map(|input| &input[task * TASK_NUMBERS..]);
+        vectorised(
+            #[inline(always)]
+            || {
+                let numbers = dx.iter_mut().zip(dfactor).zip(dy).zip(x).zip(factor);
+                with_curve!(kind, |curve| for ((((dx, dfactor), dy), &x), factor) in numbers {
+                    let (value, slope) = curve(x);
+                    (*dx, *dfactor) = (dy * slope * factor, dy * value);
+                });
+            },
+        );
+    });
+}

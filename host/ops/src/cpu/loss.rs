@@ -1,0 +1,65 @@
+//! The head with its cross-entropy. Each chunk of logits turns into its own gradient in place.
+
+use candle_core::{Device, Result, Tensor};
+use rayon::prelude::*;
+
+use super::matmul::{Store, Threads, matmul};
+use super::simd::{exponentiate, sum_of, vectorised};
+use super::storage::{matrix, matrix_mut, produce, read, write};
+use crate::LossShape;
+
+pub(super) fn head_loss(
+    x: &Tensor,
+    weight: &Tensor,
+    shape: &LossShape,
+    grad: Option<&Tensor>,
+) -> Result<(Tensor, Option<Tensor>)> {
+    let ((rows, width), vocab) = (x.dims2()?, weight.dim(0)?);
+    let (x, weight) = (read(x)?, read(weight)?);
+    let weight = matrix(&weight, width)?;
+    let mut losses = Vec::with_capacity(rows);
+    let mut scratch = vec![0.0; rows.min(LossShape::CHUNK_ROWS) * vocab];
+    let gradient_rows = if shape.gradient_scale.is_some() { rows } else { 0 };
+    let dx = produce((gradient_rows, width), |dx| {
+        let mut dx = dx.chunks_mut(LossShape::CHUNK_ROWS * width);
+        let chunks =
+            x.chunks(LossShape::CHUNK_ROWS * width).zip(shape.labels.chunks(LossShape::CHUNK_ROWS));
+        for (x, labels) in chunks {
+            let (x, logits) = (matrix(x, width)?, &mut scratch[..labels.len() * vocab]);
+            matmul(matrix_mut(logits, vocab)?, x, weight.t(), Store::Overwrite, Threads::All);
+            losses.par_extend(logits.par_chunks_mut(vocab).zip(labels).map(|(logits, &label)| {
+                vectorised(
+                    #[inline(always)]
+                    || row_loss(logits, label as usize, shape),
+                )
+            }));
+            let Some(dx) = dx.next() else { continue };
+            let dlogits = matrix(logits, vocab)?;
+            matmul(matrix_mut(dx, width)?, dlogits, weight, Store::Overwrite, Threads::All);
+            if let Some(grad) = grad {
+                write(grad, |grad| {
+                    matmul(matrix_mut(grad, width)?, dlogits.t(), x, Store::Add, Threads::All);
+                    Ok(())
+                })?;
+            }
+        }
+        Ok(())
+    })?;
+    Ok((Tensor::from_vec(losses, rows, &Device::Cpu)?, shape.gradient_scale.map(|_| dx)))
+}
+
+#[inline(always)]
+fn row_loss(logits: &mut [f32], label: usize, shape: &LossShape) -> f32 {
+    let (on_label, spread) = (1.0 - shape.smoothing, shape.smoothing / logits.len() as f32);
+    let mut expected = on_label * logits[label];
+    if spread > 0.0 {
+        expected += spread * sum_of([logits], |[logit]| logit);
+    }
+    let (max, sum) = exponentiate(logits, 1.0);
+    if let Some(scale) = shape.gradient_scale {
+        let (factor, shift) = (scale / sum, scale * spread);
+        logits.iter_mut().for_each(|value| *value = *value * factor - shift);
+        logits[label] -= scale * on_label;
+    }
+    max - expected + sum.ln()
+}

@@ -1,0 +1,276 @@
+//! The tuned CPU form of every op. This file lends tensors to the kernels, which take slices.
+
+mod activation;
+mod attention;
+mod loss;
+mod matmul;
+mod norm;
+mod optimizer;
+mod rope;
+mod rows;
+mod simd;
+mod storage;
+
+use candle_core::{Result, Tensor};
+use recipec_plan::schema::{Activation, Norm};
+
+use self::matmul::{Store, Threads, matmul};
+use self::rows::{TASK_NUMBERS, add_column_sums, add_partial_sums, add_to, for_each_row, row};
+use self::storage::{matrix, matrix_mut, produce, read, write};
+use crate::{AdamState, AdamStep, AttentionShape, Dropout, Kernels, LossShape, Rotation};
+
+pub struct TunedCpu;
+
+/// A new tensor shaped like `x`, from a kernel that cannot fail.
+fn like(x: &Tensor, kernel: impl FnOnce(&mut [f32])) -> Result<Tensor> {
+    produce(x.shape(), |out| {
+        kernel(out);
+        Ok(())
+    })
+}
+
+fn update(x: &Tensor, kernel: impl FnOnce(&mut [f32])) -> Result<()> {
+    write(x, |numbers| {
+        kernel(numbers);
+        Ok(())
+    })
+}
+
+impl Kernels for TunedCpu {
+    fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        let (outputs, inputs) = weight.dims2()?;
+        produce((x.dim(0)?, outputs), |out| {
+            if let Some(bias) = bias {
+                let bias = &*read(bias)?;
+                for_each_row(out, outputs, |_, out| out.copy_from_slice(bias));
+            }
+            let store = if bias.is_some() { Store::Add } else { Store::Overwrite };
+            let (x, weight) = (read(x)?, read(weight)?);
+            matmul(
+                matrix_mut(out, outputs)?,
+                matrix(&x, inputs)?,
+                matrix(&weight, inputs)?.t(),
+                store,
+                Threads::All,
+            );
+            Ok(())
+        })
+    }
+
+    fn linear_input_grad(
+        &self,
+        dy: &Tensor,
+        weight: &Tensor,
+        onto: Option<Tensor>,
+    ) -> Result<Tensor> {
+        let (outputs, inputs) = weight.dims2()?;
+        let product = |dx: &mut [f32], store| {
+            let (dy, weight) = (read(dy)?, read(weight)?);
+            matmul(
+                matrix_mut(dx, inputs)?,
+                matrix(&dy, outputs)?,
+                matrix(&weight, inputs)?,
+                store,
+                Threads::All,
+            );
+            Ok(())
+        };
+        match onto {
+            Some(onto) => write(&onto, |dx| product(dx, Store::Add)).map(|()| onto),
+            None => produce((dy.dim(0)?, inputs), |dx| product(dx, Store::Overwrite)),
+        }
+    }
+
+    fn linear_weight_grad(&self, dy: &Tensor, x: &Tensor, grad: &Tensor) -> Result<()> {
+        let ((outputs, inputs), dy, x) = (grad.dims2()?, read(dy)?, read(x)?);
+        write(grad, |grad| {
+            matmul(
+                matrix_mut(grad, inputs)?,
+                matrix(&dy, outputs)?.t(),
+                matrix(&x, inputs)?,
+                Store::Add,
+                Threads::All,
+            );
+            Ok(())
+        })
+    }
+
+    fn bias_grad(&self, dy: &Tensor, grad: &Tensor) -> Result<()> {
+        let dy = read(dy)?;
+        update(grad, |grad| add_column_sums(grad, &dy))
+    }
+
+    fn norm(
+        &self,
+        x: &Tensor,
+        scale: &Tensor,
+        bias: Option<&Tensor>,
+        norm: Norm,
+    ) -> Result<Tensor> {
+        let (input, scale, bias) = (read(x)?, read(scale)?, bias.map(read).transpose()?);
+        like(x, |out| norm::forward(out, &input, &scale, bias.as_deref(), norm))
+    }
+
+    fn norm_backward(
+        &self,
+        dy: &Tensor,
+        x: &Tensor,
+        scale: &Tensor,
+        norm: Norm,
+        residual: Option<&Tensor>,
+        grad: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let residual = residual.map(read).transpose()?;
+        produce(x.shape(), |dx| {
+            let sums = norm::backward(
+                dx,
+                [&read(dy)?, &read(x)?, &read(scale)?],
+                residual.as_deref(),
+                norm,
+            );
+            grad.map_or(Ok(()), |grad| update(grad, |grad| add_partial_sums(grad, &sums)))
+        })
+    }
+
+    fn activation(&self, x: &Tensor, factor: Option<&Tensor>, kind: Activation) -> Result<Tensor> {
+        let (input, factor) = (read(x)?, factor.map(read).transpose()?);
+        like(x, |out| activation::forward(out, &input, factor.as_deref(), kind))
+    }
+
+    fn activation_backward(
+        &self,
+        dy: &Tensor,
+        x: &Tensor,
+        factor: Option<&Tensor>,
+        kind: Activation,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        let (dy, input) = (read(dy)?, read(x)?);
+        let Some(factor) = factor.map(read).transpose()? else {
+            return Ok((like(x, |dx| activation::backward(dx, &dy, &input, kind))?, None));
+        };
+        let mut dfactor = None;
+        let dx = produce(x.shape(), |dx| {
+            let kernel =
+                |out: &mut [f32]| activation::backward_gated(dx, out, [&dy, &input, &factor], kind);
+            like(x, kernel).map(|tensor| dfactor = Some(tensor))
+        })?;
+        Ok((dx, dfactor))
+    }
+
+    fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        let (left, right) = (&*read(a)?, &*read(b)?);
+        like(a, |out| {
+            for_each_row(
+                out,
+                TASK_NUMBERS,
+                #[inline(always)]
+                |task, out| {
+                    let start = task * TASK_NUMBERS;
+                    for ((out, a), b) in out.iter_mut().zip(&left[start..]).zip(&right[start..]) {
+                        *out = a + b;
+                    }
+                },
+            );
+        })
+    }
+
+    fn dropout(&self, x: &Tensor, dropout: &Dropout) -> Result<Tensor> {
+        let (width, input) = (x.dim(1)?, &*read(x)?);
+        like(x, |out| {
+            for_each_row(
+                out,
+                width,
+                #[inline(always)]
+                |index, out| {
+                    out.copy_from_slice(row(input, index, width));
+                    dropout.mask(index, 0).apply(out, 0);
+                },
+            );
+        })
+    }
+
+    fn gather_rows(&self, table: &Tensor, rows: &[u32]) -> Result<Tensor> {
+        let (width, table) = (table.dim(1)?, &*read(table)?);
+        produce((rows.len(), width), |out| {
+            for_each_row(out, width, |index, out| {
+                out.copy_from_slice(row(table, rows[index] as usize, width))
+            });
+            Ok(())
+        })
+    }
+
+    fn gather_rows_grad(&self, dy: &Tensor, rows: &[u32], grad: &Tensor) -> Result<()> {
+        let (width, dy) = (grad.dim(1)?, read(dy)?);
+        update(grad, |grad| {
+            for (dy, &target) in dy.chunks(width).zip(rows) {
+                add_to(&mut grad[target as usize * width..][..width], dy);
+            }
+        })
+    }
+
+    fn rotate(&self, x: &Tensor, rotation: &Rotation, reverse: bool) -> Result<Tensor> {
+        let (width, half) = (x.dim(1)?, rotation.cos.dim(1)?);
+        let (input, cos, sin) = (read(x)?, read(&rotation.cos)?, read(&rotation.sin)?);
+        let direction = if reverse { -1.0 } else { 1.0 };
+        like(x, |out| rope::rotate(out, [&input, &cos, &sin], width, half, direction))
+    }
+
+    fn attention(&self, [q, k, v]: [&Tensor; 3], shape: &AttentionShape) -> Result<Tensor> {
+        let (wide, narrow) = (q.dim(1)?, k.dim(1)?);
+        produce(q.shape(), |out| {
+            let (q, k, v) = (read(q)?, read(k)?, read(v)?);
+            let qkv = [matrix(&q, wide)?, matrix(&k, narrow)?, matrix(&v, narrow)?];
+            attention::forward(matrix_mut(out, wide)?, qkv, shape);
+            Ok(())
+        })
+    }
+
+    fn attention_backward(
+        &self,
+        dy: &Tensor,
+        [q, k, v]: [&Tensor; 3],
+        shape: &AttentionShape,
+    ) -> Result<[Tensor; 3]> {
+        let (wide, narrow) = (q.dim(1)?, k.dim(1)?);
+        let (dk, dv) = (k.zeros_like()?, v.zeros_like()?);
+        let dq = produce(q.shape(), |dq| {
+            let (dy, q, k, v) = (read(dy)?, read(q)?, read(k)?, read(v)?);
+            let qkv = [matrix(&q, wide)?, matrix(&k, narrow)?, matrix(&v, narrow)?];
+            write(&dk, |dk| {
+                write(&dv, |dv| {
+                    let grads =
+                        [matrix_mut(dq, wide)?, matrix_mut(dk, narrow)?, matrix_mut(dv, narrow)?];
+                    attention::backward(grads, matrix(&dy, wide)?, qkv, shape);
+                    Ok(())
+                })
+            })
+        })?;
+        Ok([dq, dk, dv])
+    }
+
+    fn head_loss(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        shape: &LossShape,
+        grad: Option<&Tensor>,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        loss::head_loss(x, weight, shape, grad)
+    }
+
+    fn squared_norm(&self, x: &Tensor) -> Result<f64> {
+        Ok(optimizer::squared_norm(&read(x)?))
+    }
+
+    fn adamw(&self, state: AdamState, step: &AdamStep) -> Result<()> {
+        write(state.weight, |weight| {
+            write(state.grad, |grad| {
+                write(state.first_moment, |first| {
+                    update(state.second_moment, |second| {
+                        optimizer::adamw([weight, grad, first, second], step)
+                    })
+                })
+            })
+        })
+    }
+}

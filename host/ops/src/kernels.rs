@@ -1,0 +1,159 @@
+//! What a backend must provide.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+use recipec_plan::schema::{Activation, Norm};
+
+use crate::{Dropout, Rotation};
+
+/// The forward and backward computations of every op.
+///
+/// Tensors are contiguous and have at least one row. `dy` is the gradient of an op's output. A
+/// `grad` argument is a parameter's gradient, which is added to in place, in an order that does
+/// not depend on thread timing. It must not share storage with another argument.
+pub trait Kernels: Send + Sync {
+    /// `x · weightᵀ + bias`.
+    fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor>;
+    /// `dy · weight`, plus `onto`, which may be overwritten.
+    fn linear_input_grad(
+        &self,
+        dy: &Tensor,
+        weight: &Tensor,
+        onto: Option<Tensor>,
+    ) -> Result<Tensor>;
+    fn linear_weight_grad(&self, dy: &Tensor, x: &Tensor, grad: &Tensor) -> Result<()>;
+    fn bias_grad(&self, dy: &Tensor, grad: &Tensor) -> Result<()>;
+
+    fn norm(&self, x: &Tensor, scale: &Tensor, bias: Option<&Tensor>, norm: Norm)
+    -> Result<Tensor>;
+    /// The gradient of `x`, plus `residual`. `grad` is the scale's.
+    fn norm_backward(
+        &self,
+        dy: &Tensor,
+        x: &Tensor,
+        scale: &Tensor,
+        norm: Norm,
+        residual: Option<&Tensor>,
+        grad: Option<&Tensor>,
+    ) -> Result<Tensor>;
+
+    /// `activation(x) × factor`.
+    fn activation(&self, x: &Tensor, factor: Option<&Tensor>, kind: Activation) -> Result<Tensor>;
+    /// The gradients of `x` and of `factor`.
+    fn activation_backward(
+        &self,
+        dy: &Tensor,
+        x: &Tensor,
+        factor: Option<&Tensor>,
+        kind: Activation,
+    ) -> Result<(Tensor, Option<Tensor>)>;
+
+    fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor>;
+    /// Its own backward pass too.
+    fn dropout(&self, x: &Tensor, dropout: &Dropout) -> Result<Tensor>;
+
+    fn gather_rows(&self, table: &Tensor, rows: &[u32]) -> Result<Tensor>;
+    fn gather_rows_grad(&self, dy: &Tensor, rows: &[u32], grad: &Tensor) -> Result<()>;
+
+    /// Turns every head of each row. The backward pass is the turn in `reverse`.
+    fn rotate(&self, x: &Tensor, rotation: &Rotation, reverse: bool) -> Result<Tensor>;
+
+    /// Takes queries, keys and values, each with its heads side by side in a row.
+    fn attention(&self, qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Tensor>;
+    fn attention_backward(
+        &self,
+        dy: &Tensor,
+        qkv: [&Tensor; 3],
+        shape: &AttentionShape,
+    ) -> Result<[Tensor; 3]>;
+
+    /// The cross-entropy of `x · weightᵀ` for each row and, if `shape` asks for gradients, the
+    /// gradient of `x`. The logits exist only a chunk of rows at a time.
+    fn head_loss(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        shape: &LossShape,
+        grad: Option<&Tensor>,
+    ) -> Result<(Tensor, Option<Tensor>)>;
+
+    fn squared_norm(&self, x: &Tensor) -> Result<f64>;
+    /// Updates the weight and its moments in place, and zeroes the gradient.
+    fn adamw(&self, state: AdamState, step: &AdamStep) -> Result<()>;
+}
+
+/// The rows of one sequence. With cached keys there are more keys than queries.
+#[derive(Clone, Debug)]
+pub struct SequenceRows {
+    pub queries: Range<usize>,
+    pub keys: Range<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct AttentionShape {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// They cover the rows of the queries, and of the keys, in order.
+    pub sequences: Vec<SequenceRows>,
+    pub dropout: Option<Dropout>,
+}
+
+impl AttentionShape {
+    pub(crate) fn scale(&self) -> f32 {
+        (self.head_dim as f32).sqrt().recip()
+    }
+
+    pub(crate) fn heads_per_key(&self) -> usize {
+        self.heads / self.kv_heads
+    }
+
+    /// The keys that a query attends to, both counted from the start of their sequence. The last
+    /// query is at the position of the last key.
+    pub(crate) fn visible(&self, sequence: &SequenceRows, query: usize) -> Range<usize> {
+        0..sequence.keys.len() - sequence.queries.len() + query + 1
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct LossShape<'a> {
+    /// One for each row.
+    pub labels: &'a [u32],
+    pub smoothing: f32,
+    /// The weight of each row's loss in the gradient; `None` computes no gradients.
+    pub gradient_scale: Option<f32>,
+}
+
+impl LossShape<'_> {
+    /// Rows of logits to hold at once: enough for the GEMMs to run at full speed.
+    pub(crate) const CHUNK_ROWS: usize = 256;
+}
+
+#[derive(Clone, Copy)]
+pub struct AdamState<'a> {
+    pub weight: &'a Tensor,
+    pub grad: &'a Tensor,
+    pub first_moment: &'a Tensor,
+    pub second_moment: &'a Tensor,
+}
+
+/// One update, as PyTorch's AdamW defines it.
+#[derive(Clone, Copy, Debug)]
+pub struct AdamStep {
+    /// Counted from 1.
+    pub step: u64,
+    pub lr: f64,
+    pub betas: [f64; 2],
+    pub eps: f64,
+    pub weight_decay: f64,
+    /// Multiplies the gradient first, to clip it.
+    pub gradient_scale: f64,
+}
+
+impl AdamStep {
+    /// What each moment is divided by, to undo its start at zero.
+    pub(crate) fn bias_corrections(&self) -> [f64; 2] {
+        self.betas.map(|beta| 1.0 - beta.powf(self.step as f64))
+    }
+}

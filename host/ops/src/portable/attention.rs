@@ -1,0 +1,119 @@
+//! Attention, a sequence and a tile of queries at a time.
+
+use std::ops::Range;
+
+use candle_core::{D, Result, Tensor};
+
+use super::log_softmax;
+use crate::{AttentionShape, SequenceRows};
+
+const TILE_ROWS: usize = 128;
+
+/// One sequence's tensors as `[heads, rows, head_dim]`, with each key head repeated for its group.
+struct Sequence<'a> {
+    shape: &'a AttentionShape,
+    rows: &'a SequenceRows,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+}
+
+fn split_heads(x: &Tensor, rows: &Range<usize>, shape: &AttentionShape) -> Result<Tensor> {
+    let (len, heads) = (rows.len(), x.dim(1)? / shape.head_dim);
+    x.narrow(0, rows.start, len)?
+        .reshape((len, heads, 1, shape.head_dim))?
+        .permute((1, 2, 0, 3))?
+        .broadcast_as((heads, shape.heads / heads, len, shape.head_dim))?
+        .contiguous()?
+        .reshape((shape.heads, len, shape.head_dim))
+}
+
+fn join_heads(x: &Tensor) -> Result<Tensor> {
+    x.transpose(0, 1)?.contiguous()?.flatten_from(1)
+}
+
+fn tile_of(x: &Tensor, tile: &Range<usize>) -> Result<Tensor> {
+    x.narrow(1, tile.start, tile.len())?.contiguous()
+}
+
+impl<'a> Sequence<'a> {
+    fn new(
+        [q, k, v]: [&Tensor; 3],
+        rows: &'a SequenceRows,
+        shape: &'a AttentionShape,
+    ) -> Result<Self> {
+        let q = split_heads(q, &rows.queries, shape)?;
+        Ok(Self {
+            shape,
+            rows,
+            q,
+            k: split_heads(k, &rows.keys, shape)?,
+            v: split_heads(v, &rows.keys, shape)?,
+        })
+    }
+
+    fn tiles(&self) -> impl Iterator<Item = Range<usize>> {
+        let len = self.rows.queries.len();
+        (0..len).step_by(TILE_ROWS).map(move |start| start..len.min(start + TILE_ROWS))
+    }
+
+    fn probabilities(&self, tile: &Range<usize>) -> Result<Tensor> {
+        let keys = self.rows.keys.len();
+        let mask = tile.clone().flat_map(|query| {
+            let visible = self.shape.visible(self.rows, query);
+            (0..keys).map(move |key| if visible.contains(&key) { 0.0 } else { f32::NEG_INFINITY })
+        });
+        let mask = Tensor::from_vec(mask.collect(), (tile.len(), keys), self.q.device())?;
+        let scores =
+            (tile_of(&self.q, tile)?.matmul(&self.k.t()?)? * f64::from(self.shape.scale()))?;
+        log_softmax(&scores.broadcast_add(&mask)?)?.exp()
+    }
+
+    fn dropped(&self, weights: &Tensor, tile: &Range<usize>) -> Result<Tensor> {
+        let Some(dropout) = &self.shape.dropout else { return Ok(weights.clone()) };
+        let (first_row, keys) = (self.rows.queries.start, self.rows.keys.len());
+        let masks = (0..self.shape.heads)
+            .flat_map(|head| tile.clone().map(move |query| dropout.mask(first_row + query, head)));
+        let factors = masks.flat_map(|mask| (0..keys).map(move |key| mask.factor(key)));
+        weights * Tensor::from_vec(factors.collect(), weights.shape(), weights.device())?
+    }
+}
+
+pub(super) fn forward(qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Tensor> {
+    let mut outputs = Vec::new();
+    for rows in &shape.sequences {
+        let sequence = Sequence::new(qkv, rows, shape)?;
+        for tile in sequence.tiles() {
+            let weights = sequence.dropped(&sequence.probabilities(&tile)?, &tile)?;
+            outputs.push(join_heads(&weights.matmul(&sequence.v)?)?);
+        }
+    }
+    Tensor::cat(&outputs, 0)
+}
+
+pub(super) fn backward(
+    dy: &Tensor,
+    qkv: [&Tensor; 3],
+    shape: &AttentionShape,
+) -> Result<[Tensor; 3]> {
+    let (mut dq, mut dk, mut dv) = (Vec::new(), Vec::new(), Vec::new());
+    for rows in &shape.sequences {
+        let sequence = Sequence::new(qkv, rows, shape)?;
+        let dy = split_heads(dy, &rows.queries, shape)?;
+        let (mut dk_sum, mut dv_sum) = (sequence.k.zeros_like()?, sequence.v.zeros_like()?);
+        for tile in sequence.tiles() {
+            let (dy, probabilities) = (tile_of(&dy, &tile)?, sequence.probabilities(&tile)?);
+            dv_sum = (dv_sum + sequence.dropped(&probabilities, &tile)?.t()?.matmul(&dy)?)?;
+            let dprobabilities = sequence.dropped(&dy.matmul(&sequence.v.t()?)?, &tile)?;
+            let mean = (&probabilities * &dprobabilities)?.sum_keepdim(D::Minus1)?;
+            let dscores = (probabilities * dprobabilities.broadcast_sub(&mean)?)?;
+            let dscores = (dscores * f64::from(shape.scale()))?;
+            dq.push(join_heads(&dscores.matmul(&sequence.k)?)?);
+            dk_sum = (dk_sum + dscores.t()?.matmul(&tile_of(&sequence.q, &tile)?)?)?;
+        }
+        let grouped = (shape.kv_heads, shape.heads_per_key(), rows.keys.len(), shape.head_dim);
+        dk.push(join_heads(&dk_sum.reshape(grouped)?.sum(1)?)?);
+        dv.push(join_heads(&dv_sum.reshape(grouped)?.sum(1)?)?);
+    }
+    Ok([Tensor::cat(&dq, 0)?, Tensor::cat(&dk, 0)?, Tensor::cat(&dv, 0)?])
+}

@@ -1,0 +1,184 @@
+//! Every op from plain Candle ops, so that it runs on any device. Clarity comes before speed.
+
+mod activation;
+mod attention;
+mod loss;
+
+use candle_core::{D, Result, Tensor};
+use recipec_plan::schema::{Activation, Norm, NormKind};
+
+use crate::{AdamState, AdamStep, AttentionShape, Dropout, Kernels, LossShape, Rotation};
+
+pub struct Portable;
+
+fn overwrite(target: &Tensor, value: &Tensor) -> Result<()> {
+    target.slice_set(&value.contiguous()?, 0, 0)
+}
+
+fn accumulate(grad: &Tensor, part: &Tensor) -> Result<()> {
+    overwrite(grad, &(grad + part)?)
+}
+
+fn plus(x: Tensor, other: Option<&Tensor>) -> Result<Tensor> {
+    other.map_or(Ok(x.clone()), |other| x.broadcast_add(other))
+}
+
+fn log_softmax(x: &Tensor) -> Result<Tensor> {
+    let shifted = x.broadcast_sub(&x.max_keepdim(D::Minus1)?)?;
+    shifted.broadcast_sub(&shifted.exp()?.sum_keepdim(D::Minus1)?.log()?)
+}
+
+fn centred(x: &Tensor, norm: Norm) -> Result<Tensor> {
+    match norm.kind {
+        NormKind::Layer => x.broadcast_sub(&x.mean_keepdim(1)?),
+        NormKind::Rms => Ok(x.clone()),
+    }
+}
+
+/// The rows at unit size, and what each was divided by.
+fn normalised(x: &Tensor, norm: Norm) -> Result<(Tensor, Tensor)> {
+    let centred = centred(x, norm)?;
+    let deviation = (centred.sqr()?.mean_keepdim(1)? + norm.eps)?.sqrt()?;
+    Ok((centred.broadcast_div(&deviation)?, deviation))
+}
+
+impl Kernels for Portable {
+    fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        plus(x.matmul(&weight.t()?)?, bias)
+    }
+
+    fn linear_input_grad(
+        &self,
+        dy: &Tensor,
+        weight: &Tensor,
+        onto: Option<Tensor>,
+    ) -> Result<Tensor> {
+        plus(dy.matmul(weight)?, onto.as_ref())
+    }
+
+    fn linear_weight_grad(&self, dy: &Tensor, x: &Tensor, grad: &Tensor) -> Result<()> {
+        accumulate(grad, &dy.t()?.matmul(x)?)
+    }
+
+    fn bias_grad(&self, dy: &Tensor, grad: &Tensor) -> Result<()> {
+        accumulate(grad, &dy.sum(0)?)
+    }
+
+    fn norm(
+        &self,
+        x: &Tensor,
+        scale: &Tensor,
+        bias: Option<&Tensor>,
+        norm: Norm,
+    ) -> Result<Tensor> {
+        plus(normalised(x, norm)?.0.broadcast_mul(scale)?, bias)
+    }
+
+    fn norm_backward(
+        &self,
+        dy: &Tensor,
+        x: &Tensor,
+        scale: &Tensor,
+        norm: Norm,
+        residual: Option<&Tensor>,
+        grad: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let (unit, deviation) = normalised(x, norm)?;
+        if let Some(grad) = grad {
+            accumulate(grad, &(dy * &unit)?.sum(0)?)?;
+        }
+        let dunit = dy.broadcast_mul(scale)?;
+        let along = unit.broadcast_mul(&(&dunit * &unit)?.mean_keepdim(1)?)?;
+        plus((centred(&dunit, norm)? - along)?.broadcast_div(&deviation)?, residual)
+    }
+
+    fn activation(&self, x: &Tensor, factor: Option<&Tensor>, kind: Activation) -> Result<Tensor> {
+        let value = activation::value(x, kind)?;
+        factor.map_or(Ok(value.clone()), |factor| value * factor)
+    }
+
+    fn activation_backward(
+        &self,
+        dy: &Tensor,
+        x: &Tensor,
+        factor: Option<&Tensor>,
+        kind: Activation,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        let dx = (dy * activation::slope(x, kind)?)?;
+        match factor {
+            Some(factor) => Ok(((dx * factor)?, Some((dy * activation::value(x, kind)?)?))),
+            None => Ok((dx, None)),
+        }
+    }
+
+    fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        a + b
+    }
+
+    fn dropout(&self, x: &Tensor, dropout: &Dropout) -> Result<Tensor> {
+        let (rows, columns) = x.dims2()?;
+        let masks = (0..rows).map(|row| dropout.mask(row, 0));
+        let factors = masks.flat_map(|mask| (0..columns).map(move |column| mask.factor(column)));
+        x * Tensor::from_vec(factors.collect(), x.shape(), x.device())?
+    }
+
+    fn gather_rows(&self, table: &Tensor, rows: &[u32]) -> Result<Tensor> {
+        table.index_select(&Tensor::new(rows, table.device())?, 0)
+    }
+
+    fn gather_rows_grad(&self, dy: &Tensor, rows: &[u32], grad: &Tensor) -> Result<()> {
+        overwrite(grad, &grad.index_add(&Tensor::new(rows, dy.device())?, dy, 0)?)
+    }
+
+    fn rotate(&self, x: &Tensor, rotation: &Rotation, reverse: bool) -> Result<Tensor> {
+        let (rows, half) = rotation.cos.dims2()?;
+        let cos = rotation.cos.unsqueeze(1)?;
+        let sin = (rotation.sin.unsqueeze(1)? * if reverse { -1.0 } else { 1.0 })?;
+        let heads = x.reshape((rows, (), 2 * half))?;
+        let (a, b) = (heads.narrow(2, 0, half)?, heads.narrow(2, half, half)?);
+        let first = (a.broadcast_mul(&cos)? - b.broadcast_mul(&sin)?)?;
+        let second = (b.broadcast_mul(&cos)? + a.broadcast_mul(&sin)?)?;
+        Tensor::cat(&[first, second], 2)?.reshape(x.shape())
+    }
+
+    fn attention(&self, qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Tensor> {
+        attention::forward(qkv, shape)
+    }
+
+    fn attention_backward(
+        &self,
+        dy: &Tensor,
+        qkv: [&Tensor; 3],
+        shape: &AttentionShape,
+    ) -> Result<[Tensor; 3]> {
+        attention::backward(dy, qkv, shape)
+    }
+
+    fn head_loss(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        shape: &LossShape,
+        grad: Option<&Tensor>,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        loss::head_loss(x, weight, shape, grad)
+    }
+
+    fn squared_norm(&self, x: &Tensor) -> Result<f64> {
+        x.to_dtype(candle_core::DType::F64)?.sqr()?.sum_all()?.to_scalar()
+    }
+
+    fn adamw(&self, state: AdamState, step: &AdamStep) -> Result<()> {
+        let [beta1, beta2] = step.betas;
+        let [correction1, correction2] = step.bias_corrections();
+        let grad = (state.grad * step.gradient_scale)?;
+        let first = ((state.first_moment * beta1)? + (&grad * (1.0 - beta1))?)?;
+        let second = ((state.second_moment * beta2)? + (grad.sqr()? * (1.0 - beta2))?)?;
+        let direction = ((&first / correction1)? / ((&second / correction2)?.sqrt()? + step.eps)?)?;
+        let decayed = (state.weight * (1.0 - step.lr * step.weight_decay))?;
+        overwrite(state.weight, &(decayed - (direction * step.lr)?)?)?;
+        overwrite(state.first_moment, &first)?;
+        overwrite(state.second_moment, &second)?;
+        overwrite(state.grad, &grad.zeros_like()?)
+    }
+}

@@ -1,0 +1,164 @@
+//! Records ops, and runs their backward passes in reverse.
+//!
+//! A step keeps only the tensors that its backward pass needs, and is dropped once it has run.
+//! Nothing is recorded for values that no trained parameter feeds.
+
+mod ops;
+
+use candle_core::{Result, Tensor};
+
+use crate::Kernels;
+
+/// A weight, and the buffer that its gradient accumulates in if it is trained. Clones share both.
+#[derive(Clone, Debug)]
+pub struct Parameter {
+    pub value: Tensor,
+    pub grad: Option<Tensor>,
+}
+
+/// The parameters of a projection or a norm.
+#[derive(Clone, Debug)]
+pub struct Layer {
+    pub weight: Parameter,
+    pub bias: Option<Parameter>,
+}
+
+impl Layer {
+    fn bias_value(&self) -> Option<&Tensor> {
+        self.bias.as_ref().map(|bias| &bias.value)
+    }
+
+    fn bias_grad(&self) -> Option<&Tensor> {
+        self.bias.as_ref()?.grad.as_ref()
+    }
+
+    fn is_trained(&self) -> bool {
+        self.weight.grad.is_some() || self.bias_grad().is_some()
+    }
+}
+
+/// An activation, and the step that made it if its gradient is needed.
+#[derive(Clone, Debug)]
+pub struct Var {
+    value: Tensor,
+    step: Option<usize>,
+}
+
+impl Var {
+    pub fn constant(value: Tensor) -> Self {
+        Self { value, step: None }
+    }
+
+    pub fn value(&self) -> &Tensor {
+        &self.value
+    }
+}
+
+/// Takes the gradient of a step's output, and passes gradients on to its inputs.
+type Backward<'a> = Box<dyn FnOnce(Tensor, &mut Gradients) -> Result<()> + 'a>;
+
+pub struct Tape<'a> {
+    kernels: &'a dyn Kernels,
+    /// Absent when no gradients are wanted.
+    steps: Option<Vec<Backward<'a>>>,
+}
+
+impl<'a> Tape<'a> {
+    pub fn training(kernels: &'a dyn Kernels) -> Self {
+        Self { kernels, steps: Some(Vec::new()) }
+    }
+
+    pub fn inference(kernels: &'a dyn Kernels) -> Self {
+        Self { kernels, steps: None }
+    }
+
+    fn record(
+        &mut self,
+        value: Tensor,
+        needs_gradient: bool,
+        backward: impl FnOnce(Tensor, &mut Gradients) -> Result<()> + 'a,
+    ) -> Var {
+        let step = self.steps.as_mut().filter(|_| needs_gradient).map(|steps| {
+            steps.push(Box::new(backward));
+            steps.len() - 1
+        });
+        Var { value, step }
+    }
+
+    /// Runs every step from the last down to number `until`.
+    fn backward(self, output: Option<usize>, dy: Tensor, until: usize) -> Result<Gradients<'a>> {
+        let mut steps = self.steps.unwrap_or_default();
+        let mut gradients = Gradients { kernels: self.kernels, slots: vec![None; steps.len()] };
+        gradients.add(output, dy)?;
+        while steps.len() > until
+            && let Some(step) = steps.pop()
+        {
+            if let Some(dy) = gradients.take(steps.len()) {
+                step(dy, &mut gradients)?;
+            }
+        }
+        Ok(gradients)
+    }
+
+    /// Runs `block` keeping only its input, and again during the backward pass.
+    pub fn recomputed(
+        &mut self,
+        x: &Var,
+        block: impl Fn(&mut Tape<'a>, &Var) -> Result<Var> + 'a,
+    ) -> Result<Var> {
+        let (kernels, x) = (self.kernels, x.clone());
+        let value = block(&mut Self::inference(kernels), &x)?.value;
+        Ok(self.record(value, true, move |dy, gradients| {
+            let mut inner = Self::training(kernels);
+            let input = inner.record(x.value, true, |_, _| Ok(()));
+            let output = block(&mut inner, &input)?;
+            let dx = inner.backward(output.step, dy, 1)?.take(0);
+            dx.map_or(Ok(()), |dx| gradients.add(x.step, dx))
+        }))
+    }
+}
+
+/// The gradient so far of each step's output.
+struct Gradients<'a> {
+    kernels: &'a dyn Kernels,
+    slots: Vec<Option<Slot>>,
+}
+
+#[derive(Clone)]
+struct Slot {
+    gradient: Tensor,
+    /// Whether nothing else holds the tensor, so that it may be overwritten.
+    is_exclusive: bool,
+}
+
+impl Gradients<'_> {
+    fn take(&mut self, step: usize) -> Option<Tensor> {
+        self.slots[step].take().map(|slot| slot.gradient)
+    }
+
+    fn add(&mut self, step: Option<usize>, gradient: Tensor) -> Result<()> {
+        let Some(step) = step else { return Ok(()) };
+        self.slots[step] = Some(match self.take(step) {
+            Some(earlier) => {
+                Slot { gradient: self.kernels.add(&earlier, &gradient)?, is_exclusive: true }
+            }
+            None => Slot { gradient, is_exclusive: false },
+        });
+        Ok(())
+    }
+
+    /// Like `add`, for a kernel that can add onto an earlier gradient in place.
+    fn add_in_place(
+        &mut self,
+        step: usize,
+        add: impl FnOnce(Option<Tensor>) -> Result<Tensor>,
+    ) -> Result<()> {
+        let gradient =
+            add(self.slots[step].take_if(|slot| slot.is_exclusive).map(|slot| slot.gradient))?;
+        if self.slots[step].is_some() {
+            return self.add(Some(step), gradient);
+        }
+        self.slots[step] = Some(Slot { gradient, is_exclusive: true });
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! The differentiable ops: each runs a kernel and records its backward pass.
+
+use candle_core::{Result, Tensor};
+use recipec_plan::schema::{Activation, Norm};
+
+use super::{Layer, Parameter, Tape, Var};
+use crate::{AttentionShape, Dropout, LossShape, Rotation};
+
+impl<'a> Tape<'a> {
+    pub fn embedding(&mut self, table: &'a Parameter, ids: Vec<u32>) -> Result<Var> {
+        let kernels = self.kernels;
+        let value = kernels.gather_rows(&table.value, &ids)?;
+        Ok(self.record(value, table.grad.is_some(), move |dy, _| {
+            table.grad.iter().try_for_each(|grad| kernels.gather_rows_grad(&dy, &ids, grad))
+        }))
+    }
+
+    pub fn select_rows(&mut self, x: &Var, rows: Vec<u32>) -> Result<Var> {
+        let (kernels, input, shape) = (self.kernels, x.step, x.value.shape().clone());
+        let value = kernels.gather_rows(&x.value, &rows)?;
+        Ok(self.record(value, input.is_some(), move |dy, gradients| {
+            let dx = Tensor::zeros(shape, dy.dtype(), dy.device())?;
+            kernels.gather_rows_grad(&dy, &rows, &dx)?;
+            gradients.add(input, dx)
+        }))
+    }
+
+    pub fn linear(&mut self, x: &Var, layer: &'a Layer) -> Result<Var> {
+        let (kernels, input, weight) = (self.kernels, x.step, &layer.weight);
+        let value = kernels.linear(&x.value, &weight.value, layer.bias_value())?;
+        // Only the weight's gradient needs the input.
+        let kept = weight.grad.as_ref().map(|grad| (x.value.clone(), grad));
+        Ok(self.record(value, input.is_some() || layer.is_trained(), move |dy, gradients| {
+            if let Some((x, grad)) = kept {
+                kernels.linear_weight_grad(&dy, &x, grad)?;
+            }
+            if let Some(grad) = layer.bias_grad() {
+                kernels.bias_grad(&dy, grad)?;
+            }
+            let Some(input) = input else { return Ok(()) };
+            gradients
+                .add_in_place(input, |onto| kernels.linear_input_grad(&dy, &weight.value, onto))
+        }))
+    }
+
+    pub fn norm(&mut self, x: &Var, layer: &'a Layer, norm: Norm) -> Result<Var> {
+        let (kernels, x, scale) = (self.kernels, x.clone(), &layer.weight);
+        let value = kernels.norm(&x.value, &scale.value, layer.bias_value(), norm)?;
+        Ok(self.record(value, x.step.is_some() || layer.is_trained(), move |dy, gradients| {
+            if let Some(grad) = layer.bias_grad() {
+                kernels.bias_grad(&dy, grad)?;
+            }
+            let residual = x.step.and_then(|step| gradients.take(step));
+            let grad = scale.grad.as_ref();
+            let dx = kernels.norm_backward(
+                &dy,
+                &x.value,
+                &scale.value,
+                norm,
+                residual.as_ref(),
+                grad,
+            )?;
+            gradients.add(x.step, dx)
+        }))
+    }
+
+    /// `activation(x) × factor`.
+    pub fn activation(&mut self, x: &Var, factor: Option<&Var>, kind: Activation) -> Result<Var> {
+        let (kernels, x) = (self.kernels, x.clone());
+        let factor_step = factor.and_then(|factor| factor.step);
+        let factor = factor.map(|factor| factor.value.clone());
+        let value = kernels.activation(&x.value, factor.as_ref(), kind)?;
+        Ok(self.record(value, x.step.or(factor_step).is_some(), move |dy, gradients| {
+            let (dx, dfactor) =
+                kernels.activation_backward(&dy, &x.value, factor.as_ref(), kind)?;
+            gradients.add(x.step, dx)?;
+            dfactor.map_or(Ok(()), |dfactor| gradients.add(factor_step, dfactor))
+        }))
+    }
+
+    pub fn add(&mut self, a: &Var, b: &Var) -> Result<Var> {
+        let value = self.kernels.add(&a.value, &b.value)?;
+        let (a, b) = (a.step, b.step);
+        Ok(self.record(value, a.or(b).is_some(), move |dy, gradients| {
+            gradients.add(a, dy.clone())?;
+            gradients.add(b, dy)
+        }))
+    }
+
+    pub fn dropout(&mut self, x: Var, dropout: Option<Dropout>) -> Result<Var> {
+        let Some(dropout) = dropout else { return Ok(x) };
+        let (kernels, input) = (self.kernels, x.step);
+        let value = kernels.dropout(&x.value, &dropout)?;
+        Ok(self.record(value, input.is_some(), move |dy, gradients| {
+            gradients.add(input, kernels.dropout(&dy, &dropout)?)
+        }))
+    }
+
+    pub fn rotate(&mut self, x: Var, rotation: Option<&Rotation>) -> Result<Var> {
+        let Some(rotation) = rotation.cloned() else { return Ok(x) };
+        let (kernels, input) = (self.kernels, x.step);
+        let value = kernels.rotate(&x.value, &rotation, false)?;
+        Ok(self.record(value, input.is_some(), move |dy, gradients| {
+            gradients.add(input, kernels.rotate(&dy, &rotation, true)?)
+        }))
+    }
+
+    pub fn attention(&mut self, qkv: [Var; 3], shape: AttentionShape) -> Result<Var> {
+        let kernels = self.kernels;
+        let value = kernels.attention(qkv.each_ref().map(Var::value), &shape)?;
+        Ok(self.record(value, qkv.iter().any(|x| x.step.is_some()), move |dy, gradients| {
+            let grads = kernels.attention_backward(&dy, qkv.each_ref().map(Var::value), &shape)?;
+            qkv.iter().zip(grads).try_for_each(|(x, grad)| gradients.add(x.step, grad))
+        }))
+    }
+
+    /// Ends the tape with the head and its cross-entropy, and returns each row's loss. If `shape`
+    /// has a gradient scale, the whole backward pass runs.
+    pub fn finish_with_loss(self, x: Var, head: &Parameter, shape: &LossShape) -> Result<Tensor> {
+        let (losses, dx) =
+            self.kernels.head_loss(&x.value, &head.value, shape, head.grad.as_ref())?;
+        drop(x.value);
+        if let Some(dx) = dx {
+            self.backward(x.step, dx, 0)?;
+        }
+        Ok(losses)
+    }
+}
