@@ -1,0 +1,167 @@
+//! The command line.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand, value_parser};
+use recipec_data::inputs::Binding;
+use recipec_plan::overrides::Setting;
+use recipec_train::{Devices, KernelChoice};
+
+const EXAMPLE: &str = "Example:
+  recipec build gpt.wasm --input data=corpus.txt
+  recipec run plan.json --out runs/first
+  recipec generate runs/first --prompt \"Once\"";
+
+/// Compiles sandboxed training recipes to validated plans, and runs them.
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLE)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print results and diagnostics as JSON Lines
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Compile a recipe to a plan
+    Build(Build),
+    /// Validate a plan against its inputs
+    Check(Check),
+    /// Train a plan or a recipe, or resume its run
+    Run(Run),
+    /// Continue a prompt with a trained model
+    Generate(Generate),
+    /// List the built-in recipes with their inputs and parameters
+    Recipes(Recipes),
+    /// Turn a core WebAssembly module into a component
+    Pack(Pack),
+    /// Print the JSON Schema of a plan
+    Schema,
+}
+
+#[derive(Args)]
+pub struct Choices {
+    /// Bind an input to a file, a folder or a Megatron prefix; for a plan, to a copy
+    #[arg(long = "input", value_name = "NAME=SOURCE")]
+    pub inputs: Vec<Binding>,
+    /// Set a recipe parameter (layers=6) or a plan field (optimizer.lr=1e-3)
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    pub settings: Vec<Setting>,
+}
+
+#[derive(Args)]
+pub struct Build {
+    /// A component file, or the name of a built-in recipe
+    pub recipe: PathBuf,
+    /// Where to write the plan
+    #[arg(short, long, value_name = "FILE", default_value = "plan.json")]
+    pub out: PathBuf,
+    #[command(flatten)]
+    pub choices: Choices,
+}
+
+#[derive(Args)]
+pub struct Check {
+    /// A plan, or a run folder
+    pub plan: PathBuf,
+    #[command(flatten)]
+    pub choices: Choices,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// A plan, a recipe to build first, or a run folder to resume
+    #[arg(value_name = "PLAN|RECIPE")]
+    pub target: PathBuf,
+    /// The run folder [default: runs/ and the file's name]
+    #[arg(short, long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Where to train: auto or cpu
+    #[arg(long, value_name = "SPEC", default_value = "auto")]
+    pub devices: Devices,
+    /// Save and exit after this step; the same command without it resumes
+    #[arg(long, value_name = "STEP", value_parser = value_parser!(u64).range(1..))]
+    pub stop_after: Option<u64>,
+    #[command(flatten)]
+    pub engine: Engine,
+    #[command(flatten)]
+    pub choices: Choices,
+}
+
+#[derive(Args)]
+pub struct Engine {
+    /// The fast kernels, or the plain ones that they are tested against
+    #[arg(long, default_value = "tuned", value_parser = kernel_choice())]
+    pub kernels: KernelChoice,
+}
+
+#[derive(Args)]
+pub struct Generate {
+    /// A run folder, for its last checkpoint, or one checkpoint
+    pub run: PathBuf,
+    /// The text to continue
+    #[arg(long, default_value = "", hide_default_value = true, allow_hyphen_values = true)]
+    pub prompt: String,
+    /// A text file with a prompt on each line
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    pub prompts: Option<PathBuf>,
+    /// The most tokens to add
+    #[arg(long, value_name = "N", default_value_t = 400)]
+    pub max_tokens: usize,
+    /// Always take the likeliest token
+    #[arg(long, conflicts_with_all = ["temperature", "top_k", "top_p", "seed"])]
+    pub greedy: bool,
+    /// Divides the logits; 0 is greedy
+    #[arg(long, value_name = "T", default_value_t = 0.8, value_parser = temperature)]
+    pub temperature: f64,
+    /// Draw from the K likeliest tokens
+    #[arg(long, value_name = "K")]
+    pub top_k: Option<NonZeroUsize>,
+    /// Draw from the fewest tokens whose probabilities reach P
+    #[arg(long, value_name = "P", value_parser = probability)]
+    pub top_p: Option<f64>,
+    /// The same seed gives the same text
+    #[arg(long, default_value_t = 0)]
+    pub seed: u64,
+    #[command(flatten)]
+    pub engine: Engine,
+}
+
+#[derive(Args)]
+pub struct Recipes {
+    /// Write their component files to this folder
+    #[arg(long, value_name = "DIR")]
+    pub save: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Pack {
+    /// A module built for wasm32-unknown-unknown against recipec's WIT
+    pub module: PathBuf,
+    /// Where to write the component
+    #[arg(short, long, value_name = "FILE")]
+    pub out: PathBuf,
+}
+
+fn kernel_choice() -> impl TypedValueParser<Value = KernelChoice> {
+    PossibleValuesParser::new(["tuned", "portable"])
+        .map(|name| if name == "tuned" { KernelChoice::Tuned } else { KernelChoice::Portable })
+}
+
+fn temperature(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|t: &f64| t.is_finite() && *t >= 0.0)
+        .ok_or("expected a number of 0 or more")
+}
+
+fn probability(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|p| *p > 0.0 && *p <= 1.0)
+        .ok_or("expected a number above 0 and at most 1")
+}

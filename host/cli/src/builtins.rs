@@ -1,0 +1,20 @@
+//! The components that ship in the binary. `scripts/build-components` makes them.
+
+use recipec_compiler::Component;
+
+macro_rules! embedded {
+    ($($name:literal),*) => {
+        vec![$(Component {
+            name: $name.to_owned(),
+            bytes: include_bytes!(concat!("../components/", $name, ".wasm")).to_vec(),
+        }),*]
+    };
+}
+
+pub fn recipes() -> Vec<Component> {
+    embedded!["gpt"]
+}
+
+pub fn plugins() -> Vec<Component> {
+    embedded!["bytes", "hf-tokenizer"]
+}

@@ -1,0 +1,42 @@
+//! One function for each command.
+
+mod components;
+mod generate;
+mod plans;
+mod run;
+
+use std::io::Read;
+use std::path::Path;
+
+use recipec_plan::{Code, Problem, Result};
+
+pub use self::components::{pack, recipes};
+pub use self::generate::generate;
+pub use self::plans::{build, check};
+pub use self::run::run;
+
+const WASM_MAGIC: &[u8] = b"\0asm";
+
+/// The first bytes of a regular file; none for anything else.
+fn head_of(path: &Path) -> Vec<u8> {
+    let mut head = Vec::new();
+    if path.is_file() {
+        _ = std::fs::File::open(path).and_then(|file| file.take(4096).read_to_end(&mut head));
+    }
+    head
+}
+
+/// An output replaces only an empty file or one of its own kind, so a slip of `-o` loses nothing.
+fn require_replaceable(path: &Path, kind: &str, is_of_kind: impl Fn(&[u8]) -> bool) -> Result<()> {
+    let is_empty_file = path.is_file() && path.metadata().is_ok_and(|file| file.len() == 0);
+    if !path.exists() || is_empty_file || is_of_kind(&head_of(path)) {
+        return Ok(());
+    }
+    Err(Problem::error(
+        Code::OutputInUse,
+        format!("this exists and is not {kind}, so it is not replaced"),
+    )
+    .at(path.display())
+    .hint("choose another name, or remove it first")
+    .into())
+}

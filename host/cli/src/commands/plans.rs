@@ -1,0 +1,110 @@
+//! `build` and `check`, and the steps that `run` shares with them.
+
+use std::path::{Path, PathBuf};
+
+use recipec_compiler::{Arguments, Component, Environment};
+use recipec_data::{Cache, Prepared, files};
+use recipec_plan::rate::total_steps;
+use recipec_plan::wording::{grouped, suggestion};
+use recipec_plan::{Code, Problem, Result, parameters};
+use recipec_sandbox::MAX_COMPONENT_BYTES;
+use serde_json::{Value, json};
+
+use super::require_replaceable;
+use crate::arguments::{Build, Check, Choices};
+use crate::builtins;
+use crate::console::Console;
+
+pub fn build(arguments: &Build, console: &Console) -> Result<()> {
+    let out = &arguments.out;
+    let is_plan = |head: &[u8]| {
+        ["\"format\"", "\"recipe\""].iter().all(|key| String::from_utf8_lossy(head).contains(key))
+    };
+    require_replaceable(out, "a plan", is_plan)?;
+    let prepared = compile(&arguments.recipe, &arguments.choices, files::parent(out), console)?;
+    files::write_atomically(out, prepared.plan_text(files::parent(out))?.as_bytes())?;
+    let (text, mut value) = summary(&prepared);
+    value["plan"] = out.display().to_string().into();
+    console.result(&format!("wrote {}\n{text}", out.display()), &value)
+}
+
+pub fn check(arguments: &Check, console: &Console) -> Result<()> {
+    let (text, value) = summary(&verify(&arguments.plan, &arguments.choices, console)?);
+    console.result(&format!("{} is valid\n{text}", arguments.plan.display()), &value)
+}
+
+pub(super) fn compile(
+    recipe: &Path,
+    choices: &Choices,
+    folder: &Path,
+    console: &Console,
+) -> Result<Prepared> {
+    let recipe = find_recipe(recipe, console)?;
+    let arguments = Arguments { inputs: &choices.inputs, settings: &choices.settings, folder };
+    let environment = Environment { cache: &Cache::from_environment()?, progress: console };
+    console.reporting(|problems| {
+        recipec_compiler::compile(&recipe, builtins::plugins(), &arguments, &environment, problems)
+    })
+}
+
+pub(super) fn verify(plan: &Path, choices: &Choices, console: &Console) -> Result<Prepared> {
+    let path: PathBuf = if plan.is_dir() { plan.join("plan.json") } else { plan.to_owned() };
+    let environment = Environment { cache: &Cache::from_environment()?, progress: console };
+    console.reporting(|problems| {
+        recipec_compiler::verify(&path, &choices.inputs, &choices.settings, &environment, problems)
+    })
+}
+
+/// The built-in that `path` names, unless a file does.
+pub(super) fn builtin_named(path: &Path) -> Option<Component> {
+    let name = path.to_str().filter(|_| !path.is_file())?;
+    builtins::recipes()
+        .into_iter()
+        .find(|recipe| recipe.name == name.strip_suffix(".wasm").unwrap_or(name))
+}
+
+fn find_recipe(path: &Path, console: &Console) -> Result<Component> {
+    let name = path.display().to_string();
+    if let Some(recipe) = builtin_named(path) {
+        let message =
+            format!("there is no file `{name}`, so the built-in `{}` is used", recipe.name);
+        console.problem(&Problem::note(Code::BuiltIn, message));
+        return Ok(recipe);
+    }
+    if !path.exists() {
+        let known = builtins::recipes().into_iter().map(|recipe| recipe.name);
+        let problem = Problem::error(
+            Code::UnknownComponent,
+            format!("`{name}` is no file and no built-in recipe"),
+        );
+        return Err(problem.hint(suggestion(name.trim_end_matches(".wasm"), known)).into());
+    }
+    Ok(Component { name, bytes: files::read_limited(path, MAX_COMPONENT_BYTES)? })
+}
+
+pub(super) fn summary(prepared: &Prepared) -> (String, Value) {
+    let Prepared { plan, dataset, .. } = prepared;
+    let decoder = &plan.model.decoder;
+    let (weights, tokens) = (parameters::count(&plan.model), dataset.training_tokens());
+    let steps = total_steps(&plan.train, dataset.samples_per_epoch());
+    let (batch, seq_len) = (plan.train.global_batch, plan.data.seq_len);
+    let epochs = steps as f64 * batch as f64 / dataset.samples_per_epoch() as f64;
+    let text = [
+        format!(
+            "  model  {} parameters: {} layers of width {}, vocabulary {}",
+            grouped(weights),
+            decoder.blocks.layers,
+            decoder.blocks.width,
+            grouped(decoder.vocab_size as u64)
+        ),
+        format!("  data   {} training tokens", grouped(tokens)),
+        format!(
+            "  run    {} steps of {batch} × {seq_len} tokens, {epochs:.1} epochs",
+            grouped(steps)
+        ),
+    ];
+    (
+        text.join("\n"),
+        json!({ "parameters": weights, "training_tokens": tokens, "steps": steps, "epochs": epochs }),
+    )
+}

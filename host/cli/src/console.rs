@@ -1,0 +1,109 @@
+//! Results go to stdout. Progress and diagnostics go to stderr.
+
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use recipec_data::Progress;
+use recipec_data::files::IoContext;
+use recipec_plan::wording::printable;
+use recipec_plan::{Problem, Problems, Result};
+use serde_json::{Value, json};
+
+/// Smaller tasks end before anyone could read about them.
+const ANNOUNCE_FROM_BYTES: u64 = 16 << 20;
+
+pub struct Console {
+    pub json: bool,
+    bar: Mutex<Option<ProgressBar>>,
+}
+
+impl Console {
+    pub fn new(json: bool) -> Self {
+        Self { json, bar: Mutex::default() }
+    }
+
+    /// Writes to stdout. On a terminal, control characters are shown, not obeyed.
+    pub fn write(&self, text: &str) -> Result<()> {
+        let mut stdout = io::stdout().lock();
+        let text = if stdout.is_terminal() { &printable(text) } else { text };
+        match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+            // The reader, such as `head`, has all that it wants.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
+            written => written.or_cannot("write", Path::new("standard output")),
+        }
+    }
+
+    pub fn result(&self, text: &str, value: &Value) -> Result<()> {
+        self.write(&if self.json { format!("{value}\n") } else { format!("{text}\n") })
+    }
+
+    /// A line on stderr, above the bar if there is one.
+    pub fn status(&self, text: &str, value: &Value) {
+        let line = if self.json { value.to_string() } else { printable(text) };
+        // Training goes on even if its log has gone.
+        let print = || _ = writeln!(io::stderr(), "{line}");
+        match &*self.bar() {
+            Some(bar) => bar.suspend(print),
+            None => print(),
+        }
+    }
+
+    pub fn problem(&self, problem: &Problem) {
+        self.status(&problem.to_string(), &json!(problem));
+    }
+
+    pub fn report(&self, problems: &Problems) {
+        problems.iter().for_each(|problem| self.problem(problem));
+    }
+
+    /// Runs `work` and prints the warnings that it collects.
+    pub fn reporting<T>(&self, work: impl FnOnce(&mut Problems) -> Result<T>) -> Result<T> {
+        let mut problems = Problems::default();
+        let result = work(&mut problems);
+        self.report(&problems);
+        result
+    }
+
+    pub fn bar(&self) -> MutexGuard<'_, Option<ProgressBar>> {
+        self.bar.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Shows a bar, if stderr is a terminal that a person reads.
+    pub fn show_bar(&self, length: u64, position: u64, template: &str) {
+        let style =
+            ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+        let bar = ProgressBar::new(length)
+            .with_style(style.progress_chars("=> "))
+            .with_position(position);
+        *self.bar() = Some(bar).filter(|bar| !self.json && !bar.is_hidden());
+    }
+
+    pub fn hide_bar(&self) {
+        if let Some(bar) = self.bar().take() {
+            bar.finish_and_clear();
+        }
+    }
+}
+
+impl Progress for Console {
+    fn begin(&self, task: &str, total_bytes: u64) {
+        if total_bytes < ANNOUNCE_FROM_BYTES {
+            return;
+        }
+        self.show_bar(total_bytes, 0, "{msg} [{wide_bar}] {bytes}/{total_bytes}, {eta} left");
+        let shown = self.bar().as_ref().map(|bar| bar.set_message(printable(task)));
+        if shown.is_none() {
+            self.status(task, &json!({ "event": "task", "task": task, "bytes": total_bytes }));
+        }
+    }
+
+    fn advance(&self, bytes: u64) {
+        self.bar().iter().for_each(|bar| bar.inc(bytes));
+    }
+
+    fn end(&self) {
+        self.hide_bar();
+    }
+}

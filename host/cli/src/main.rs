@@ -1,0 +1,59 @@
+//! The `recipec` command.
+
+mod arguments;
+mod builtins;
+mod commands;
+mod console;
+mod training_display;
+
+use std::panic::{self, AssertUnwindSafe};
+use std::process::ExitCode;
+use std::sync::Mutex;
+
+use clap::Parser;
+use recipec_plan::{Code, Problem, Result};
+
+use crate::arguments::{Arguments, Command};
+use crate::console::Console;
+
+/// The system allocator returns large buffers to the kernel, and each step would fault them in
+/// again.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let console = Console::new(arguments.json);
+    reporting_panics(|| execute(arguments.command, &console)).unwrap_or_else(|problems| {
+        console.report(&problems);
+        ExitCode::FAILURE
+    })
+}
+
+fn execute(command: Command, console: &Console) -> Result<ExitCode> {
+    match command {
+        Command::Run(arguments) => return commands::run(&arguments, console),
+        Command::Build(arguments) => commands::build(&arguments, console),
+        Command::Check(arguments) => commands::check(&arguments, console),
+        Command::Generate(arguments) => commands::generate(&arguments, console),
+        Command::Recipes(arguments) => commands::recipes(&arguments, console),
+        Command::Pack(arguments) => commands::pack(&arguments, console),
+        Command::Schema => console.write(&recipec_plan::json::pretty(recipec_plan::json_schema())),
+    }
+    .map(|()| ExitCode::SUCCESS)
+}
+
+/// Turns a panic into a diagnostic. One that is caught on the way prints nothing.
+fn reporting_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    static LAST_PANIC: Mutex<String> = Mutex::new(String::new());
+    panic::set_hook(Box::new(|info| {
+        if let Ok(mut last) = LAST_PANIC.lock() {
+            *last = info.to_string();
+        }
+    }));
+    panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| {
+        let message = LAST_PANIC.lock().map(|last| last.clone()).unwrap_or_default();
+        let hint = "this is a bug in recipec: please report it, with the command";
+        Err(Problem::error(Code::Internal, message).hint(hint).into())
+    })
+}

@@ -1,0 +1,92 @@
+//! A run's progress: a bar on a terminal, and otherwise a plain line every few seconds.
+
+use std::cell::Cell;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use recipec_plan::Problem;
+use recipec_plan::wording::grouped;
+use recipec_train::{Observer, Start, StepMetrics};
+use serde_json::{Value, json};
+
+use crate::console::Console;
+
+const LINE_EVERY: Duration = Duration::from_secs(5);
+
+pub struct TrainingDisplay<'a> {
+    console: &'a Console,
+    start: Cell<Option<(Start, Instant)>>,
+    last_line: Cell<Option<Instant>>,
+}
+
+impl<'a> TrainingDisplay<'a> {
+    pub fn new(console: &'a Console) -> Self {
+        Self { console, start: Cell::new(None), last_line: Cell::new(None) }
+    }
+}
+
+impl Drop for TrainingDisplay<'_> {
+    fn drop(&mut self) {
+        self.console.hide_bar();
+    }
+}
+
+impl Observer for TrainingDisplay<'_> {
+    fn problem(&self, problem: &Problem) {
+        self.console.problem(problem);
+    }
+
+    fn started(&self, start: &Start) {
+        let action = match start.resumed_at {
+            0 => "training".to_owned(),
+            step => format!("resuming after step {step}"),
+        };
+        let text = format!("{action} on the CPU in f32, with {} threads", start.threads);
+        self.console.status(&text, &event("start", json!(start)));
+        self.console.show_bar(start.last_step, start.resumed_at, "[{wide_bar}] {pos}/{len}  {msg}");
+        self.start.set(Some((*start, Instant::now())));
+    }
+
+    fn stepped(&self, metrics: &StepMetrics) {
+        let Some((start, since)) = self.start.get() else { return };
+        let StepMetrics { step, loss, tokens_per_s, .. } = *metrics;
+        let seconds_per_step = since.elapsed().as_secs_f64() / (step - start.resumed_at) as f64;
+        let left = clock(seconds_per_step * (start.last_step - step) as f64);
+        let state =
+            format!("loss {loss:.4}  {} tokens/s  {left} left", grouped(tokens_per_s as u64));
+
+        let on_bar = self.console.bar().as_ref().map(|bar| {
+            bar.set_message(state.clone());
+            bar.set_position(step);
+        });
+        let is_due = self.last_line.get().is_none_or(|last| last.elapsed() >= LINE_EVERY);
+        if self.console.json || metrics.val_loss.is_some() || (on_bar.is_none() && is_due) {
+            let validation = metrics.val_loss.map(|loss| format!("  validation loss {loss:.4}"));
+            let text = format!(
+                "step {step}/{}  {state}{}",
+                start.total_steps,
+                validation.unwrap_or_default()
+            );
+            self.console.status(&text, &event("step", json!(metrics)));
+            self.last_line.set(Some(Instant::now()));
+        }
+    }
+
+    fn saved(&self, checkpoint: &Path) {
+        let path = checkpoint.display().to_string();
+        self.console
+            .status(&format!("saved {path}"), &event("save", json!({ "checkpoint": path })));
+    }
+}
+
+fn event(name: &str, mut fields: Value) -> Value {
+    fields["event"] = name.into();
+    fields
+}
+
+fn clock(seconds: f64) -> String {
+    match seconds.round() as u64 {
+        seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        seconds => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+    }
+}

@@ -1,0 +1,67 @@
+//! `metrics.jsonl`: a line for each optimizer step.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::PathBuf;
+
+use recipec_data::files::IoContext;
+use recipec_plan::Result;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StepMetrics {
+    /// Counted from 1.
+    pub step: u64,
+    /// Before this step's update.
+    pub loss: f64,
+    /// Before clipping.
+    pub grad_norm: f64,
+    pub lr: f64,
+    /// Trained on so far.
+    pub tokens: u64,
+    /// Of this step, with its wait for data and without validation or saving.
+    pub tokens_per_s: f64,
+    /// After this step's update.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub val_loss: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub test_loss: Option<f64>,
+}
+
+pub(crate) struct MetricsLog {
+    path: PathBuf,
+    file: File,
+}
+
+impl MetricsLog {
+    /// Drops the lines after step `done`, which are about to be computed again.
+    pub fn resume(path: PathBuf, done: u64) -> Result<Self> {
+        let open = || -> io::Result<File> {
+            let file = OpenOptions::new().read(true).append(true).create(true).open(&path)?;
+            let (mut reader, mut line, mut kept) = (BufReader::new(&file), Vec::new(), 0);
+            let is_later = |line: &[u8]| {
+                serde_json::from_slice(line).is_ok_and(|m: StepMetrics| m.step > done)
+            };
+            while reader.read_until(b'\n', &mut line)? > 0
+                && line.ends_with(b"\n")
+                && !is_later(&line)
+            {
+                kept += line.len() as u64;
+                line.clear();
+            }
+            file.set_len(kept)?;
+            Ok(file)
+        };
+        Ok(Self { file: open().or_cannot("write", &path)?, path })
+    }
+
+    pub fn append(&mut self, metrics: &StepMetrics) -> Result<()> {
+        let line = format!("{}\n", serde_json::json!(metrics));
+        self.file.write_all(line.as_bytes()).or_cannot("write", &self.path)
+    }
+
+    /// A checkpoint must not reach the disk before the lines that lead up to it.
+    pub fn sync(&self) -> Result<()> {
+        self.file.sync_data().or_cannot("write", &self.path)
+    }
+}

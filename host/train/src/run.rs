@@ -1,0 +1,246 @@
+//! The outer training loop.
+
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use recipec_data::{HeldOut, Prepared, Sample, prefetch};
+use recipec_plan::rate::{RateCurve, total_steps};
+use recipec_plan::{Code, Problem, Problems, Result};
+use serde::Serialize;
+
+use crate::checkpoint::{Checkpoint, Position};
+use crate::metrics::MetricsLog;
+use crate::run_folder::{RunFolder, load_latest, require_same_run};
+use crate::{Devices, KernelChoice, StepMetrics, Trainer, machine};
+
+pub struct RunOptions<'a> {
+    pub out: &'a Path,
+    pub devices: Devices,
+    pub kernels: KernelChoice,
+    pub stop_after: Option<u64>,
+    /// Once set, the run saves after the current step and returns.
+    pub interrupted: &'a AtomicBool,
+}
+
+/// Told of a run's progress.
+pub trait Observer {
+    fn problem(&self, problem: &Problem);
+    fn started(&self, start: &Start);
+    fn stepped(&self, metrics: &StepMetrics);
+    fn saved(&self, checkpoint: &Path);
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Start {
+    /// Steps that were done before this process began.
+    pub resumed_at: u64,
+    pub last_step: u64,
+    pub total_steps: u64,
+    pub threads: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    Finished,
+    /// By `--stop-after`.
+    Stopped,
+    Interrupted,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Outcome {
+    pub ending: Ending,
+    pub step: u64,
+    pub total_steps: u64,
+    /// The path of that step's checkpoint, for display.
+    pub checkpoint: String,
+    /// The last step's metrics, unless there was nothing left to do.
+    pub metrics: Option<StepMetrics>,
+}
+
+/// Trains, or resumes, the run in `options.out`.
+pub fn run(prepared: &Prepared, options: &RunOptions, observer: &dyn Observer) -> Result<Outcome> {
+    let mut run = Run::open(prepared, options, observer)?;
+    let last_step = options.stop_after.map_or(run.total_steps, |step| step.min(run.total_steps));
+    let mut metrics = None;
+    if run.position.step < last_step {
+        let log = run.folder.begin(prepared, run.position.step)?;
+        let (resumed_at, total_steps) = (run.position.step, run.total_steps);
+        observer.started(&Start {
+            resumed_at,
+            last_step,
+            total_steps,
+            threads: rayon::current_num_threads(),
+        });
+        let mut samples = prepared.dataset.training(run.position.samples);
+        let global_batch = prepared.plan.train.global_batch;
+        let batches =
+            (resumed_at..last_step).map(move |_| samples.by_ref().take(global_batch).collect());
+        metrics = std::thread::scope(|scope| run.train(prefetch(scope, batches), log, last_step))?;
+    }
+    let step = run.position.step;
+    let checkpoint = run.folder.checkpoint_path(step).display().to_string();
+    let ending = match step {
+        _ if step >= run.total_steps => Ending::Finished,
+        _ if step >= last_step => Ending::Stopped,
+        _ => Ending::Interrupted,
+    };
+    Ok(Outcome { ending, step, total_steps: run.total_steps, checkpoint, metrics })
+}
+
+struct Run<'a> {
+    prepared: &'a Prepared,
+    options: &'a RunOptions<'a>,
+    observer: &'a dyn Observer,
+    folder: RunFolder,
+    trainer: Trainer,
+    position: Position,
+    total_steps: u64,
+    /// The step of the latest checkpoint, or 0.
+    saved_step: u64,
+}
+
+impl<'a> Run<'a> {
+    fn open(
+        prepared: &'a Prepared,
+        options: &'a RunOptions,
+        observer: &'a dyn Observer,
+    ) -> Result<Self> {
+        let plan = &prepared.plan;
+        let mut problems = Problems::default();
+        machine::check(plan, &options.devices, &mut problems);
+        problems.stop_on_error()?;
+
+        let folder = RunFolder::claim(options.out, plan)?;
+        let total_steps = total_steps(&plan.train, prepared.dataset.samples_per_epoch());
+        let schedule = RateCurve::new(&plan.optimizer, total_steps);
+        let restored = load_latest(options.out, &mut problems, |checkpoint| {
+            require_same_run(&checkpoint.plan()?, plan, checkpoint.folder())?;
+            Ok((Trainer::restored(plan, options.kernels, &checkpoint)?, checkpoint.position()))
+        })?;
+        let (trainer, position) = match restored {
+            Some(restored) => restored,
+            None => (
+                Trainer::fresh(plan, options.kernels)?,
+                Position { step: 0, samples: 0, tokens: 0, schedule },
+            ),
+        };
+        if position.step < total_steps {
+            problems.extend(position.schedule.kept_for(total_steps));
+        }
+        problems.iter().for_each(|problem| observer.problem(problem));
+        Ok(Self {
+            prepared,
+            options,
+            observer,
+            folder,
+            trainer,
+            position,
+            total_steps,
+            saved_step: position.step,
+        })
+    }
+
+    fn train(
+        &mut self,
+        batches: impl Iterator<Item = Vec<Sample>>,
+        mut log: MetricsLog,
+        last_step: u64,
+    ) -> Result<Option<StepMetrics>> {
+        let plan = &self.prepared.plan;
+        let (mut step_started, mut last_save) = (Instant::now(), Instant::now());
+        for batch in batches {
+            let step = self.position.step + 1;
+            let is_due = |every: Option<u64>| every.is_some_and(|every| step.is_multiple_of(every));
+
+            let mut metrics = self.learn(&batch, step, step_started)?;
+            if is_due(plan.eval.every) || step == self.total_steps {
+                metrics.val_loss = self.measure(HeldOut::Validation, plan.eval.max_samples)?;
+            }
+            if step == self.total_steps {
+                metrics.test_loss = self.measure(HeldOut::Test, None)?;
+            }
+            log.append(&metrics)?;
+            self.observer.stepped(&metrics);
+
+            let is_leaving = step == last_step || self.options.interrupted.load(Ordering::Relaxed);
+            let minutes = last_save.elapsed().as_secs_f64() / 60.0;
+            let is_overdue = plan.checkpoint.every_minutes.is_some_and(|limit| minutes >= limit);
+            if is_leaving || is_overdue || is_due(plan.checkpoint.every) {
+                log.sync()?;
+                self.save()?;
+                last_save = Instant::now();
+            }
+            if is_leaving {
+                return Ok(Some(metrics));
+            }
+            step_started = Instant::now();
+        }
+        Ok(None)
+    }
+
+    /// One optimizer step.
+    fn learn(&mut self, batch: &[Sample], step: u64, started: Instant) -> Result<StepMetrics> {
+        let (loss, grad_norm) = self.trainer.backward(batch, step)?;
+        self.require_finite(loss.is_finite(), &format!("the loss of step {step} is {loss}"))?;
+        self.require_finite(
+            grad_norm.is_finite(),
+            &format!("the gradient norm of step {step} is {grad_norm}"),
+        )?;
+        let lr = self.position.schedule.at(step);
+        self.trainer.update(step, lr, grad_norm)?;
+
+        let step_tokens: u64 = batch.iter().map(|sample| sample.tokens.len() as u64).sum();
+        self.position.step = step;
+        self.position.samples += batch.len() as u64;
+        self.position.tokens += step_tokens;
+        let (tokens, tokens_per_s) =
+            (self.position.tokens, step_tokens as f64 / started.elapsed().as_secs_f64());
+        Ok(StepMetrics {
+            step,
+            loss,
+            grad_norm,
+            lr,
+            tokens,
+            tokens_per_s,
+            val_loss: None,
+            test_loss: None,
+        })
+    }
+
+    fn measure(&self, part: HeldOut, limit: Option<u64>) -> Result<Option<f64>> {
+        let loss = self.trainer.evaluate(self.prepared.dataset.held_out(part, limit))?;
+        let fault = format!("the held-out loss after step {} is not finite", self.position.step);
+        self.require_finite(loss.is_none_or(f64::is_finite), &fault).map(|()| loss)
+    }
+
+    fn save(&mut self) -> Result<()> {
+        let step = self.position.step;
+        self.require_finite(
+            self.trainer.weights_are_finite()?,
+            &format!("the weights overflowed in step {step}"),
+        )?;
+        let path = self.folder.checkpoint_path(step);
+        Checkpoint::save(&path, self.prepared, &self.trainer, self.position)?;
+        self.saved_step = step;
+        self.observer.saved(&path);
+        self.prepared.plan.checkpoint.keep.map_or(Ok(()), |keep| self.folder.prune(keep))
+    }
+
+    fn require_finite(&self, is_finite: bool, fault: &str) -> Result<()> {
+        if is_finite {
+            return Ok(());
+        }
+        let kept = match self.saved_step {
+            0 => "no checkpoint had been saved".to_owned(),
+            step => {
+                format!("the last checkpoint is {}", self.folder.checkpoint_path(step).display())
+            }
+        };
+        Err(Problem::error(Code::NonFinite, format!("{fault}, so the run stopped; {kept}"))
+            .hint("lower `optimizer.lr` or lengthen the warmup, and train in a new folder")
+            .into())
+    }
+}
