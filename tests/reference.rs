@@ -1,0 +1,80 @@
+//! The reference pages are generated from the code. `UPDATE_DOCS=1` rewrites them.
+
+use std::fs;
+
+use recipec_plan::{Code, json};
+use serde_json::Value;
+
+use crate::support::{Scratch, parse, repository};
+
+const MARK: &str = "<!-- What follows is generated: see tests/reference.rs. -->\n";
+
+fn assert_current(page: &str, generated: &str) {
+    let path = repository().join("docs").join(page);
+    let text = fs::read_to_string(&path).unwrap();
+    let expected = format!("{}{MARK}\n{generated}", text.split_once(MARK).unwrap().0);
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        fs::write(path, &expected).unwrap();
+    } else {
+        assert!(text == expected, "docs/{page} is out of date: run this test with UPDATE_DOCS=1");
+    }
+}
+
+fn about(schema: &Value) -> String {
+    let choices: Vec<_> =
+        json::choices(schema).iter().map(|choice| format!("`{choice}`")).collect();
+    let description = schema["description"].as_str().unwrap_or_default().replace('\n', " ");
+    if choices.len() < 2 {
+        description
+    } else {
+        format!("{description} One of {}.", choices.join(", ")).trim().into()
+    }
+}
+
+fn field_rows(schema: &Value, path: &str, rows: &mut String) {
+    for (key, field) in schema["properties"].as_object().into_iter().flatten() {
+        if field.get("const").is_some() {
+            continue;
+        }
+        let path = format!("{path}.{key}");
+        let path = path.trim_start_matches('.');
+        let default = field
+            .get("default")
+            .filter(|default| !default.is_object())
+            .map(|default| format!("`{default}`"));
+        if !field["properties"].is_object() || !about(field).is_empty() {
+            *rows +=
+                &format!("| `{path}` | {} | {} |\n", default.unwrap_or_default(), about(field));
+        }
+        field_rows(field, path, rows);
+    }
+    for branch in ["oneOf", "anyOf"].iter().filter_map(|key| schema[key].as_array()).flatten() {
+        let Some(kind) = branch["properties"]["kind"]["const"].as_str() else {
+            field_rows(branch, path, rows);
+            continue;
+        };
+        *rows += &format!("| `{path}({kind})` | | {} |\n", about(branch));
+        field_rows(branch, &format!("{path}({kind})"), rows);
+    }
+    for (key, suffix) in [("items", "[]"), ("additionalProperties", ".*")] {
+        if schema[key].is_object() {
+            field_rows(&schema[key], &format!("{path}{suffix}"), rows);
+        }
+    }
+}
+
+#[test]
+fn the_plan_page_lists_every_field() {
+    let mut rows = "| Field | If absent | Meaning |\n|---|---|---|\n".to_owned();
+    field_rows(&parse(Scratch::new().ok("schema").stdout), "", &mut rows);
+    assert_current("plan.md", &rows);
+}
+
+#[test]
+fn the_errors_page_lists_every_code() {
+    let rows: String = Code::ALL
+        .iter()
+        .map(|code| format!("| `{}` | {} |\n", code.name(), code.meaning()))
+        .collect();
+    assert_current("errors.md", &format!("| Code | Meaning |\n|---|---|\n{rows}"));
+}

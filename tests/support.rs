@@ -1,0 +1,142 @@
+//! A scratch folder to run commands in.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use recipec_compiler::Environment;
+use recipec_data::{Cache, HeldOut, Prepared, Silent};
+use recipec_plan::Problems;
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// A model and a run that take milliseconds.
+pub const SMALL: &str = "--set layers=2 --set width=16 --set heads=2 --set seq_len=16 \
+                         --set train.steps=8 --set train.global_batch=6";
+
+pub fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+pub fn parse(text: impl AsRef<[u8]>) -> Value {
+    serde_json::from_slice(text.as_ref()).unwrap()
+}
+
+/// Numbered lines, so that no two windows are alike.
+pub fn prose(lines: usize) -> String {
+    (0..lines).map(|line| format!("Line {line} of the tale, née {}.\n", line * line % 97)).collect()
+}
+
+pub struct Scratch(TempDir);
+
+pub struct Output {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Scratch {
+    /// It starts with `corpus.txt`, and with `fixtures` as a link to the committed ones.
+    pub fn new() -> Self {
+        let scratch = Self(tempfile::tempdir().unwrap());
+        scratch.write("corpus.txt", prose(100));
+        std::os::unix::fs::symlink(repository().join("tests/fixtures"), scratch.path("fixtures"))
+            .unwrap();
+        scratch
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
+    }
+
+    pub fn json(&self, name: &str) -> Value {
+        parse(self.read(name))
+    }
+
+    pub fn list(&self, folder: &str) -> Vec<String> {
+        let children = recipec_data::files::children(&self.path(folder)).unwrap();
+        children.iter().map(|child| recipec_data::files::name_of(child)).collect()
+    }
+
+    /// Arguments are split at spaces. `␣` is a space within one.
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_recipec"));
+        command.args(line.split_whitespace().map(|argument| argument.replace('␣', " ")));
+        command.current_dir(self.path("")).env("RECIPEC_CACHE", self.path(".cache"));
+        command
+    }
+
+    pub fn run(&self, line: &str) -> Output {
+        let output = self.command(line).output().unwrap();
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Output { status: output.status.code(), stdout, stderr }
+    }
+
+    #[track_caller]
+    pub fn ok(&self, line: &str) -> Output {
+        let output = self.run(line);
+        assert_eq!(output.status, Some(0), "recipec {line}\n{}", output.stderr);
+        output
+    }
+
+    /// Checks that the command exits with 1, a hint, and each of `expected` on stderr.
+    #[track_caller]
+    pub fn fails(&self, line: &str, expected: &[&str]) -> String {
+        let Output { status, stderr, .. } = self.run(line);
+        assert_eq!(status, Some(1), "recipec {line}\n{stderr}");
+        for text in expected.iter().chain(&["  hint: "]) {
+            assert!(stderr.contains(text), "recipec {line}\nlacks `{text}`:\n{stderr}");
+        }
+        stderr
+    }
+
+    /// Builds `plan.json` for a small model on `corpus.txt`.
+    #[track_caller]
+    pub fn build(&self, extra: &str) {
+        self.ok(&format!("build gpt --input data=corpus.txt {SMALL} {extra}"));
+    }
+
+    /// Builds a plan from `arguments`, and opens it as `run` does.
+    #[track_caller]
+    pub fn prepare(&self, arguments: &str) -> Prepared {
+        self.ok(&format!("build {arguments}"));
+        self.open("plan.json")
+    }
+
+    pub fn open(&self, plan: &str) -> Prepared {
+        let environment = Environment { cache: &Cache::at(self.path(".cache")), progress: &Silent };
+        recipec_compiler::verify(&self.path(plan), &[], &[], &environment, &mut Problems::default())
+            .unwrap()
+    }
+
+    /// One field of each line of a run's metrics.
+    pub fn metric(&self, run: &str, field: &str) -> Vec<f64> {
+        let text = String::from_utf8(self.read(&format!("{run}/metrics.jsonl"))).unwrap();
+        text.lines().filter_map(|line| parse(line)[field].as_f64()).collect()
+    }
+}
+
+/// All the tokens of a held-out split, in order.
+pub fn tokens_of(prepared: &Prepared, part: HeldOut) -> Vec<u32> {
+    let samples: Vec<_> = prepared.dataset.held_out(part, None).collect();
+    let labels = samples.iter().flat_map(|sample| sample.labels.iter().flatten());
+    samples[0].tokens[..1].iter().chain(labels).copied().collect()
+}
+
+#[track_caller]
+pub fn assert_close(ours: &[f64], theirs: &[f64], tolerance: f64) {
+    assert!(ours.len() == theirs.len() && !ours.is_empty(), "{ours:?} against {theirs:?}");
+    for (a, b) in ours.iter().zip(theirs) {
+        assert!((a - b).abs() <= tolerance * b.abs(), "{ours:?} against {theirs:?}");
+    }
+}
