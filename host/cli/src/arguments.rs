@@ -33,8 +33,14 @@ pub enum Command {
     Check(Check),
     /// Train a plan or a recipe, or resume its run
     Run(Run),
-    /// Continue a prompt with a trained model
+    /// Download and verify all that a plan needs, and fill the caches
+    Fetch(Check),
+    /// Measure a trained model on held-out or other data
+    Eval(Eval),
+    /// Continue a prompt, or answer a question, with a trained model
     Generate(Generate),
+    /// Write a trained model as a folder that transformers loads
+    Export(Export),
     /// List the built-in recipes with their inputs and parameters
     Recipes(Recipes),
     /// Turn a core WebAssembly module into a component
@@ -45,7 +51,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Choices {
-    /// Bind an input to a file, a folder or a Megatron prefix; for a plan, to a copy
+    /// Bind an input to a file, a folder, a Megatron prefix, a run or hf:ORG/REPO; for a plan, to a copy
     #[arg(long = "input", value_name = "NAME=SOURCE")]
     pub inputs: Vec<Binding>,
     /// Set a recipe parameter (layers=6) or a plan field (optimizer.lr=1e-3)
@@ -100,10 +106,48 @@ pub struct Engine {
 }
 
 #[derive(Args)]
-pub struct Generate {
+pub struct Checkpoint {
     /// A run folder, for its last checkpoint, or one checkpoint
     pub run: PathBuf,
-    /// The text to continue
+    /// Where frozen pretrained weights have moved; for `eval`, also other `data` and `images`
+    #[arg(long = "input", value_name = "NAME=SOURCE")]
+    pub inputs: Vec<Binding>,
+}
+
+#[derive(Args)]
+pub struct Eval {
+    #[command(flatten)]
+    pub checkpoint: Checkpoint,
+    /// Measure the run's test split instead of its validation split
+    #[arg(long)]
+    pub test: bool,
+    /// Measure at most N samples, spread evenly
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    pub max_samples: Option<u64>,
+    /// Also answer N conversations greedily, and count the exact answers
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub answers: u64,
+    #[command(flatten)]
+    pub engine: Engine,
+}
+
+#[derive(Args)]
+pub struct Export {
+    #[command(flatten)]
+    pub checkpoint: Checkpoint,
+    /// A new or empty folder
+    #[arg(short, long, value_name = "DIR")]
+    pub out: PathBuf,
+}
+
+#[derive(Args)]
+pub struct Generate {
+    #[command(flatten)]
+    pub checkpoint: Checkpoint,
+    /// A picture to ask about; repeat it for several
+    #[arg(long = "image", value_name = "FILE")]
+    pub images: Vec<PathBuf>,
+    /// The text to continue, or the question to answer
     #[arg(long, default_value = "", hide_default_value = true, allow_hyphen_values = true)]
     pub prompt: String,
     /// A text file with a prompt on each line

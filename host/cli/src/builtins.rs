@@ -12,9 +12,9 @@ macro_rules! embedded {
 }
 
 pub fn recipes() -> Vec<Component> {
-    embedded!["gpt"]
+    embedded!["gpt", "llava"]
 }
 
 pub fn plugins() -> Vec<Component> {
-    embedded!["bytes", "hf-tokenizer"]
+    embedded!["bytes", "hf-model", "hf-tokenizer", "image"]
 }

@@ -2,26 +2,30 @@
 
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::Path;
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use indicatif::{ProgressBar, ProgressStyle};
-use recipec_data::Progress;
 use recipec_data::files::IoContext;
+use recipec_data::{Amount, Progress};
 use recipec_plan::wording::printable;
 use recipec_plan::{Problem, Problems, Result};
 use serde_json::{Value, json};
 
 /// Smaller tasks end before anyone could read about them.
 const ANNOUNCE_FROM_BYTES: u64 = 16 << 20;
+const ANNOUNCE_FROM_RECORDS: u64 = 5000;
 
 pub struct Console {
     pub json: bool,
+    /// How the process ends if the reader of its output has gone.
+    pub exit_status_if_unread: AtomicU8,
     bar: Mutex<Option<ProgressBar>>,
 }
 
 impl Console {
     pub fn new(json: bool) -> Self {
-        Self { json, bar: Mutex::default() }
+        Self { json, exit_status_if_unread: AtomicU8::new(0), bar: Mutex::default() }
     }
 
     /// Writes to stdout. On a terminal, control characters are shown, not obeyed.
@@ -30,7 +34,9 @@ impl Console {
         let text = if stdout.is_terminal() { &printable(text) } else { text };
         match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
             // The reader, such as `head`, has all that it wants.
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+                std::process::exit(self.exit_status_if_unread.load(Ordering::Relaxed).into())
+            }
             written => written.or_cannot("write", Path::new("standard output")),
         }
     }
@@ -88,19 +94,24 @@ impl Console {
 }
 
 impl Progress for Console {
-    fn begin(&self, task: &str, total_bytes: u64) {
-        if total_bytes < ANNOUNCE_FROM_BYTES {
-            return;
+    fn begin(&self, task: &str, total: Amount) {
+        match total {
+            Amount::Bytes(bytes @ ANNOUNCE_FROM_BYTES..) => {
+                self.show_bar(bytes, 0, "{msg} [{wide_bar}] {bytes}/{total_bytes}, {eta} left")
+            }
+            Amount::Records(records @ ANNOUNCE_FROM_RECORDS..) => {
+                self.show_bar(records, 0, "{msg} [{wide_bar}] {pos}/{len}, {eta} left")
+            }
+            Amount::Bytes(_) | Amount::Records(_) => return,
         }
-        self.show_bar(total_bytes, 0, "{msg} [{wide_bar}] {bytes}/{total_bytes}, {eta} left");
         let shown = self.bar().as_ref().map(|bar| bar.set_message(printable(task)));
         if shown.is_none() {
-            self.status(task, &json!({ "event": "task", "task": task, "bytes": total_bytes }));
+            self.status(task, &json!({ "event": "task", "task": task }));
         }
     }
 
-    fn advance(&self, bytes: u64) {
-        self.bar().iter().for_each(|bar| bar.inc(bytes));
+    fn advance(&self, done: u64) {
+        self.bar().iter().for_each(|bar| bar.inc(done));
     }
 
     fn end(&self) {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use recipec_data::corpus_files;
-use recipec_data::inputs::{Inputs, Location, Pinned};
+use recipec_data::inputs::{Folder, Inputs, Location, Pinned};
+use recipec_data::{Environment, conversation_files, corpus_files};
 use recipec_plan::exchange::{InlineFile, Manifest};
 use recipec_plan::schema::Provenance;
 use recipec_plan::split::PARTS;
@@ -11,8 +11,8 @@ use recipec_plan::{Code, FORMAT, Problem, Problems, Result, json, overrides};
 use recipec_sandbox::Guest;
 use serde_json::{Value, json};
 
+use crate::Arguments;
 use crate::grants::{Grant, RecipeHost};
-use crate::{Arguments, Environment};
 
 const HOST_SECTIONS: [&str; 5] = ["format", "recipe", "inputs", "tokenizers", "processors"];
 const MAX_INLINE_BYTES: usize = 4 << 20;
@@ -60,7 +60,7 @@ impl Draft {
         provenance: Provenance,
         host: &RecipeHost,
         arguments: &Arguments,
-        environment: &Environment,
+        environment: Environment,
         problems: &mut Problems,
     ) -> Option<(Value, Inputs, bool)> {
         let mut document = self.sections;
@@ -69,8 +69,7 @@ impl Draft {
         let mut inputs = Inputs::default();
         let mut all_pinned = true;
         for grant in &host.grants.0 {
-            let is_data = PARTS.iter().any(|part| document["data"][part] == grant.input);
-            let pinned = pin(grant, is_data, environment, problems);
+            let pinned = pin(grant, &document, environment, problems);
             all_pinned &= pinned.is_ok();
             inputs.0.entry(grant.input.clone()).or_default().extend(problems.recover(pinned));
         }
@@ -95,33 +94,64 @@ impl Draft {
         document["format"] = FORMAT.into();
         document["recipe"] = json!(provenance);
         document["inputs"] = json!(problems.recover(inputs.relative_to(arguments.folder))?);
-        document["tokenizers"] = json!(host.plugins.tokenizers());
+        let described = host.plugins.descriptions().used_by(&document["data"]["reader"]);
+        document["tokenizers"] = json!(described.tokenizers);
+        document["processors"] = json!(described.processors);
         Some((document, inputs, all_pinned))
     }
 }
 
-/// Pins what the reader will read and what guests have read.
+/// Pins what the plan will read, and what guests have read.
 fn pin(
     grant: &Grant,
-    is_data: bool,
-    environment: &Environment,
+    draft: &Value,
+    environment: Environment,
     problems: &mut Problems,
 ) -> Result<Pinned> {
+    let (input, location, reader) = (&grant.input, &grant.location, &draft["data"]["reader"]);
+    if reader["images"] == *input {
+        return Pinned::pictures(location);
+    }
     let mut used = grant.opened().clone();
-    if !is_data && used.is_empty() {
-        let message = format!("the input `{}` is bound, and nothing reads it", grant.input);
-        let problem = Problem::error(Code::NoEffect, message).at(grant.location.path().display());
-        return Err(problem.hint("leave it out").into());
+    if PARTS.iter().any(|part| draft["data"][part] == *input) {
+        used.extend(data_files(location, reader["kind"] == "conversations", problems)?);
+    } else if used.is_empty() {
+        let problem = Problem::error(
+            Code::NoEffect,
+            format!("the input `{input}` is bound, and nothing reads it"),
+        );
+        return Err(problem.at(location.path().display()).hint("leave it out").into());
     }
-    if let (Location::Folder(folder), true) = (&grant.location, is_data) {
-        used.extend(corpus_files(folder, problems)?);
+    let pretrained = draft["model"]["pretrained"].as_array().into_iter().flatten();
+    let files = pretrained
+        .filter(|weights| weights["input"] == *input)
+        .filter_map(|weights| weights["stored"]["files"].as_array());
+    used.extend(files.flatten().filter_map(Value::as_str).map(str::to_owned));
+    Pinned::new(location, used.into_iter().collect(), environment.cache, environment.progress)
+}
+
+/// The files of a folder that a reader will read.
+pub(crate) fn data_files(
+    location: &Location,
+    is_conversations: bool,
+    problems: &mut Problems,
+) -> Result<Vec<String>> {
+    match location {
+        Location::File(_) => Ok(Vec::new()),
+        Location::Megatron(_) if !is_conversations => Ok(Vec::new()),
+        Location::Folder(Folder::Local(folder)) if is_conversations => conversation_files(folder),
+        Location::Folder(Folder::Local(folder)) => corpus_files(folder, problems),
+        Location::Folder(Folder::Hub(_)) | Location::Checkpoint(_) | Location::Megatron(_) => {
+            let problem = Problem::error(
+                Code::UnsupportedInput,
+                "this kind of source cannot be this recipe's data",
+            );
+            Err(problem
+                .at(location.path().display())
+                .hint("bind local files; `recipec recipes` says which")
+                .into())
+        }
     }
-    Pinned::new(
-        &grant.location,
-        used.into_iter().collect(),
-        environment.cache,
-        environment.progress,
-    )
 }
 
 pub(crate) fn is_about_unbound_input(problem: &Problem) -> bool {

@@ -6,8 +6,9 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use recipec_data::Silent;
 use recipec_data::files::{self, IoContext};
-use recipec_data::inputs::{Binding, Location, inside};
+use recipec_data::inputs::{Binding, Folder, Location};
 use recipec_data::text::{Records, TextFile, encoding_named};
 use recipec_plan::exchange::{BoundSource, Manifest};
 use recipec_plan::wording::suggestion;
@@ -31,26 +32,30 @@ impl Grant {
         self.opened.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn resolve(&self, path: &str) -> Result<PathBuf> {
-        let id = &self.bound.id;
+    /// The folder that holds a path of this source, and its name there.
+    fn resolve(&self, path: &str) -> Result<(Folder, String)> {
         match &self.location {
-            Location::Folder(folder) => inside(folder, path),
-            Location::File(file) if path.is_empty() => Ok(file.clone()),
-            Location::File(_) => {
-                Err(denied(format!("`{id}` is a file, and has no `{path}` inside")))
+            Location::Folder(folder) => Ok((folder.clone(), path.to_owned())),
+            Location::File(file) if path.is_empty() => {
+                Ok((Folder::Local(files::parent(file).into()), files::name_of(file)))
             }
-            Location::Megatron(prefix) => Err(Problem::error(
-                Code::UnsupportedInput,
-                format!("Megatron token files cannot serve as `{}`", self.input),
-            )
-            .at(prefix.display())
-            .hint("bind them to `data`")
-            .into()),
+            Location::File(_) => {
+                Err(denied(format!("`{}` is a file, and has no `{path}` inside", self.bound.id)))
+            }
+            Location::Megatron(_) | Location::Checkpoint(_) => {
+                let message =
+                    format!("a {} source cannot serve as `{}`", self.location.kind(), self.input);
+                let problem = Problem::error(Code::UnsupportedInput, message)
+                    .at(self.location.path().display());
+                Err(problem.hint("`recipec recipes` says what each input takes").into())
+            }
         }
     }
 
+    /// The file on disk. From now on the plan pins it.
     fn resolve_file(&self, path: &str) -> Result<PathBuf> {
-        let file = self.resolve(path)?;
+        let (folder, name) = self.resolve(path)?;
+        let file = folder.local(&name, &Silent)?;
         if !file.is_file() {
             let message = format!("`{}` has no file `{path}`", self.input);
             return Err(Problem::error(Code::MissingInput, message)
@@ -91,6 +96,7 @@ impl Grants {
             let mut bound = BoundSource::default();
             bound.id =
                 format!("{name}/{}", grants.0.iter().filter(|grant| grant.input == *name).count());
+            bound.input.clone_from(name);
             bound.kind = location.kind().to_owned();
             if let Location::File(file) = &location {
                 bound.name = files::name_of(file);
@@ -127,9 +133,8 @@ impl Grants {
 
 impl Host for Grants {
     fn entries(&self, source: &str, path: &str) -> Result<Vec<String>> {
-        let children = files::children(&self.find(source)?.resolve(path)?)?;
-        let name = |child: &PathBuf| files::name_of(child) + if child.is_dir() { "/" } else { "" };
-        Ok(children.iter().map(name).collect())
+        let (folder, path) = self.find(source)?.resolve(path)?;
+        folder.entries(&path)
     }
 
     fn open(&self, source: &str, path: &str) -> Result<Box<dyn GuestFile>> {

@@ -1,6 +1,7 @@
 //! Turns a recipe and its inputs into a validated plan, and checks plans that already exist.
 
 mod assemble;
+mod descriptions;
 mod grants;
 mod manifest;
 mod plugins;
@@ -10,7 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use recipec_data::inputs::Binding;
-use recipec_data::{Cache, Dataset, Prepared, Progress, digest};
+use recipec_data::{Cache, Environment, Prepared, digest};
 use recipec_plan::exchange::{BuildRequest, Manifest};
 use recipec_plan::overrides::{self, Setting};
 use recipec_plan::schema::Provenance;
@@ -19,7 +20,7 @@ use recipec_sandbox::{Limits, Role, Sandbox};
 
 use crate::grants::{Grants, RecipeHost};
 use crate::plugins::Plugins;
-pub use crate::verify::verify;
+pub use crate::verify::{evaluation_data, verify};
 
 /// A component's bytes, and what messages call it.
 #[derive(Clone)]
@@ -34,12 +35,6 @@ pub struct Arguments<'a> {
     pub settings: &'a [Setting],
     /// Where the plan will lie. Its paths are relative to this.
     pub folder: &'a Path,
-}
-
-/// The machine's side of a build.
-pub struct Environment<'a> {
-    pub cache: &'a Cache,
-    pub progress: &'a dyn Progress,
 }
 
 /// What a recipe says about itself.
@@ -58,7 +53,7 @@ pub fn compile(
     recipe: &Component,
     plugins: Vec<Component>,
     arguments: &Arguments,
-    environment: &Environment,
+    environment: Environment,
     problems: &mut Problems,
 ) -> Result<Prepared> {
     let sandbox = Sandbox::new(environment.cache.root(), problems)?;
@@ -80,6 +75,10 @@ pub fn compile(
         parameters: request.parameters.into_iter().collect(),
         plugins: host.plugins.digests(),
     };
+    if reply.value.is_none() {
+        // Mistaken keys can be told even without a draft to apply them to.
+        overrides::apply(arguments.settings, &mut serde_json::json!({}), problems);
+    }
     let prepared = reply.value.and_then(|text| {
         let draft = assemble::Draft::parse(&text, &guest, &manifest, problems)?;
         let (document, inputs, all_pinned) =
@@ -94,10 +93,10 @@ pub fn compile(
             return None;
         }
         problems.extend(found);
-        let plan = plan?;
-        let dataset =
-            Dataset::open(&plan, &inputs, environment.cache, environment.progress, problems)?;
-        Some(Prepared { plan, inputs, dataset })
+        let mut prepared = verify::prepare(plan?, inputs, environment, problems)?;
+        // Reading the records has settled the digest of their pictures.
+        prepared.plan.inputs = problems.recover(prepared.inputs.relative_to(arguments.folder))?;
+        Some(prepared)
     });
     problems.require(prepared)
 }

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use recipec_data::digest;
-use recipec_plan::exchange::{DescribeRequest, Handles, TokenizerHandle};
-use recipec_plan::schema::Tokenizer;
+use recipec_data::inputs::Location;
+use recipec_data::{digest, layout, read_plan};
+use recipec_plan::exchange::{DescribeRequest, Description};
 use recipec_plan::wording::suggestion;
-use recipec_plan::{Code, Problem, Problems, Result, json, schema_of};
-use recipec_sandbox::{Guest, Limits, Role, Sandbox};
-use serde_json::Value;
+use recipec_plan::{Code, Problem, Problems, Result, json};
+use recipec_sandbox::{Limits, Role, Sandbox};
 
+use crate::descriptions::{self, Descriptions};
 use crate::grants::Grants;
 use crate::{Component, manifest};
 
@@ -23,7 +23,7 @@ pub(crate) struct Plugins {
 #[derive(Default)]
 struct Used {
     digests: BTreeMap<String, String>,
-    tokenizers: BTreeMap<String, Tokenizer>,
+    descriptions: Descriptions,
 }
 
 impl Plugins {
@@ -40,8 +40,8 @@ impl Plugins {
         self.used().digests.clone()
     }
 
-    pub fn tokenizers(&self) -> BTreeMap<String, Tokenizer> {
-        self.used().tokenizers.clone()
+    pub fn descriptions(&self) -> Descriptions {
+        self.used().descriptions.clone()
     }
 
     /// The JSON of the handles to what the plugin describes.
@@ -52,10 +52,6 @@ impl Plugins {
         grants: &Grants,
         problems: &mut Problems,
     ) -> Result<String> {
-        let plugin = self.available.iter().find(|plugin| plugin.name == name).ok_or_else(|| {
-            Problem::error(Code::UnknownComponent, format!("there is no plugin `{name}`"))
-                .hint(suggestion(name, self.available.iter().map(|plugin| &plugin.name)))
-        })?;
         let parsed: DescribeRequest = serde_json::from_str(request).map_err(|error| {
             Problem::error(
                 Code::GuestFailed,
@@ -63,45 +59,42 @@ impl Plugins {
             )
         })?;
         let grants = grants.narrowed_to(&parsed.sources)?;
+        let description = match &grants.0[..] {
+            [grant] if let Location::Checkpoint(folder) = &grant.location => {
+                grant.opened().extend(layout::CHECKPOINT_FILES.map(str::to_owned));
+                descriptions::of_run(read_plan(&folder.path().join(layout::PLAN))?, &grant.input)?
+            }
+            _ => self.call(name, request, grants, problems)?,
+        };
+        Ok(serde_json::json!(self.used().descriptions.keep(description, &parsed.add_tokens))
+            .to_string())
+    }
+
+    fn call(
+        &self,
+        name: &str,
+        request: &str,
+        grants: Grants,
+        problems: &mut Problems,
+    ) -> Result<Description> {
+        let plugin = self.available.iter().find(|plugin| plugin.name == name).ok_or_else(|| {
+            Problem::error(Code::UnknownComponent, format!("there is no plugin `{name}`"))
+                .hint(suggestion(name, self.available.iter().map(|plugin| &plugin.name)))
+        })?;
         let guest = self.sandbox.load(name, &plugin.bytes, Role::Plugin)?;
         manifest::read(&guest)?;
         self.used().digests.insert(name.to_owned(), digest::of_bytes(&plugin.bytes));
 
         let reply = guest.call(request.to_owned(), Arc::new(grants), Limits::default());
         let mut found = reply.problems;
-        let description = reply.value.and_then(|text| json::parse(&text, name, &mut found));
-        let handles =
-            description.and_then(|description| self.keep(description, &guest, &mut found));
-        let handles = found.require(handles)?;
-        problems.extend(found);
-        Ok(serde_json::json!(handles).to_string())
-    }
-
-    fn keep(&self, description: Value, guest: &Guest, problems: &mut Problems) -> Option<Handles> {
-        let Value::Object(parts) = description else {
-            problems.push(guest.failure("its description is not a JSON object"));
-            return None;
-        };
-        let mut handles = Handles::default();
-        for (key, mut part) in parts.into_iter().filter(|(_, part)| !part.is_null()) {
-            if key != "tokenizer" {
-                problems
-                    .push(guest.failure(format!("it describes `{key}`, which this release lacks")));
-            } else if json::check(&mut part, &schema_of::<Tokenizer>(), &key, problems) {
-                let tokenizer = serde_json::from_value(part)
-                    .map_err(|error| problems.push(guest.failure(error)));
-                handles.tokenizer = Some(self.keep_tokenizer(tokenizer.ok()?));
-            }
+        let description = reply.value.and_then(|text| {
+            descriptions::parse(json::parse(&text, name, &mut found)?, &mut found)
+        });
+        if description.is_none() && !found.has_errors() {
+            found.push(guest.failure("its description is not valid"));
         }
-        Some(handles)
-    }
-
-    fn keep_tokenizer(&self, tokenizer: Tokenizer) -> TokenizerHandle {
-        let tokenizers = &mut self.used().tokenizers;
-        let mut handle = TokenizerHandle::default();
-        handle.id = format!("tokenizer-{}", tokenizers.len() + 1);
-        (handle.vocab_size, handle.special) = (tokenizer.vocab_size, tokenizer.special);
-        tokenizers.insert(handle.id.clone(), tokenizer);
-        handle
+        let description = found.require(description)?;
+        problems.extend(found);
+        Ok(description)
     }
 }

@@ -2,34 +2,91 @@
 
 use std::path::Path;
 
-use recipec_data::inputs::{Binding, Inputs};
-use recipec_data::{Dataset, Prepared, files, read_json};
+use recipec_data::inputs::{Binding, Inputs, Location, Pinned};
+use recipec_data::{Dataset, Environment, Prepared, files, read_json};
 use recipec_plan::overrides::{self, Setting};
+use recipec_plan::split::PARTS;
 use recipec_plan::{Plan, Problems, Result};
 
-use crate::Environment;
+use crate::assemble::data_files;
 
 /// `copies` rebind inputs, and `settings` may change execution settings. No guest runs.
 pub fn verify(
     path: &Path,
     copies: &[Binding],
     settings: &[Setting],
-    environment: &Environment,
+    environment: Environment,
     problems: &mut Problems,
 ) -> Result<Prepared> {
-    let Environment { cache, progress } = *environment;
     let prepared = read_json(path, problems).and_then(|mut document| {
         overrides::apply_execution(settings, &mut document, problems);
         let plan = Plan::from_json(document, problems)?;
         let inputs = problems.recover(Inputs::verify(
-            &plan,
+            &plan.inputs,
             files::parent(path),
             copies,
-            cache,
-            progress,
+            environment,
         ))?;
-        let dataset = Dataset::open(&plan, &inputs, cache, progress, problems)?;
-        Some(Prepared { plan, inputs, dataset })
+        prepare(plan, inputs, environment, problems)
     });
     problems.require(prepared)
+}
+
+/// Checks a plan against its weights and its data.
+pub(crate) fn prepare(
+    plan: Plan,
+    mut inputs: Inputs,
+    environment: Environment,
+    problems: &mut Problems,
+) -> Option<Prepared> {
+    recipec_model::stored::check(&plan.model, &inputs, environment.progress, problems);
+    let dataset = Dataset::open(&plan, &mut inputs, environment, problems)?;
+    Some(Prepared { plan, inputs, dataset })
+}
+
+/// The data to measure a checkpoint in `folder` on. If `bindings` name data, all of that is the
+/// validation split; otherwise the splits are the plan's own.
+pub fn evaluation_data(
+    plan: &Plan,
+    folder: &Path,
+    bindings: &[Binding],
+    environment: Environment,
+    problems: &mut Problems,
+) -> Result<Dataset> {
+    let reader = plan.data.reader.conversations();
+    let own_images = reader.and_then(|reader| reader.images.as_deref());
+    let (images, data): (Vec<_>, Vec<_>) =
+        bindings.iter().cloned().partition(|binding| binding.name == "images");
+    let mut own = plan.inputs.clone();
+    if data.is_empty() {
+        own.retain(|name, _| {
+            plan.data.inputs().contains(&Some(name)) || Some(&**name) == own_images
+        });
+        let mut inputs = Inputs::verify(&own, folder, &images, environment)?;
+        let dataset = Dataset::open(plan, &mut inputs, environment, problems);
+        return problems.require(dataset);
+    }
+
+    let (mut plan, mut inputs) = (plan.clone(), Inputs::default());
+    for Binding { source, .. } in &data {
+        let location = Location::find(source)?;
+        let used = data_files(&location, reader.is_some(), problems)?;
+        let pinned = Pinned::new(&location, used, environment.cache, environment.progress)?;
+        inputs.0.entry(PARTS[1].to_owned()).or_default().push(pinned);
+    }
+    // Other records name other pictures, so the folder is pinned afresh.
+    let recorded =
+        own_images.and_then(|name| Some(folder.join(own.get_mut(name)?.first_mut()?.path_mut()?)));
+    if let recipec_plan::schema::Reader::Conversations(reader) = &mut plan.data.reader {
+        let path = images
+            .last()
+            .map(|binding| binding.source.clone())
+            .or(recorded.filter(|path| path.is_dir()));
+        reader.images = Some("images".to_owned());
+        if let Some(path) = path {
+            inputs.0.insert("images".to_owned(), vec![Pinned::pictures(&Location::find(&path)?)?]);
+        }
+    }
+    let dataset = Dataset::open_held_out(&plan, PARTS[1], &mut inputs, environment, problems);
+    problems.require(dataset)
 }

@@ -6,18 +6,35 @@ use std::thread::Scope;
 const BATCHES_AHEAD: usize = 2;
 
 /// One sequence. Samples of a batch may differ in length; nothing is padded.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Sample {
     pub tokens: Vec<u32>,
     /// For each position, the token that should follow, or `None` where it is not supervised.
     pub labels: Vec<Option<u32>>,
+    /// The numbers of each tile of its pictures, by channel, row and column.
+    pub tiles: Vec<Vec<f32>>,
+    /// The positions that the tiles' features take, in order.
+    pub image_positions: Vec<usize>,
+}
+
+/// A conversation that waits for its answer.
+pub struct Question {
+    /// Its file and line.
+    pub place: String,
+    pub prompt: Sample,
+    pub expected: String,
 }
 
 impl Sample {
     /// Every token of `window` but the first is the label of the one before it.
     pub fn from_window(window: &[u32]) -> Self {
         let labels: Vec<_> = window.iter().skip(1).copied().map(Some).collect();
-        Self { tokens: window[..labels.len()].to_vec(), labels }
+        Self { tokens: window[..labels.len()].to_vec(), labels, ..Self::default() }
+    }
+
+    /// Tokens to continue, without labels.
+    pub fn of_tokens(tokens: Vec<u32>) -> Self {
+        Self { tokens, ..Self::default() }
     }
 
     pub fn supervised(&self) -> usize {

@@ -1,23 +1,31 @@
 //! A plan's data, ready to train on. `build`, `check` and `run` all open it the same way, so
 //! what one accepts the others do.
 
+use rayon::prelude::*;
 use recipec_plan::random::Key;
 use recipec_plan::rate::{RateCurve, total_steps};
 use recipec_plan::split::{PARTS, Split};
 use recipec_plan::wording::grouped;
-use recipec_plan::{Code, Plan, Problem, Problems};
+use recipec_plan::{Code, Plan, Problem, Problems, Result};
 
-use crate::corpus::{Epoch, Pool, Reading, Span};
+use crate::conversation::Conversations;
+use crate::corpus::{self, Epoch, Pool};
 use crate::inputs::Inputs;
+use crate::permutation::Permutation;
 use crate::text::encoding_named;
-use crate::{Cache, Progress, Sample, TextCodec};
+use crate::{Chat, Environment, Question, Reading, Sample, TextCodec};
 
 pub struct Dataset {
     codec: TextCodec,
-    /// Training, validation and test.
-    pools: [Pool; 3],
+    samples: Samples,
     seq_len: usize,
     order: Key,
+}
+
+enum Samples {
+    /// Training, validation and test.
+    Windows(Box<[Pool; 3]>),
+    Conversations(Box<Conversations>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,77 +38,108 @@ impl Dataset {
     /// Reads and checks all the data. It is usable only if no error was added to `problems`.
     pub fn open(
         plan: &Plan,
-        inputs: &Inputs,
-        cache: &Cache,
-        progress: &dyn Progress,
+        inputs: &mut Inputs,
+        environment: Environment,
         problems: &mut Problems,
     ) -> Option<Self> {
-        let data = &plan.data;
-        let codec = problems.recover(plan.tokenizer().and_then(TextCodec::new))?;
-        let split = problems.recover(Split::parse(&data.split))?;
-        problems.recover(encoding_named(&data.encoding))?;
-        let reading = Reading { data, codec: &codec, cache, progress };
-
-        let mut pools: [Pool; 3] = Default::default();
-        let mut all_read = true;
-        for (part, input) in data.inputs().into_iter().enumerate() {
-            let Some(input) = input else { continue };
-            for pinned in inputs.0.get(input)? {
-                let shards = reading.shards(pinned, problems).and_then(|shards| {
-                    if shards.iter().any(|shard| shard.file.tokens() > 0) {
-                        return Ok(shards);
-                    }
-                    let problem = Problem::error(Code::EmptyData, "the corpus holds no text");
-                    Err(problem
-                        .at(pinned.path().display())
-                        .hint("bind a file with text in it")
-                        .into())
-                });
-                all_read &= shards.is_ok();
-                for shard in problems.recover(shards).into_iter().flatten() {
-                    let file = &shard.file;
-                    let spans = match shard.has_documents {
-                        _ if part > 0 => {
-                            pools[part].push(Span::of_tokens(file, 0..file.tokens()));
-                            continue;
-                        }
-                        true => split
-                            .ranges(file.documents())
-                            .map(|range| Span::of_documents(file, range)),
-                        false => {
-                            split.ranges(file.tokens()).map(|range| Span::of_tokens(file, range))
-                        }
-                    };
-                    pools.iter_mut().zip(spans).for_each(|(pool, span)| pool.push(span));
-                }
-            }
-        }
-        let order = Key::new(plan.train.seed).named("order");
-        let dataset = all_read.then_some(Self { codec, pools, seq_len: data.seq_len, order })?;
+        let split = problems.recover(Split::parse(&plan.data.split))?;
+        let dataset =
+            Self::open_parts(plan, plan.data.inputs(), split, inputs, environment, problems)?;
         dataset.check_sizes(plan, split, problems);
         Some(dataset)
+    }
+
+    /// Reads all of one input as validation data, the way that the plan reads its own.
+    pub fn open_held_out(
+        plan: &Plan,
+        input: &str,
+        inputs: &mut Inputs,
+        environment: Environment,
+        problems: &mut Problems,
+    ) -> Option<Self> {
+        let split = problems.recover(Split::parse(&plan.data.split))?;
+        Self::open_parts(plan, [None, Some(input), None], split, inputs, environment, problems)
+    }
+
+    fn open_parts(
+        plan: &Plan,
+        parts: [Option<&str>; 3],
+        split: Split,
+        inputs: &mut Inputs,
+        environment: Environment,
+        problems: &mut Problems,
+    ) -> Option<Self> {
+        let (data, Environment { cache, progress }) = (&plan.data, environment);
+        let codec = problems.recover(plan.tokenizer().and_then(TextCodec::new))?;
+        problems.recover(encoding_named(&data.encoding))?;
+        for input in parts.into_iter().flatten() {
+            problems.recover(
+                inputs
+                    .0
+                    .get(input)?
+                    .iter()
+                    .try_for_each(|pinned| pinned.fetch(input, cache, progress)),
+            )?;
+        }
+        let reading = Reading { data, codec: &codec, cache, progress };
+        let samples = match problems.recover(Chat::of(plan, &codec))? {
+            Some(chat) => Samples::Conversations(
+                Conversations::open(plan, chat, parts, split, inputs, &reading, problems)?.into(),
+            ),
+            None => {
+                Samples::Windows(corpus::open(parts, split, inputs, &reading, problems)?.into())
+            }
+        };
+        Some(Self {
+            codec,
+            samples,
+            seq_len: data.seq_len,
+            order: Key::new(plan.train.seed).named("order"),
+        })
     }
 
     fn check_sizes(&self, plan: &Plan, split: Split, problems: &mut Problems) {
         if self.samples_per_epoch() == 0 {
             let (tokens, needed) = (grouped(self.training_tokens()), self.seq_len + 1);
-            let message =
-                format!("the training data has {tokens} tokens, and one sample takes {needed}");
-            let hint = "add data, or shorten the samples with `--set seq_len=N`";
-            problems.push(Problem::error(Code::EmptyData, message).at("data.seq_len").hint(hint));
+            let problem = match self.samples {
+                Samples::Windows(_) => {
+                    let message = format!(
+                        "the training data has {tokens} tokens, and one sample takes {needed}"
+                    );
+                    let hint = "add data, or shorten the samples with `--set seq_len=N`";
+                    Problem::error(Code::EmptyData, message).at("data.seq_len").hint(hint)
+                }
+                Samples::Conversations(_) => {
+                    Problem::error(Code::EmptyData, "no conversation is left for training")
+                        .at("data.split")
+                        .hint("add data, or raise the training share")
+                }
+            };
+            problems.push(problem);
         } else if plan.train.epochs.is_some() {
             let steps = total_steps(&plan.train, self.samples_per_epoch());
             RateCurve::new(&plan.optimizer, steps).check(problems);
         }
         for part in [HeldOut::Validation, HeldOut::Test] {
             let (index, name) = (part as usize, PARTS[part as usize]);
-            let is_wanted = split.has(index) || plan.data.inputs()[index].is_some();
-            if is_wanted && self.held_out_samples(part) == 0 {
-                let message = format!("the split `{}` leaves no {name} data", plan.data.split);
-                let hint =
-                    format!("raise the {name} share, or turn it off with `--set data.split=100`");
-                problems.push(Problem::error(Code::EmptyData, message).at("data.split").hint(hint));
-            }
+            let problem = match plan.data.inputs()[index] {
+                _ if self.held_out_samples(part) > 0 => continue,
+                Some(input) => Problem::error(
+                    Code::EmptyData,
+                    format!("the input `{input}` is too short to measure"),
+                )
+                .hint("add data to it"),
+                None if split.has(index) => Problem::error(
+                    Code::EmptyData,
+                    format!("the split `{}` leaves no {name} data", plan.data.split),
+                )
+                .at("data.split")
+                .hint(format!(
+                    "raise the {name} share, or turn it off with `--set data.split=100`"
+                )),
+                None => continue,
+            };
+            problems.push(problem);
         }
     }
 
@@ -109,11 +148,17 @@ impl Dataset {
     }
 
     pub fn training_tokens(&self) -> u64 {
-        self.pools[0].tokens()
+        match &self.samples {
+            Samples::Windows(pools) => pools[0].tokens(),
+            Samples::Conversations(all) => all.training_tokens(),
+        }
     }
 
     pub fn samples_per_epoch(&self) -> u64 {
-        self.pools[0].windows(self.seq_len)
+        match &self.samples {
+            Samples::Windows(pools) => pools[0].windows(self.seq_len),
+            Samples::Conversations(all) => all.count(0),
+        }
     }
 
     /// The training samples of every epoch in turn, after the first `consumed`.
@@ -123,16 +168,40 @@ impl Dataset {
 
     /// A short last window counts, so that a small split is still measured.
     pub fn held_out_samples(&self, part: HeldOut) -> u64 {
-        self.pools[part as usize].tokens().saturating_sub(1).div_ceil(self.seq_len as u64)
+        match &self.samples {
+            Samples::Windows(pools) => {
+                pools[part as usize].tokens().saturating_sub(1).div_ceil(self.seq_len as u64)
+            }
+            Samples::Conversations(all) => all.count(part as usize),
+        }
     }
 
-    /// At most `limit` samples, spread evenly and the same each time.
-    pub fn held_out(&self, part: HeldOut, limit: Option<u64>) -> impl Iterator<Item = Sample> {
+    /// At most `limit` places, spread evenly and the same each time.
+    fn spread(&self, part: HeldOut, limit: Option<u64>) -> impl Iterator<Item = u64> + use<> {
         let all = self.held_out_samples(part);
         let taken = limit.map_or(all, |limit| limit.min(all));
-        (0..taken).map(move |place| {
-            let index = (u128::from(place) * u128::from(all) / u128::from(taken)) as u64;
-            Sample::from_window(&self.pools[part as usize].window_in_order(index, self.seq_len))
+        (0..taken)
+            .map(move |place| (u128::from(place) * u128::from(all) / u128::from(taken)) as u64)
+    }
+
+    pub fn held_out(
+        &self,
+        part: HeldOut,
+        limit: Option<u64>,
+    ) -> impl Iterator<Item = Result<Sample>> {
+        self.spread(part, limit).map(move |place| match &self.samples {
+            Samples::Windows(pools) => {
+                Ok(Sample::from_window(&pools[part as usize].window_in_order(place, self.seq_len)))
+            }
+            Samples::Conversations(all) => all.sample(&self.codec, part as usize, place),
+        })
+    }
+
+    /// Held-out conversations without their last answer. Text has none.
+    pub fn questions(&self, part: HeldOut, limit: u64) -> impl Iterator<Item = Result<Question>> {
+        self.spread(part, Some(limit)).map_while(move |place| match &self.samples {
+            Samples::Windows(_) => None,
+            Samples::Conversations(all) => Some(all.question(&self.codec, part as usize, place)),
         })
     }
 }
@@ -144,16 +213,32 @@ pub struct TrainingStream<'a> {
     epoch: Option<(u64, Epoch<'a>)>,
 }
 
-impl Iterator for TrainingStream<'_> {
-    type Item = Sample;
-
-    fn next(&mut self) -> Option<Sample> {
-        let Dataset { pools, seq_len, order, .. } = self.dataset;
+impl TrainingStream<'_> {
+    /// Pictures are decoded on all cores.
+    pub fn next_batch(&mut self, size: usize) -> Result<Vec<Sample>> {
+        let Dataset { samples, codec, seq_len, order } = self.dataset;
         let per_epoch = self.dataset.samples_per_epoch();
-        let (number, place) = (self.next.checked_div(per_epoch)?, self.next % per_epoch);
-        self.next += 1;
-        self.epoch.take_if(|(current, _)| *current != number);
-        let fresh = || (number, Epoch::new(&pools[0], *seq_len, order.with(number)));
-        Some(Sample::from_window(&self.epoch.get_or_insert_with(fresh).1.window(place)))
+        let numbers = self.next..self.next + size as u64;
+        self.next = numbers.end;
+        match samples {
+            Samples::Conversations(all) => {
+                let place = |number: u64| {
+                    Permutation::new(per_epoch, order.with(number / per_epoch))
+                        .at(number % per_epoch)
+                };
+                numbers.into_par_iter().map(|number| all.sample(codec, 0, place(number))).collect()
+            }
+            Samples::Windows(pools) => {
+                let window = |number: u64| {
+                    let epoch = number / per_epoch;
+                    self.epoch.take_if(|(current, _)| *current != epoch);
+                    let fresh = || (epoch, Epoch::new(&pools[0], *seq_len, order.with(epoch)));
+                    Sample::from_window(
+                        &self.epoch.get_or_insert_with(fresh).1.window(number % per_epoch),
+                    )
+                };
+                Ok(numbers.map(window).collect())
+            }
+        }
     }
 }

@@ -3,9 +3,10 @@
 use std::fs::{self, File, Metadata};
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
+use rayon::prelude::*;
 use recipec_plan::{Code, Problem, Result};
 use sha2::{Digest, Sha256};
 
@@ -44,20 +45,62 @@ pub fn of_file(path: &Path, cache: &Cache, progress: &dyn Progress) -> Result<St
     if metadata.len() < REMEMBER_FROM_BYTES {
         return of_file_uncached(path);
     }
-    let memo = memo_path(path, &metadata, cache)?;
-    let is_whole = |digest: &String| digest.len() == PREFIX.len() + 64;
-    if let Some(digest) = fs::read_to_string(&memo).ok().filter(is_whole) {
+    remembered(&state_of(&files::resolved(path)?, &metadata), is_settled(&metadata), cache, || {
+        let task =
+            Task::begin(progress, &format!("verifying {}", files::name_of(path)), metadata.len());
+        hash(path, &|bytes| task.advance(bytes))
+    })
+}
+
+/// The rolled-up digest of many small files, hashed in parallel and remembered as one.
+pub(crate) fn of_many_files(
+    folder: &Path,
+    names: &[String],
+    cache: &Cache,
+    progress: &dyn Progress,
+) -> Result<String> {
+    let (mut state, mut bytes, mut all_settled) = (Sha256::new(), 0, true);
+    for path in names.iter().map(|name| folder.join(name)) {
+        let metadata = fs::metadata(&path).or_cannot("read", &path)?;
+        state.update(state_of(&path, &metadata));
+        bytes += metadata.len();
+        all_settled &= is_settled(&metadata);
+    }
+    remembered(&format!("{:x}", state.finalize()), all_settled, cache, || {
+        let task = Task::begin(progress, &format!("verifying {}", files::name_of(folder)), bytes);
+        let digests =
+            names.par_iter().map(|name| hash(&folder.join(name), &|bytes| task.advance(bytes)));
+        let digests = digests.collect::<Result<Vec<_>>>()?;
+        Ok(rolled_up(names.iter().zip(&digests).map(|(name, digest)| (&**name, &**digest))))
+    })
+}
+
+fn remembered(
+    state: &str,
+    is_settled: bool,
+    cache: &Cache,
+    compute: impl FnOnce() -> Result<String>,
+) -> Result<String> {
+    let memo = cache.root().join("digests").join(cache_key(state));
+    if let Some(digest) =
+        fs::read_to_string(&memo).ok().filter(|digest| digest.len() == PREFIX.len() + 64)
+    {
         return Ok(digest);
     }
-    let age = metadata.modified().ok().and_then(|time| time.elapsed().ok());
-    let task =
-        Task::begin(progress, &format!("verifying {}", files::name_of(path)), metadata.len());
-    let digest = hash(path, &|bytes| task.advance(bytes))?;
-    if age.is_some_and(|age| age > SETTLING_TIME) {
+    let digest = compute()?;
+    if is_settled {
         // The memo only saves time, so a read-only cache is no failure.
         let _ = files::write_atomically(&memo, digest.as_bytes());
     }
     Ok(digest)
+}
+
+fn is_settled(metadata: &Metadata) -> bool {
+    metadata
+        .modified()
+        .ok()
+        .and_then(|time| time.elapsed().ok())
+        .is_some_and(|age| age > SETTLING_TIME)
 }
 
 pub fn of_file_uncached(path: &Path) -> Result<String> {
@@ -65,10 +108,9 @@ pub fn of_file_uncached(path: &Path) -> Result<String> {
 }
 
 /// The change time is part of the key, because tools that copy files can set the other one.
-fn memo_path(path: &Path, metadata: &Metadata, cache: &Cache) -> Result<PathBuf> {
+fn state_of(path: &Path, metadata: &Metadata) -> String {
     let times = (metadata.mtime(), metadata.mtime_nsec(), metadata.ctime(), metadata.ctime_nsec());
-    let state = format!("{:?}", (files::resolved(path)?, metadata.len(), times));
-    Ok(cache.root().join("digests").join(cache_key(&state)))
+    format!("{:?}", (path, metadata.len(), times))
 }
 
 fn hash(path: &Path, advance: &dyn Fn(u64)) -> Result<String> {

@@ -1,5 +1,6 @@
 //! File operations that name their path when they fail, and writes that are all or nothing.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -8,6 +9,8 @@ use std::path::{Path, PathBuf};
 use memmap2::Mmap;
 use recipec_plan::wording::byte_size;
 use recipec_plan::{Code, Problem, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 
 /// Starts the name of everything that is not yet complete.
@@ -72,6 +75,35 @@ pub fn children(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut paths = paths.or_cannot("list", folder)?;
     paths.sort();
     Ok(paths)
+}
+
+/// The relative names of the files at any depth that are not hidden, in order.
+pub(crate) fn names_below(root: &Path) -> Result<Vec<String>> {
+    let (mut names, mut waiting) = (Vec::new(), vec![root.to_owned()]);
+    // A link to a parent would lead round in circles.
+    let mut visited = BTreeSet::new();
+    while let Some(path) = waiting.pop() {
+        if !path.is_dir() {
+            names.push(path.strip_prefix(root).unwrap_or(&path).to_string_lossy().into_owned());
+        } else if visited.insert(resolved(&path)?) {
+            waiting.extend(
+                children(&path)?.into_iter().rev().filter(|child| !name_of(child).starts_with('.')),
+            );
+        }
+    }
+    Ok(names)
+}
+
+/// Reads a JSON file of the cache.
+pub(crate) fn read_value<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    fs::read(path).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)).or_cannot("read", path)
+}
+
+pub(crate) fn write_value(path: &Path, value: &impl Serialize) -> Result<()> {
+    serde_json::to_vec(value)
+        .map_err(io::Error::from)
+        .and_then(|bytes| fs::write(path, bytes))
+        .or_cannot("write", path)
 }
 
 /// The last part of a path, for messages and comparisons.

@@ -1,23 +1,45 @@
-//! Inputs, readers, tokenizers and batches. This crate knows no tensors.
+//! Inputs, readers, tokenizers, pictures and batches. This crate knows no tensors.
 
 mod batch;
 mod cache;
+mod conversation;
 mod corpus;
 mod dataset;
 pub mod digest;
 mod faults;
 pub mod files;
+mod hub;
 pub mod inputs;
+pub mod layout;
 mod permutation;
+pub mod picture;
 mod prepared;
 mod progress;
 pub mod text;
 mod tokenizer;
+mod tokenizer_files;
 
-pub use batch::{Sample, prefetch};
+pub use batch::{Question, Sample, prefetch};
 pub use cache::Cache;
+pub use conversation::{Chat, conversation_files};
 pub use corpus::corpus_files;
 pub use dataset::{Dataset, HeldOut, TrainingStream};
 pub use prepared::{Prepared, read_json, read_plan};
-pub use progress::{Progress, Silent};
+pub use progress::{Amount, Progress, Silent};
 pub use tokenizer::{Detokenizer, TextCodec};
+pub use tokenizer_files::tokenizer_files;
+
+/// The machine's side of any work on inputs.
+#[derive(Clone, Copy)]
+pub struct Environment<'a> {
+    pub cache: &'a Cache,
+    pub progress: &'a dyn Progress,
+}
+
+/// What a reader needs.
+struct Reading<'a> {
+    data: &'a recipec_plan::schema::Data,
+    codec: &'a TextCodec,
+    cache: &'a Cache,
+    progress: &'a dyn Progress,
+}

@@ -1,16 +1,22 @@
 //! Reports on work that may take a while.
 
-/// One task at a time, measured in bytes.
+#[derive(Clone, Copy, Debug)]
+pub enum Amount {
+    Bytes(u64),
+    Records(u64),
+}
+
+/// One task at a time.
 pub trait Progress: Send + Sync {
-    fn begin(&self, task: &str, total_bytes: u64);
-    fn advance(&self, bytes: u64);
+    fn begin(&self, task: &str, total: Amount);
+    fn advance(&self, done: u64);
     fn end(&self);
 }
 
 pub struct Silent;
 
 impl Progress for Silent {
-    fn begin(&self, _: &str, _: u64) {}
+    fn begin(&self, _: &str, _: Amount) {}
     fn advance(&self, _: u64) {}
     fn end(&self) {}
 }
@@ -20,12 +26,17 @@ pub(crate) struct Task<'a>(&'a dyn Progress);
 
 impl<'a> Task<'a> {
     pub fn begin(progress: &'a dyn Progress, name: &str, total_bytes: u64) -> Self {
-        progress.begin(name, total_bytes);
+        progress.begin(name, Amount::Bytes(total_bytes));
         Self(progress)
     }
 
-    pub fn advance(&self, bytes: u64) {
-        self.0.advance(bytes);
+    pub fn of_records(progress: &'a dyn Progress, name: &str, total: u64) -> Self {
+        progress.begin(name, Amount::Records(total));
+        Self(progress)
+    }
+
+    pub fn advance(&self, done: u64) {
+        self.0.advance(done);
     }
 }
 

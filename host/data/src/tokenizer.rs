@@ -1,12 +1,13 @@
 //! The native implementation of a plan's tokenizer.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use recipec_plan::schema::{AddedToken, Codec, Tokenizer};
 use recipec_plan::{Code, Problem, Problems, Result};
-use serde_json::Value;
 
 use crate::digest;
+use crate::tokenizer_files::tokenizer_json;
 
 pub struct TextCodec {
     spec: Tokenizer,
@@ -21,10 +22,10 @@ impl TextCodec {
         if spec.added_tokens.iter().any(|token| token.content.is_empty()) {
             return Err(bad("an added token is empty"));
         }
-        let size = match codec.tokenizer_json() {
-            None => 256,
-            Some(json) => {
-                let pipeline: tokenizers::Tokenizer = guarded(|| json.parse())?;
+        let size = match spec.codec {
+            Codec::Bytes => 256,
+            Codec::HuggingFace { .. } => {
+                let pipeline: tokenizers::Tokenizer = guarded(|| tokenizer_json(spec).parse())?;
                 let is_moved =
                     |token: &&AddedToken| pipeline.token_to_id(&token.content) != Some(token.id);
                 if let Some(AddedToken { id, content, .. }) =
@@ -57,15 +58,27 @@ impl TextCodec {
         digest::of_bytes(serde_json::json!(self.spec).to_string().as_bytes())
     }
 
-    /// The `tokenizer.json` of a Hugging Face tokenizer.
-    pub fn tokenizer_json(&self) -> Option<String> {
-        let Codec::HuggingFace { pipeline } = &self.spec.codec else { return None };
-        let mut file =
-            serde_json::json!({ "version": "1.0", "added_tokens": self.spec.added_tokens });
-        for stage in ["normalizer", "pre_tokenizer", "post_processor", "decoder", "model"] {
-            file[stage] = pipeline.get(stage).cloned().unwrap_or(Value::Null);
-        }
-        Some(file.to_string())
+    /// The text of each special token, under the name that transformers gives it.
+    pub(crate) fn special_tokens(&self) -> Vec<(&'static str, String)> {
+        let special = self.spec.special;
+        let roles = [
+            ("bos_token", special.bos),
+            ("eos_token", special.eos),
+            ("pad_token", special.pad),
+            ("unk_token", special.unk),
+        ];
+        let content = |id| {
+            self.spec
+                .added_tokens
+                .iter()
+                .find(|token| Some(token.id) == id)
+                .map(|token| token.content.clone())
+        };
+        roles.into_iter().filter_map(|(name, id)| Some((name, content(id)?))).collect()
+    }
+
+    pub(crate) fn is_special(&self, id: u32) -> bool {
+        self.spec.added_tokens.iter().any(|token| token.id == id && token.special)
     }
 
     /// The token that starts each document and prompt, if there is one.
@@ -77,23 +90,33 @@ impl TextCodec {
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         match &self.pipeline {
             Some(pipeline) => Ok(guarded(|| pipeline.encode_fast(text, false))?.get_ids().to_vec()),
-            None => Ok(self.encode_bytes(text.as_bytes())),
+            None => Ok(self.encode_bytes(text.as_bytes()).map(|(id, _)| id).collect()),
         }
     }
 
-    fn encode_bytes(&self, mut rest: &[u8]) -> Vec<u32> {
-        let mut ids = Vec::with_capacity(rest.len());
-        while let Some(&byte) = rest.first() {
+    /// Each id with the bytes of `text` that it stands for.
+    pub(crate) fn encode_with_spans(&self, text: &str) -> Result<Vec<(u32, Range<usize>)>> {
+        let Some(pipeline) = &self.pipeline else {
+            return Ok(self.encode_bytes(text.as_bytes()).collect());
+        };
+        let encoding = guarded(|| pipeline.encode(text, false))?;
+        let spans = encoding.get_offsets().iter().map(|&(start, end)| start..end);
+        Ok(encoding.get_ids().iter().copied().zip(spans).collect())
+    }
+
+    fn encode_bytes(&self, text: &[u8]) -> impl Iterator<Item = (u32, Range<usize>)> {
+        let mut end = 0;
+        std::iter::from_fn(move || {
+            let (rest, byte) = (&text[end..], *text.get(end)?);
             let added =
                 self.spec.added_tokens.iter().map(|token| (token.content.as_bytes(), token.id));
             let matching =
                 added.filter(|(content, _)| content[0] == byte && rest.starts_with(content));
-            let longest = matching.map(|(content, id)| (content.len(), id)).max();
-            let (length, id) = longest.unwrap_or((1, byte.into()));
-            ids.push(id);
-            rest = &rest[length..];
-        }
-        ids
+            let (length, id) =
+                matching.map(|(content, id)| (content.len(), id)).max().unwrap_or((1, byte.into()));
+            end += length;
+            Some((id, end - length..end))
+        })
     }
 
     /// The text of `ids`, special tokens included. Broken characters become U+FFFD.

@@ -1,7 +1,7 @@
 //! One pre-norm transformer block.
 
 use candle_core::Result;
-use recipec_ops::{AttentionShape, Layer, Tape, Var};
+use recipec_ops::{AttentionShape, Layer, Reach, Tape, Var};
 use recipec_plan::random::Key;
 use recipec_plan::schema::{Attention, Blocks};
 
@@ -11,6 +11,7 @@ use crate::rows::Rows;
 
 pub(crate) struct Block {
     spec: Blocks,
+    reach: Reach,
     /// Tells this block's dropout masks from the others'.
     site: Key,
     attention_norm: Layer,
@@ -26,16 +27,17 @@ pub(crate) struct Block {
 
 impl Block {
     /// The blocks of the part called `part`.
-    pub fn stack(part: &str, spec: &Blocks, weights: &Weights) -> Result<Vec<Self>> {
+    pub fn stack(part: &str, spec: &Blocks, reach: Reach, weights: &Weights) -> Result<Vec<Self>> {
         (0..spec.layers)
-            .map(|index| Self::new(&format!("{part}.blocks.{index}"), spec, weights))
+            .map(|index| Self::new(&format!("{part}.blocks.{index}"), spec, reach, weights))
             .collect()
     }
 
-    fn new(name: &str, spec: &Blocks, weights: &Weights) -> Result<Self> {
+    fn new(name: &str, spec: &Blocks, reach: Reach, weights: &Weights) -> Result<Self> {
         let layer = |part: &str| weights.layer(&format!("{name}.{part}"));
         Ok(Self {
             spec: spec.clone(),
+            reach,
             site: Key::new(0).named(name),
             attention_norm: layer("attention_norm")?,
             query: layer("attention.query")?,
@@ -46,6 +48,28 @@ impl Block {
             gate: weights.optional_layer(&format!("{name}.mlp.gate")),
             up: layer("mlp.up")?,
             down: layer("mlp.down")?,
+        })
+    }
+
+    fn is_trained(&self) -> bool {
+        let Self { attention_norm, query, key, value, output, mlp_norm, gate, up, down, .. } = self;
+        [attention_norm, query, key, value, output, mlp_norm, up, down]
+            .into_iter()
+            .chain(gate)
+            .any(Layer::is_trained)
+    }
+
+    pub fn forward_all<'a>(
+        blocks: &'a [Self],
+        tape: &mut Tape<'a>,
+        x: Var,
+        rows: &'a Rows,
+    ) -> Result<Var> {
+        blocks.iter().try_fold(x, |x, block| {
+            match rows.recompute && (x.needs_gradient() || block.is_trained()) {
+                true => tape.recomputed(&x, move |tape, x| block.forward(tape, x, rows, None)),
+                false => block.forward(tape, &x, rows, None),
+            }
         })
     }
 
@@ -91,6 +115,7 @@ impl Block {
             heads,
             kv_heads,
             head_dim,
+            reach: self.reach,
             sequences: rows.sequences.clone(),
             dropout,
         };

@@ -1,50 +1,34 @@
-//! The causal language model: its loss, and its logits for the next token.
+//! The causal language model.
+
+use std::f64::consts::TAU;
 
 use candle_core::Result;
-use recipec_ops::{Kernels, Layer, LossShape, Parameter, Rotation, Tape, Var};
+use recipec_ops::{Layer, Parameter, Reach, Rotation, Tape, Var};
 use recipec_plan::random::Key;
-use recipec_plan::schema::{self, Positions};
+use recipec_plan::schema::{self, Positions, RopeScaling};
 
 use crate::block::Block;
 use crate::rows::Rows;
 use crate::{KvCache, Weights};
 
-/// One sample of a batch.
-#[derive(Clone, Copy)]
-pub struct Sequence<'a> {
-    pub tokens: &'a [u32],
-    /// For each token, the one that should follow, where it is supervised.
-    pub labels: &'a [Option<u32>],
-}
-
-/// What a training pass needs beyond a measuring one.
-#[derive(Clone, Copy)]
-pub struct Learning<'a> {
-    /// A dropout key for each sequence.
-    pub keys: &'a [Key],
-    /// The weight of one token's loss in the gradient.
-    pub gradient_scale: f32,
-    pub label_smoothing: f32,
-    pub recompute: bool,
-}
-
-pub struct Decoder {
+pub(crate) struct Decoder {
     spec: schema::Decoder,
     embedding: Parameter,
     positions: Option<Parameter>,
     blocks: Vec<Block>,
     final_norm: Layer,
     /// When tied, it shares the embedding's value and gradient, so the two cannot drift apart.
-    head: Layer,
+    pub head: Layer,
 }
 
 impl Decoder {
     pub fn new(spec: &schema::Decoder, weights: &Weights) -> Result<Self> {
+        let reach = Reach::Causal { window: spec.blocks.attention.window };
         Ok(Self {
             spec: spec.clone(),
             embedding: weights.layer("decoder.embedding")?.weight,
             positions: weights.optional_layer("decoder.positions").map(|layer| layer.weight),
-            blocks: Block::stack("decoder", &spec.blocks, weights)?,
+            blocks: Block::stack("decoder", &spec.blocks, reach, weights)?,
             final_norm: weights.layer("decoder.final_norm")?,
             head: weights.layer(if spec.tied_head {
                 "decoder.embedding"
@@ -54,84 +38,50 @@ impl Decoder {
         })
     }
 
-    /// The summed loss of the supervised tokens. With `learning`, dropout is on and the
-    /// gradients are added to the parameters' buffers.
-    pub fn loss(
-        &self,
-        kernels: &dyn Kernels,
-        batch: &[Sequence],
-        learning: Option<Learning>,
-    ) -> Result<f64> {
-        let all_labels = batch.iter().flat_map(|sequence| sequence.labels);
-        let (supervised, labels): (Vec<u32>, Vec<u32>) =
-            (0..).zip(all_labels).filter_map(|(row, label)| Some((row, (*label)?))).unzip();
-        if labels.is_empty() {
-            return Ok(0.0);
-        }
-        let lengths: Vec<_> = batch.iter().map(|sequence| sequence.tokens.len()).collect();
-        let rows = &self
-            .with_rotation(Rows::of_sequences(&lengths, learning.map(|learning| learning.keys)))?;
-        let tokens = batch.iter().flat_map(|sequence| sequence.tokens).copied().collect();
-
-        let mut tape =
-            if learning.is_some() { Tape::training(kernels) } else { Tape::inference(kernels) };
-        let mut x = self.embed(&mut tape, tokens, rows)?;
-        for block in &self.blocks {
-            x = match learning.is_some_and(|learning| learning.recompute) {
-                true => tape.recomputed(&x, move |tape, x| block.forward(tape, x, rows, None))?,
-                false => block.forward(&mut tape, &x, rows, None)?,
-            };
-        }
-        if supervised.len() < rows.positions.len() {
-            x = tape.select_rows(&x, supervised)?;
-        }
-        x = tape.norm(&x, &self.final_norm, self.spec.blocks.norm)?;
-        let shape = LossShape {
-            labels: &labels,
-            smoothing: learning.map_or(0.0, |learning| learning.label_smoothing),
-            gradient_scale: learning.map(|learning| learning.gradient_scale),
-        };
-        let losses = tape.finish_with_loss(x, &self.head.weight, &shape)?;
-        Ok(losses.to_vec1::<f32>()?.into_iter().map(f64::from).sum())
+    pub fn embed<'a>(&'a self, tape: &mut Tape<'a>, tokens: Vec<u32>) -> Result<Var> {
+        tape.embedding(&self.embedding, tokens, self.spec.padding_id)
     }
 
-    /// Appends `tokens` to the cache, and returns the logits of the token after them.
-    pub fn next_logits(
-        &self,
-        kernels: &dyn Kernels,
-        tokens: &[u32],
-        cache: &mut KvCache,
-    ) -> Result<Vec<f32>> {
-        let rows = self.with_rotation(Rows::continuing(cache.tokens(), tokens.len()))?;
-        cache.layers.resize_with(self.blocks.len(), Default::default);
-        let mut tape = Tape::inference(kernels);
-        let mut x = self.embed(&mut tape, tokens.to_vec(), &rows)?;
-        for (block, cache) in self.blocks.iter().zip(&mut cache.layers) {
-            x = block.forward(&mut tape, &x, &rows, Some(cache))?;
-        }
-        x = tape.select_rows(&x, vec![tokens.len() as u32 - 1])?;
-        x = tape.norm(&x, &self.final_norm, self.spec.blocks.norm)?;
-        tape.linear(&x, &self.head)?.value().squeeze(0)?.to_vec1()
-    }
-
-    fn embed<'a>(&'a self, tape: &mut Tape<'a>, tokens: Vec<u32>, rows: &Rows) -> Result<Var> {
-        let mut x = tape.embedding(&self.embedding, tokens)?;
+    /// From embeddings to the last block's output.
+    pub fn forward<'a>(
+        &'a self,
+        tape: &mut Tape<'a>,
+        mut x: Var,
+        rows: &'a Rows,
+        cache: Option<&mut KvCache>,
+    ) -> Result<Var> {
         if let Some(table) = &self.positions {
-            let positions = tape.embedding(table, rows.positions.clone())?;
+            let positions = tape.embedding(table, rows.positions.clone(), None)?;
             x = tape.add(&x, &positions)?;
         }
         let site = Key::new(0).named("decoder.embedding");
-        tape.dropout(x, rows.dropout(self.spec.embedding_dropout, site))
+        x = tape.dropout(x, rows.dropout(self.spec.embedding_dropout, site))?;
+        let Some(cache) = cache else { return Block::forward_all(&self.blocks, tape, x, rows) };
+        cache.layers.resize_with(self.blocks.len(), Default::default);
+        let mut layers = self.blocks.iter().zip(&mut cache.layers);
+        layers.try_fold(x, |x, (block, cache)| block.forward(tape, &x, rows, Some(cache)))
     }
 
-    fn with_rotation(&self, mut rows: Rows) -> Result<Rows> {
-        if let Positions::Rope { base } = self.spec.positions {
+    pub fn final_norm<'a>(&'a self, tape: &mut Tape<'a>, x: &Var) -> Result<Var> {
+        tape.norm(x, &self.final_norm, self.spec.blocks.norm)
+    }
+
+    pub fn with_rotation(&self, mut rows: Rows) -> Result<Rows> {
+        if let Positions::Rope { base, scaling, .. } = self.spec.positions {
             let half = self.spec.blocks.attention.head_dim / 2;
-            let frequency = |pair: usize| base.powf(-(pair as f64) / half as f64) as f32;
-            let frequencies: Vec<_> = (0..half).map(frequency).collect();
-            rows.rotation =
-                Some(Rotation::new(&rows.positions, &frequencies, self.embedding.value.device())?);
+            let plain = (0..half).map(|pair| base.powf(-(pair as f64) / half as f64));
+            let frequencies: Vec<_> =
+                plain.map(|frequency| scaled(frequency, scaling) as f32).collect();
+            let device = self.embedding.value.device();
+            rows.rotation = Some(Rotation::new(&rows.positions, &frequencies, device)?);
         }
         Ok(rows)
     }
+}
+
+fn scaled(frequency: f64, scaling: Option<RopeScaling>) -> f64 {
+    let Some(RopeScaling { factor, shortest, longest, .. }) = scaling else { return frequency };
+    let (slowest, fastest) = (TAU / longest, TAU / shortest);
+    let kept = ((frequency - slowest) / (fastest - slowest)).clamp(0.0, 1.0);
+    frequency * (kept + (1.0 - kept) / factor)
 }

@@ -1,11 +1,16 @@
-//! Models assembled from the building blocks of a plan. No model family is named here.
+//! Models assembled from the building blocks of a plan, and their weights on disk. No model
+//! family is named here.
 
 mod block;
 mod cache;
 mod decoder;
+mod network;
 mod rows;
+pub mod stored;
+pub mod tensor_file;
+mod vision;
 mod weights;
 
 pub use cache::KvCache;
-pub use decoder::{Decoder, Learning, Sequence};
+pub use network::{Learning, Network};
 pub use weights::{Weights, initial_value};

@@ -5,17 +5,22 @@ use std::sync::Arc;
 use recipec_ops::{Dropout, Rotation, SequenceRows};
 use recipec_plan::random::Key;
 
+use crate::Learning;
+
 pub(crate) struct Rows {
     pub sequences: Vec<SequenceRows>,
     pub positions: Vec<u32>,
     pub rotation: Option<Rotation>,
+    /// Whether blocks keep only their input for the backward pass.
+    pub recompute: bool,
     /// Present when training.
     keys: Option<Arc<[Key]>>,
 }
 
 impl Rows {
-    /// Whole sequences, one after another. Each has a key if dropout is on.
-    pub fn of_sequences(lengths: &[usize], keys: Option<&[Key]>) -> Self {
+    /// Whole sequences, one after another.
+    pub fn of_sequences(lengths: &[usize], learning: Option<Learning>) -> Self {
+        let keys = learning.map(|learning| learning.keys);
         let mut end = 0;
         let sequences = lengths.iter().map(|length| {
             end += length;
@@ -29,6 +34,7 @@ impl Rows {
             sequences: sequences.collect(),
             positions: lengths.iter().flat_map(|&length| 0..length as u32).collect(),
             rotation: None,
+            recompute: learning.is_some_and(|learning| learning.recompute),
             keys: keys.map(|keys| keys.iter().zip(lengths).flat_map(row_keys).collect()),
         }
     }
@@ -39,6 +45,7 @@ impl Rows {
             sequences: vec![SequenceRows { queries: 0..length, keys: 0..cached + length }],
             positions: (cached as u32..).take(length).collect(),
             rotation: None,
+            recompute: false,
             keys: None,
         }
     }

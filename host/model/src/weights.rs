@@ -25,9 +25,9 @@ impl Weights {
         loaded.collect::<Result<_, E>>().map(Self)
     }
 
-    /// Gives each parameter a gradient buffer.
+    /// Gives each trained parameter a gradient buffer.
     pub fn trainable(mut self) -> Result<Self> {
-        for (_, parameter) in &mut self.0 {
+        for (_, parameter) in self.0.iter_mut().filter(|(spec, _)| spec.is_trained) {
             parameter.grad = Some(parameter.value.zeros_like()?);
         }
         Ok(self)
@@ -37,7 +37,7 @@ impl Weights {
         self.0.iter()
     }
 
-    fn find(&self, name: &str) -> Option<Parameter> {
+    pub fn find(&self, name: &str) -> Option<Parameter> {
         self.iter().find(|(spec, _)| spec.name == name).map(|(_, parameter)| parameter.clone())
     }
 

@@ -95,6 +95,7 @@ pub struct AttentionShape {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+    pub reach: Reach,
     /// They cover the rows of the queries, and of the keys, in order.
     pub sequences: Vec<SequenceRows>,
     pub dropout: Option<Dropout>,
@@ -112,8 +113,22 @@ impl AttentionShape {
     /// The keys that a query attends to, both counted from the start of their sequence. The last
     /// query is at the position of the last key.
     pub(crate) fn visible(&self, sequence: &SequenceRows, query: usize) -> Range<usize> {
-        0..sequence.keys.len() - sequence.queries.len() + query + 1
+        let end = sequence.keys.len() - sequence.queries.len() + query + 1;
+        match self.reach {
+            Reach::Everything => 0..sequence.keys.len(),
+            Reach::Causal { window } => end.saturating_sub(window.unwrap_or(end))..end,
+        }
     }
+}
+
+/// Which keys of its sequence a query sees.
+#[derive(Clone, Copy, Debug)]
+pub enum Reach {
+    Everything,
+    /// Its own and the earlier ones, up to `window` in all.
+    Causal {
+        window: Option<usize>,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -13,7 +13,7 @@ mod tape;
 
 pub use cpu::TunedCpu;
 pub use dropout::Dropout;
-pub use kernels::{AdamState, AdamStep, AttentionShape, Kernels, LossShape, SequenceRows};
+pub use kernels::{AdamState, AdamStep, AttentionShape, Kernels, LossShape, Reach, SequenceRows};
 pub use portable::Portable;
 pub use rotation::Rotation;
 pub use tape::{Layer, Parameter, Tape, Var};

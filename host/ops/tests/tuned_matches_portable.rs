@@ -7,7 +7,7 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use recipec_ops::{
-    AdamState, AdamStep, AttentionShape, Dropout, Kernels, LossShape, Portable, Rotation,
+    AdamState, AdamStep, AttentionShape, Dropout, Kernels, LossShape, Portable, Reach, Rotation,
     SequenceRows, TunedCpu,
 };
 use recipec_plan::random::Key;
@@ -118,6 +118,7 @@ fn activation() {
         let kind = draw.pick(&[
             Activation::Gelu,
             Activation::GeluTanh,
+            Activation::QuickGelu,
             Activation::Relu,
             Activation::Silu,
         ]);
@@ -179,7 +180,10 @@ fn attention() {
         }
         let probability = draw.pick(&[0.0, 0.25]);
         let dropout = draw.dropout(probability, queries);
-        let shape = AttentionShape { heads, kv_heads, head_dim, sequences, dropout };
+        let window = draw.pick(&[None, Some(1), Some(40)]);
+        let reach =
+            draw.pick(&[Reach::Everything, Reach::Causal { window }, Reach::Causal { window }]);
+        let shape = AttentionShape { heads, kv_heads, head_dim, reach, sequences, dropout };
         let (wide, narrow) = ([queries, heads * head_dim], [keys, kv_heads * head_dim]);
         let q = (draw.tensor(&wide) * draw.pick(&[1.0, 10.0]))?;
         let qkv = [&q, &draw.tensor(&narrow), &draw.tensor(&narrow)];

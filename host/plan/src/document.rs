@@ -7,7 +7,7 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema};
 use serde_json::Value;
 
-use crate::schema::{Reader, Tokenizer};
+use crate::schema::{Conversations, ImageProcessor, Processor, Reader, Tokenizer};
 use crate::wording::brief;
 use crate::{Code, Plan, Problem, Problems, json, validate};
 
@@ -77,13 +77,29 @@ impl Plan {
 
     /// The tokenizer that the data is read with. A valid plan has one.
     pub fn tokenizer(&self) -> crate::Result<&Tokenizer> {
-        let Reader::Text { tokenizer: id } = &self.data.reader;
+        let (Reader::Text { tokenizer: id }
+        | Reader::Conversations(Conversations { tokenizer: id, .. })) = &self.data.reader;
         self.tokenizers.get(id).ok_or_else(|| {
             Problem::error(Code::UnknownReference, format!("the plan has no tokenizer `{id}`"))
                 .at("data.reader.tokenizer")
                 .hint(crate::wording::suggestion(id, self.tokenizers.keys()))
                 .into()
         })
+    }
+
+    /// The processor that pictures are read with, if the plan has pictures.
+    pub fn processor(&self) -> crate::Result<Option<&ImageProcessor>> {
+        let Some(id) =
+            self.data.reader.conversations().and_then(|reader| reader.processor.as_ref())
+        else {
+            return Ok(None);
+        };
+        let Processor::Image(processor) = self.processors.get(id).ok_or_else(|| {
+            Problem::error(Code::UnknownReference, format!("the plan has no processor `{id}`"))
+                .at("data.reader.processor")
+                .hint(crate::wording::suggestion(id, self.processors.keys()))
+        })?;
+        Ok(Some(processor))
     }
 }
 

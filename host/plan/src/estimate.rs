@@ -32,9 +32,14 @@ impl Memory {
             true => (blocks.layers * blocks.width) as f64 + per_block,
             false => blocks.layers as f64 * per_block,
         };
-        let tokens = plan.train.micro_batch.min(plan.train.global_batch) * plan.data.seq_len;
+        // A conversation may be far shorter than its limit.
+        let seq_len =
+            if plan.data.reader.conversations().is_some() { 1 } else { plan.data.seq_len };
+        let tokens = plan.train.micro_batch.min(plan.train.global_batch) * seq_len;
+        let (all, trained) = parameters::count(&plan.model);
+        let frozen_copies = f64::min(copies / 4.0, 1.0);
         Self {
-            state: copies * parameters::count(&plan.model) as f64 * F32_BYTES,
+            state: (copies * trained as f64 + frozen_copies * (all - trained) as f64) * F32_BYTES,
             activations: tokens as f64 * per_token * F32_BYTES,
         }
     }

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::schema::{
-    Checkpoint, Data, Eval, Model, Optimizer, Parallel, SpecialTokens, Tokenizer, Train,
+    Checkpoint, Connector, Data, Decoder, Eval, Export, Model, Optimizer, Parallel, Pretrained,
+    Processor, SpecialTokens, Tokenizer, Train, Vision,
 };
 
 /// What a component says about itself, before any input is open.
@@ -40,7 +42,10 @@ pub struct InputDeclaration {
 pub struct BoundSource {
     /// Names the source in calls to the host.
     pub id: String,
-    /// `file`, `folder` or `megatron`. Later releases may add kinds.
+    /// The input that it is bound to.
+    #[serde(default)]
+    pub input: String,
+    /// `file`, `folder` (a hub repository too), `megatron` or `run`. Later releases may add kinds.
     pub kind: String,
     /// The file's name; empty for other kinds.
     #[serde(default)]
@@ -66,19 +71,44 @@ pub struct DescribeRequest {
     pub sources: Vec<BoundSource>,
     /// Settings that the plugin defines.
     pub options: Map<String, Value>,
+    /// Special tokens that the host adds to the described tokenizer, if it lacks them.
+    pub add_tokens: Vec<String>,
 }
 
 /// A plugin's answer. The host keeps it.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Description {
     pub tokenizer: Option<Tokenizer>,
+    pub processor: Option<Processor>,
+    /// Passed on to the recipe whole, as is `export`.
+    pub model: Option<ModelParts>,
+    pub export: Option<Export>,
+}
+
+/// The parts that a stored model has, for a recipe to join and edit.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ModelParts {
+    pub vision: Option<Vision>,
+    pub connector: Option<Connector>,
+    pub decoder: Option<Decoder>,
+    pub pretrained: Option<Pretrained>,
+}
+
+/// The options that ask a model plugin how a finished model is exported.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ExportRequest {
+    pub export: Model,
+    pub tokenizer: TokenizerHandle,
+    pub processor: Option<ProcessorHandle>,
 }
 
 impl From<Tokenizer> for Description {
     fn from(tokenizer: Tokenizer) -> Self {
-        Self { tokenizer: Some(tokenizer) }
+        Self { tokenizer: Some(tokenizer), ..Self::default() }
     }
 }
 
@@ -88,6 +118,20 @@ impl From<Tokenizer> for Description {
 #[non_exhaustive]
 pub struct Handles {
     pub tokenizer: Option<TokenizerHandle>,
+    pub processor: Option<ProcessorHandle>,
+    pub model: Option<ModelParts>,
+    pub export: Option<Export>,
+}
+
+/// An image processor's id in the plan, and the facts that a recipe needs.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ProcessorHandle {
+    pub id: String,
+    /// The token that stands for a picture.
+    pub token: String,
+    /// Its `preprocessor_config.json`.
+    pub config: Map<String, Value>,
 }
 
 /// A tokenizer's id in the plan, and the facts that a recipe needs.
@@ -97,6 +141,11 @@ pub struct TokenizerHandle {
     pub id: String,
     pub vocab_size: usize,
     pub special: SpecialTokens,
+    /// The ids of the tokens that the request asked to add.
+    #[serde(default)]
+    pub added: BTreeMap<String, u32>,
+    #[serde(default)]
+    pub has_chat_template: bool,
 }
 
 /// A recipe's answer: a plan without what only the host may write.

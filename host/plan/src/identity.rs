@@ -34,13 +34,20 @@ pub fn differences(old: &Plan, new: &Plan) -> Vec<String> {
 }
 
 fn is_incidental(path: &str) -> bool {
-    let is_location =
-        path.starts_with("inputs.") && (path.ends_with("].path") || path.ends_with("].name"));
-    path == "recipe" || is_location || is_execution_setting(path)
+    let is_location = path.starts_with("inputs.")
+        && path.contains("].")
+        && !path.ends_with("].digest")
+        && !path.ends_with("].text");
+    path == "recipe" || path == "model.export" || is_location || is_execution_setting(path)
 }
 
 fn compare(old: &Value, new: &Value, path: &str, lines: &mut Vec<String>) {
-    if old == new || is_incidental(path) {
+    // A file's ending decides how it is read.
+    let ending = |name: &Value| {
+        Some(name.as_str()?.trim_end_matches(".gz").rsplit_once('.')?.1.to_lowercase())
+    };
+    let is_read_otherwise = path.ends_with("].name") && ending(old) != ending(new);
+    if old == new || (is_incidental(path) && !is_read_otherwise) {
         return;
     }
     match (old, new) {

@@ -16,6 +16,7 @@ pub mod random;
 pub mod rate;
 pub mod schema;
 pub mod split;
+pub mod tensor_map;
 mod validate;
 pub mod wording;
 

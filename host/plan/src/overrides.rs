@@ -50,6 +50,10 @@ impl Setting {
             let parsed = json::parse(&self.text, &self.key, problems);
             return parsed.unwrap_or_else(|| schema["default"].clone());
         }
+        if json::allows(&schema["items"], "string") {
+            let names = self.text.split(',').map(str::trim);
+            return names.filter(|name| !name.is_empty()).collect();
+        }
         let parsed = serde_json::from_str(&self.text.to_lowercase())
             .ok()
             .or_else(|| Some(serde_json::Number::from_f64(self.text.parse().ok()?)?.into()));

@@ -1,24 +1,24 @@
-//! One checkpoint: a folder that appears whole or not at all, and needs nothing from outside.
+//! One checkpoint: a folder that appears whole or not at all. From outside it needs only frozen
+//! pretrained weights.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use recipec_data::files::{self, IoContext};
-use recipec_data::{Prepared, digest, read_plan};
+use recipec_data::inputs::{Binding, Inputs};
+use recipec_data::layout::{PLAN, STATE, WEIGHTS};
+use recipec_data::{Environment, Prepared, digest, read_plan, tokenizer_files};
 use recipec_model::Weights;
+use recipec_model::tensor_file::{self, TensorFile, damaged};
 use recipec_plan::rate::RateCurve;
 use recipec_plan::{Code, FORMAT, Plan, Problem, Result, json};
 use serde::{Deserialize, Serialize};
 
 use crate::Trainer;
-use crate::tensor_file::{self, TensorFile, damaged};
+use crate::starting_weights::{self, is_saved, referenced};
 
-pub(crate) const PLAN: &str = "plan.json";
-const STATE: &str = "state.json";
-const WEIGHTS: &str = "model.safetensors";
 const MOMENTS: &str = "optimizer.safetensors";
-const TOKENIZER: &str = "tokenizer.json";
 
 /// How far a run has come. With the seed, it fixes all that comes next.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -54,13 +54,22 @@ impl Checkpoint {
             let write = |name: &str, text: &str| {
                 fs::write(staging.join(name), text).or_cannot("write", folder)
             };
-            let weights =
-                trainer.weights().iter().map(|(spec, parameter)| (&*spec.name, &parameter.value));
+            let weights = trainer
+                .weights()
+                .iter()
+                .filter(|(spec, _)| is_saved(&prepared.plan.model, spec))
+                .map(|(spec, parameter)| (&*spec.name, &parameter.value));
             tensor_file::write(&staging.join(WEIGHTS), weights)?;
             tensor_file::write(&staging.join(MOMENTS), trainer.optimizer.moments())?;
             write(PLAN, &plan)?;
-            if let Some(tokenizer) = prepared.dataset.codec().tokenizer_json() {
-                write(TOKENIZER, &tokenizer)?;
+            for (name, text) in tokenizer_files(prepared.dataset.codec()) {
+                write(name, &text)?;
+            }
+            if let Some(processor) = prepared.plan.processor()? {
+                write(
+                    "preprocessor_config.json",
+                    &json::pretty(&serde_json::json!(processor.config)),
+                )?;
             }
             let digest =
                 |name: &str| Ok((name.to_owned(), digest::of_file_uncached(&staging.join(name))?));
@@ -71,10 +80,6 @@ impl Checkpoint {
                 &json::pretty(&serde_json::json!(State { format: FORMAT, position, digests })),
             )
         })
-    }
-
-    pub fn is_in(folder: &Path) -> bool {
-        folder.join(STATE).exists()
     }
 
     pub fn open(folder: &Path) -> Result<Self> {
@@ -105,9 +110,37 @@ impl Checkpoint {
         read_plan(&self.verified(PLAN)?)
     }
 
-    pub fn weights(&self, plan: &Plan) -> Result<Weights> {
-        let file = TensorFile::open(&self.verified(WEIGHTS)?)?;
-        Weights::new(&plan.model, |spec| file.load(&spec.name, &spec.shape))
+    pub fn weights(
+        &self,
+        plan: &Plan,
+        inputs: &Inputs,
+        environment: Environment,
+    ) -> Result<Weights> {
+        starting_weights::load(
+            plan,
+            inputs,
+            Some(&TensorFile::open(&self.verified(WEIGHTS)?)?),
+            environment,
+        )
+    }
+
+    /// The inputs that hold its frozen pretrained weights. It needs no others.
+    pub fn referenced_inputs(
+        &self,
+        plan: &Plan,
+        copies: &[Binding],
+        environment: Environment,
+    ) -> Result<Inputs> {
+        let (mut sources, needed) = (plan.inputs.clone(), referenced(&plan.model));
+        sources.retain(|input, _| needed.iter().any(|pretrained| pretrained.input == *input));
+        Inputs::verify(&sources, &self.folder, copies, environment)
+    }
+
+    pub fn load(&self, copies: &[Binding], environment: Environment) -> Result<(Plan, Weights)> {
+        let plan = self.plan()?;
+        let weights =
+            self.weights(&plan, &self.referenced_inputs(&plan, copies, environment)?, environment)?;
+        Ok((plan, weights))
     }
 
     pub fn moments(&self) -> Result<TensorFile> {

@@ -1,23 +1,22 @@
-//! Text from a checkpoint alone.
+//! Continuing a text, or answering a question.
 
-use std::path::Path;
-
-use recipec_data::{Detokenizer, TextCodec};
-use recipec_model::{Decoder, KvCache};
+use recipec_data::{Chat, Detokenizer, Sample, TextCodec};
+use recipec_model::{KvCache, Network};
 use recipec_ops::Kernels;
-use recipec_plan::{Code, Problem, Problems, Result};
+use recipec_plan::schema::Positions;
+use recipec_plan::{Code, Plan, Problem, Problems, Result};
 use serde::Serialize;
 
-use crate::checkpoint::Checkpoint;
+use crate::Sampling;
 use crate::engine::compute;
-use crate::run_folder::load_latest;
-use crate::{KernelChoice, Sampling};
 
-pub struct Generator {
-    codec: TextCodec,
-    decoder: Decoder,
+pub struct Generator<'a> {
+    codec: &'a TextCodec,
+    chat: Option<Chat>,
+    network: &'a Network,
     kernels: &'static dyn Kernels,
-    /// The longest sequence that the model was trained on.
+    end_ids: Vec<u32>,
+    /// The most tokens that the model sees at once.
     context: usize,
 }
 
@@ -29,34 +28,63 @@ pub enum Stop {
     Length,
 }
 
-impl Generator {
-    /// Loads a checkpoint's folder, or the latest checkpoint of a run's.
-    pub fn load(path: &Path, kernels: KernelChoice, problems: &mut Problems) -> Result<Self> {
-        let load = |checkpoint: Checkpoint| {
-            let plan = checkpoint.plan()?;
-            let weights = checkpoint.weights(&plan)?;
-            Ok(Self {
-                codec: TextCodec::new(plan.tokenizer()?)?,
-                decoder: compute(|| Decoder::new(&plan.model.decoder, &weights))?,
-                kernels: kernels.kernels(),
-                context: plan.data.seq_len,
-            })
+impl<'a> Generator<'a> {
+    pub(crate) fn new(
+        plan: &Plan,
+        codec: &'a TextCodec,
+        network: &'a Network,
+        kernels: &'static dyn Kernels,
+    ) -> Result<Self> {
+        let chat = Chat::of(plan, codec)?;
+        let end_of_turn = chat.as_ref().map(|chat| chat.end_of_turn_id(codec)).transpose()?;
+        let mut end_ids: Vec<_> = end_of_turn.into_iter().chain(codec.spec().special.eos).collect();
+        end_ids.dedup();
+        let context = match plan.model.decoder.positions {
+            Positions::Learned { max_len } => max_len,
+            Positions::Rope { max_len, .. } => plan.data.seq_len.max(max_len.unwrap_or(0)),
         };
-        if Checkpoint::is_in(path) {
-            return load(Checkpoint::open(path)?);
-        }
-        load_latest(path, problems, load)?.ok_or_else(|| {
-            Problem::error(Code::BadCheckpoint, "there is no checkpoint here")
-                .at(path.display())
-                .hint("name the `--out` folder of a run that has saved, or one of its checkpoints")
-                .into()
-        })
+        Ok(Self { codec, chat, network, kernels, end_ids, context })
     }
 
-    /// The ids that `generate` continues. An empty prompt starts a new document.
-    pub fn encode_prompt(&self, prompt: &str, problems: &mut Problems) -> Result<Vec<u32>> {
+    pub(crate) fn end_ids(&self) -> &[u32] {
+        &self.end_ids
+    }
+
+    /// What `generate` continues: a question in the model's template, or else the text as it is.
+    /// `pictures` are names and file contents. An empty text starts a new document.
+    pub fn prompt(
+        &self,
+        text: &str,
+        pictures: &[(String, Vec<u8>)],
+        problems: &mut Problems,
+    ) -> Result<Sample> {
+        let too_long = |tokens: usize| {
+            format!("the prompt has {tokens} tokens, and the model sees {}", self.context)
+        };
+        if let Some(chat) = &self.chat {
+            let prompt = chat.prompt(self.codec, text, pictures)?;
+            return match prompt.tokens.len() {
+                0 => Err(Problem::error(
+                    Code::InvalidValue,
+                    "the template makes nothing of this prompt",
+                )
+                .hint("add an `--image`")
+                .into()),
+                tokens if tokens > self.context => {
+                    Err(Problem::error(Code::SequenceTooLong, too_long(tokens))
+                        .hint("use fewer pictures or words")
+                        .into())
+                }
+                _ => Ok(prompt),
+            };
+        }
+        if !pictures.is_empty() {
+            return Err(Problem::error(Code::Conflict, "this model has no image encoder")
+                .hint("leave out `--image`")
+                .into());
+        }
         let special = self.codec.spec().special;
-        let mut ids = self.codec.encode(prompt)?;
+        let mut ids = self.codec.encode(text)?;
         if let Some(bos) = self.codec.leading_id().filter(|bos| ids.first() != Some(bos)) {
             ids.insert(0, bos);
         }
@@ -67,40 +95,40 @@ impl Generator {
             ids.push(special.eos.or(special.bos).ok_or(problem)?);
         }
         if ids.len() > self.context {
-            let message = format!(
-                "the prompt has {} tokens; the model sees its last {}",
-                ids.len(),
-                self.context
-            );
-            problems.push(Problem::warning(Code::SequenceTooLong, message));
+            problems.push(Problem::warning(
+                Code::SequenceTooLong,
+                too_long(ids.len()) + ": its start is left out",
+            ));
+            ids.drain(..ids.len() - self.context);
         }
-        Ok(ids)
+        Ok(Sample::of_tokens(ids))
     }
 
     /// Passes the continuation to `emit` as it comes. Returns its number of tokens.
     pub fn generate(
         &self,
-        prompt: &[u32],
+        prompt: Sample,
         max_tokens: usize,
         sampling: &Sampling,
         mut emit: impl FnMut(&str) -> Result<()>,
     ) -> Result<(usize, Stop)> {
-        let spec = self.codec.spec();
-        let mut text = Detokenizer::after(&self.codec, prompt);
-        let mut window = prompt[prompt.len().saturating_sub(self.context)..].to_vec();
+        let mut text = Detokenizer::after(self.codec, &prompt.tokens);
+        let (mut window, mut unread) = (prompt.tokens.clone(), prompt);
         let mut cache = KvCache::default();
         let mut ending = (max_tokens, Stop::Length);
         for count in 0..max_tokens {
             if window.len() > self.context {
+                if self.chat.is_some() {
+                    ending = (count, Stop::Length);
+                    break;
+                }
                 // Cached keys hold their positions, so the later half is read again from the start.
                 window.drain(..window.len() - self.context.div_ceil(2));
-                cache = KvCache::default();
+                (cache, unread) = (KvCache::default(), Sample::of_tokens(window.clone()));
             }
-            let logits = compute(|| {
-                self.decoder.next_logits(self.kernels, &window[cache.tokens()..], &mut cache)
-            })?;
+            let logits = compute(|| self.network.next_logits(self.kernels, &unread, &mut cache))?;
             // The rows that pad the vocabulary are no tokens.
-            let logits = &logits[..spec.vocab_size];
+            let logits = &logits[..self.codec.spec().vocab_size];
             if !logits.iter().all(|logit| logit.is_finite()) {
                 let problem = Problem::error(Code::NonFinite, "the model's output is not finite");
                 return Err(problem
@@ -108,11 +136,12 @@ impl Generator {
                     .into());
             }
             let id = sampling.choose(logits, count as u64);
-            if Some(id) == spec.special.eos {
+            if self.end_ids.contains(&id) {
                 ending = (count, Stop::EndToken);
                 break;
             }
             window.push(id);
+            unread = Sample::of_tokens(vec![id]);
             emit(&text.push(id)?)?;
         }
         emit(&text.pending()?).map(|()| ending)

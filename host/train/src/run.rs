@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use recipec_data::{HeldOut, Prepared, Sample, prefetch};
+use recipec_data::{Environment, HeldOut, Prepared, Sample, prefetch};
 use recipec_plan::rate::{RateCurve, total_steps};
 use recipec_plan::{Code, Problem, Problems, Result};
 use serde::Serialize;
@@ -12,10 +12,11 @@ use serde::Serialize;
 use crate::checkpoint::{Checkpoint, Position};
 use crate::metrics::MetricsLog;
 use crate::run_folder::{RunFolder, load_latest, require_same_run};
-use crate::{Devices, KernelChoice, StepMetrics, Trainer, machine};
+use crate::{Answer, Devices, KernelChoice, StepMetrics, Trainer, machine};
 
 pub struct RunOptions<'a> {
     pub out: &'a Path,
+    pub environment: Environment<'a>,
     pub devices: Devices,
     pub kernels: KernelChoice,
     pub stop_after: Option<u64>,
@@ -58,6 +59,9 @@ pub struct Outcome {
     pub checkpoint: String,
     /// The last step's metrics, unless there was nothing left to do.
     pub metrics: Option<StepMetrics>,
+    /// What `eval.answers` asks for, once the run has just finished.
+    #[serde(skip)]
+    pub answers: Vec<Answer>,
 }
 
 /// Trains, or resumes, the run in `options.out`.
@@ -76,8 +80,7 @@ pub fn run(prepared: &Prepared, options: &RunOptions, observer: &dyn Observer) -
         });
         let mut samples = prepared.dataset.training(run.position.samples);
         let global_batch = prepared.plan.train.global_batch;
-        let batches =
-            (resumed_at..last_step).map(move |_| samples.by_ref().take(global_batch).collect());
+        let batches = (resumed_at..last_step).map(move |_| samples.next_batch(global_batch));
         metrics = std::thread::scope(|scope| run.train(prefetch(scope, batches), log, last_step))?;
     }
     let step = run.position.step;
@@ -87,7 +90,21 @@ pub fn run(prepared: &Prepared, options: &RunOptions, observer: &dyn Observer) -
         _ if step >= last_step => Ending::Stopped,
         _ => Ending::Interrupted,
     };
-    Ok(Outcome { ending, step, total_steps: run.total_steps, checkpoint, metrics })
+    let asked = if ending == Ending::Finished && metrics.is_some() {
+        prepared.plan.eval.answers
+    } else {
+        0
+    };
+    let answers =
+        run.trainer.generator(prepared)?.answer(&prepared.dataset, HeldOut::Validation, asked)?;
+    Ok(Outcome {
+        ending,
+        step,
+        total_steps: run.total_steps.max(step),
+        checkpoint,
+        metrics,
+        answers,
+    })
 }
 
 struct Run<'a> {
@@ -113,17 +130,21 @@ impl<'a> Run<'a> {
         machine::check(plan, &options.devices, &mut problems);
         problems.stop_on_error()?;
 
+        prepared.inputs.fetch(options.environment)?;
         let folder = RunFolder::claim(options.out, plan)?;
         let total_steps = total_steps(&plan.train, prepared.dataset.samples_per_epoch());
         let schedule = RateCurve::new(&plan.optimizer, total_steps);
         let restored = load_latest(options.out, &mut problems, |checkpoint| {
             require_same_run(&checkpoint.plan()?, plan, checkpoint.folder())?;
-            Ok((Trainer::restored(plan, options.kernels, &checkpoint)?, checkpoint.position()))
+            Ok((
+                Trainer::restored(prepared, options.kernels, &checkpoint, options.environment)?,
+                checkpoint.position(),
+            ))
         })?;
         let (trainer, position) = match restored {
             Some(restored) => restored,
             None => (
-                Trainer::fresh(plan, options.kernels)?,
+                Trainer::fresh(prepared, options.kernels, options.environment)?,
                 Position { step: 0, samples: 0, tokens: 0, schedule },
             ),
         };
@@ -145,7 +166,7 @@ impl<'a> Run<'a> {
 
     fn train(
         &mut self,
-        batches: impl Iterator<Item = Vec<Sample>>,
+        batches: impl Iterator<Item = Result<Vec<Sample>>>,
         mut log: MetricsLog,
         last_step: u64,
     ) -> Result<Option<StepMetrics>> {
@@ -155,7 +176,7 @@ impl<'a> Run<'a> {
             let step = self.position.step + 1;
             let is_due = |every: Option<u64>| every.is_some_and(|every| step.is_multiple_of(every));
 
-            let mut metrics = self.learn(&batch, step, step_started)?;
+            let mut metrics = self.learn(&batch?, step, step_started)?;
             if is_due(plan.eval.every) || step == self.total_steps {
                 metrics.val_loss = self.measure(HeldOut::Validation, plan.eval.max_samples)?;
             }
@@ -211,7 +232,7 @@ impl<'a> Run<'a> {
     }
 
     fn measure(&self, part: HeldOut, limit: Option<u64>) -> Result<Option<f64>> {
-        let loss = self.trainer.evaluate(self.prepared.dataset.held_out(part, limit))?;
+        let loss = self.trainer.mean_loss(self.prepared.dataset.held_out(part, limit))?;
         let fault = format!("the held-out loss after step {} is not finite", self.position.step);
         self.require_finite(loss.is_none_or(f64::is_finite), &fault).map(|()| loss)
     }

@@ -4,13 +4,13 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use recipec_data::files::{self, IoContext};
+use recipec_data::layout::{self, CHECKPOINTS, PLAN, saved_steps};
 use recipec_data::{Prepared, read_plan};
 use recipec_plan::{Code, Plan, Problem, Problems, Result, Severity, identity};
 
-use crate::checkpoint::{Checkpoint, PLAN};
+use crate::checkpoint::Checkpoint;
 use crate::metrics::MetricsLog;
 
-const CHECKPOINTS: &str = "checkpoints";
 const ANOTHER_FOLDER: &str = "choose another folder with `--out`";
 
 pub(crate) struct RunFolder {
@@ -25,8 +25,7 @@ impl RunFolder {
         let in_use = |message| {
             Problem::error(Code::OutputInUse, message).at(path.display()).hint(ANOTHER_FOLDER)
         };
-        let has_plan = path.join(PLAN).is_file();
-        if path.exists() && !(has_plan && path.join(CHECKPOINTS).is_dir()) {
+        if path.exists() && !layout::is_run(path) {
             let is_foreign = |name: String| name != PLAN && !name.starts_with('.');
             if !path.is_dir()
                 || files::children(path)?.iter().any(|child| is_foreign(files::name_of(child)))
@@ -88,17 +87,6 @@ pub(crate) fn require_same_run(stored: &Plan, plan: &Plan, place: &Path) -> Resu
     let message = format!("this folder holds a different run:\n{}", differences.join("\n"));
     let hint = format!("{ANOTHER_FOLDER}, or continue that run from its own plan.json");
     Err(Problem::error(Code::DifferentRun, message).at(place.display()).hint(hint).into())
-}
-
-/// A run's checkpoints, the latest first.
-fn saved_steps(run: &Path) -> Result<Vec<(u64, PathBuf)>> {
-    let folder = run.join(CHECKPOINTS);
-    let children = if folder.is_dir() { files::children(&folder)? } else { Vec::new() };
-    let numbered =
-        |path: PathBuf| Some((files::name_of(&path).strip_prefix("step-")?.parse().ok()?, path));
-    let mut steps: Vec<_> = children.into_iter().filter_map(numbered).collect();
-    steps.sort_by(|a, b| b.cmp(a));
-    Ok(steps)
 }
 
 /// Loads the latest checkpoint of a run that is not damaged, and warns of those that are. If all

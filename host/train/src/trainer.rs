@@ -1,31 +1,34 @@
 //! A model with its optimizer: gradients, updates and measurements.
 
 use candle_core::Tensor;
-use recipec_data::Sample;
-use recipec_model::{Decoder, Learning, Sequence, Weights, initial_value};
+use recipec_data::{Environment, Prepared, Sample};
+use recipec_model::{Learning, Network, Weights};
 use recipec_ops::Kernels;
 use recipec_plan::random::Key;
 use recipec_plan::schema::Train;
 use recipec_plan::{Plan, Result};
 
-use crate::KernelChoice;
 use crate::checkpoint::Checkpoint;
 use crate::engine::compute;
 use crate::optimizer::AdamW;
+use crate::{Generator, KernelChoice, evaluate, starting_weights};
 
 pub struct Trainer {
     settings: Train,
     kernels: &'static dyn Kernels,
     weights: Weights,
-    decoder: Decoder,
+    network: Network,
     pub(crate) optimizer: AdamW,
 }
 
 impl Trainer {
-    pub fn fresh(plan: &Plan, kernels: KernelChoice) -> Result<Self> {
-        let weights =
-            Weights::new(&plan.model, |spec| compute(|| initial_value(spec, plan.train.seed)))?;
-        Self::starting_from(plan, kernels, weights)
+    pub fn fresh(
+        prepared: &Prepared,
+        kernels: KernelChoice,
+        environment: Environment,
+    ) -> Result<Self> {
+        let weights = starting_weights::load(&prepared.plan, &prepared.inputs, None, environment)?;
+        Self::starting_from(&prepared.plan, kernels, weights)
     }
 
     /// Starts with given weights and an optimizer that has seen nothing.
@@ -34,11 +37,14 @@ impl Trainer {
     }
 
     pub(crate) fn restored(
-        plan: &Plan,
+        prepared: &Prepared,
         kernels: KernelChoice,
         checkpoint: &Checkpoint,
+        environment: Environment,
     ) -> Result<Self> {
-        let (weights, moments) = (checkpoint.weights(plan)?, checkpoint.moments()?);
+        let Prepared { plan, inputs, .. } = prepared;
+        let (weights, moments) =
+            (checkpoint.weights(plan, inputs, environment)?, checkpoint.moments()?);
         Self::new(plan, kernels, weights, |name, weight| moments.load(name, weight.dims()))
     }
 
@@ -52,7 +58,7 @@ impl Trainer {
         Ok(Self {
             settings: plan.train.clone(),
             kernels: kernels.kernels(),
-            decoder: compute(|| Decoder::new(&plan.model.decoder, &weights))?,
+            network: compute(|| Network::new(&plan.model, &weights))?,
             optimizer: AdamW::new(&plan.optimizer, &weights, moment)?,
             weights,
         })
@@ -72,10 +78,8 @@ impl Trainer {
         let (gradient_scale, label_smoothing) = (supervised.recip() as f32, label_smoothing as f32);
         let mut total = 0.0;
         for (samples, keys) in batch.chunks(micro_batch).zip(keys.chunks(micro_batch)) {
-            total += self.loss(
-                samples,
-                Some(Learning { keys, gradient_scale, label_smoothing, recompute }),
-            )?;
+            let learning = Learning { keys, gradient_scale, label_smoothing, recompute };
+            total += compute(|| self.network.loss(self.kernels, samples, Some(learning)))?;
         }
         Ok((total / supervised, self.optimizer.gradient_norm(self.kernels)?))
     }
@@ -85,31 +89,20 @@ impl Trainer {
         self.optimizer.update(self.kernels, step, lr, gradient_norm)
     }
 
-    /// The mean loss without dropout or smoothing, if there is anything to measure.
-    pub fn evaluate(&self, mut samples: impl Iterator<Item = Sample>) -> Result<Option<f64>> {
-        let micro_batch = self.settings.micro_batch.min(self.settings.global_batch);
-        let (mut total, mut supervised) = (0.0, 0);
-        loop {
-            let batch: Vec<_> = samples.by_ref().take(micro_batch).collect();
-            if batch.is_empty() {
-                return Ok((supervised > 0).then(|| total / supervised as f64));
-            }
-            total += self.loss(&batch, None)?;
-            supervised += batch.iter().map(Sample::supervised).sum::<usize>();
-        }
+    pub(crate) fn mean_loss(
+        &self,
+        samples: impl Iterator<Item = Result<Sample>>,
+    ) -> Result<Option<f64>> {
+        evaluate::mean_loss(&self.network, self.kernels, &self.settings, samples)
+    }
+
+    pub(crate) fn generator<'a>(&'a self, prepared: &'a Prepared) -> Result<Generator<'a>> {
+        Generator::new(&prepared.plan, prepared.dataset.codec(), &self.network, self.kernels)
     }
 
     pub(crate) fn weights_are_finite(&self) -> Result<bool> {
         let squares =
             self.weights.iter().map(|(_, parameter)| self.kernels.squared_norm(&parameter.value));
         compute(|| squares.sum()).map(f64::is_finite)
-    }
-
-    fn loss(&self, samples: &[Sample], learning: Option<Learning>) -> Result<f64> {
-        let sequences: Vec<_> = samples
-            .iter()
-            .map(|sample| Sequence { tokens: &sample.tokens, labels: &sample.labels })
-            .collect();
-        compute(|| self.decoder.loss(self.kernels, &sequences, learning))
     }
 }

@@ -13,6 +13,8 @@ pub const MERGES: &str = "merges.txt";
 pub const CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub const ADDED_TOKENS: &str = "added_tokens.json";
+pub const TEMPLATE: &str = "chat_template.jinja";
+pub const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 
 /// The source and the path inside it, by the file's usual name.
 pub struct Files(BTreeMap<&'static str, (BoundSource, String)>);
@@ -69,12 +71,22 @@ impl Files {
 /// Megatron's copies are called `gpt2-vocab.json` and `gpt2-merges.txt`, and OpenAI's
 /// `encoder.json` and `vocab.bpe`.
 fn role(name: &str) -> Option<&'static str> {
+    let name = &*name.to_lowercase();
     match name {
         "encoder.json" => Some(VOCAB),
         "vocab.bpe" => Some(MERGES),
-        _ => [TOKENIZER, VOCAB, MERGES, CONFIG, SPECIAL_TOKENS, ADDED_TOKENS]
-            .into_iter()
-            .find(|role| name.ends_with(role)),
+        _ => [
+            TOKENIZER,
+            VOCAB,
+            MERGES,
+            CONFIG,
+            SPECIAL_TOKENS,
+            ADDED_TOKENS,
+            TEMPLATE,
+            PROCESSOR_TEMPLATE,
+        ]
+        .into_iter()
+        .find(|role| name.ends_with(role)),
     }
 }
 

@@ -33,7 +33,21 @@ fn describe(context: &mut PluginContext) -> Result<Description> {
     tokenizer.special = tokens.special;
     tokenizer.add_bos = tokens.add_bos;
     tokenizer.added_tokens = tokens.added;
+    tokenizer.chat_template = chat_template(&files)?;
     Ok(tokenizer.into())
+}
+
+/// In the order that transformers' processors look. The config may list several by name.
+fn chat_template(files: &Files) -> Result<Option<String>> {
+    let stated = |role| -> Result<_> {
+        let value = files.object(role)?.remove("chat_template").unwrap_or_default();
+        let named =
+            value.as_array().and_then(|all| all.iter().find(|entry| entry["name"] == "default"));
+        Ok(named.map_or(&value, |entry| &entry["template"]).as_str().map(str::to_owned))
+    };
+    Ok(stated(files::PROCESSOR_TEMPLATE)?
+        .or(files.text(files::TEMPLATE)?)
+        .or(stated(files::CONFIG)?))
 }
 
 fn bad_tokenizer(file: &str, message: impl Into<String>) -> Problem {

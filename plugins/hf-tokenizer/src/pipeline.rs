@@ -65,7 +65,7 @@ impl Pipeline {
         }
         let vocab = files.object(VOCAB)?;
         let mut pairs = Vec::new();
-        for (index, line) in merges.lines().enumerate() {
+        for (index, line) in merges.replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
             let at = || format!("{MERGES}:{}", index + 1);
             match line.split_ascii_whitespace().collect::<Vec<_>>()[..] {
                 [] => {}
@@ -78,6 +78,15 @@ impl Pipeline {
                     return Err(bad_tokenizer(&at(), message).into());
                 }
             }
+        }
+        // Beyond the 256 bytes and a few special tokens, every token comes from a merge.
+        let unmade = vocab.len().saturating_sub(256 + pairs.len());
+        if unmade > 16 + vocab.len() / 200 {
+            let message = format!(
+                "it has {} merges, so {unmade} tokens of {VOCAB} can never be made",
+                pairs.len()
+            );
+            return Err(bad_tokenizer(MERGES, message).into());
         }
         let add_prefix_space = config.get("add_prefix_space") == Some(&Value::Bool(true));
         let byte_level = json!({

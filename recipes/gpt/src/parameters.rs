@@ -31,9 +31,11 @@ pub struct Parameters {
     /// Tokens in one sample.
     #[schemars(range(min = 1, max = MAX))]
     pub seq_len: Option<usize>,
-    /// Dropout on embeddings, attention and residual branches; 0 unless set.
+    /// Dropout on embeddings, attention and residual branches; 0, or as `model` says, unless set.
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
     pub dropout: Option<f64>,
+    /// Patterns of the pretrained parameters that do not train.
+    pub freeze: Option<Vec<String>>,
     /// LayerNorm or RMSNorm.
     pub norm: Option<NormKind>,
     /// A learned position table, or rotary positions.
@@ -52,6 +54,32 @@ pub struct Parameters {
     /// The vocabulary is padded to a multiple of this; 128 unless set.
     #[schemars(range(min = 1, max = MAX))]
     pub vocab_multiple: Option<usize>,
+}
+
+impl Parameters {
+    /// The parameters that shape a fresh model, and whether each is set.
+    pub fn of_a_fresh_model(&self) -> Vec<(&'static str, bool)> {
+        macro_rules! named {
+            ($($field:ident),*) => { vec![$((stringify!($field), self.$field.is_some())),*] };
+        }
+        named![
+            size,
+            style,
+            layers,
+            width,
+            ffn,
+            heads,
+            kv_heads,
+            norm,
+            positions,
+            rope_base,
+            mlp,
+            activation,
+            bias,
+            tied_head,
+            vocab_multiple
+        ]
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]

@@ -82,7 +82,7 @@ pub fn build<P: DeserializeOwned>(
 pub fn describe(request: &str, describe: fn(&mut PluginContext) -> Result<Description>) -> Reply {
     let mut context = PluginContext::default();
     let description = from_json(request).and_then(|request: DescribeRequest| {
-        context.sources = request.sources;
+        (context.sources, context.options) = (request.sources, request.options);
         describe(&mut context)
     });
     reply(description, context.problems)

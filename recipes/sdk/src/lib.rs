@@ -44,8 +44,11 @@ mod context;
 mod files;
 
 pub use context::{PluginContext, RecipeContext};
-pub use files::{entries, read};
-pub use recipec_plan::exchange::{BoundSource, Description, Draft, InlineFile, TokenizerHandle};
+pub use files::{entries, read, read_object};
+pub use recipec_plan::exchange::{
+    BoundSource, Description, Draft, ExportRequest, InlineFile, ModelParts, ProcessorHandle,
+    TokenizerHandle,
+};
 pub use recipec_plan::{Code, Problem, Problems, Result, Severity, schema};
 
 /// Exports a `fn(&mut RecipeContext, P) -> Result<Draft>` as a recipe. `P` is a struct that

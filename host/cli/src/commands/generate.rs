@@ -1,25 +1,30 @@
 //! `generate`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use recipec_data::{files, text};
 use recipec_plan::{Code, Problem, Result};
-use recipec_train::{Generator, Sampling};
+use recipec_train::Sampling;
 use serde_json::json;
 
 use crate::arguments::Generate;
 use crate::console::Console;
 
-const MAX_PROMPT_FILE_BYTES: u64 = 256 << 20;
+const MAX_FILE_BYTES: u64 = 256 << 20;
 
 pub fn generate(arguments: &Generate, console: &Console) -> Result<()> {
     let prompts = match &arguments.prompts {
         Some(path) => read_prompts(path)?,
         None => vec![arguments.prompt.clone()],
     };
-    let generator = console.reporting(|problems| {
-        Generator::load(&arguments.run, arguments.engine.kernels, problems)
-    })?;
+    let read = |path: &PathBuf| {
+        Ok((path.display().to_string(), files::read_limited(path, MAX_FILE_BYTES)?))
+    };
+    let pictures = arguments.images.iter().map(read).collect::<Result<Vec<_>>>()?;
+    let trained =
+        super::trained::load(&arguments.checkpoint.run, &arguments.checkpoint.inputs, console)?;
+    let generator = trained.generator(arguments.engine.kernels)?;
+    let is_answer = trained.chat.is_some();
     for (index, prompt) in (0..).zip(&prompts) {
         let sampling = Sampling {
             temperature: if arguments.greedy { 0.0 } else { arguments.temperature },
@@ -27,13 +32,15 @@ pub fn generate(arguments: &Generate, console: &Console) -> Result<()> {
             top_p: arguments.top_p,
             seed: arguments.seed.wrapping_add(index),
         };
-        let ids = console.reporting(|problems| generator.encode_prompt(prompt, problems))?;
+        let start = console.reporting(|problems| generator.prompt(prompt, &pictures, problems))?;
         let stream = |text: &str| if console.json { Ok(()) } else { console.write(text) };
         stream(if index > 0 { "\n" } else { "" })?;
-        stream(prompt)?;
+        stream(if is_answer { "" } else { prompt })?;
         let mut text = String::new();
         let (tokens, stop) =
-            generator.generate(&ids, arguments.max_tokens, &sampling, |piece| {
+            generator.generate(start, arguments.max_tokens, &sampling, |piece| {
+                // The space after "ASSISTANT:" belongs to the template.
+                let piece = if is_answer && text.is_empty() { piece.trim_start() } else { piece };
                 text.push_str(piece);
                 stream(piece)
             })?;
@@ -46,12 +53,11 @@ pub fn generate(arguments: &Generate, console: &Console) -> Result<()> {
 }
 
 fn read_prompts(path: &Path) -> Result<Vec<String>> {
-    let text =
-        text::decode(&files::read_limited(path, MAX_PROMPT_FILE_BYTES)?).ok_or_else(|| {
-            Problem::error(Code::BadEncoding, "the prompts are not UTF-8")
-                .at(path.display())
-                .hint("save them as UTF-8")
-        })?;
+    let text = text::decode(&files::read_limited(path, MAX_FILE_BYTES)?).ok_or_else(|| {
+        Problem::error(Code::BadEncoding, "the prompts are not UTF-8")
+            .at(path.display())
+            .hint("save them as UTF-8")
+    })?;
     let prompts: Vec<_> = text
         .split(['\n', '\r'])
         .filter(|line| !line.trim().is_empty())

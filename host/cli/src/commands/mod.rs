@@ -4,6 +4,7 @@ mod components;
 mod generate;
 mod plans;
 mod run;
+mod trained;
 
 use std::io::Read;
 use std::path::Path;
@@ -12,8 +13,9 @@ use recipec_plan::{Code, Problem, Result};
 
 pub use self::components::{pack, recipes};
 pub use self::generate::generate;
-pub use self::plans::{build, check};
+pub use self::plans::{build, check, fetch};
 pub use self::run::run;
+pub use self::trained::{eval, export};
 
 const WASM_MAGIC: &[u8] = b"\0asm";
 

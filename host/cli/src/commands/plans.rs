@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use recipec_compiler::{Arguments, Component, Environment};
-use recipec_data::{Cache, Prepared, files};
+use recipec_compiler::{Arguments, Component};
+use recipec_data::{Cache, Environment, Prepared, files, layout};
 use recipec_plan::rate::total_steps;
 use recipec_plan::wording::{grouped, suggestion};
 use recipec_plan::{Code, Problem, Result, parameters};
@@ -21,6 +21,12 @@ pub fn build(arguments: &Build, console: &Console) -> Result<()> {
         ["\"format\"", "\"recipe\""].iter().all(|key| String::from_utf8_lossy(head).contains(key))
     };
     require_replaceable(out, "a plan", is_plan)?;
+    let folder = files::parent(out);
+    if out.ends_with(layout::PLAN) && (layout::is_run(folder) || layout::is_checkpoint(folder)) {
+        let problem =
+            Problem::error(Code::OutputInUse, "this plan belongs to a run, so it is not replaced");
+        return Err(problem.at(out.display()).hint("choose another name with `-o`").into());
+    }
     let prepared = compile(&arguments.recipe, &arguments.choices, files::parent(out), console)?;
     files::write_atomically(out, prepared.plan_text(files::parent(out))?.as_bytes())?;
     let (text, mut value) = summary(&prepared);
@@ -33,6 +39,13 @@ pub fn check(arguments: &Check, console: &Console) -> Result<()> {
     console.result(&format!("{} is valid\n{text}", arguments.plan.display()), &value)
 }
 
+pub fn fetch(arguments: &Check, console: &Console) -> Result<()> {
+    let prepared = verify(&arguments.plan, &arguments.choices, console)?;
+    let environment = Environment { cache: &Cache::from_environment()?, progress: console };
+    recipec_train::fetch(&prepared.plan.model, &prepared.inputs, environment)?;
+    console.result(&format!("{} can run offline", arguments.plan.display()), &summary(&prepared).1)
+}
+
 pub(super) fn compile(
     recipe: &Path,
     choices: &Choices,
@@ -43,15 +56,15 @@ pub(super) fn compile(
     let arguments = Arguments { inputs: &choices.inputs, settings: &choices.settings, folder };
     let environment = Environment { cache: &Cache::from_environment()?, progress: console };
     console.reporting(|problems| {
-        recipec_compiler::compile(&recipe, builtins::plugins(), &arguments, &environment, problems)
+        recipec_compiler::compile(&recipe, builtins::plugins(), &arguments, environment, problems)
     })
 }
 
 pub(super) fn verify(plan: &Path, choices: &Choices, console: &Console) -> Result<Prepared> {
-    let path: PathBuf = if plan.is_dir() { plan.join("plan.json") } else { plan.to_owned() };
+    let path: PathBuf = if plan.is_dir() { plan.join(layout::PLAN) } else { plan.to_owned() };
     let environment = Environment { cache: &Cache::from_environment()?, progress: console };
     console.reporting(|problems| {
-        recipec_compiler::verify(&path, &choices.inputs, &choices.settings, &environment, problems)
+        recipec_compiler::verify(&path, &choices.inputs, &choices.settings, environment, problems)
     })
 }
 
@@ -85,26 +98,35 @@ fn find_recipe(path: &Path, console: &Console) -> Result<Component> {
 pub(super) fn summary(prepared: &Prepared) -> (String, Value) {
     let Prepared { plan, dataset, .. } = prepared;
     let decoder = &plan.model.decoder;
-    let (weights, tokens) = (parameters::count(&plan.model), dataset.training_tokens());
+    let ((weights, trained), tokens) = (parameters::count(&plan.model), dataset.training_tokens());
     let steps = total_steps(&plan.train, dataset.samples_per_epoch());
     let (batch, seq_len) = (plan.train.global_batch, plan.data.seq_len);
     let epochs = steps as f64 * batch as f64 / dataset.samples_per_epoch() as f64;
+    let is_text = plan.data.reader.conversations().is_none();
+    let samples = if is_text {
+        format!("{batch} × {seq_len} tokens")
+    } else {
+        format!("{batch} conversations")
+    };
+    let eyes = if plan.model.vision.is_some() { ", with an image encoder" } else { "" };
     let text = [
         format!(
-            "  model  {} parameters: {} layers of width {}, vocabulary {}",
+            "  model  {} parameters{}: {} layers of width {}, vocabulary {}{eyes}",
             grouped(weights),
+            if trained < weights {
+                format!(" ({} trained)", grouped(trained))
+            } else {
+                String::new()
+            },
             decoder.blocks.layers,
             decoder.blocks.width,
             grouped(decoder.vocab_size as u64)
         ),
         format!("  data   {} training tokens", grouped(tokens)),
-        format!(
-            "  run    {} steps of {batch} × {seq_len} tokens, {epochs:.1} epochs",
-            grouped(steps)
-        ),
+        format!("  run    {} steps of {samples}, {epochs:.1} epochs", grouped(steps)),
     ];
     (
         text.join("\n"),
-        json!({ "parameters": weights, "training_tokens": tokens, "steps": steps, "epochs": epochs }),
+        json!({ "parameters": weights, "trained_parameters": trained, "training_tokens": tokens, "steps": steps, "epochs": epochs }),
     )
 }

@@ -3,7 +3,7 @@
 //! `PREFIX.bin` is bare tokens. `PREFIX.idx` is a 34-byte header, then for each sequence its
 //! length (i32), for each its byte offset (i64), and the sequence that starts each document (i64).
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufWriter, Seek, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -13,9 +13,9 @@ use rayon::prelude::*;
 use recipec_plan::wording::grouped;
 use recipec_plan::{Code, Problem, Problems, Result};
 
-use super::Reading;
+use crate::Reading;
 use crate::digest::cache_key;
-use crate::files::{self, IoContext};
+use crate::files;
 use crate::progress::Task;
 
 const MAGIC: &[u8] = b"MMIDIDX\0\0";
@@ -147,18 +147,12 @@ impl TokenFile {
     }
 
     /// Refuses a file that the plan's tokenizer cannot have made. `identity` names its content.
-    pub fn check_ids(&self, identity: &str, reading: &Reading) -> Result<()> {
+    pub(super) fn check_ids(&self, identity: &str, reading: &Reading) -> Result<()> {
         let (lowest, highest): (i64, i64) = reading.cache.entry(
             "id-ranges",
             &cache_key(identity),
-            |entry| {
-                let range = serde_json::json!(self.id_range(reading)).to_string();
-                fs::write(entry.join("range.json"), range).or_cannot("write", entry)
-            },
-            |entry| {
-                let read = || Ok(serde_json::from_slice(&fs::read(entry.join("range.json"))?)?);
-                io::Result::or_cannot(read(), "read", entry)
-            },
+            |entry| files::write_value(&entry.join("range.json"), &self.id_range(reading)),
+            |entry| files::read_value(&entry.join("range.json")),
         )?;
         let size = reading.codec.spec().vocab_size as i64;
         let bits = 8 * self.token_bytes as u32 - u32::from(self.dtype != 1 && self.dtype != U16);

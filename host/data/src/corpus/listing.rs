@@ -1,7 +1,6 @@
 //! Which files of a folder are its corpus.
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use recipec_plan::wording::listed;
 use recipec_plan::{Code, Problem, Problems, Result};
@@ -14,11 +13,10 @@ use crate::text::Layout;
 /// left out, and any others with a warning.
 pub fn corpus_files(folder: &Path, problems: &mut Problems) -> Result<Vec<String>> {
     let (mut used, mut others) = (Vec::new(), Vec::new());
-    for path in files_below(folder, &mut BTreeSet::new())? {
-        let name = path.strip_prefix(folder).unwrap_or(&path).to_string_lossy().into_owned();
+    for name in files::names_below(folder)? {
         let is_half = name.ends_with(".bin") || name.ends_with(".idx");
         if is_half {
-            Location::find(&path)?;
+            Location::find(&folder.join(&name))?;
         }
         if is_half || Layout::of_name(&name).is_some() { &mut used } else { &mut others }
             .push(name);
@@ -35,19 +33,4 @@ pub fn corpus_files(folder: &Path, problems: &mut Problems) -> Result<Vec<String
         problems.push(problem.at(folder.display()).hint(hint));
     }
     Ok(used)
-}
-
-/// `visited` stops a link to a parent from leading round in circles.
-fn files_below(folder: &Path, visited: &mut BTreeSet<PathBuf>) -> Result<Vec<PathBuf>> {
-    let mut found = Vec::new();
-    if visited.insert(files::resolved(folder)?) {
-        for path in files::children(folder)? {
-            match path.is_dir() {
-                _ if files::name_of(&path).starts_with('.') => {}
-                true => found.extend(files_below(&path, visited)?),
-                false => found.push(path),
-            }
-        }
-    }
-    Ok(found)
 }

@@ -8,63 +8,84 @@ mod windows;
 
 use std::sync::Arc;
 
-use recipec_plan::schema::{Data, Source};
-use recipec_plan::{Problems, Result};
+use recipec_plan::schema::Source;
+use recipec_plan::split::Split;
+use recipec_plan::{Code, Problem, Problems, Result};
 
 pub(crate) use self::indexed::{TokenFile, pair_of};
 pub use self::listing::corpus_files;
-use self::tokenize::TextInput;
-pub(crate) use self::windows::{Epoch, Pool, Span};
-use crate::inputs::{Pinned, inside};
-use crate::{Cache, Progress, TextCodec};
-
-/// What reading a corpus needs.
-pub(crate) struct Reading<'a> {
-    pub data: &'a Data,
-    pub codec: &'a TextCodec,
-    pub cache: &'a Cache,
-    pub progress: &'a dyn Progress,
-}
+use self::windows::Span;
+pub(crate) use self::windows::{Epoch, Pool};
+use crate::Reading;
+use crate::inputs::{Inputs, Pinned};
+use crate::text::{Layout, TextInput};
 
 /// A token file, and how a split divides it.
-pub(crate) struct Shard {
-    pub file: Arc<TokenFile>,
+struct Shard {
+    file: Arc<TokenFile>,
     /// A corpus of documents is divided between documents, and long texts at any token.
-    pub has_documents: bool,
+    has_documents: bool,
 }
 
-impl Reading<'_> {
-    /// The tokens of one source. Text is tokenized into the cache, unless it is there already.
-    pub fn shards(&self, pinned: &Pinned, problems: &mut Problems) -> Result<Vec<Shard>> {
-        let path = pinned.path();
-        let (mut texts, mut prefixes) = (Vec::new(), Vec::new());
-        match pinned.source() {
-            Source::Megatron { .. } => prefixes.push(path.to_owned()),
-            Source::File { name, .. } => {
-                texts.push(TextInput { path: path.into(), name, inline: None })
-            }
-            Source::Inline { name, text } => {
-                texts.push(TextInput { path: path.into(), name, inline: Some(text) });
-            }
-            Source::Folder { files, .. } => {
-                for name in files.iter().filter(|name| !name.ends_with(".idx")) {
-                    let path = inside(path, name)?;
-                    match name.ends_with(".bin") {
-                        true => prefixes.push(path.with_extension("")),
-                        false => texts.push(TextInput { path, name, inline: None }),
-                    }
+/// The training, validation and test text. `parts` names the input of each that has one.
+pub(crate) fn open(
+    parts: [Option<&str>; 3],
+    split: Split,
+    inputs: &Inputs,
+    reading: &Reading,
+    problems: &mut Problems,
+) -> Option<[Pool; 3]> {
+    let mut pools: [Pool; 3] = Default::default();
+    let mut all_read = true;
+    for (part, input) in parts.into_iter().enumerate() {
+        let Some(input) = input else { continue };
+        for pinned in inputs.0.get(input)? {
+            let shards = shards(pinned, reading, problems);
+            all_read &= shards.is_ok();
+            for Shard { file, has_documents } in problems.recover(shards).iter().flatten() {
+                if part > 0 {
+                    pools[part].push(Span::of_tokens(file, 0..file.tokens()));
+                    continue;
                 }
+                let spans = match has_documents {
+                    true => {
+                        split.ranges(file.documents()).map(|range| Span::of_documents(file, range))
+                    }
+                    false => split.ranges(file.tokens()).map(|range| Span::of_tokens(file, range)),
+                };
+                pools.iter_mut().zip(spans).for_each(|(pool, span)| pool.push(span));
             }
         }
-        let mut shards = Vec::new();
-        for (index, prefix) in prefixes.iter().enumerate() {
-            let file = TokenFile::open(prefix)?;
-            file.check_ids(&format!("{} {index}", pinned.digest()), self)?;
-            shards.push(Shard { has_documents: file.documents() > 1, file: Arc::new(file) });
-        }
-        if !texts.is_empty() {
-            shards.push(tokenize::cached(&texts, &pinned.digest(), self, problems)?);
-        }
-        Ok(shards)
     }
+    all_read.then_some(pools)
+}
+
+/// The tokens of one source. Text is tokenized into the cache, unless it is there already.
+fn shards(pinned: &Pinned, reading: &Reading, problems: &mut Problems) -> Result<Vec<Shard>> {
+    let mut texts = TextInput::all_of(pinned)?;
+    let is_half =
+        |input: &mut TextInput| input.name.ends_with(".bin") || input.name.ends_with(".idx");
+    let halves = texts.extract_if(.., is_half).filter(|input| input.name.ends_with(".bin"));
+    let mut prefixes: Vec<_> = halves.map(|input| input.path.with_extension("")).collect();
+    if let Source::Megatron { .. } = pinned.source() {
+        prefixes.push(pinned.path());
+    }
+    let mut shards = Vec::new();
+    for (index, prefix) in prefixes.iter().enumerate() {
+        let file = TokenFile::open(prefix)?;
+        file.check_ids(&format!("{} {index}", pinned.digest()), reading)?;
+        shards.push(Shard { has_documents: file.documents() > 1, file: Arc::new(file) });
+    }
+    // Texts and records are split differently, so they are kept apart.
+    let (records, texts): (Vec<_>, Vec<_>) =
+        texts.into_iter().partition(|input| Layout::of_name(input.name) == Some(Layout::Records));
+    for group in [texts, records].iter().filter(|group| !group.is_empty()) {
+        shards.push(tokenize::cached(group, &pinned.digest(), reading, problems)?);
+    }
+    if shards.iter().all(|shard| shard.file.tokens() == 0) {
+        let problem =
+            Problem::error(Code::EmptyData, "the corpus holds no text").at(pinned.path().display());
+        return Err(problem.hint("bind a file with text in it").into());
+    }
+    Ok(shards)
 }

@@ -1,11 +1,8 @@
 //! Tokenizes text and JSON records into the cache, in parallel and in bounded memory.
 
-use std::fs;
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use encoding_rs::UTF_8;
 use rayon::prelude::*;
 use recipec_plan::schema::OnBadSample;
 use recipec_plan::wording::{brief, listed};
@@ -15,24 +12,19 @@ use serde_json::{Value, json};
 
 use super::cutter::{Cutter, Piece};
 use super::indexed::TokenWriter;
-use super::{Reading, Shard, TokenFile};
+use super::{Shard, TokenFile};
+use crate::Reading;
 use crate::digest::cache_key;
 use crate::faults::Faults;
 use crate::files::{self, IoContext};
 use crate::progress::Task;
-use crate::text::{Layout, Record, Records, TextFile, encoding_named};
+use crate::text::{Layout, Record, Records, TextFile, TextInput, encoding_named};
 
 /// Raise it whenever the same input would give other cache files.
 const CACHE_VERSION: u32 = 1;
 const PIECE_BYTES: usize = 64 << 10;
 /// Text that is gathered for one round of parallel work.
 const ROUND_BYTES: usize = 8 << 20;
-
-pub(super) struct TextInput<'a> {
-    pub path: PathBuf,
-    pub name: &'a str,
-    pub inline: Option<&'a str>,
-}
 
 /// What tokenizing found out, kept beside the tokens.
 #[derive(Default, Serialize, Deserialize)]
@@ -55,8 +47,7 @@ pub(super) fn cached(
     let settings = json!([data.fields, data.encoding, data.on_bad_sample, layouts]);
     let key = json!([CACHE_VERSION, digest, reading.codec.digest(), settings]).to_string();
     let open = |entry: &Path| {
-        let read = || Ok(serde_json::from_slice(&fs::read(entry.join("findings.json"))?)?);
-        let findings: Findings = io::Result::or_cannot(read(), "read", entry)?;
+        let findings: Findings = files::read_value(&entry.join("findings.json"))?;
         Ok((TokenFile::open(&entry.join("corpus"))?, findings))
     };
     let produce = |entry: &Path| tokenize(texts, entry, reading);
@@ -74,17 +65,14 @@ pub(super) fn cached(
 
 fn tokenize(texts: &[TextInput], entry: &Path, reading: &Reading) -> Result<()> {
     let encoding = encoding_named(&reading.data.encoding)?;
-    let bytes = texts.iter().filter_map(|text| text.path.metadata().ok()).map(|file| file.len());
+    let bytes = texts.iter().map(TextInput::bytes);
     let task = Task::begin(reading.progress, "tokenizing", bytes.sum());
     let writer = TokenWriter::create(&entry.join("corpus"), reading.codec.spec().vocab_size);
     let writer = writer.or_cannot("write", entry)?;
     let mut round =
         Round { reading, entry, writer, jobs: Vec::new(), bytes: 0, findings: Findings::default() };
-    for TextInput { path, name, inline } in texts {
-        let file = match inline {
-            Some(text) => TextFile::from_reader(text.as_bytes(), path, name, UTF_8)?,
-            None => TextFile::open(path, name, encoding, |bytes| task.advance(bytes))?,
-        };
+    for input in texts {
+        let (file, path) = (input.open(encoding, |bytes| task.advance(bytes))?, &input.path);
         match file.layout {
             Layout::Plain => round.add_text(file)?,
             Layout::Records => round.add_records(file, path)?,
@@ -95,10 +83,8 @@ fn tokenize(texts: &[TextInput], entry: &Path, reading: &Reading) -> Result<()> 
     if reading.data.on_bad_sample == OnBadSample::Error {
         findings.faults.report(OnBadSample::Error).stop_on_error()?;
     }
-    writer
-        .finish()
-        .and_then(|()| fs::write(entry.join("findings.json"), json!(findings).to_string()))
-        .or_cannot("write", entry)
+    writer.finish().or_cannot("write", entry)?;
+    files::write_value(&entry.join("findings.json"), &findings)
 }
 
 enum Job<'a> {

@@ -5,21 +5,38 @@ use std::path::{Component, Path, PathBuf};
 use recipec_plan::wording::nearest;
 use recipec_plan::{Code, Problem, Result};
 
+use super::Folder;
 use crate::corpus::pair_of;
-use crate::files;
+use crate::hub::Repository;
+use crate::{files, layout};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub enum Location {
     File(PathBuf),
-    Folder(PathBuf),
+    Folder(Folder),
+    /// One checkpoint of an earlier run.
+    Checkpoint(Folder),
     /// The prefix of a `.bin` and `.idx` pair.
     Megatron(PathBuf),
 }
 
 impl Location {
     pub fn find(path: &Path) -> Result<Self> {
+        if let Some(spec) = path.to_str().and_then(|path| path.strip_prefix("hf:")) {
+            return Ok(Self::Folder(Folder::Hub(Repository::find(spec)?.into())));
+        }
+        if layout::is_run(path) {
+            let unsaved = || {
+                Problem::error(Code::BadCheckpoint, "this run has saved no checkpoint")
+                    .at(path.display())
+                    .hint("train it first")
+            };
+            let (_, latest) = layout::saved_steps(path)?.into_iter().next().ok_or_else(unsaved)?;
+            return Ok(Self::Checkpoint(Folder::Local(latest)));
+        }
         if path.is_dir() {
-            return Ok(Self::Folder(path.to_owned()));
+            let kind = if layout::is_checkpoint(path) { Self::Checkpoint } else { Self::Folder };
+            return Ok(kind(Folder::Local(path.to_owned())));
         }
         let is_half = path.extension().is_some_and(|ending| ending == "bin" || ending == "idx");
         if path.exists() && !is_half {
@@ -39,16 +56,19 @@ impl Location {
             .into())
     }
 
-    pub fn path(&self) -> &Path {
-        let (Self::File(path) | Self::Folder(path) | Self::Megatron(path)) = self;
-        path
+    pub fn path(&self) -> PathBuf {
+        match self {
+            Self::File(path) | Self::Megatron(path) => path.clone(),
+            Self::Folder(folder) | Self::Checkpoint(folder) => folder.path(),
+        }
     }
 
-    /// The `kind` of a source here, in a plan or a request.
+    /// The `kind` of a source here, in a request.
     pub fn kind(&self) -> &'static str {
         match self {
             Self::File(_) => "file",
             Self::Folder(_) => "folder",
+            Self::Checkpoint(_) => "run",
             Self::Megatron(_) => "megatron",
         }
     }
@@ -60,7 +80,11 @@ impl Location {
         };
         Ok(match self {
             Self::File(path) => Self::File(in_resolved_folder(path)?),
-            Self::Folder(path) => Self::Folder(files::resolved(path)?),
+            Self::Folder(Folder::Hub(_)) => self.clone(),
+            Self::Folder(folder) => Self::Folder(Folder::Local(files::resolved(&folder.path())?)),
+            Self::Checkpoint(folder) => {
+                Self::Checkpoint(Folder::Local(files::resolved(&folder.path())?))
+            }
             Self::Megatron(prefix) => Self::Megatron(in_resolved_folder(prefix)?),
         })
     }
@@ -70,11 +94,8 @@ fn not_found(path: &Path) -> Problem {
     let siblings = files::children(files::parent(path)).unwrap_or_default();
     let siblings: Vec<_> = siblings.iter().map(|sibling| files::name_of(sibling)).collect();
     let hint = match nearest(&files::name_of(path), siblings.iter().map(String::as_str)) {
-        _ if path.to_string_lossy().starts_with("hf:") => {
-            "hub sources are not supported: download the files and bind their folder".to_owned()
-        }
         Some(near) => format!("did you mean `{}`?", path.with_file_name(near).display()),
-        None => "name a file, a folder or a Megatron prefix".to_owned(),
+        None => "name a file, a folder, a Megatron prefix, a run, or hf:ORG/REPO".to_owned(),
     };
     Problem::error(Code::MissingInput, format!("`{}` does not exist", path.display())).hint(hint)
 }

@@ -1,10 +1,14 @@
 //! Sources on disk: finding what the user named, pinning it in a plan, and verifying it later.
 
+mod folder;
 mod location;
 mod pinned;
+mod set;
 
+pub use folder::Folder;
 pub use location::{Location, inside};
-pub use pinned::{Inputs, Pinned};
+pub use pinned::Pinned;
+pub use set::Inputs;
 
 use std::path::PathBuf;
 use std::str::FromStr;

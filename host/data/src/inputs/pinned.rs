@@ -1,13 +1,11 @@
 //! Sources whose content has been hashed.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use recipec_plan::schema::Source;
-use recipec_plan::wording::suggestion;
-use recipec_plan::{Code, Plan, Problem, Problems, Result};
+use recipec_plan::{Code, Problem, Problems, Result};
 
-use super::{Binding, Location, inside};
+use super::{Folder, Location, inside};
 use crate::corpus::pair_of;
 use crate::{Cache, Progress, digest, files};
 
@@ -17,11 +15,13 @@ pub struct Pinned {
     source: Source,
     /// Absolute. An inline source has none.
     location: Option<Location>,
+    /// A picture folder that a build has just bound: its records decide its digest.
+    awaits_digest: bool,
 }
 
 impl Pinned {
     pub fn inline(name: String, text: String) -> Self {
-        Self { source: Source::Inline { name, text }, location: None }
+        Self { source: Source::Inline { name, text }, location: None, awaits_digest: false }
     }
 
     /// Hashes a location. Of a folder, only the files in `used` count.
@@ -37,11 +37,14 @@ impl Pinned {
             Location::File(file) => {
                 Source::File { path, name: files::name_of(file), digest: of_file(file)? }
             }
-            Location::Folder(folder) => {
-                let digests = used.iter().map(|name| of_file(&inside(folder, name)?));
-                let digests = digests.collect::<Result<Vec<_>>>()?;
-                let named = used.iter().zip(&digests).map(|(name, digest)| (&**name, &**digest));
-                Source::Folder { path, digest: digest::rolled_up(named), files: used }
+            Location::Folder(folder @ Folder::Hub(hub)) => Source::Hub {
+                repository: hub.name.clone(),
+                commit: hub.commit.clone(),
+                digest: folder.digest(&used, cache, progress)?,
+                files: used,
+            },
+            Location::Folder(folder) | Location::Checkpoint(folder) => {
+                Source::Folder { path, digest: folder.digest(&used, cache, progress)?, files: used }
             }
             Location::Megatron(prefix) => {
                 let [bin, idx] = pair_of(prefix);
@@ -50,7 +53,31 @@ impl Pinned {
                 Source::Megatron { path, digest }
             }
         };
-        Ok(Self { source, location: Some(location.absolute()?) })
+        Ok(Self { source, location: Some(location.absolute()?), awaits_digest: false })
+    }
+
+    /// A folder of the pictures that records name. Opening the data pins it.
+    pub fn pictures(location: &Location) -> Result<Self> {
+        let Location::Folder(Folder::Local(_)) = location else {
+            let problem =
+                Problem::error(Code::UnsupportedInput, "pictures must be in a local folder");
+            return Err(problem
+                .at(location.path().display())
+                .hint("bind the folder that holds them")
+                .into());
+        };
+        let source = Source::Images { path: String::new(), digest: String::new() };
+        Ok(Self { source, location: Some(location.absolute()?), awaits_digest: true })
+    }
+
+    /// Records the digest of a picture folder, or checks it against the plan's.
+    pub(crate) fn settle_pictures(&mut self, input: &str, found: String) -> Result<()> {
+        if let (Source::Images { digest, .. }, true) =
+            (&mut self.source, std::mem::take(&mut self.awaits_digest))
+        {
+            digest.clone_from(&found);
+        }
+        self.require_digest(input, &found)
     }
 
     pub(crate) fn source(&self) -> &Source {
@@ -58,24 +85,83 @@ impl Pinned {
     }
 
     /// The file, folder or prefix; for an inline source, its name.
-    pub(crate) fn path(&self) -> &Path {
+    pub fn path(&self) -> PathBuf {
         match (&self.location, &self.source) {
             (Some(location), _) => location.path(),
-            (None, Source::Inline { name, .. }) => Path::new(name),
-            (None, _) => Path::new(""),
+            (None, Source::Inline { name, .. }) => name.into(),
+            (None, _) => PathBuf::new(),
         }
     }
 
+    /// The files of a folder that the digest covers.
+    pub(crate) fn files(&self) -> &[String] {
+        match &self.source {
+            Source::Folder { files, .. } | Source::Hub { files, .. } => files,
+            _ => &[],
+        }
+    }
+
+    /// The folder, if the digest covers each of `names`: a plan reads nothing that it does not pin.
+    pub fn folder_with(&self, names: &[impl AsRef<str>]) -> Result<&Folder> {
+        let is_pinned = |name: &str| self.files().iter().any(|file| file == name);
+        match &self.location {
+            Some(Location::Folder(folder) | Location::Checkpoint(folder))
+                if names.iter().all(|name| is_pinned(name.as_ref())) =>
+            {
+                Ok(folder)
+            }
+            _ => Err(Problem::error(
+                Code::AccessDenied,
+                "the weights are not among this input's pinned files",
+            )
+            .at(self.path().display())
+            .hint("bind a model's folder, and build the plan again")
+            .into()),
+        }
+    }
+
+    /// Downloads and verifies what a hub source pins. Other sources are verified already.
+    pub fn fetch(&self, input: &str, cache: &Cache, progress: &dyn Progress) -> Result<()> {
+        let Some(Location::Folder(folder @ Folder::Hub(_))) = &self.location else { return Ok(()) };
+        self.files().iter().try_for_each(|file| folder.local(file, progress).map(drop))?;
+        self.require_digest(
+            input,
+            &Folder::Local(folder.path()).digest(self.files(), cache, progress)?,
+        )
+    }
+
     pub(crate) fn digest(&self) -> String {
-        digest_of(&self.source)
+        match &self.source {
+            Source::File { digest, .. }
+            | Source::Folder { digest, .. }
+            | Source::Megatron { digest, .. }
+            | Source::Images { digest, .. }
+            | Source::Hub { digest, .. } => digest.clone(),
+            Source::Inline { text, .. } => digest::of_bytes(text.as_bytes()),
+        }
+    }
+
+    fn require_digest(&self, input: &str, found: &str) -> Result<()> {
+        let (path, pinned) = (self.path(), self.digest());
+        if found == pinned {
+            return Ok(());
+        }
+        let message = format!(
+            "`{}` has changed since the plan was built\npinned: {pinned}\n found: {found}",
+            path.display()
+        );
+        let hint = format!("restore it, or build the plan again; {}", rebind_hint(input));
+        Err(Problem::error(Code::ChangedInput, message)
+            .at(format!("inputs.{input}"))
+            .hint(hint)
+            .into())
     }
 
     /// The source as a plan in `folder`, an absolute path, records it.
-    fn relative_to(&self, folder: &Path) -> Result<Source> {
+    pub(super) fn relative_to(&self, folder: &Path) -> Result<Source> {
         let mut source = self.source.clone();
         if let Some(recorded) = source.path_mut() {
-            let relative =
-                pathdiff::diff_paths(self.path(), folder).unwrap_or_else(|| self.path().into());
+            let relative = pathdiff::diff_paths(self.path(), folder).unwrap_or_else(|| self.path());
             let text = relative.to_str().ok_or_else(|| {
                 Problem::error(
                     Code::UnsupportedInput,
@@ -89,110 +175,65 @@ impl Pinned {
         Ok(source)
     }
 
-    /// Finds `source` at `path`, and checks that its content is what the plan pins.
-    fn verify(
+    /// Finds a source of a plan in `folder`, or its `copy`, and checks that its content is what
+    /// the plan pins. A hub's files are checked by `fetch`, and pictures when the data is opened.
+    pub(super) fn verify(
         input: &str,
-        source: &Source,
-        path: &Path,
+        mut source: Source,
+        folder: &Path,
+        copy: Option<&Path>,
         cache: &Cache,
         progress: &dyn Progress,
     ) -> Result<Self> {
-        let rebind = format!("if it has moved, add `--input {input}=PATH`");
-        let location = Location::find(path).map_err(|problems| {
+        let recorded = match &mut source {
+            Source::Hub { repository, commit, .. } => {
+                Some(format!("hf:{repository}@{commit}").into())
+            }
+            other => other.path_mut().map(|path| folder.join(path)),
+        };
+        let mut pinned = Self { source, location: None, awaits_digest: false };
+        let Some(path) = copy.map(Path::to_owned).or(recorded) else { return Ok(pinned) };
+        let location = Location::find(&path).map_err(|problems| {
             let mut reworded = Problems::default();
             reworded.extend(problems.into_iter().map(|problem| match problem.at {
                 Some(_) => problem,
-                None => problem.at(format!("inputs.{input}")).hint(&rebind),
+                None => problem.at(format!("inputs.{input}")).hint(rebind_hint(input)),
             }));
             reworded
         })?;
-        let used =
-            if let Source::Folder { files, .. } = source { files.clone() } else { Vec::new() };
-        let is_gone = |name: &&String| inside(path, name).is_ok_and(|file| !file.exists());
-        if let Some(gone) = used.iter().find(is_gone) {
-            let message = format!("`{}` does not exist", path.join(gone).display());
-            let problem = Problem::error(Code::MissingInput, message).at(format!("inputs.{input}"));
-            return Err(problem.hint("restore it, or build the plan again").into());
-        }
-        let found = Self::new(&location, used, cache, progress)?;
-        let (now, pinned) = (found.digest(), digest_of(source));
-        if now != pinned || std::mem::discriminant(source) != std::mem::discriminant(&found.source)
-        {
-            let message = format!(
-                "`{}` has changed since the plan was built\npinned: {pinned}\n found: {now}",
-                path.display()
-            );
-            let problem = Problem::error(Code::ChangedInput, message).at(format!("inputs.{input}"));
-            return Err(problem
-                .hint(format!("restore it, or build the plan again; {rebind}"))
-                .into());
-        }
-        Ok(Self { source: source.clone(), ..found })
-    }
-}
-
-fn digest_of(source: &Source) -> String {
-    match source {
-        Source::File { digest, .. }
-        | Source::Folder { digest, .. }
-        | Source::Megatron { digest, .. } => digest.clone(),
-        Source::Inline { text, .. } => digest::of_bytes(text.as_bytes()),
-    }
-}
-
-/// The sources of each input.
-#[derive(Clone, Debug, Default)]
-pub struct Inputs(pub BTreeMap<String, Vec<Pinned>>);
-
-impl Inputs {
-    /// Verifies every source of a plan that lies in `folder`. `copies` replace their paths.
-    pub fn verify(
-        plan: &Plan,
-        folder: &Path,
-        copies: &[Binding],
-        cache: &Cache,
-        progress: &dyn Progress,
-    ) -> Result<Self> {
-        let mut problems = Problems::default();
-        for Binding { name, .. } in
-            copies.iter().filter(|copy| !plan.inputs.contains_key(&copy.name))
-        {
-            let problem =
-                Problem::error(Code::UnknownKey, format!("the plan has no input `{name}`"));
-            problems.push(problem.hint(suggestion(name, plan.inputs.keys())));
-        }
-        let mut inputs = Self::default();
-        for (input, sources) in &plan.inputs {
-            let copies: Vec<_> = copies.iter().filter(|copy| copy.name == *input).collect();
-            let mut sources = sources.clone();
-            let on_disk = sources.iter_mut().filter_map(Source::path_mut).count();
-            if !copies.is_empty() && copies.len() != on_disk {
-                let message =
-                    format!("`{input}` has {on_disk} sources on disk, not {}", copies.len());
-                let hint = "give a copy of each, in order; for other data, build a new plan";
-                problems.push(Problem::error(Code::Conflict, message).hint(hint));
-                continue;
+        pinned.location = Some(location.absolute()?);
+        match (&pinned.source, &location) {
+            (Source::Images { .. }, _) => return Self::pictures(&location).map(|_| pinned),
+            (Source::Hub { .. }, Location::Folder(Folder::Hub(_))) if copy.is_none() => {
+                return Ok(pinned);
             }
-            let mut copies = copies.into_iter();
-            let verified = sources.into_iter().filter_map(|mut source| {
-                let Some(path) = source.path_mut() else {
-                    return Some(Pinned { source, location: None });
-                };
-                let path =
-                    copies.next().map_or_else(|| folder.join(path), |copy| copy.source.clone());
-                problems.recover(Pinned::verify(input, &source, &path, cache, progress))
-            });
-            inputs.0.insert(input.clone(), verified.collect());
+            (
+                _,
+                Location::Folder(Folder::Local(folder))
+                | Location::Checkpoint(Folder::Local(folder)),
+            ) => {
+                let is_gone =
+                    |name: &&String| inside(folder, name).is_ok_and(|file| !file.exists());
+                if let Some(gone) = pinned.files().iter().find(is_gone) {
+                    let message = format!("`{}` does not exist", folder.join(gone).display());
+                    let problem =
+                        Problem::error(Code::MissingInput, message).at(format!("inputs.{input}"));
+                    return Err(problem.hint("restore it, or build the plan again").into());
+                }
+            }
+            _ => {}
         }
-        problems.require(Some(inputs))
+        let mut found = Self::new(&location, pinned.files().to_vec(), cache, progress)?;
+        pinned.require_digest(input, &found.digest())?;
+        if let (Source::File { name, .. }, Source::File { name: first_name, .. }) =
+            (&mut found.source, pinned.source)
+        {
+            *name = first_name;
+        }
+        Ok(found)
     }
+}
 
-    /// The `inputs` section of a plan that lies in `folder`.
-    pub fn relative_to(&self, folder: &Path) -> Result<BTreeMap<String, Vec<Source>>> {
-        let folder = files::resolved(folder)?;
-        let relative = |sources: &[Pinned]| -> Result<Vec<_>> {
-            sources.iter().map(|pinned| pinned.relative_to(&folder)).collect()
-        };
-        self.0.iter().map(|(name, sources)| Ok((name.clone(), relative(sources)?))).collect()
-    }
+fn rebind_hint(input: &str) -> String {
+    format!("if it has moved, add `--input {input}=PATH`")
 }

@@ -73,6 +73,17 @@ impl<'a> TextFile<'a> {
                 )
                 .into());
         }
+        // A decoder replaces what it cannot read, so its mark shows that the encoding is wrong.
+        if encoding != UTF_8 && head.windows(3).any(|bytes| bytes == "\u{fffd}".as_bytes()) {
+            let problem = Problem::error(
+                Code::BadEncoding,
+                format!("this file is not valid {}", encoding.name()),
+            );
+            return Err(problem
+                .at(path.display())
+                .hint("correct `data.encoding`, or save the file as UTF-8")
+                .into());
+        }
         let start = head.trim_ascii_start();
         let after_bracket = start.strip_prefix(b"[").unwrap_or(start);
         let mut values =

@@ -18,13 +18,17 @@ const MAX_RECORD_BYTES: usize = 256 << 20;
 pub struct Record {
     /// Where it starts, counted from 1.
     pub line: u64,
+    /// Its place among the records, counted from 1.
+    pub number: u64,
     pub(crate) bytes: Vec<u8>,
 }
 
 impl Record {
     pub fn parse(&self, path: &Path) -> Result<Map<String, Value>, Problem> {
         let text = std::str::from_utf8(&self.bytes).map_err(|_| not_utf8(path, self.line))?;
-        let message = match serde_json::from_str(text) {
+        let message = match serde_json::from_str(text)
+            .or_else(|_| serde_json::from_str(&without_non_finite(text)))
+        {
             Ok(Value::Object(fields)) => return Ok(fields),
             Ok(_) => "the record is not a JSON object".to_owned(),
             Err(error) => {
@@ -41,6 +45,18 @@ impl Record {
     pub(crate) fn fault(&self, path: &Path, message: String) -> Problem {
         Problem::error(Code::BadSample, message).at(format!("{}:{}", path.display(), self.line))
     }
+}
+
+/// Python writes `NaN` and `Infinity`, which JSON lacks, for missing numbers. They become null.
+fn without_non_finite(text: &str) -> String {
+    let mut in_string = false;
+    let replace = |piece: &str| {
+        let words = if in_string { &[][..] } else { &["NaN", "-Infinity", "Infinity"] };
+        let backslashes = piece.bytes().rev().skip(1).take_while(|&byte| byte == b'\\').count();
+        in_string ^= backslashes % 2 == 0;
+        words.iter().fold(piece.to_owned(), |piece, word| piece.replace(word, "null"))
+    };
+    text.split_inclusive('"').map(replace).collect()
 }
 
 pub struct Records<'a> {
@@ -60,8 +76,12 @@ impl<'a> Records<'a> {
             if buffer.is_empty() {
                 return scanner.finish(path);
             }
-            let end = buffer.iter().position(|&byte| scanner.ends_record(byte));
-            let used = end.map_or(buffer.len(), |index| index + 1);
+            let mut is_unread = false;
+            let end = buffer.iter().position(|&byte| {
+                is_unread = scanner.starts_next_record(byte);
+                is_unread || scanner.ends_record(byte)
+            });
+            let used = end.map_or(buffer.len(), |index| index + usize::from(!is_unread));
             self.file.reader.consume(used);
             if scanner.record.len() > MAX_RECORD_BYTES {
                 let message = format!("the record is longer than {} MiB", MAX_RECORD_BYTES >> 20);
@@ -87,16 +107,23 @@ struct Scanner {
     /// Whether a record outside an array has ended on the line where it began. From then on a
     /// line end ends a record, so one broken line cannot swallow those after it.
     one_per_line: bool,
-    seen_record: bool,
+    records: u64,
 }
 
 impl Scanner {
+    /// An object at the very start of a line, where no value is due, follows a broken record.
+    fn starts_next_record(&self, byte: u8) -> bool {
+        let is_value_due =
+            || matches!(self.record.trim_ascii_end().last(), Some(b':' | b'[' | b','));
+        byte == b'{' && self.record.last() == Some(&b'\n') && !is_value_due()
+    }
+
     fn ends_record(&mut self, byte: u8) -> bool {
         let is_line_end = byte == b'\n' || byte == b'\r';
         self.line += u64::from(byte == b'\n');
         if self.record.is_empty() {
             match byte {
-                b'[' if !self.in_array && !self.seen_record => self.in_array = true,
+                b'[' if !self.in_array && self.records == 0 => self.in_array = true,
                 b']' if self.in_array => self.in_array = false,
                 // Joined files bring a byte-order mark each, and old DOS tools end with 0x1a.
                 b',' | 0xef | 0xbb | 0xbf | 0x1a => {}
@@ -134,8 +161,13 @@ impl Scanner {
     }
 
     fn take(&mut self) -> Record {
-        (self.depth, self.in_string, self.escaped, self.seen_record) = (0, false, false, true);
-        Record { line: self.record_line, bytes: std::mem::take(&mut self.record) }
+        (self.depth, self.in_string, self.escaped) = (0, false, false);
+        self.records += 1;
+        Record {
+            line: self.record_line,
+            number: self.records,
+            bytes: std::mem::take(&mut self.record),
+        }
     }
 
     fn finish(&mut self, path: &Path) -> Result<Option<Record>> {
@@ -145,7 +177,7 @@ impl Scanner {
         if self.in_array {
             return Err(Problem::error(Code::InvalidJson, "the file ends inside its JSON array")
                 .at(format!("{}:{}", path.display(), self.line))
-                .hint("it is cut short: copy it again")
+                .hint("it is cut short, or a record lacks a closing bracket")
                 .into());
         }
         Ok(None)

@@ -38,6 +38,7 @@ macro_rules! with_curve {
         with_curve!(@each $kind, $curve, $body,
             Relu: |x| if x <= 0.0 { (0.0, 0.0) } else { (x, 1.0) },
             Silu: |x| sigmoid_gated(x, x, 1.0),
+            QuickGelu: |x| sigmoid_gated(x, 1.702 * x, 1.702),
             Gelu: |x| gelu(x),
             GeluTanh: |x| sigmoid_gated(
                 x,

@@ -12,6 +12,7 @@ fn gate(x: &Tensor, kind: Activation) -> Result<(Tensor, Tensor)> {
     Ok(match kind {
         Activation::Relu => (x.gt(0.0)?.to_dtype(x.dtype())?, x.zeros_like()?),
         Activation::Silu => sigmoid(x, 1.0)?,
+        Activation::QuickGelu => sigmoid(x, 1.702)?,
         Activation::Gelu => {
             let density = ((x.sqr()? * -0.5)?.exp()? / (2.0 * PI).sqrt())?;
             ((x * FRAC_1_SQRT_2)?.erf()?.affine(0.5, 0.5)?, density)

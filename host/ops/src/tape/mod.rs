@@ -16,6 +16,14 @@ pub struct Parameter {
     pub grad: Option<Tensor>,
 }
 
+impl Parameter {
+    /// The same numbers and gradient, seen as a matrix with `rows` rows.
+    pub fn as_matrix(&self, rows: usize) -> Result<Self> {
+        let view = |tensor: &Tensor| tensor.reshape((rows, ()));
+        Ok(Self { value: view(&self.value)?, grad: self.grad.as_ref().map(view).transpose()? })
+    }
+}
+
 /// The parameters of a projection or a norm.
 #[derive(Clone, Debug)]
 pub struct Layer {
@@ -32,7 +40,7 @@ impl Layer {
         self.bias.as_ref()?.grad.as_ref()
     }
 
-    fn is_trained(&self) -> bool {
+    pub fn is_trained(&self) -> bool {
         self.weight.grad.is_some() || self.bias_grad().is_some()
     }
 }
@@ -47,6 +55,10 @@ pub struct Var {
 impl Var {
     pub fn constant(value: Tensor) -> Self {
         Self { value, step: None }
+    }
+
+    pub fn needs_gradient(&self) -> bool {
+        self.step.is_some()
     }
 
     pub fn value(&self) -> &Tensor {

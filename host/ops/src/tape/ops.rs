@@ -7,11 +7,44 @@ use super::{Layer, Parameter, Tape, Var};
 use crate::{AttentionShape, Dropout, LossShape, Rotation};
 
 impl<'a> Tape<'a> {
-    pub fn embedding(&mut self, table: &'a Parameter, ids: Vec<u32>) -> Result<Var> {
+    /// The row of `padding_id` gets no gradient.
+    pub fn embedding(
+        &mut self,
+        table: &'a Parameter,
+        ids: Vec<u32>,
+        padding_id: Option<u32>,
+    ) -> Result<Var> {
         let kernels = self.kernels;
         let value = kernels.gather_rows(&table.value, &ids)?;
         Ok(self.record(value, table.grad.is_some(), move |dy, _| {
-            table.grad.iter().try_for_each(|grad| kernels.gather_rows_grad(&dy, &ids, grad))
+            let (rows, kept): (Vec<u32>, Vec<u32>) =
+                (0..).zip(&ids).filter(|(_, id)| Some(**id) != padding_id).unzip();
+            match &table.grad {
+                Some(grad) if kept.len() == ids.len() => kernels.gather_rows_grad(&dy, &ids, grad),
+                Some(grad) if !kept.is_empty() => {
+                    kernels.gather_rows_grad(&kernels.gather_rows(&dy, &rows)?, &kept, grad)
+                }
+                _ => Ok(()),
+            }
+        }))
+    }
+
+    /// The rows of `a`, then those of `b`.
+    pub fn join_rows(&mut self, a: &Var, b: &Var) -> Result<Var> {
+        let (value, rows) = (Tensor::cat(&[&a.value, &b.value], 0)?, a.value.dim(0)?);
+        let (a, b) = (a.step, b.step);
+        Ok(self.record(value, a.or(b).is_some(), move |dy, gradients| {
+            gradients.add(a, dy.narrow(0, 0, rows)?)?;
+            gradients.add(b, dy.narrow(0, rows, dy.dim(0)? - rows)?)
+        }))
+    }
+
+    /// Lays every `count` rows side by side in one.
+    pub fn merge_rows(&mut self, x: &Var, count: usize) -> Result<Var> {
+        let (input, (rows, width)) = (x.step, x.value.dims2()?);
+        let value = x.value.reshape((rows / count, width * count))?;
+        Ok(self.record(value, input.is_some(), move |dy, gradients| {
+            gradients.add(input, dy.reshape((rows, width))?)
         }))
     }
 

@@ -20,7 +20,7 @@ pub struct Data {
     /// absent share turns that split off.
     #[serde(default = "default_split")]
     pub split: String,
-    /// Tokens in one sample.
+    /// Tokens in one sample. A longer conversation loses its end.
     #[schemars(range(min = 1, max = MAX_SIZE))]
     pub seq_len: usize,
     #[serde(default)]
@@ -72,11 +72,59 @@ pub enum Reader {
         /// The id of a tokenizer.
         tokenizer: String,
     },
+    /// One conversation for each sample, with its pictures. Only the answers are supervised.
+    Conversations(Conversations),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Conversations {
+    /// The id of a tokenizer.
+    pub tokenizer: String,
+    /// The id of an image processor.
+    #[serde(default)]
+    pub processor: Option<String>,
+    /// The input that holds the picture files which records name.
+    #[serde(default)]
+    pub images: Option<String>,
+    /// A Jinja chat template; null takes the tokenizer's.
+    #[serde(default)]
+    pub template: Option<String>,
+    /// The text that ends an answer; null takes the special token that follows it.
+    #[serde(default)]
+    pub end_of_turn: Option<String>,
+    /// The question that a bare caption answers.
+    #[serde(default = "default_caption_prompt")]
+    pub caption_prompt: String,
+}
+
+fn default_caption_prompt() -> String {
+    "Describe the image.".to_owned()
+}
+
+impl Conversations {
+    pub fn new(tokenizer: impl Into<String>) -> Self {
+        Self {
+            tokenizer: tokenizer.into(),
+            processor: None,
+            images: None,
+            template: None,
+            end_of_turn: None,
+            caption_prompt: default_caption_prompt(),
+        }
+    }
 }
 
 impl Reader {
     pub fn text(tokenizer: impl Into<String>) -> Self {
         Self::Text { tokenizer: tokenizer.into() }
+    }
+
+    pub fn conversations(&self) -> Option<&Conversations> {
+        match self {
+            Self::Conversations(reader) => Some(reader),
+            Self::Text { .. } => None,
+        }
     }
 }
 
@@ -87,11 +135,20 @@ impl Reader {
 pub struct Fields {
     /// The field that holds a document.
     pub text: String,
+    /// The field of a record, or the part of a WebDataset sample, that holds its picture. It is
+    /// written as in Energon's `field_map`, which it overrides: `jpg,png` or `json[0][value]`.
+    pub image: Option<String>,
+    /// Likewise, a caption.
+    pub caption: Option<String>,
+    /// Likewise, a question or a list of them.
+    pub context: Option<String>,
+    /// Likewise, the answer or answers to `context`.
+    pub answers: Option<String>,
 }
 
 impl Default for Fields {
     fn default() -> Self {
-        Self { text: "text".to_owned() }
+        Self { text: "text".to_owned(), image: None, caption: None, context: None, answers: None }
     }
 }
 

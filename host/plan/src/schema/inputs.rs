@@ -28,6 +28,23 @@ pub enum Source {
         /// Rolled up over both files.
         digest: String,
     },
+    /// A folder of pictures. The files that are used are those that the records name.
+    Images {
+        /// Relative to the plan.
+        path: String,
+        /// Rolled up over the names and contents of those files.
+        digest: String,
+    },
+    Hub {
+        /// A Hugging Face repository, as `ORG/REPO`.
+        repository: String,
+        /// The revision, resolved to a commit.
+        commit: String,
+        /// The files that are used.
+        files: Vec<String>,
+        /// Rolled up as for a folder, so that a local copy can stand in.
+        digest: String,
+    },
     Inline {
         /// A file name, whose ending decides how the text is read.
         name: String,
@@ -37,13 +54,14 @@ pub enum Source {
 }
 
 impl Source {
-    /// Where the source lies, unless it is inline.
+    /// Where the source lies, if that is on disk.
     pub fn path_mut(&mut self) -> Option<&mut String> {
         match self {
-            Self::File { path, .. } | Self::Folder { path, .. } | Self::Megatron { path, .. } => {
-                Some(path)
-            }
-            Self::Inline { .. } => None,
+            Self::File { path, .. }
+            | Self::Folder { path, .. }
+            | Self::Megatron { path, .. }
+            | Self::Images { path, .. } => Some(path),
+            Self::Hub { .. } | Self::Inline { .. } => None,
         }
     }
 }

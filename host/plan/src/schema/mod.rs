@@ -9,8 +9,11 @@ mod data;
 mod inputs;
 mod model;
 mod optimizer;
+mod processor;
 mod settings;
 mod tokenizer;
+mod vision;
+mod weights;
 
 use std::collections::BTreeMap;
 
@@ -21,8 +24,11 @@ pub use data::*;
 pub use inputs::*;
 pub use model::*;
 pub use optimizer::*;
+pub use processor::*;
 pub use settings::*;
 pub use tokenizer::*;
+pub use vision::*;
+pub use weights::*;
 
 /// Bounds every size, so that the product of two or three cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
@@ -48,16 +54,24 @@ pub struct Plan {
     pub eval: Eval,
     #[serde(default)]
     pub checkpoint: Checkpoint,
-    /// Image processors by id. No kind of processor is defined yet, so this is empty.
+    /// Processors by id.
     #[serde(default)]
-    pub processors: Processors,
+    pub processors: BTreeMap<String, Processor>,
     /// Tokenizers by id.
     pub tokenizers: BTreeMap<String, Tokenizer>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Processors {}
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum Processor {
+    /// Prepares pictures for the image encoder.
+    Image(ImageProcessor),
+}
+
+fn default_init_std() -> f64 {
+    0.02
+}
 
 /// What made the plan. It has no effect on a run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,7 +1,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::MAX_SIZE;
+use super::{Connector, Export, MAX_SIZE, Pretrained, Vision, default_init_std};
 
 const MAX_LAYERS: usize = 4096;
 const MAX_HEADS: usize = 4096;
@@ -10,12 +10,42 @@ const MAX_HEADS: usize = 4096;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Model {
+    /// The image encoder, in a model that sees.
+    #[serde(default)]
+    pub vision: Option<Vision>,
+    /// Joins the image encoder to the decoder.
+    #[serde(default)]
+    pub connector: Option<Connector>,
     pub decoder: Decoder,
+    /// Where parts get their weights. The others start fresh.
+    #[serde(default)]
+    pub pretrained: Vec<Pretrained>,
+    /// Patterns of the parameters that are not trained, as in `optimizer.groups`.
+    #[serde(default)]
+    pub frozen: Vec<String>,
+    /// Null if transformers has no such architecture.
+    #[serde(default)]
+    pub export: Option<Export>,
 }
 
 impl Model {
     pub fn new(decoder: Decoder) -> Self {
-        Self { decoder }
+        Self {
+            vision: None,
+            connector: None,
+            decoder,
+            pretrained: Vec::new(),
+            frozen: Vec::new(),
+            export: None,
+        }
+    }
+
+    /// The rows that one tile gives the decoder.
+    pub fn tokens_per_tile(&self) -> usize {
+        self.vision.as_ref().zip(self.connector.as_ref()).map_or(0, |(vision, connector)| {
+            vision.positions().saturating_sub(vision.features.drop_first.into())
+                / connector.merge.pow(2)
+        })
     }
 }
 
@@ -26,6 +56,13 @@ pub struct Decoder {
     /// Rows of the embedding and the head. Rows beyond the tokenizer's ids are padding.
     #[schemars(range(min = 1, max = MAX_SIZE))]
     pub vocab_size: usize,
+    /// How many of those rows stored weights lack. They start as the mean of the others.
+    #[serde(default)]
+    #[schemars(range(max = MAX_SIZE))]
+    pub added_rows: usize,
+    /// An id whose embedding learns nothing from being looked up, as with PyTorch's `padding_idx`.
+    #[serde(default)]
+    pub padding_id: Option<u32>,
     pub positions: Positions,
     /// Dropout on the embeddings.
     #[serde(default)]
@@ -40,16 +77,38 @@ pub struct Decoder {
     #[serde(default = "default_init_std")]
     #[schemars(range(max = 100), extend("exclusiveMinimum" = 0))]
     pub init_std: f64,
-}
-
-fn default_init_std() -> f64 {
-    0.02
+    /// A note for plugins on where the description came from. The host does not read it.
+    #[serde(default)]
+    pub family: Option<String>,
 }
 
 impl Decoder {
     pub fn new(vocab_size: usize, positions: Positions, blocks: Blocks) -> Self {
-        let init_std = default_init_std();
-        Self { vocab_size, positions, embedding_dropout: 0.0, blocks, tied_head: false, init_std }
+        Self {
+            vocab_size,
+            added_rows: 0,
+            padding_id: None,
+            positions,
+            embedding_dropout: 0.0,
+            blocks,
+            tied_head: false,
+            init_std: default_init_std(),
+            family: None,
+        }
+    }
+
+    /// Sets the dropout on embeddings, attention weights and residual branches.
+    pub fn set_dropout(&mut self, probability: f64) {
+        self.embedding_dropout = probability;
+        self.blocks.attention.dropout = probability;
+        self.blocks.residual_dropout = probability;
+    }
+
+    /// Grows the embedding and the head, if they have fewer rows than a tokenizer has ids.
+    pub fn make_room_for(&mut self, ids: usize) {
+        let added = ids.saturating_sub(self.vocab_size);
+        self.vocab_size += added;
+        self.added_rows += added;
     }
 }
 
@@ -70,7 +129,36 @@ pub enum Positions {
         /// The base of the wavelengths, often called theta.
         #[schemars(range(min = 1, max = 1e30))]
         base: f64,
+        /// The length that the model is made for, where it is known.
+        #[serde(default)]
+        #[schemars(range(min = 1, max = MAX_SIZE))]
+        max_len: Option<usize>,
+        /// Slows the long wavelengths, for a longer context.
+        #[serde(default)]
+        scaling: Option<RopeScaling>,
     },
+}
+
+/// Wavelengths above `longest` are stretched by `factor`, those below `shortest` are kept, and
+/// those between are blended.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct RopeScaling {
+    /// The stretch.
+    #[schemars(extend("exclusiveMinimum" = 0))]
+    pub factor: f64,
+    /// In tokens.
+    #[schemars(extend("exclusiveMinimum" = 0))]
+    pub shortest: f64,
+    /// In tokens.
+    #[schemars(extend("exclusiveMinimum" = 0))]
+    pub longest: f64,
+}
+
+impl RopeScaling {
+    pub fn new(factor: f64, shortest: f64, longest: f64) -> Self {
+        Self { factor, shortest, longest }
+    }
 }
 
 impl Positions {
@@ -79,7 +167,18 @@ impl Positions {
     }
 
     pub fn rope(base: f64) -> Self {
-        Self::Rope { base }
+        Self::scaled_rope(base, None, None)
+    }
+
+    pub fn scaled_rope(base: f64, max_len: Option<usize>, scaling: Option<RopeScaling>) -> Self {
+        Self::Rope { base, max_len, scaling }
+    }
+
+    pub fn max_len(&self) -> Option<usize> {
+        match *self {
+            Self::Learned { max_len } => Some(max_len),
+            Self::Rope { max_len, .. } => max_len,
+        }
     }
 }
 
@@ -153,6 +252,10 @@ pub struct Attention {
     /// Whether the output projection has a bias.
     #[serde(default)]
     pub output_bias: bool,
+    /// How many tokens a token sees, itself included; null for all before it.
+    #[serde(default)]
+    #[schemars(range(min = 1, max = MAX_SIZE))]
+    pub window: Option<usize>,
     /// Dropout on the attention weights.
     #[serde(default)]
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
@@ -161,7 +264,15 @@ pub struct Attention {
 
 impl Attention {
     pub fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
-        Self { heads, kv_heads, head_dim, qkv_bias: false, output_bias: false, dropout: 0.0 }
+        Self {
+            heads,
+            kv_heads,
+            head_dim,
+            qkv_bias: false,
+            output_bias: false,
+            window: None,
+            dropout: 0.0,
+        }
     }
 }
 
@@ -200,6 +311,7 @@ pub enum MlpKind {
 pub enum Activation {
     Gelu,
     GeluTanh,
+    QuickGelu,
     Relu,
     Silu,
 }

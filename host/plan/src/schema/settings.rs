@@ -107,6 +107,8 @@ pub struct Eval {
     /// The most samples in one measurement, spread evenly over the split; null takes them all.
     #[schemars(range(min = 1))]
     pub max_samples: Option<u64>,
+    /// How many validation conversations are answered after the last step, and compared.
+    pub answers: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -19,13 +19,27 @@ pub struct Tokenizer {
     /// Tokens that are matched in the text before the rest is encoded.
     #[serde(default)]
     pub added_tokens: Vec<AddedToken>,
+    /// The model's own Jinja template for conversations.
+    #[serde(default)]
+    pub chat_template: Option<String>,
     pub codec: Codec,
 }
 
 impl Tokenizer {
     pub fn new(codec: Codec, vocab_size: usize) -> Self {
         let special = SpecialTokens::default();
-        Self { vocab_size, special, add_bos: false, added_tokens: Vec::new(), codec }
+        Self {
+            vocab_size,
+            special,
+            add_bos: false,
+            added_tokens: Vec::new(),
+            chat_template: None,
+            codec,
+        }
+    }
+
+    pub fn added_id(&self, content: &str) -> Option<u32> {
+        self.added_tokens.iter().find(|token| token.content == content).map(|token| token.id)
     }
 }
 

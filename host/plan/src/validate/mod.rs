@@ -3,12 +3,16 @@
 mod data;
 mod model;
 mod training;
+mod vision;
+mod weights;
 
 use crate::{Plan, Problems};
 
 pub(crate) fn all(plan: &Plan) -> Problems {
     let mut problems = Problems::default();
     model::check(plan, &mut problems);
+    vision::check(plan, &mut problems);
+    weights::check(plan, &mut problems);
     data::check(plan, &mut problems);
     training::check(plan, &mut problems);
     problems

@@ -1,31 +1,20 @@
 //! The model against itself, its tokenizer and the sequence length.
 
-use crate::schema::{Positions, Tokenizer};
+use crate::schema::{Blocks, Positions, Tokenizer};
 use crate::wording::listed;
 use crate::{Code, Plan, Problem, Problems};
 
 pub(super) fn check(plan: &Plan, problems: &mut Problems) {
     let decoder = &plan.model.decoder;
-    let attention = &decoder.blocks.attention;
-    let (heads, kv_heads, head_dim) = (attention.heads, attention.kv_heads, attention.head_dim);
-    if !heads.is_multiple_of(kv_heads) {
-        let divisors = (1..=heads).filter(|&n| heads.is_multiple_of(n)).map(|n| n.to_string());
-        let message =
-            format!("{heads} heads cannot be shared among {kv_heads} key and value heads");
-        problems.push(
-            Problem::error(Code::NotDivisible, message)
-                .at("model.decoder.blocks.attention.kv_heads")
-                .hint(format!("use one of {}", listed(divisors))),
-        );
-    }
-
+    check_blocks("model.decoder.blocks", &decoder.blocks, problems);
+    let head_dim = decoder.blocks.attention.head_dim;
     let seq_len = plan.data.seq_len;
     match decoder.positions {
         Positions::Learned { max_len } if seq_len > max_len => {
             let message =
                 format!("samples have {seq_len} tokens, and the model {max_len} positions");
             problems.push(Problem::error(Code::SequenceTooLong, message).at("data.seq_len").hint(
-                format!("use at most {max_len}, or set the recipe's `seq_len`, which sizes both"),
+                format!("use at most {max_len}, or size a fresh model with the recipe's `seq_len`"),
             ));
         }
         Positions::Rope { .. } if !head_dim.is_multiple_of(2) => {
@@ -35,6 +24,17 @@ pub(super) fn check(plan: &Plan, problems: &mut Problems) {
                     .at("model.decoder.blocks.attention.head_dim")
                     .hint("choose a width and a number of heads that give each head an even width"),
             );
+        }
+        Positions::Rope { max_len: Some(max_len), .. } if seq_len > max_len => {
+            let message =
+                format!("samples have {seq_len} tokens, and the model is made for {max_len}");
+            let problem = Problem::warning(Code::SequenceTooLong, message).at("data.seq_len");
+            problems.push(problem.hint("expect a high loss on the later positions at first"));
+        }
+        Positions::Rope { scaling: Some(scaling), .. } if scaling.shortest >= scaling.longest => {
+            let problem = Problem::error(Code::Conflict, "`shortest` is not below `longest`");
+            problems
+                .push(problem.at("model.decoder.positions.scaling").hint("swap or correct them"));
         }
         Positions::Learned { .. } | Positions::Rope { .. } => {}
     }
@@ -51,6 +51,21 @@ pub(super) fn check(plan: &Plan, problems: &mut Problems) {
             Problem::error(Code::TokenOutOfRange, message)
                 .at("model.decoder.vocab_size")
                 .hint(format!("use at least {ids}")),
+        );
+    }
+}
+
+pub(super) fn check_blocks(at: &str, blocks: &Blocks, problems: &mut Problems) {
+    let attention = &blocks.attention;
+    let (heads, kv_heads) = (attention.heads, attention.kv_heads);
+    if !heads.is_multiple_of(kv_heads) {
+        let divisors = (1..=heads).filter(|&n| heads.is_multiple_of(n)).map(|n| n.to_string());
+        let message =
+            format!("{heads} heads cannot be shared among {kv_heads} key and value heads");
+        problems.push(
+            Problem::error(Code::NotDivisible, message)
+                .at(format!("{at}.attention.kv_heads"))
+                .hint(format!("use one of {}", listed(divisors))),
         );
     }
 }

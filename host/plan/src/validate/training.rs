@@ -80,7 +80,8 @@ fn check_optimizer(plan: &Plan, problems: &mut Problems) {
 }
 
 fn check_groups(plan: &Plan, problems: &mut Problems) {
-    let all = parameters::list(&plan.model);
+    let mut all = parameters::list(&plan.model);
+    all.retain(|spec| spec.is_trained);
     let mut unclaimed: Vec<_> = all.iter().collect();
     for (index, group) in plan.optimizer.groups.iter().enumerate() {
         let pattern = &group.parameters;
@@ -93,14 +94,17 @@ fn check_groups(plan: &Plan, problems: &mut Problems) {
             Problem::error(Code::NoEffect, format!("earlier groups take all of `{pattern}`"))
                 .hint("put the narrower group first")
         } else {
-            Problem::error(Code::UnknownReference, format!("no parameter matches `{pattern}`"))
-                .hint(suggestion(pattern, all.iter().map(|spec| &spec.name)))
+            Problem::error(
+                Code::UnknownReference,
+                format!("no trained parameter matches `{pattern}`"),
+            )
+            .hint(suggestion(pattern, all.iter().map(|spec| &spec.name)))
         };
         problems.push(problem.at(format!("optimizer.groups[{index}].parameters")));
     }
     if all.iter().all(|spec| spec.lr_scale_and_decay(&plan.optimizer).0 == 0.0) {
         problems.push(
-            Problem::error(Code::ZeroRate, "every parameter has an `lr_scale` of 0")
+            Problem::error(Code::ZeroRate, "every parameter is frozen or has an `lr_scale` of 0")
                 .at("optimizer.groups")
                 .hint("leave some part of the model to train"),
         );

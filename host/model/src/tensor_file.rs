@@ -8,19 +8,17 @@ use candle_core::safetensors::Load;
 use candle_core::{DType, Device, Tensor};
 use memmap2::Mmap;
 use recipec_data::files::{self, IoContext};
+use recipec_data::inputs::Folder;
 use recipec_plan::{Code, Problem, Problems, Result};
-use safetensors::tensor::{Metadata, TensorView};
-use safetensors::{SafeTensors, View};
+use safetensors::tensor::{Metadata, TensorInfo, TensorView};
+use safetensors::{Dtype, SafeTensors, View};
 use serde_json::{Map, json};
 
 const LENGTH_BYTES: usize = 8;
 
 /// Equal tensors give equal bytes. The crate's own writer would make the file private to its
 /// owner, which suits no shared run folder.
-pub(crate) fn write<'a>(
-    path: &Path,
-    tensors: impl Iterator<Item = (&'a str, &'a Tensor)>,
-) -> Result<()> {
+pub fn write<'a>(path: &Path, tensors: impl Iterator<Item = (&'a str, &'a Tensor)>) -> Result<()> {
     let tensors: Vec<_> = tensors.collect();
     let mut header = Map::from_iter([("__metadata__".to_owned(), json!({ "format": "pt" }))]);
     let mut end = 0;
@@ -42,7 +40,7 @@ pub(crate) fn write<'a>(
     write().or_cannot("write", path)
 }
 
-pub(crate) struct TensorFile {
+pub struct TensorFile {
     path: PathBuf,
     bytes: Mmap,
     data_start: usize,
@@ -55,6 +53,10 @@ impl TensorFile {
         let (header_bytes, metadata) =
             SafeTensors::read_metadata(&bytes).map_err(|error| damaged(path, error))?;
         Ok(Self { path: path.to_owned(), bytes, data_start: LENGTH_BYTES + header_bytes, metadata })
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.metadata.offset_keys()
     }
 
     /// The tensor in f32, if it has the shape that the plan implies.
@@ -72,7 +74,40 @@ impl TensorFile {
     }
 }
 
-pub(crate) fn damaged(path: &Path, cause: impl std::fmt::Display) -> Problems {
+/// The name and shape of each tensor, from the file's header alone.
+pub(crate) fn read_shapes(folder: &Folder, file: &str) -> Result<Vec<(String, Vec<usize>)>> {
+    const MAX_HEADER_BYTES: u64 = 100 << 20;
+    let (size, path) = (folder.size(file)?, folder.describe(file));
+    let length = folder
+        .read_at(file, 0, LENGTH_BYTES as u64)?
+        .try_into()
+        .map_or(u64::MAX, u64::from_le_bytes);
+    if length > MAX_HEADER_BYTES.min(size) {
+        return Err(damaged(
+            &path,
+            "it has no safetensors header; a Git LFS pointer needs `git lfs pull`",
+        ));
+    }
+    let header = folder.read_at(file, LENGTH_BYTES as u64, length)?;
+    let metadata: Metadata =
+        serde_json::from_slice(&header).map_err(|error| damaged(&path, error))?;
+    let expected = (LENGTH_BYTES as u64 + length).saturating_add(metadata.data_len() as u64);
+    if size != expected {
+        return Err(damaged(
+            &path,
+            format!("it has {size} bytes, and its header describes {expected}"),
+        ));
+    }
+    let tensors = metadata.tensors();
+    // Whole numbers are buffers of positions, or quantized weights: no description asks for them.
+    let shape = |info: &TensorInfo| match info.dtype {
+        Dtype::F64 | Dtype::F32 | Dtype::F16 | Dtype::BF16 => info.shape.clone(),
+        _ => Vec::new(),
+    };
+    Ok(tensors.into_iter().map(|(name, info)| (name, shape(info))).collect())
+}
+
+pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Problems {
     Problem::error(Code::BadCheckpoint, format!("this file is damaged: {cause}"))
         .at(path.display())
         .hint("copy it again, or use another checkpoint")

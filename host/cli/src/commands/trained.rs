@@ -1,0 +1,90 @@
+//! `eval` and `export`, and loading a checkpoint for them and for `generate`.
+
+use recipec_data::inputs::Binding;
+use recipec_data::{Cache, Environment, HeldOut};
+use recipec_plan::{Code, Problem, Result};
+use recipec_train::{Answer, Trained};
+use serde_json::{Value, json};
+
+use crate::arguments::{Eval, Export};
+use crate::console::Console;
+
+const ANSWERS_SHOWN: usize = 8;
+
+pub(super) fn load(
+    run: &std::path::Path,
+    copies: &[Binding],
+    console: &Console,
+) -> Result<Trained> {
+    let environment = Environment { cache: &Cache::from_environment()?, progress: console };
+    console.reporting(|problems| Trained::load(run, copies, environment, problems))
+}
+
+pub fn export(arguments: &Export, console: &Console) -> Result<()> {
+    load(&arguments.checkpoint.run, &arguments.checkpoint.inputs, console)?
+        .export(&arguments.out)?;
+    let out = arguments.out.display().to_string();
+    console.result(&format!("wrote {out}"), &json!({ "export": out }))
+}
+
+pub fn eval(arguments: &Eval, console: &Console) -> Result<()> {
+    let is_data =
+        |binding: &Binding| ["data", "validation", "test", "images"].contains(&&*binding.name);
+    let (data, copies): (Vec<_>, Vec<_>) =
+        arguments.checkpoint.inputs.iter().cloned().partition(is_data);
+    let has_other_data = data.iter().any(|binding| binding.name != "images");
+    let part = if arguments.test && !has_other_data { HeldOut::Test } else { HeldOut::Validation };
+    let trained = load(&arguments.checkpoint.run, &copies, console)?;
+    if trained.chat.is_none()
+        && (arguments.answers > 0 || data.iter().any(|binding| binding.name == "images"))
+    {
+        let problem =
+            Problem::error(Code::NoEffect, "this model was trained on text, not on conversations");
+        return Err(problem.hint("leave out `--answers` and `images`").into());
+    }
+    let environment = Environment { cache: &Cache::from_environment()?, progress: console };
+    let dataset = console.reporting(|problems| {
+        recipec_compiler::evaluation_data(
+            &trained.plan,
+            &trained.folder,
+            &data,
+            environment,
+            problems,
+        )
+    })?;
+
+    let kernels = arguments.engine.kernels;
+    let loss = trained
+        .mean_loss(kernels, dataset.held_out(part, arguments.max_samples))?
+        .ok_or_else(|| {
+            Problem::error(Code::EmptyData, "the run has no such split")
+                .hint("give data with `--input data=PATH`")
+        })?;
+    let samples = dataset.held_out_samples(part).min(arguments.max_samples.unwrap_or(u64::MAX));
+    let answers = trained.generator(kernels)?.answer(&dataset, part, arguments.answers)?;
+    let text = format!("loss {loss:.4}, perplexity {:.2}, over {samples} samples", loss.exp());
+    let (shown, mut value) = describe_answers(&answers);
+    (value["loss"], value["perplexity"], value["samples"]) =
+        (loss.into(), loss.exp().into(), samples.into());
+    console.result(&format!("{text}{shown}"), &value)
+}
+
+/// The share of exact answers with the first few, as lines to append and as JSON fields.
+pub(super) fn describe_answers(answers: &[Answer]) -> (String, Value) {
+    if answers.is_empty() {
+        return (String::new(), json!({}));
+    }
+    let exact = answers.iter().filter(|answer| answer.given == answer.expected).count();
+    let share = exact as f64 / answers.len() as f64;
+    let line = |Answer { place, expected, given }: &Answer| match given == expected {
+        true => format!("\n  ✓ {place}: {given:?}"),
+        false => format!("\n  ✗ {place}: {given:?}, not {expected:?}"),
+    };
+    let lines: String = answers.iter().take(ANSWERS_SHOWN).map(line).collect();
+    let text = format!(
+        "\n{exact} of {} held-out answers are exact ({:.1}%){lines}",
+        answers.len(),
+        100.0 * share
+    );
+    (text, json!({ "exact_share": share, "answers": answers }))
+}

@@ -1,0 +1,358 @@
+//! From a conversation to ids, labels and tiles.
+
+use std::ops::Range;
+
+use image::RgbImage;
+use recipec_plan::schema::{Conversations, ImageProcessor};
+use recipec_plan::{Code, Plan, Problem, Problems, Result};
+
+use super::messages::fault;
+use super::template::Template;
+use super::{Role, Turn, mark_pictures, picture_count};
+use crate::picture::{self, Grid};
+use crate::{Sample, TextCodec};
+
+/// Private-use characters that bracket each answer while the template is rendered. That finds
+/// the answers in any template, wherever else their words occur.
+const OPEN: char = '\u{f8f0}';
+const CLOSE: char = '\u{f8f1}';
+
+pub struct Chat {
+    reader: Conversations,
+    source: String,
+    template: Template,
+    processor: Option<ImageProcessor>,
+    tokens_per_tile: usize,
+    seq_len: usize,
+}
+
+/// A conversation's ids, and which of them are supervised.
+pub(super) struct Encoded {
+    ids: Vec<u32>,
+    supervised: Vec<bool>,
+    pub is_truncated: bool,
+}
+
+impl Encoded {
+    /// The number of tokens that the model reads.
+    pub fn len(&self) -> usize {
+        self.ids.len() - 1
+    }
+}
+
+fn only(problems: Problems) -> Problem {
+    problems
+        .into_iter()
+        .next()
+        .unwrap_or_else(|| Problem::error(Code::Internal, "a failure without a cause"))
+}
+
+impl Chat {
+    /// `None` for a plan that does not read conversations.
+    pub fn of(plan: &Plan, codec: &TextCodec) -> Result<Option<Self>> {
+        let Some(reader) = plan.data.reader.conversations().cloned() else { return Ok(None) };
+        let source =
+            reader.template.as_ref().or(codec.spec().chat_template.as_ref()).cloned().ok_or_else(
+                || {
+                    let problem =
+                        Problem::error(Code::BadTemplate, "the tokenizer has no chat template");
+                    problem.at("data.reader.template").hint("choose one with `--set template=v1`")
+                },
+            )?;
+        let tokens = codec.special_tokens().into_iter().collect();
+        let processor = plan.processor()?.cloned();
+        let image_token =
+            processor.as_ref().map_or(super::MARKER, |processor| &processor.prompt.token);
+        let template = Template::new(&source, tokens, image_token)?;
+        let (tokens_per_tile, seq_len) = (plan.model.tokens_per_tile(), plan.data.seq_len);
+        Ok(Some(Self { reader, source, template, processor, tokens_per_tile, seq_len }))
+    }
+
+    pub fn template_for_export(&self) -> String {
+        self.template.for_export(&self.source)
+    }
+
+    /// The token that an answer is trained to end with.
+    pub fn end_of_turn_id(&self, codec: &TextCodec) -> Result<u32> {
+        let probe = [Turn::new(Role::User, "Which?"), Turn::new(Role::Assistant, "This one")];
+        let encoded = self.encode_all(codec, &probe, &[])?;
+        let last = encoded
+            .supervised
+            .iter()
+            .rposition(|&supervised| supervised)
+            .map(|index| encoded.ids[index]);
+        let is_end = |id: &u32| self.reader.end_of_turn.is_some() || codec.is_special(*id);
+        last.filter(is_end).ok_or_else(|| {
+            Problem::error(
+                Code::BadTemplate,
+                "the chat template puts no special token after an answer, so none would end",
+            )
+            .at("data.reader.template")
+            .hint("choose another with `--set template=v1`")
+            .into()
+        })
+    }
+
+    /// The start of an answer to `question`. Pictures come first, unless `<image>` marks them.
+    pub fn prompt(
+        &self,
+        codec: &TextCodec,
+        question: &str,
+        files: &[(String, Vec<u8>)],
+    ) -> Result<Sample> {
+        let is_bare = question.is_empty() && !files.is_empty();
+        let mut turns =
+            [Turn::new(Role::User, if is_bare { &self.reader.caption_prompt } else { question })];
+        mark_pictures(&mut turns, files.len());
+        if picture_count(&turns) != files.len() {
+            let message = format!(
+                "the prompt marks {} pictures, and {} are given",
+                picture_count(&turns),
+                files.len()
+            );
+            return Err(Problem::error(Code::Conflict, message)
+                .hint("write one `<image>` for each `--image`, or none")
+                .into());
+        }
+        Ok(self.question(codec, &turns, files)?)
+    }
+
+    pub(super) fn question(
+        &self,
+        codec: &TextCodec,
+        turns: &[Turn],
+        files: &[(String, Vec<u8>)],
+    ) -> Result<Sample, Problem> {
+        let (pictures, grids) = self.decode(files)?;
+        let text = self.expand_pictures(&self.render(turns, true)?, &grids)?;
+        let mut ids = codec.encode(&text).map_err(only)?;
+        if let Some(bos) = codec.leading_id().filter(|bos| ids.first() != Some(bos)) {
+            ids.insert(0, bos);
+        }
+        Ok(self.with_pictures(codec, Sample::of_tokens(ids), pictures))
+    }
+
+    pub(super) fn sample(
+        &self,
+        codec: &TextCodec,
+        turns: &[Turn],
+        files: &[(String, Vec<u8>)],
+    ) -> Result<Sample, Problem> {
+        let (pictures, grids) = self.decode(files)?;
+        let Encoded { ids, supervised, .. } = self.encode(codec, turns, &grids)?;
+        let mut sample = Sample::from_window(&ids);
+        sample
+            .labels
+            .iter_mut()
+            .zip(&supervised[1..])
+            .for_each(|(label, &kept)| *label = label.filter(|_| kept));
+        Ok(self.with_pictures(codec, sample, pictures))
+    }
+
+    pub(super) fn decode(
+        &self,
+        files: &[(String, Vec<u8>)],
+    ) -> Result<(Vec<RgbImage>, Vec<Grid>), Problem> {
+        let decode = |(name, bytes): &(String, Vec<u8>)| {
+            let blind = || {
+                fault(
+                    "there is a picture, and the model has no image encoder",
+                    "use the `llava` recipe",
+                )
+            };
+            let processor = self.processor.as_ref().ok_or_else(blind)?;
+            picture::decode(bytes, processor.orientation, processor.alpha)
+                .and_then(|picture| {
+                    picture::grid_of(processor, picture.dimensions()).map(|grid| (picture, grid))
+                })
+                .map_err(|cause| {
+                    fault(
+                        format!("a picture cannot be used: `{name}`: {cause}"),
+                        "replace the file",
+                    )
+                })
+        };
+        files.iter().map(decode).collect()
+    }
+
+    fn image_id(&self, codec: &TextCodec) -> Option<u32> {
+        codec.spec().added_id(&self.processor.as_ref()?.prompt.token)
+    }
+
+    fn with_pictures(
+        &self,
+        codec: &TextCodec,
+        mut sample: Sample,
+        pictures: Vec<RgbImage>,
+    ) -> Sample {
+        if let Some(processor) = &self.processor {
+            let id = self.image_id(codec);
+            sample.tiles = pictures
+                .into_iter()
+                .flat_map(|picture| picture::tiles_of(processor, picture))
+                .collect();
+            sample.image_positions =
+                (0..sample.tokens.len()).filter(|&at| Some(sample.tokens[at]) == id).collect();
+        }
+        sample
+    }
+
+    /// The conversation, cut to the plan's length.
+    pub(super) fn encode(
+        &self,
+        codec: &TextCodec,
+        turns: &[Turn],
+        grids: &[Grid],
+    ) -> Result<Encoded, Problem> {
+        let mut encoded = self.encode_all(codec, turns, grids)?;
+        let (length, image_id) = (encoded.ids.len(), self.image_id(codec));
+        let too_long = |what: &str| {
+            let message =
+                format!("{what}: it has {length} tokens, and `data.seq_len` is {}", self.seq_len);
+            fault(
+                message,
+                "raise the length with `--set seq_len=N`, or use fewer picture tokens: `--set tiling=false`",
+            )
+        };
+        let tiles: u32 =
+            grids.iter().map(|grid| grid.map_or(1, |(rows, columns)| rows * columns + 1)).sum();
+        let read = &encoded.ids[..self.seq_len.min(length.saturating_sub(1))];
+        if read.iter().filter(|&&id| Some(id) == image_id).count()
+            != tiles as usize * self.tokens_per_tile
+        {
+            return Err(too_long("the end of a sample cuts through a picture"));
+        }
+        encoded.is_truncated =
+            encoded.supervised.iter().skip(self.seq_len + 1).any(|&supervised| supervised);
+        encoded.ids.truncate(self.seq_len + 1);
+        encoded.supervised.truncate(self.seq_len + 1);
+        match encoded.supervised.iter().skip(1).any(|&supervised| supervised) {
+            true => Ok(encoded),
+            false if encoded.is_truncated => {
+                Err(too_long("a sample ends before its answer begins"))
+            }
+            false => Err(fault(
+                "the template leaves no token to learn from",
+                "check the answer, or choose another template",
+            )),
+        }
+    }
+
+    fn encode_all(
+        &self,
+        codec: &TextCodec,
+        turns: &[Turn],
+        grids: &[Grid],
+    ) -> Result<Encoded, Problem> {
+        let (text, answers) = self.render_with_answers(turns, grids)?;
+        let mut tokens = codec.encode_with_spans(&text).map_err(only)?;
+        if let Some(bos) =
+            codec.leading_id().filter(|&bos| tokens.first().is_none_or(|(id, _)| *id != bos))
+        {
+            tokens.insert(0, (bos, 0..0));
+        }
+        let mut supervised = vec![false; tokens.len()];
+        for Range { start, mut end } in answers {
+            if let Some(mark) =
+                self.reader.end_of_turn.as_deref().filter(|mark| text[end..].starts_with(mark))
+            {
+                end += mark.len();
+            }
+            let first = tokens.partition_point(|(_, span)| span.end <= start);
+            let mut after = tokens.partition_point(|(_, span)| span.start < end).max(first);
+            if self.reader.end_of_turn.is_none() {
+                let is_blank = |(_, span): &&(u32, Range<usize>)| {
+                    text.get(span.clone()).is_some_and(|text| text.trim().is_empty())
+                };
+                let next = after + tokens[after..].iter().take_while(is_blank).count();
+                after = if tokens.get(next).is_some_and(|(id, _)| codec.is_special(*id)) {
+                    next + 1
+                } else {
+                    after
+                };
+            }
+            supervised[first..after].fill(true);
+        }
+        Ok(Encoded {
+            ids: tokens.into_iter().map(|(id, _)| id).collect(),
+            supervised,
+            is_truncated: false,
+        })
+    }
+
+    /// The whole text, and where each answer lies in it.
+    fn render_with_answers(
+        &self,
+        turns: &[Turn],
+        grids: &[Grid],
+    ) -> Result<(String, Vec<Range<usize>>), Problem> {
+        let bracket = |turn: &Turn| {
+            let text = turn.text();
+            // White space stays outside, where a template can trim it.
+            let (indent, answer) = text.split_at(text.len() - text.trim_start().len());
+            let (answer, trail) = answer.split_at(answer.trim_end().len());
+            match turn.role {
+                Role::Assistant => Turn {
+                    role: turn.role,
+                    parts: vec![Some(format!("{indent}{OPEN}{answer}{CLOSE}{trail}"))],
+                },
+                Role::User | Role::System => turn.clone(),
+            }
+        };
+        let bracketed = self.render(&turns.iter().map(bracket).collect::<Vec<_>>(), false)?;
+        if bracketed.replace([OPEN, CLOSE], "") != self.render(turns, false)? {
+            return Err(fault(
+                "the template rewrites an answer, so its tokens cannot be found",
+                "choose another template",
+            ));
+        }
+        let (mut text, mut answers, mut start) = (String::new(), Vec::new(), None);
+        for character in self.expand_pictures(&bracketed, grids)?.chars() {
+            match character {
+                OPEN => start = Some(text.len()),
+                CLOSE => answers.extend(start.take().map(|start| start..text.len())),
+                _ => text.push(character),
+            }
+        }
+        Ok((text, answers))
+    }
+
+    fn render(&self, turns: &[Turn], add_generation_prompt: bool) -> Result<String, Problem> {
+        self.template.render(turns, add_generation_prompt).map_err(|error| {
+            let cause = error.detail().map_or_else(|| error.to_string(), str::to_owned);
+            fault(
+                format!("the template refuses a conversation: {cause}"),
+                "choose another with `--set template=v1`",
+            )
+        })
+    }
+
+    fn expand_pictures(&self, text: &str, grids: &[Grid]) -> Result<String, Problem> {
+        let Some(ImageProcessor { prompt, .. }) = &self.processor else {
+            return Ok(text.to_owned());
+        };
+        let pieces: Vec<_> = text.split(&prompt.token).collect();
+        if pieces.len() != grids.len() + 1 {
+            let message =
+                format!("the template does not write `{}` once for each picture", prompt.token);
+            return Err(fault(message, "choose another with `--set template=v1`"));
+        }
+        let tokens = prompt.token.repeat(self.tokens_per_tile);
+        let mut expanded = pieces[0].to_owned();
+        for (grid, piece) in grids.iter().zip(&pieces[1..]) {
+            if let Some((rows, columns)) = *grid {
+                for row in 1..=rows {
+                    let tile =
+                        prompt.tile.replace("{row}", &row.to_string()).replace("{tokens}", &tokens);
+                    expanded.extend(
+                        (1..=columns).map(|column| tile.replace("{column}", &column.to_string())),
+                    );
+                    expanded.push_str(&prompt.row_end);
+                }
+                expanded.push_str(&prompt.grid_end);
+            }
+            expanded.extend([&prompt.whole.replace("{tokens}", &tokens), *piece]);
+        }
+        Ok(expanded)
+    }
+}

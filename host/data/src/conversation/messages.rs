@@ -1,0 +1,188 @@
+//! Reads a JSON record: LLaVA's and ShareGPT's `conversations`, OpenAI's `messages`, or a
+//! picture with a caption or with questions and answers.
+
+use recipec_plan::schema::Fields;
+use recipec_plan::wording::{brief, listed};
+use recipec_plan::{Code, Problem};
+use serde_json::Value;
+
+use super::fields::lookup;
+use super::{Conversation, Picture, Role, Turn, mark_pictures, picture_count};
+
+type Result<T> = std::result::Result<T, Problem>;
+
+pub(super) fn fault(message: impl Into<String>, hint: impl Into<String>) -> Problem {
+    Problem::error(Code::BadSample, message).hint(hint)
+}
+
+fn first<'a>(object: &'a Value, keys: &[&str]) -> &'a Value {
+    keys.iter().map(|key| &object[key]).find(|value| !value.is_null()).unwrap_or(&Value::Null)
+}
+
+/// A list as it is, nothing as no items, and anything else as one.
+fn items(value: &Value) -> &[Value] {
+    match value {
+        Value::Array(items) => items,
+        Value::Null => &[],
+        one => std::slice::from_ref(one),
+    }
+}
+
+fn text(value: &Value) -> Result<String> {
+    match value {
+        Value::String(text) => Ok(text.clone()),
+        Value::Number(number) => Ok(number.to_string()),
+        other => Err(fault(
+            format!("a message is not text: {}", brief(other)),
+            "give each message a string",
+        )),
+    }
+}
+
+fn picture(value: &Value) -> Result<Picture> {
+    let name = value.as_str().or(first(value, &["url", "path"]).as_str());
+    let name = name.ok_or_else(|| {
+        fault(format!("a picture has no name: {}", brief(value)), "name its file")
+    })?;
+    Ok(match name.strip_prefix("data:").and_then(|rest| rest.split_once(";base64,")) {
+        Some((_, encoded)) => Picture::Base64(encoded.to_owned()),
+        None => Picture::File(name.strip_prefix("file://").unwrap_or(name).replace('\\', "/")),
+    })
+}
+
+/// `embedded` are the pictures that came with the record, in a WebDataset sample.
+pub(super) fn read(
+    record: &Value,
+    embedded: Vec<Picture>,
+    fields: &Fields,
+    caption_prompt: &str,
+) -> Result<Conversation> {
+    let field =
+        |chosen: &Option<String>, usual: &str| lookup(record, chosen.as_deref().unwrap_or(usual));
+    let mut pictures = embedded;
+    let is_embedded = !pictures.is_empty();
+    if !is_embedded {
+        let named = items(field(&fields.image, "image,images")).iter().filter(|name| *name != "");
+        pictures = named.map(picture).collect::<Result<_>>()?;
+    }
+    let messages = lookup(record, "conversations,messages,json[conversations],json[messages]");
+    let messages =
+        if messages.is_null() && record["json"].is_array() { &record["json"] } else { messages };
+    let is_mapped = fields.caption.is_some() || fields.context.is_some();
+    let (caption, questions) = (
+        field(&fields.caption, "caption,captions,txt"),
+        field(&fields.context, "context,question"),
+    );
+
+    let mut turns = Vec::new();
+    if !messages.is_null() && !is_mapped {
+        turns.extend(
+            record["system"]
+                .as_str()
+                .filter(|text| !text.is_empty())
+                .map(|text| Turn::new(Role::System, text)),
+        );
+        let mut inline = Vec::new();
+        for message in items(messages) {
+            turns.push(turn(message, &mut inline)?);
+        }
+        if !inline.is_empty() && !is_embedded {
+            pictures = inline;
+        }
+    } else if !questions.is_null() && fields.caption.is_none() {
+        // Several answers to one question are alternatives, of which the first is taken.
+        for (question, answer) in
+            items(questions).iter().zip(items(field(&fields.answers, "answers,answer")))
+        {
+            turns.extend([
+                Turn::new(Role::User, &text(question)?),
+                Turn::new(Role::Assistant, &text(answer)?),
+            ]);
+        }
+    } else if let [caption, ..] = items(caption) {
+        turns = vec![
+            Turn::new(Role::User, caption_prompt),
+            Turn::new(Role::Assistant, text(caption)?.trim()),
+        ];
+    } else {
+        let keys = listed(record.as_object().into_iter().flat_map(|record| record.keys()));
+        let hint = format!(
+            "it has {keys}; name its text with `data.fields.caption`, or `.context` and `.answers`"
+        );
+        return Err(fault(
+            "the record has no `conversations`, `messages`, caption or question",
+            hint,
+        ));
+    }
+    if is_embedded || messages.is_null() || is_mapped {
+        mark_pictures(&mut turns, pictures.len());
+    }
+    finish(turns, pictures)
+}
+
+fn turn(message: &Value, pictures: &mut Vec<Picture>) -> Result<Turn> {
+    let speaker = first(message, &["role", "from"]);
+    let role = match &*speaker.as_str().unwrap_or_default().trim().to_lowercase() {
+        "system" | "developer" => Role::System,
+        "user" | "human" => Role::User,
+        "assistant" | "gpt" | "chatgpt" | "model" | "bot" => Role::Assistant,
+        _ => {
+            return Err(fault(
+                format!("a message has an unknown role: {}", brief(speaker)),
+                "use system, user or assistant",
+            ));
+        }
+    };
+    let content = first(message, &["content", "value"]);
+    let Some(typed) = content.as_array() else { return Ok(Turn::new(role, &text(content)?)) };
+    let mut parts = Vec::new();
+    for part in typed {
+        match part["type"].as_str() {
+            Some("text") => parts.extend(Turn::new(role, &text(&part["text"])?).parts),
+            Some("image" | "image_url") => {
+                let named = first(part, &["image", "image_url", "url", "path"]);
+                pictures.extend((!named.is_null()).then(|| picture(named)).transpose()?);
+                parts.push(None);
+            }
+            _ => {
+                return Err(fault(
+                    format!("a message part is of an unknown type: {}", brief(part)),
+                    "use text and image parts",
+                ));
+            }
+        }
+    }
+    Ok(Turn { role, parts })
+}
+
+/// Drops what cannot be learned from: an answer before any question, as LLaVA does, and
+/// questions after the last answer.
+fn finish(mut turns: Vec<Turn>, mut pictures: Vec<Picture>) -> Result<Conversation> {
+    let marked = picture_count(&turns);
+    if marked != pictures.len() {
+        let message = format!(
+            "`<image>` markers and pictures differ in number: {marked} and {}",
+            pictures.len()
+        );
+        return Err(fault(message, "write one `<image>` for each picture"));
+    }
+    if turns.iter().any(|turn| turn.role != Role::User && turn.parts.contains(&None)) {
+        return Err(fault(
+            "a picture is outside the user's messages",
+            "move its `<image>` into a question",
+        ));
+    }
+    let opening = turns.iter().take_while(|turn| turn.role == Role::System).count();
+    if turns.get(opening).is_some_and(|turn| turn.role == Role::Assistant) {
+        turns.remove(opening);
+    }
+    let Some(last) = turns.iter().rposition(|turn| turn.role == Role::Assistant) else {
+        return Err(fault(
+            "the conversation has no answer",
+            "give it a user's and an assistant's message",
+        ));
+    };
+    turns.truncate(last + 1);
+    pictures.truncate(picture_count(&turns));
+    Ok(Conversation { place: String::new(), turns, pictures })
+}

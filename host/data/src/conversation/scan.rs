@@ -1,0 +1,233 @@
+//! Tries every conversation once, so that none fails in training, and divides them into splits.
+
+use std::path::Path;
+
+use rayon::prelude::*;
+use recipec_plan::schema::OnBadSample;
+use recipec_plan::split::Split;
+use recipec_plan::wording::grouped;
+use recipec_plan::{Code, Plan, Problem, Problems, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::index::Index;
+use super::pictures::Pictures;
+use super::{Chat, Conversation, picture_count};
+use crate::digest::cache_key;
+use crate::faults::Faults;
+use crate::inputs::Inputs;
+use crate::progress::Task;
+use crate::{Question, Reading, Sample, TextCodec, files};
+
+const RECORDS_PER_ROUND: usize = 1024;
+
+/// What a scan found, kept in the cache.
+#[derive(Default, Serialize, Deserialize)]
+struct Scan {
+    /// The tokens of each record; 0 if it cannot be used.
+    lengths: Vec<u32>,
+    truncated: u64,
+    faults: Faults,
+}
+
+pub(crate) struct Conversations {
+    chat: Chat,
+    pictures: Pictures,
+    indexes: Vec<Index>,
+    /// For training, validation and test: the index and record of each sample.
+    pools: [Vec<(u32, u32)>; 3],
+    training_tokens: u64,
+}
+
+impl Conversations {
+    /// `parts` names the input of each split that has one.
+    pub fn open(
+        plan: &Plan,
+        chat: Chat,
+        parts: [Option<&str>; 3],
+        split: Split,
+        inputs: &mut Inputs,
+        reading: &Reading,
+        problems: &mut Problems,
+    ) -> Option<Self> {
+        let reader = plan.data.reader.conversations()?;
+        problems.recover(chat.end_of_turn_id(reading.codec))?;
+        let (mut roles, mut indexes) = (Vec::new(), Vec::new());
+        for (part, input) in parts.into_iter().enumerate() {
+            let Some(input) = input else { continue };
+            for pinned in inputs.0.get(input)? {
+                roles.push(part);
+                indexes.push(problems.recover(Index::open(
+                    pinned,
+                    &reader.caption_prompt,
+                    reading,
+                )));
+            }
+        }
+        let indexes: Vec<_> = indexes.into_iter().collect::<Option<_>>()?;
+
+        let folder = reader
+            .images
+            .as_ref()
+            .and_then(|input| Some((input, inputs.0.get_mut(input)?.first_mut()?)));
+        let pictures = Pictures(folder.as_ref().map(|(_, pinned)| pinned.path()));
+        let digest = problems.recover(pictures.digest(indexes.iter(), reading))?;
+        if let Some((input, pinned)) = folder {
+            problems.recover(pinned.settle_pictures(input, digest.clone()))?;
+        }
+        let settings = json!([
+            digest,
+            reading.codec.digest(),
+            reader,
+            plan.processors,
+            plan.data.seq_len,
+            plan.model.tokens_per_tile()
+        ]);
+
+        let mut all =
+            Self { chat, pictures, indexes, pools: Default::default(), training_tokens: 0 };
+        let mut is_clean = true;
+        for (source, part) in roles.into_iter().enumerate() {
+            let index = &all.indexes[source];
+            let key = cache_key(&format!("{} {settings}", index.key));
+            let produce = |entry: &Path| {
+                files::write_value(&entry.join("scan.json"), &all.scan(index, reading)?)
+            };
+            let scan = reading
+                .cache
+                .entry("scans", &key, produce, |entry| files::read_value(&entry.join("scan.json")));
+            let scan: Scan = problems.recover(scan)?;
+            let found = findings(index, &scan, plan.data.on_bad_sample);
+            is_clean &= !found.has_errors();
+            problems.extend(found);
+            all.divide(source, part, &scan, split, parts);
+        }
+        is_clean.then_some(all)
+    }
+
+    fn scan(&self, index: &Index, reading: &Reading) -> Result<Scan> {
+        let task = Task::of_records(
+            reading.progress,
+            &format!("checking {}", files::name_of(&index.root)),
+            index.len() as u64,
+        );
+        let measure = |record| {
+            let conversation = index.get(record)?;
+            let files = self.pictures.load(&conversation, &index.root);
+            let encoded = files.and_then(|files| {
+                self.chat.encode(reading.codec, &conversation.turns, &self.chat.decode(&files)?.1)
+            });
+            task.advance(1);
+            Ok(encoded
+                .map(|encoded| (encoded.len() as u32, encoded.is_truncated))
+                .map_err(|fault| fault.at(conversation.place)))
+        };
+        let mut scan = Scan::default();
+        for start in (0..index.len()).step_by(RECORDS_PER_ROUND) {
+            let records = start..index.len().min(start + RECORDS_PER_ROUND);
+            for outcome in records.into_par_iter().map(measure).collect::<Result<Vec<_>>>()? {
+                let (length, is_truncated) =
+                    outcome.map_err(|fault| scan.faults.add(fault)).unwrap_or_default();
+                scan.lengths.push(length);
+                scan.truncated += u64::from(is_truncated);
+            }
+        }
+        Ok(scan)
+    }
+
+    /// An Energon folder has splits of its own. They serve where no input is bound for that part.
+    fn divide(
+        &mut self,
+        source: usize,
+        part: usize,
+        scan: &Scan,
+        split: Split,
+        parts: [Option<&str>; 3],
+    ) {
+        let [train, validation, test] =
+            self.indexes[source].summary.counts.map(|count| count as u64);
+        let own =
+            [0..train, train..train + validation, train + validation..train + validation + test];
+        let ranges: Vec<_> = match part {
+            0 => {
+                let held_out = (1..3)
+                    .filter(|&part| parts[part].is_none())
+                    .map(|part| (part, own[part].clone()));
+                split.ranges(train).into_iter().enumerate().chain(held_out).collect()
+            }
+            _ => vec![(part, own[if own[part].is_empty() { 0 } else { part }].clone())],
+        };
+        for (part, records) in ranges {
+            for record in records {
+                if let Some(&length @ 1..) = scan.lengths.get(record as usize) {
+                    self.pools[part].push((source as u32, record as u32));
+                    self.training_tokens += if part == 0 { length.into() } else { 0 };
+                }
+            }
+        }
+    }
+
+    pub fn count(&self, part: usize) -> u64 {
+        self.pools[part].len() as u64
+    }
+
+    pub fn training_tokens(&self) -> u64 {
+        self.training_tokens
+    }
+
+    fn with<T>(
+        &self,
+        (part, place): (usize, u64),
+        make: impl FnOnce(&Conversation, &[(String, Vec<u8>)]) -> Result<T, Problem>,
+    ) -> Result<T> {
+        let (source, record) = self.pools[part][place as usize];
+        let index = &self.indexes[source as usize];
+        let conversation = index.get(record as usize)?;
+        let made = self
+            .pictures
+            .load(&conversation, &index.root)
+            .and_then(|files| make(&conversation, &files));
+        Ok(made.map_err(|fault| fault.at(&conversation.place))?)
+    }
+
+    pub fn sample(&self, codec: &TextCodec, part: usize, place: u64) -> Result<Sample> {
+        self.with((part, place), |conversation, files| {
+            self.chat.sample(codec, &conversation.turns, files)
+        })
+    }
+
+    /// A conversation up to its last answer, and that answer.
+    pub fn question(&self, codec: &TextCodec, part: usize, place: u64) -> Result<Question> {
+        self.with((part, place), |Conversation { place, turns, .. }, files| {
+            let (asked, answer) = turns.split_at(turns.len() - 1);
+            let prompt = self.chat.question(codec, asked, &files[..picture_count(asked)])?;
+            Ok(Question {
+                place: place.clone(),
+                prompt,
+                expected: answer[0].text().trim().to_owned(),
+            })
+        })
+    }
+}
+
+fn findings(index: &Index, scan: &Scan, policy: OnBadSample) -> Problems {
+    let mut problems = index.summary.faults.report(policy);
+    problems.extend(scan.faults.report(policy));
+    if scan.truncated > 0 {
+        let message = format!(
+            "{} of {} conversations lose part of an answer",
+            grouped(scan.truncated),
+            grouped(index.len() as u64)
+        );
+        problems.push(
+            Problem::warning(Code::Truncated, message)
+                .at(index.root.display())
+                .hint("raise the length with `--set seq_len=N`"),
+        );
+    }
+    if !problems.has_errors() && scan.lengths.iter().all(|&length| length == 0) {
+        let problem = Problem::error(Code::EmptyData, "the source holds no usable conversation");
+        problems.push(problem.at(index.root.display()).hint("bind a file with records in it"));
+    }
+    problems
+}

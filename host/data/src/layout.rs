@@ -1,0 +1,33 @@
+//! The names inside a run folder and a checkpoint.
+
+use std::path::{Path, PathBuf};
+
+use recipec_plan::Result;
+
+use crate::files;
+
+pub const CHECKPOINTS: &str = "checkpoints";
+pub const PLAN: &str = "plan.json";
+pub const STATE: &str = "state.json";
+pub const WEIGHTS: &str = "model.safetensors";
+/// What a checkpoint's weights are loaded from.
+pub const CHECKPOINT_FILES: [&str; 3] = [WEIGHTS, PLAN, STATE];
+
+pub fn is_checkpoint(folder: &Path) -> bool {
+    [STATE, PLAN].iter().all(|name| folder.join(name).is_file())
+}
+
+pub fn is_run(folder: &Path) -> bool {
+    folder.join(PLAN).is_file() && folder.join(CHECKPOINTS).is_dir()
+}
+
+/// A run's checkpoints by step, the latest first.
+pub fn saved_steps(run: &Path) -> Result<Vec<(u64, PathBuf)>> {
+    let folder = run.join(CHECKPOINTS);
+    let children = if folder.is_dir() { files::children(&folder)? } else { Vec::new() };
+    let numbered =
+        |path: PathBuf| Some((files::name_of(&path).strip_prefix("step-")?.parse().ok()?, path));
+    let mut steps: Vec<_> = children.into_iter().filter_map(numbered).collect();
+    steps.sort_by(|a, b| b.cmp(a));
+    Ok(steps)
+}

@@ -1,0 +1,64 @@
+//! Decodes PNG, JPEG, WebP, GIF and BMP, by content, to the RGB that Pillow gives.
+
+use std::io::Cursor;
+
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, Rgb, RgbImage};
+use recipec_plan::schema::{Alpha, Orientation};
+
+const MAX_DECODED_BYTES: u64 = 1 << 30;
+
+/// The error is the cause, for the caller to place.
+pub fn decode(bytes: &[u8], orientation: Orientation, alpha: Alpha) -> Result<RgbImage, String> {
+    let format =
+        image::guess_format(bytes).map_err(|_| "it is not a PNG, JPEG, WebP, GIF or BMP file")?;
+    if format == ImageFormat::Jpeg && is_cut_short(bytes) {
+        return Err("the file is cut short".into());
+    }
+    let read = || {
+        let mut limits = Limits::default();
+        limits.max_alloc = Some(MAX_DECODED_BYTES);
+        let mut decoder = ImageReader::with_format(Cursor::new(bytes), format).into_decoder()?;
+        limits.reserve(decoder.total_bytes())?;
+        let turn = decoder.orientation()?;
+        let mut picture = DynamicImage::from_decoder(decoder)?;
+        if orientation == Orientation::Upright {
+            picture.apply_orientation(turn);
+        }
+        image::ImageResult::Ok(picture)
+    };
+    let picture = read().map_err(|error| error.to_string())?;
+    if picture.width() == 0 || picture.height() == 0 {
+        return Err("it has no pixels".into());
+    }
+    Ok(to_rgb(picture, alpha))
+}
+
+/// The decoder would fill the rest with grey. A thumbnail has an end marker of its own, so the
+/// one that counts follows the last scan.
+fn is_cut_short(jpeg: &[u8]) -> bool {
+    let (mut at, mut in_scan) = (2, false);
+    while let Some(&[first, marker, ref rest @ ..]) = jpeg.get(at..) {
+        at += match (first, marker, rest) {
+            (0xff, 0xd9, _) if in_scan => return false,
+            (0xff, 0xc0..=0xcf | 0xda..=0xfe, &[high, low, ..]) => {
+                in_scan |= marker == 0xda;
+                2 + usize::from(u16::from_be_bytes([high, low]))
+            }
+            _ => 1,
+        };
+    }
+    true
+}
+
+fn to_rgb(picture: DynamicImage, alpha: Alpha) -> RgbImage {
+    if let DynamicImage::ImageRgb8(rgb) = picture {
+        return rgb;
+    }
+    // Pillow keeps the high byte of 16 bits, where the `image` crate would round.
+    let wide = picture.into_rgba16();
+    RgbImage::from_fn(wide.width(), wide.height(), |x, y| {
+        let [r, g, b, a] = wide.get_pixel(x, y).0.map(|value| u32::from(value >> 8));
+        let a = if alpha == Alpha::White { a } else { 255 };
+        Rgb([r, g, b].map(|value| ((value * a + 255 * (255 - a) + 127) / 255) as u8))
+    })
+}

@@ -1,0 +1,245 @@
+//! Pretrained weights in other programs' files: checking them from their headers, loading them a
+//! tensor at a time, and laying weights out for export.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use candle_core::pickle::{PthTensors, read_pth_tensor_info};
+use candle_core::{DType, Tensor};
+use recipec_data::inputs::{Folder, Inputs, Pinned, inside};
+use recipec_data::{Progress, layout, read_plan};
+use recipec_plan::parameters::{self, ParameterSpec};
+use recipec_plan::schema::{Model, Pretrained, StoredWeights, TensorRule};
+use recipec_plan::tensor_map::{Mapping, expand, renamed};
+use recipec_plan::wording::listed;
+use recipec_plan::{Code, Problem, Problems, Result};
+
+use crate::Weights;
+use crate::tensor_file::{TensorFile, damaged, read_shapes};
+
+const MISMATCHES_SHOWN: usize = 5;
+
+fn is_pickle(file: &str) -> bool {
+    !file.ends_with(".safetensors")
+}
+
+fn stored_rows(spec: &ParameterSpec) -> usize {
+    spec.shape[0] - spec.added_rows
+}
+
+fn wanted<'a>(
+    pretrained: &Pretrained,
+    stored: &StoredWeights,
+    specs: &'a [ParameterSpec],
+) -> Vec<Mapping<'a>> {
+    let mut mappings = expand(&stored.tensors, specs);
+    mappings.retain(|mapping| {
+        mapping.parameters.iter().any(|spec| pretrained.parts.contains(&spec.part))
+    });
+    mappings
+}
+
+/// Compares every stored tensor's name and shape with the description.
+pub fn check(model: &Model, inputs: &Inputs, progress: &dyn Progress, problems: &mut Problems) {
+    let specs = parameters::list(model);
+    for pretrained in &model.pretrained {
+        let Some(pinned) = inputs.only(&pretrained.input) else { continue };
+        let Some(stored) = &pretrained.stored else {
+            problems.recover(check_run(pretrained, pinned, &specs));
+            continue;
+        };
+        let shapes =
+            pinned.folder_with(&stored.files).and_then(|folder| shapes(folder, stored, progress));
+        let Some(mut shapes) = problems.recover(shapes) else { continue };
+        let (mut missing, mut misshapen) = (Vec::new(), Vec::new());
+        for mapping in wanted(pretrained, stored, &specs) {
+            let (name, expected) = (&mapping.name, mapping.shape(stored_rows));
+            match shapes.remove(name) {
+                None => missing.push(mapping.name),
+                Some(shape) if shape != expected => {
+                    misshapen.push(format!("`{name}` is {shape:?}, not {expected:?}"))
+                }
+                Some(_) => {}
+            }
+        }
+        let is_of_other_part = |name: &str, rule: &TensorRule| {
+            let is_taken = |parameter: &String| {
+                pretrained.parts.iter().any(|part| parameter.starts_with(part.name()))
+            };
+            !rule.parameters.iter().any(is_taken)
+                && parameters::matches(name, &rule.name.replace("{n}", "*"))
+        };
+        shapes.retain(|name, _| {
+            !stored.ignore.iter().any(|pattern| parameters::matches(name, pattern))
+                && !stored.tensors.iter().any(|rule| is_of_other_part(name, rule))
+        });
+        let first = misshapen[..misshapen.len().min(MISMATCHES_SHOWN)].join("\n");
+        let faults = [
+            (missing.len(), "missing", listed(&missing)),
+            (misshapen.len(), "of another shape", first),
+            (shapes.len(), "not in the description", listed(shapes.keys())),
+        ];
+        for (count, fault, which) in faults.into_iter().filter(|fault| fault.0 > 0) {
+            problems.push(
+                Problem::error(
+                    Code::WeightMismatch,
+                    format!("stored tensors {fault} ({count}):\n{which}"),
+                )
+                .at(format!("inputs.{}", pretrained.input))
+                .hint("check that the weights belong to this config.json, and are not quantized"),
+            );
+        }
+    }
+}
+
+fn check_run(pretrained: &Pretrained, pinned: &Pinned, specs: &[ParameterSpec]) -> Result<()> {
+    let plan =
+        read_plan(&pinned.folder_with(&layout::CHECKPOINT_FILES)?.path().join(layout::PLAN))?;
+    let earlier = parameters::list(&plan.model);
+    let is_there = |spec: &ParameterSpec| {
+        earlier.iter().any(|old| {
+            old.name == spec.name
+                && old.shape[0] == stored_rows(spec)
+                && old.shape[1..] == spec.shape[1..]
+        })
+    };
+    let Some(spec) =
+        specs.iter().find(|spec| pretrained.parts.contains(&spec.part) && !is_there(spec))
+    else {
+        return Ok(());
+    };
+    let problem = Problem::error(
+        Code::WeightMismatch,
+        format!("the earlier run has no `{}` of shape {:?}", spec.name, spec.shape),
+    );
+    Err(problem
+        .at(format!("inputs.{}", pretrained.input))
+        .hint("keep the model as that run had it")
+        .into())
+}
+
+fn shapes(
+    folder: &Folder,
+    stored: &StoredWeights,
+    progress: &dyn Progress,
+) -> Result<BTreeMap<String, Vec<usize>>> {
+    let mut shapes = BTreeMap::new();
+    for file in &stored.files {
+        let found = if is_pickle(file) {
+            // A pickle has no header to read on its own.
+            let path = folder.local(file, progress)?;
+            let infos = read_pth_tensor_info(&path, false, None)
+                .map_err(|error| unreadable_pickle(&path, error))?;
+            infos.into_iter().map(|info| (info.name, info.layout.dims().to_vec())).collect()
+        } else {
+            read_shapes(folder, file)?
+        };
+        shapes.extend(found.into_iter().map(|(name, shape)| (renamed(stored, &name), shape)));
+    }
+    Ok(shapes)
+}
+
+fn unreadable_pickle(path: &Path, error: candle_core::Error) -> Problem {
+    let cause = error.to_string();
+    Problem::error(
+        Code::UnsupportedModel,
+        format!("cannot read these PyTorch weights: {}", cause.lines().next().unwrap_or("")),
+    )
+    .at(path.display())
+    .hint("convert them to safetensors; files from before PyTorch 1.6 cannot be read")
+}
+
+/// The parameters that `is_needed` picks, from the files in `folder`, in f32.
+pub fn load(
+    model: &Model,
+    pretrained: &Pretrained,
+    stored: &StoredWeights,
+    folder: &Path,
+    is_needed: impl Fn(&ParameterSpec) -> bool,
+) -> Result<HashMap<String, Tensor>> {
+    let specs = parameters::list(model);
+    let mut mappings = wanted(pretrained, stored, &specs);
+    mappings.retain(|mapping| mapping.parameters.iter().any(|spec| is_needed(spec)));
+    let by_name: HashMap<_, _> = mappings.iter().map(|mapping| (&mapping.name, mapping)).collect();
+    let mut loaded = HashMap::new();
+    for file in &stored.files {
+        let path = inside(folder, file)?;
+        let mut take = |name: &str, read: &dyn Fn(&[usize]) -> Result<Tensor>| -> Result<()> {
+            let Some(mapping) = by_name.get(&renamed(stored, name)) else { return Ok(()) };
+            let parts = split(read(&mapping.shape(stored_rows))?, mapping)
+                .map_err(|error| damaged(&path, error))?;
+            loaded.extend(parts);
+            Ok(())
+        };
+        if is_pickle(file) {
+            let tensors =
+                PthTensors::new(&path, None).map_err(|error| unreadable_pickle(&path, error))?;
+            for name in tensors.tensor_infos().keys() {
+                take(name, &|shape| {
+                    let read = || {
+                        tensors
+                            .get(name)?
+                            .map(|tensor| tensor.reshape(shape)?.to_dtype(DType::F32))
+                            .transpose()
+                    };
+                    read()
+                        .map_err(|error| damaged(&path, error))?
+                        .ok_or_else(|| damaged(&path, "a tensor is absent"))
+                })?;
+            }
+        } else {
+            let tensors = TensorFile::open(&path)?;
+            tensors
+                .names()
+                .iter()
+                .try_for_each(|name| take(name, &|shape| tensors.load(name, shape)))?;
+        }
+    }
+    Ok(loaded)
+}
+
+/// Each parameter gets storage of its own, because it is updated in place.
+fn split(tensor: Tensor, mapping: &Mapping) -> candle_core::Result<Vec<(String, Tensor)>> {
+    let tensor = if mapping.transposed { tensor.t()? } else { tensor };
+    let mut start = 0;
+    let part = |spec: &&ParameterSpec| {
+        let part = tensor.narrow(0, start, stored_rows(spec))?;
+        start += stored_rows(spec);
+        let is_alone = mapping.parameters.len() == 1;
+        Ok((
+            spec.name.clone(),
+            if is_alone { part.contiguous()? } else { part.force_contiguous()? },
+        ))
+    };
+    mapping.parameters.iter().map(part).collect()
+}
+
+/// Fills the rows that stored weights lack with the mean of the others.
+pub fn with_added_rows(stored: Tensor, spec: &ParameterSpec) -> candle_core::Result<Tensor> {
+    let whole = match spec.added_rows {
+        0 => stored,
+        added => Tensor::cat(&[&stored, &stored.mean_keepdim(0)?.repeat((added, 1))?], 0)?,
+    };
+    if whole.dims() != spec.shape {
+        candle_core::bail!("`{}` has the shape {:?}", spec.name, whole.dims());
+    }
+    Ok(whole)
+}
+
+/// The stored form of each rule's tensor. `pick` chooses a parameter's value or its gradient.
+pub fn lay_out(
+    rules: &[TensorRule],
+    weights: &Weights,
+    pick: impl Fn(&recipec_ops::Parameter) -> candle_core::Result<Tensor>,
+) -> candle_core::Result<Vec<(String, Tensor)>> {
+    let specs: Vec<_> = weights.iter().map(|(spec, _)| spec.clone()).collect();
+    let join = |mapping: Mapping| {
+        let parts = mapping.parameters.iter().filter_map(|spec| weights.find(&spec.name));
+        let joined = Tensor::cat(
+            &parts.map(|part| pick(&part)).collect::<candle_core::Result<Vec<_>>>()?,
+            0,
+        )?;
+        Ok((mapping.name, if mapping.transposed { joined.t()? } else { joined }))
+    };
+    expand(rules, &specs).into_iter().map(join).collect()
+}

@@ -1,0 +1,139 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+const MAX_SIDE: u32 = 1 << 13;
+
+/// Turns a picture into tiles of numbers, and into the text that stands for them in a prompt.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ImageProcessor {
+    /// `upright` applies the file's EXIF orientation.
+    pub orientation: Orientation,
+    /// How transparency becomes RGB: `drop` ignores it, and `white` shows white through it.
+    pub alpha: Alpha,
+    /// Applied in order to the 8-bit RGB picture, rounding as Pillow does.
+    pub steps: Vec<ImageStep>,
+    /// Multiplies each 8-bit value.
+    #[schemars(extend("exclusiveMinimum" = 0))]
+    pub rescale: f64,
+    /// Then subtracted from each channel.
+    pub mean: [f64; 3],
+    /// Then divides each channel.
+    pub std: [f64; 3],
+    pub prompt: ImagePrompt,
+    /// The `preprocessor_config.json` that means the same, for export.
+    pub config: Map<String, Value>,
+}
+
+impl Default for ImageProcessor {
+    fn default() -> Self {
+        Self {
+            orientation: Orientation::Upright,
+            alpha: Alpha::Drop,
+            steps: Vec::new(),
+            rescale: 1.0 / 255.0,
+            mean: [0.0; 3],
+            std: [1.0; 3],
+            prompt: ImagePrompt::default(),
+            config: Map::new(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum Orientation {
+    Upright,
+    Stored,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum Alpha {
+    Drop,
+    White,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum ImageStep {
+    /// Stretches to a square.
+    Resize(Resampling),
+    /// Scales the shorter side to `size`, and rounds the other down.
+    ShortestEdge(Resampling),
+    /// Scales the longer side to `size`, and makes the other even.
+    LongestEdge(Resampling),
+    /// Centres the picture on a square.
+    Pad {
+        /// The RGB colour around it.
+        fill: [u8; 3],
+    },
+    /// Cuts a square from the centre, with black where the picture is smaller.
+    Crop {
+        /// Its side.
+        #[schemars(range(min = 1, max = MAX_SIDE))]
+        size: u32,
+    },
+    /// Stretches to a whole number of tiles, cuts them out, and adds the whole picture as a last
+    /// tile. It must be the last step.
+    Tile(Resampling),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Resampling {
+    /// In pixels.
+    #[schemars(range(min = 1, max = MAX_SIDE))]
+    pub size: u32,
+    /// Pillow's filter of that name.
+    pub filter: Filter,
+}
+
+impl Resampling {
+    pub fn new(size: u32, filter: Filter) -> Self {
+        Self { size, filter }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum Filter {
+    Nearest,
+    Box,
+    Bilinear,
+    Hamming,
+    Bicubic,
+    Lanczos,
+}
+
+/// The text that replaces a picture's token in a prompt. `{tokens}` is that token, repeated for
+/// each row that a tile gives the decoder.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ImagePrompt {
+    /// The added token that a chat template writes for a picture.
+    pub token: String,
+    /// For each tile of a grid, with `{row}` and `{column}` counted from 1.
+    pub tile: String,
+    /// After each row of a grid.
+    pub row_end: String,
+    /// After the grid.
+    pub grid_end: String,
+    /// For the whole picture.
+    pub whole: String,
+}
+
+impl Default for ImagePrompt {
+    fn default() -> Self {
+        let [token, tile, row_end, grid_end, whole] =
+            ["<image>", "{tokens}", "", "", "{tokens}"].map(str::to_owned);
+        Self { token, tile, row_end, grid_end, whole }
+    }
+}

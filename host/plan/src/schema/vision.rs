@@ -1,0 +1,96 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Activation, Blocks, MAX_SIZE, default_init_std};
+
+const MAX_SIDE: usize = 1 << 13;
+
+/// An image encoder: a patch embedding, learned positions, and blocks that see the whole tile.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Vision {
+    /// The side of a tile, in pixels.
+    #[schemars(range(min = 1, max = MAX_SIDE))]
+    pub image_size: usize,
+    /// The side of a patch. Pixels beyond the last whole patch are not seen.
+    #[schemars(range(min = 1, max = MAX_SIDE))]
+    pub patch_size: usize,
+    /// Whether the patch embedding has a bias.
+    #[serde(default)]
+    pub patch_bias: bool,
+    /// Whether a learned token comes before the patches.
+    #[serde(default)]
+    pub class_token: bool,
+    /// Whether a norm comes before the blocks.
+    #[serde(default)]
+    pub input_norm: bool,
+    pub blocks: Blocks,
+    #[serde(default)]
+    pub features: Features,
+    /// The standard deviation of fresh weights.
+    #[serde(default = "default_init_std")]
+    #[schemars(range(max = 100), extend("exclusiveMinimum" = 0))]
+    pub init_std: f64,
+}
+
+impl Vision {
+    pub fn new(image_size: usize, patch_size: usize, blocks: Blocks) -> Self {
+        Self {
+            image_size,
+            patch_size,
+            patch_bias: false,
+            class_token: false,
+            input_norm: false,
+            blocks,
+            features: Features::default(),
+            init_std: default_init_std(),
+        }
+    }
+
+    pub fn patches_per_side(&self) -> usize {
+        self.image_size / self.patch_size
+    }
+
+    /// The rows of one tile inside the blocks.
+    pub fn positions(&self) -> usize {
+        self.patches_per_side().pow(2) + usize::from(self.class_token)
+    }
+
+    pub fn used_layers(&self) -> usize {
+        self.blocks.layers.saturating_sub(self.features.skipped_layers)
+    }
+}
+
+/// Which output of the encoder is used. Weights that take no part are kept for export only.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Features {
+    /// How many of the last blocks are left out.
+    #[schemars(range(max = MAX_SIZE))]
+    pub skipped_layers: usize,
+    /// Whether the final norm is applied.
+    pub final_norm: bool,
+    /// Whether each tile's first row is dropped.
+    pub drop_first: bool,
+}
+
+/// Maps the encoder's rows to the decoder's width.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Connector {
+    /// Joins each square of this many patches a side into one row.
+    #[schemars(range(min = 1, max = 64))]
+    pub merge: usize,
+    /// With an activation there are two projections, and without it one.
+    pub activation: Option<Activation>,
+    /// Whether the projections have biases.
+    pub bias: bool,
+}
+
+impl Default for Connector {
+    fn default() -> Self {
+        Self { merge: 1, activation: None, bias: false }
+    }
+}

@@ -1,0 +1,89 @@
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// Weights that some parts of the model start from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Pretrained {
+    /// The input that holds them.
+    pub input: String,
+    /// The parts that are taken from it.
+    pub parts: Vec<Part>,
+    /// How its files store them; null for a checkpoint of recipec.
+    #[serde(default)]
+    pub stored: Option<StoredWeights>,
+}
+
+impl Pretrained {
+    pub fn new(input: impl Into<String>, parts: Vec<Part>, stored: Option<StoredWeights>) -> Self {
+        Self { input: input.into(), parts, stored }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum Part {
+    Vision,
+    Connector,
+    Decoder,
+}
+
+impl Part {
+    /// The start of its parameters' names.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Vision => "vision",
+            Self::Connector => "connector",
+            Self::Decoder => "decoder",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct StoredWeights {
+    /// Safetensors or PyTorch `.bin` files in the input.
+    pub files: Vec<String>,
+    /// Pairs of a prefix of stored names and what replaces it. The first that fits applies.
+    pub renames: Vec<[String; 2]>,
+    /// Where each parameter is stored, after renaming.
+    pub tensors: Vec<TensorRule>,
+    /// Patterns of stored tensors that are not needed. Any other extra tensor is an error.
+    pub ignore: Vec<String>,
+}
+
+/// Maps a stored tensor to parameters, both ways. It covers the names themselves and their
+/// `.weight` and `.bias`, as far as the model has them. `{n}` is a block's number.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct TensorRule {
+    /// The stored name.
+    pub name: String,
+    /// The parameters that it holds, joined along their first axis.
+    pub parameters: Vec<String>,
+    /// Whether a matrix is stored as `[inputs, outputs]`.
+    #[serde(default)]
+    pub transposed: bool,
+}
+
+impl TensorRule {
+    pub fn new(name: impl Into<String>, parameters: Vec<String>) -> Self {
+        Self { name: name.into(), parameters, transposed: false }
+    }
+}
+
+/// How `export` writes the model for transformers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Export {
+    /// The names in `model.safetensors`.
+    pub tensors: Vec<TensorRule>,
+    /// The content of `config.json` and other JSON files, by plain file name.
+    pub files: BTreeMap<String, Value>,
+}

@@ -1,0 +1,100 @@
+//! The image encoder, its connector and the processor that feeds it.
+
+use crate::schema::{Connector, ImageProcessor, ImageStep, Vision};
+use crate::{Code, Plan, Problem, Problems};
+
+pub(super) fn check(plan: &Plan, problems: &mut Problems) {
+    let Some(processor) = problems.recover(plan.processor()) else { return };
+    match (&plan.model.vision, &plan.model.connector, processor) {
+        (None, None, None) => {}
+        (Some(vision), Some(connector), Some(processor)) => {
+            super::model::check_blocks("model.vision.blocks", &vision.blocks, problems);
+            let faults =
+                [encoder_fault(vision, connector), processor_fault(plan, vision, processor)];
+            for (at, (message, hint)) in ["model.vision", "processors"]
+                .into_iter()
+                .zip(faults)
+                .filter_map(|(at, fault)| Some((at, fault?)))
+            {
+                problems.push(Problem::error(Code::Conflict, message).at(at).hint(hint));
+            }
+        }
+        _ => problems.push(
+            Problem::error(
+                Code::Conflict,
+                "pictures need a `model.vision`, a `model.connector` and a processor",
+            )
+            .at("data.reader")
+            .hint("give all three or none; the `llava` recipe trains models that see"),
+        ),
+    }
+}
+
+fn encoder_fault(vision: &Vision, connector: &Connector) -> Option<(String, &'static str)> {
+    let (side, merge) = (vision.patches_per_side(), connector.merge);
+    let is_grid = vision.class_token == vision.features.drop_first;
+    if side == 0 || vision.positions() <= usize::from(vision.features.drop_first) {
+        let message = format!(
+            "a tile of {} pixels gives no rows with patches of {}",
+            vision.image_size, vision.patch_size
+        );
+        Some((message, "use smaller patches"))
+    } else if vision.features.skipped_layers > vision.blocks.layers {
+        Some((
+            format!("more layers are skipped than the {} there are", vision.blocks.layers),
+            "skip fewer",
+        ))
+    } else if merge > 1 && !(is_grid && side.is_multiple_of(merge)) {
+        let message =
+            format!("the rows of a tile, {side} a side, cannot be merged {merge} by {merge}");
+        Some((
+            message,
+            "use a `merge` that divides the side, and drop the first row only if it is a class token",
+        ))
+    } else if vision.blocks.attention.window.is_some() {
+        Some(("an image encoder has no attention window".into(), "make `window` null"))
+    } else {
+        None
+    }
+}
+
+fn processor_fault(
+    plan: &Plan,
+    vision: &Vision,
+    processor: &ImageProcessor,
+) -> Option<(String, &'static str)> {
+    let (last, earlier) =
+        processor.steps.split_last().map_or((None, &[][..]), |(last, rest)| (Some(last), rest));
+    let side = match last {
+        Some(ImageStep::Resize(to) | ImageStep::Tile(to)) => Some(to.size as usize),
+        Some(&ImageStep::Crop { size }) => Some(size as usize),
+        Some(ImageStep::ShortestEdge(_) | ImageStep::LongestEdge(_) | ImageStep::Pad { .. })
+        | None => None,
+    };
+    let prompt = &processor.prompt;
+    let has_token = plan.tokenizer().map(|tokenizer| tokenizer.added_id(&prompt.token).is_some());
+    if side != Some(vision.image_size)
+        || earlier.iter().any(|step| matches!(step, ImageStep::Tile(_)))
+    {
+        let message = format!(
+            "the steps do not end in squares of {} pixels, the encoder's size",
+            vision.image_size
+        );
+        Some((message, "use the processor that belongs to this encoder"))
+    } else if processor.std.contains(&0.0) {
+        Some(("a channel's `std` is 0".into(), "use a number above 0"))
+    } else if [&prompt.tile, &prompt.whole].iter().any(|text| text.matches("{tokens}").count() != 1)
+    {
+        Some((
+            "`prompt.tile` or `prompt.whole` does not hold `{tokens}` once".into(),
+            "put it there",
+        ))
+    } else if has_token == Ok(false) {
+        Some((
+            format!("`{}` is not an added token of the tokenizer", prompt.token),
+            "add it to the tokenizer",
+        ))
+    } else {
+        None
+    }
+}

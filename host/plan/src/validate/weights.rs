@@ -1,0 +1,89 @@
+//! Pretrained weights, freezing and the export.
+
+use std::collections::HashSet;
+
+use crate::parameters::{self, ParameterSpec};
+use crate::schema::TensorRule;
+use crate::wording::{listed, suggestion};
+use crate::{Code, Plan, Problem, Problems, tensor_map};
+
+pub(super) fn check(plan: &Plan, problems: &mut Problems) {
+    let model = &plan.model;
+    let specs = parameters::list(model);
+    let mut taken = Vec::new();
+    for (index, pretrained) in model.pretrained.iter().enumerate() {
+        let (at, input) = (format!("model.pretrained[{index}]"), &pretrained.input);
+        if plan.inputs.get(input).is_some_and(|sources| sources.len() > 1)
+            || !plan.inputs.contains_key(input)
+        {
+            let problem = Problem::error(
+                Code::UnknownReference,
+                format!("the input `{input}` must have one source"),
+            );
+            problems.push(problem.at(&at).hint(format!("give `--input {input}=SOURCE` once")));
+        }
+        if let Some(part) = pretrained.parts.iter().find(|part| taken.contains(*part)) {
+            let problem = Problem::error(
+                Code::Conflict,
+                format!("the {} has two sets of weights", part.name()),
+            );
+            problems.push(problem.at(&at).hint("take each part from one input"));
+        }
+        taken.extend(&pretrained.parts);
+        if let Some(stored) = &pretrained.stored {
+            let wanted = |spec: &ParameterSpec| pretrained.parts.contains(&spec.part);
+            check_coverage(&stored.tensors, &specs, wanted, &at, problems);
+        }
+    }
+
+    for (index, pattern) in model.frozen.iter().enumerate() {
+        let problem = match specs.iter().find(|spec| spec.matches(pattern)) {
+            None => {
+                Problem::error(Code::UnknownReference, format!("no parameter matches `{pattern}`"))
+                    .hint(suggestion(pattern, specs.iter().map(|spec| &spec.name)))
+            }
+            Some(spec) if !taken.contains(&spec.part) => Problem::error(
+                Code::Conflict,
+                format!("`{pattern}` has no pretrained weights, and would stay random"),
+            )
+            .hint("freeze only pretrained parts"),
+            Some(_) => continue,
+        };
+        problems.push(problem.at(format!("model.frozen[{index}]")));
+    }
+
+    let Some(export) = &model.export else { return };
+    check_coverage(&export.tensors, &specs, |_| true, "model.export", problems);
+    let is_plain = |name: &str| {
+        name.strip_suffix(".json").is_some_and(|stem| {
+            !stem.is_empty() && stem.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
+        })
+    };
+    for name in export.files.keys().filter(|name| !is_plain(name)) {
+        let problem =
+            Problem::error(Code::AccessDenied, format!("an export cannot write `{name}`"));
+        problems
+            .push(problem.at("model.export.files").hint("use a plain name such as config.json"));
+    }
+}
+
+fn check_coverage(
+    rules: &[TensorRule],
+    specs: &[ParameterSpec],
+    wanted: impl Fn(&ParameterSpec) -> bool,
+    at: &str,
+    problems: &mut Problems,
+) {
+    let mappings = tensor_map::expand(rules, specs);
+    let covered: HashSet<_> =
+        mappings.iter().flat_map(|mapping| &mapping.parameters).map(|spec| &spec.name).collect();
+    let missing = specs.iter().filter(|spec| wanted(spec) && !covered.contains(&spec.name));
+    let missing: Vec<_> = missing.map(|spec| &spec.name).collect();
+    if !missing.is_empty() {
+        let problem = Problem::error(
+            Code::WeightMismatch,
+            format!("no tensor is named for {}", listed(missing)),
+        );
+        problems.push(problem.at(at).hint("add a rule for each to `tensors`"));
+    }
+}

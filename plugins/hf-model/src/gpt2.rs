@@ -1,0 +1,82 @@
+//! GPT-2.
+
+use recipec_sdk::schema::{
+    Activation, Attention, Blocks, Decoder, Export, Mlp, MlpKind, Norm, NormKind, Positions,
+    StoredWeights, TensorRule,
+};
+use serde_json::{Value, json};
+
+use crate::config::{Config, activation_name};
+use crate::{renames, rules};
+
+fn tensors() -> Vec<TensorRule> {
+    let (stored, own) = ("transformer.h.{n}.", "decoder.blocks.{n}.");
+    let joined = ["query", "key", "value"].map(|part| format!("{own}attention.{part}"));
+    let projections =
+        [("attn.c_proj", "attention.output"), ("mlp.c_fc", "mlp.up"), ("mlp.c_proj", "mlp.down")];
+    let mut tensors = vec![TensorRule::new(format!("{stored}attn.c_attn"), joined.into())];
+    tensors.extend(rules(stored, own, &projections));
+    tensors.iter_mut().for_each(|rule| rule.transposed = true);
+    tensors.extend(rules(stored, own, &[("ln_1", "attention_norm"), ("ln_2", "mlp_norm")]));
+    tensors.extend(rules(
+        "transformer.",
+        "decoder.",
+        &[("wte", "embedding"), ("wpe", "positions"), ("ln_f", "final_norm")],
+    ));
+    tensors.extend(rules("", "decoder.", &[("lm_head", "head")]));
+    tensors
+}
+
+pub fn import(config: &Config, stored: &mut StoredWeights) -> Decoder {
+    config.require("scale_attn_weights", true);
+    config.require("scale_attn_by_inverse_layer_idx", false);
+    config.require("add_cross_attention", false);
+    let (width, heads) = (config.size("n_embd", 768), config.size("n_head", 12));
+    let mut norm = Norm::new(NormKind::Layer, config.number("layer_norm_epsilon", 1e-5));
+    let mut attention = Attention::new(heads, heads, width / heads);
+    let activation = config.activation("activation_function", Activation::GeluTanh);
+    let mut mlp = Mlp::new(MlpKind::Plain, config.size("n_inner", 4 * width), activation);
+    (norm.bias, attention.qkv_bias, attention.output_bias, mlp.bias) = (true, true, true, true);
+    attention.dropout = config.number("attn_pdrop", 0.1);
+    let mut blocks = Blocks::new(config.size("n_layer", 12), width, norm, attention, mlp);
+    blocks.residual_dropout = config.number("resid_pdrop", 0.1);
+
+    let positions = Positions::learned(config.size("n_positions", 1024));
+    let mut decoder = Decoder::new(config.size("vocab_size", 50257), positions, blocks);
+    decoder.embedding_dropout = config.number("embd_pdrop", 0.1);
+    decoder.tied_head = config.flag("tie_word_embeddings", true);
+
+    stored.tensors = tensors();
+    // The first GPT-2 files were saved without the head, and so without a prefix.
+    stored.renames =
+        renames([["transformer.", "transformer."], ["lm_head.", "lm_head."], ["", "transformer."]]);
+    stored.ignore = ["*.attn.bias", "*.attn.masked_bias", "lm_head"].map(str::to_owned).into();
+    decoder
+}
+
+pub fn export(decoder: &Decoder, export: &mut Export) -> Option<Value> {
+    let Positions::Learned { max_len, .. } = decoder.positions else { return None };
+    let Blocks { layers, width, norm, attention, mlp, residual_dropout, .. } = &decoder.blocks;
+    let fits = norm.kind == NormKind::Layer
+        && mlp.kind == MlpKind::Plain
+        && [norm.bias, attention.qkv_bias, attention.output_bias, mlp.bias] == [true; 4]
+        && (attention.kv_heads, attention.head_dim * attention.heads, attention.window)
+            == (attention.heads, *width, None);
+    export.tensors = fits.then(tensors)?;
+    Some(json!({
+        "architectures": ["GPT2LMHeadModel"],
+        "model_type": "gpt2",
+        "vocab_size": decoder.vocab_size,
+        "n_positions": max_len,
+        "n_embd": width,
+        "n_layer": layers,
+        "n_head": attention.heads,
+        "n_inner": mlp.ffn,
+        "activation_function": activation_name(mlp.activation)?,
+        "layer_norm_epsilon": norm.eps,
+        "embd_pdrop": decoder.embedding_dropout,
+        "attn_pdrop": attention.dropout,
+        "resid_pdrop": residual_dropout,
+        "tie_word_embeddings": decoder.tied_head,
+    }))
+}

@@ -1,0 +1,127 @@
+//! The `hf-model` plugin: describes a Hugging Face model from its `config.json`, and says how a
+//! description is written back as one.
+
+mod config;
+mod gpt2;
+mod llama;
+mod multimodal;
+mod tower;
+
+use recipec_sdk::schema::{Export, Part, Pretrained, StoredWeights, TensorRule};
+use recipec_sdk::{
+    BoundSource, Code, Description, ExportRequest, ModelParts, PluginContext, Problem, Result,
+};
+use serde_json::Value;
+
+use crate::config::Config;
+
+const FAMILIES: &str = "gpt2, llama, mistral, qwen2, clip, siglip, llava and idefics3";
+
+recipec_sdk::plugin! {
+    name: "hf-model",
+    summary: "Hugging Face models: GPT-2, Llama, Mistral, Qwen2, CLIP, SigLIP, LLaVA and Idefics3",
+    describe: describe,
+}
+
+fn describe(context: &mut PluginContext) -> Result<Description> {
+    let mut description = Description::default();
+    match context.sources() {
+        [] => description.export = export(&context.options()?),
+        [source] => description.model = Some(import(source)?),
+        [source, ..] => {
+            let problem = Problem::error(Code::Conflict, "a model is one folder or repository");
+            return Err(problem.at(&source.input).hint("bind this input once").into());
+        }
+    }
+    Ok(description)
+}
+
+fn import(source: &BoundSource) -> Result<ModelParts> {
+    let file = recipec_sdk::read_object(source, "config.json")?.ok_or_else(|| {
+        let problem =
+            Problem::error(Code::MissingInput, "there is no config.json").at(&source.input);
+        problem.hint("bind a model's folder, hf:ORG/REPO or an earlier run")
+    })?;
+    let file = Value::Object(file);
+    let config = Config::new(&file, &source.input);
+    config.require("quantization_config", Value::Null);
+    let (mut parts, mut stored) = (ModelParts::default(), StoredWeights::default());
+    match config.text("model_type", "") {
+        "gpt2" => parts.decoder = Some(gpt2::import(&config, &mut stored)),
+        family if llama::FAMILIES.contains(&family) => {
+            parts.decoder = Some(llama::import_alone(&config, &mut stored))
+        }
+        "clip" | "siglip" | "clip_vision_model" | "siglip_vision_model" => {
+            parts.vision = Some(tower::import_alone(&config, &mut stored));
+        }
+        "llava" => multimodal::import_llava(&config, &mut parts, &mut stored),
+        "idefics3" => multimodal::import_idefics3(&config, &mut parts, &mut stored),
+        _ => config.refuse("model_type", &format!("the families are {FAMILIES}")),
+    }
+    config.finish()?;
+    stored.files = weight_files(source)?;
+    stored.ignore.extend(["*.rotary_emb.inv_freq", "*.position_ids"].map(str::to_owned));
+    let present = [
+        parts.vision.as_ref().map(|_| Part::Vision),
+        parts.connector.as_ref().map(|_| Part::Connector),
+        parts.decoder.as_ref().map(|_| Part::Decoder),
+    ];
+    parts.pretrained =
+        Some(Pretrained::new(&source.input, present.into_iter().flatten().collect(), Some(stored)));
+    Ok(parts)
+}
+
+fn weight_files(source: &BoundSource) -> Result<Vec<String>> {
+    let names = recipec_sdk::entries(source, "")?;
+    for single in ["model.safetensors", "pytorch_model.bin"] {
+        if names.iter().any(|name| name == single) {
+            return Ok(vec![single.to_owned()]);
+        }
+        if let Some(index) = recipec_sdk::read_object(source, &format!("{single}.index.json"))? {
+            let shards = index
+                .get("weight_map")
+                .and_then(Value::as_object)
+                .into_iter()
+                .flat_map(|map| map.values());
+            let mut shards: Vec<_> = shards.filter_map(Value::as_str).map(str::to_owned).collect();
+            shards.sort_unstable();
+            shards.dedup();
+            return Ok(shards);
+        }
+    }
+    Err(Problem::error(
+        Code::MissingInput,
+        "there is no model.safetensors or pytorch_model.bin, whole or in shards",
+    )
+    .at(&source.input)
+    .hint("copy the weights too")
+    .into())
+}
+
+fn export(request: &ExportRequest) -> Option<Export> {
+    let mut export = Export::default();
+    let decoder = &request.export.decoder;
+    let mut config = match request.export.vision {
+        Some(_) => multimodal::export(request, &mut export)?,
+        None => gpt2::export(decoder, &mut export)
+            .or_else(|| llama::export_alone(decoder, &mut export))?,
+    };
+    config["dtype"] = "float32".into();
+    let text =
+        if config.get("text_config").is_some() { &mut config["text_config"] } else { &mut config };
+    let special = request.tokenizer.special;
+    (text["bos_token_id"], text["eos_token_id"]) = (special.bos.into(), special.eos.into());
+    export.files.insert("config.json".to_owned(), config);
+    Some(export)
+}
+
+/// A rule for each pair of a stored name and a parameter, under their prefixes.
+fn rules(stored: &str, own: &str, pairs: &[(&str, &str)]) -> impl Iterator<Item = TensorRule> {
+    pairs.iter().map(move |(name, parameter)| {
+        TensorRule::new(format!("{stored}{name}"), vec![format!("{own}{parameter}")])
+    })
+}
+
+fn renames<const N: usize>(pairs: [[&str; 2]; N]) -> Vec<[String; 2]> {
+    pairs.map(|pair| pair.map(str::to_owned)).into()
+}

@@ -1,0 +1,185 @@
+//! Llama, and Mistral and Qwen2, which differ from it in their window and their biases.
+
+use recipec_sdk::schema::{
+    Activation, Attention, Blocks, Decoder, Export, Mlp, MlpKind, Norm, NormKind, Positions,
+    RopeScaling, StoredWeights, TensorRule,
+};
+use serde_json::{Value, json};
+
+use crate::config::{Config, activation_name};
+use crate::{renames, rules};
+
+pub const FAMILIES: [&str; 3] = ["llama", "mistral", "qwen2"];
+
+/// `body` and `head` are the prefixes of the stored names.
+pub fn tensors(body: &str, head: &str) -> Vec<TensorRule> {
+    let block = [
+        ("input_layernorm", "attention_norm"),
+        ("self_attn.q_proj", "attention.query"),
+        ("self_attn.k_proj", "attention.key"),
+        ("self_attn.v_proj", "attention.value"),
+        ("self_attn.o_proj", "attention.output"),
+        ("post_attention_layernorm", "mlp_norm"),
+        ("mlp.gate_proj", "mlp.gate"),
+        ("mlp.up_proj", "mlp.up"),
+        ("mlp.down_proj", "mlp.down"),
+    ];
+    rules(body, "decoder.", &[("embed_tokens", "embedding"), ("norm", "final_norm")])
+        .chain(rules(&format!("{body}layers.{{n}}."), "decoder.blocks.{n}.", &block))
+        .chain(rules(head, "decoder.", &[("lm_head", "head")]))
+        .collect()
+}
+
+pub fn import_alone(config: &Config, stored: &mut StoredWeights) -> Decoder {
+    stored.tensors = tensors("model.", "");
+    stored.renames = renames([["model.", "model."], ["lm_head.", "lm_head."], ["", "model."]]);
+    // Some files hold a copy of a tied head.
+    stored.ignore.push("lm_head".to_owned());
+    import(config)
+}
+
+pub fn import(config: &Config) -> Decoder {
+    let family = config.text("model_type", "llama");
+    let (vocab_size, ffn, kv_heads, max_len) = match family {
+        "mistral" => (32_000, 14_336, Some(8), 131_072),
+        "qwen2" => (151_936, 22_016, Some(32), 32_768),
+        _ => (32_000, 11_008, None, 2048),
+    };
+    if !FAMILIES.contains(&family) {
+        config.refuse("model_type", "the language model must be llama, mistral or qwen2");
+    }
+    let (width, heads) = (config.size("hidden_size", 4096), config.size("num_attention_heads", 32));
+    let layers = config.size("num_hidden_layers", 32);
+    let kv_heads = config
+        .get("num_key_value_heads")
+        .map_or(kv_heads, |_| config.optional_size("num_key_value_heads"));
+    let mut attention =
+        Attention::new(heads, kv_heads.unwrap_or(heads), config.size("head_dim", width / heads));
+    attention.output_bias = family == "llama" && config.flag("attention_bias", false);
+    attention.qkv_bias = attention.output_bias || family == "qwen2";
+    attention.window = window(config, family, layers);
+    attention.dropout = config.number("attention_dropout", 0.0);
+    let activation = config.activation("hidden_act", Activation::Silu);
+    let mut mlp = Mlp::new(MlpKind::Gated, config.size("intermediate_size", ffn), activation);
+    mlp.bias = family == "llama" && config.flag("mlp_bias", false);
+    let norm = Norm::new(NormKind::Rms, config.number("rms_norm_eps", 1e-6));
+
+    let positions = rope(config, config.size("max_position_embeddings", max_len));
+    let blocks = Blocks::new(layers, width, norm, attention, mlp);
+    let mut decoder = Decoder::new(config.size("vocab_size", vocab_size), positions, blocks);
+    decoder.tied_head = config.flag("tie_word_embeddings", false);
+    decoder.padding_id =
+        config.get("pad_token_id").and_then(Value::as_u64).and_then(|id| id.try_into().ok());
+    decoder.family = Some(family.to_owned());
+    decoder
+}
+
+fn window(config: &Config, family: &str, layers: usize) -> Option<usize> {
+    let size =
+        config.get("sliding_window").map_or(Some(4096), |_| config.optional_size("sliding_window"));
+    let (key, sliding_layers) = match config.get("layer_types").and_then(Value::as_array) {
+        _ if family == "llama"
+            || (family == "qwen2" && !config.flag("use_sliding_window", false)) =>
+        {
+            return None;
+        }
+        Some(types) => {
+            ("layer_types", types.iter().filter(|kind| *kind != "full_attention").count())
+        }
+        None if family == "mistral" => return size,
+        None => (
+            "use_sliding_window",
+            layers.saturating_sub(config.number("max_window_layers", 28.0) as usize),
+        ),
+    };
+    if size.is_some() && ![0, layers].contains(&sliding_layers) {
+        config.refuse(key, "all layers must have the same window");
+    }
+    size.filter(|_| sliding_layers > 0)
+}
+
+fn rope(config: &Config, max_len: usize) -> Positions {
+    let rope =
+        config.section(if config.has("rope_scaling") { "rope_scaling" } else { "rope_parameters" });
+    config.require("partial_rotary_factor", 1.0);
+    rope.require("partial_rotary_factor", 1.0);
+    let key = if rope.has("rope_type") { "rope_type" } else { "type" };
+    let kind = rope.text(key, "default");
+    if !["default", "llama3"].contains(&kind) {
+        rope.refuse(key, "only plain RoPE and Llama 3's scaling are implemented");
+    }
+    let scaling = (kind == "llama3").then(|| {
+        let length = rope.size("original_max_position_embeddings", max_len) as f64;
+        let [high, low] = [("high_freq_factor", 4.0), ("low_freq_factor", 1.0)]
+            .map(|(key, usual)| rope.number(key, usual));
+        RopeScaling::new(rope.number("factor", 8.0), length / high, length / low)
+    });
+    Positions::scaled_rope(
+        rope.number("rope_theta", config.number("rope_theta", 10_000.0)),
+        Some(max_len),
+        scaling,
+    )
+}
+
+pub fn export_alone(decoder: &Decoder, export: &mut Export) -> Option<Value> {
+    export.tensors = tensors("model.", "");
+    self::export(decoder)
+}
+
+/// RoPE is written as transformers 4 spells it, which 5 reads too.
+pub fn export(decoder: &Decoder) -> Option<Value> {
+    let Positions::Rope { base, max_len, scaling, .. } = decoder.positions else { return None };
+    let Blocks { layers, width, norm, attention, mlp, .. } = &decoder.blocks;
+    if norm.kind != NormKind::Rms || norm.bias || mlp.kind != MlpKind::Gated {
+        return None;
+    }
+    let window = attention.window;
+    let mut config = match (attention.qkv_bias, attention.output_bias, mlp.bias) {
+        (true, false, false) => json!({
+            "architectures": ["Qwen2ForCausalLM"],
+            "model_type": "qwen2",
+            "use_sliding_window": window.is_some(),
+            "sliding_window": window,
+            "max_window_layers": 0,
+        }),
+        (false, false, false)
+            if window.is_some() || decoder.family.as_deref() == Some("mistral") =>
+        {
+            json!({ "architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": window })
+        }
+        (qkv, output, mlp) if qkv == output && window.is_none() => {
+            json!({ "architectures": ["LlamaForCausalLM"], "model_type": "llama", "attention_bias": qkv, "mlp_bias": mlp })
+        }
+        _ => return None,
+    };
+    let scaling = scaling.map(|scaling| {
+        let length = scaling.longest.round();
+        json!({
+            "rope_type": "llama3",
+            "factor": scaling.factor,
+            "low_freq_factor": length / scaling.longest,
+            "high_freq_factor": length / scaling.shortest,
+            "original_max_position_embeddings": length as u64,
+        })
+    });
+    let shared = json!({
+        "vocab_size": decoder.vocab_size,
+        "hidden_size": width,
+        "intermediate_size": mlp.ffn,
+        "num_hidden_layers": layers,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
+        "head_dim": attention.head_dim,
+        "hidden_act": activation_name(mlp.activation)?,
+        "rms_norm_eps": norm.eps,
+        "attention_dropout": attention.dropout,
+        "rope_theta": base,
+        "rope_scaling": scaling,
+        "pad_token_id": decoder.padding_id,
+        "tie_word_embeddings": decoder.tied_head,
+    });
+    let fields = config.as_object_mut()?;
+    fields.extend(shared.as_object()?.clone());
+    fields.extend(max_len.map(|length| ("max_position_embeddings".to_owned(), length.into())));
+    Some(config)
+}

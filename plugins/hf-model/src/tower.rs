@@ -1,0 +1,110 @@
+//! The image encoders of CLIP and SigLIP. Idefics3's is SigLIP's with other defaults.
+
+use recipec_sdk::schema::{
+    Activation, Attention, Blocks, Mlp, MlpKind, Norm, NormKind, StoredWeights, TensorRule, Vision,
+};
+use serde_json::{Value, json};
+
+use crate::config::{Config, activation_name};
+use crate::{renames, rules};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Clip,
+    Siglip,
+    Idefics3,
+}
+
+pub fn tensors(prefix: &str) -> Vec<TensorRule> {
+    let outer = [
+        ("embeddings.patch_embedding", "patches"),
+        ("embeddings.class_embedding", "class_token"),
+        ("embeddings.position_embedding", "positions"),
+        // The misspelling is in every CLIP checkpoint.
+        ("pre_layrnorm", "input_norm"),
+        ("post_layernorm", "final_norm"),
+    ];
+    let block = [
+        ("layer_norm1", "attention_norm"),
+        ("self_attn.q_proj", "attention.query"),
+        ("self_attn.k_proj", "attention.key"),
+        ("self_attn.v_proj", "attention.value"),
+        ("self_attn.out_proj", "attention.output"),
+        ("layer_norm2", "mlp_norm"),
+        ("mlp.fc1", "mlp.up"),
+        ("mlp.fc2", "mlp.down"),
+    ];
+    let layers = format!("{prefix}encoder.layers.{{n}}.");
+    rules(prefix, "vision.", &outer).chain(rules(&layers, "vision.blocks.{n}.", &block)).collect()
+}
+
+/// A tower on its own, or beside its text encoder.
+pub fn import_alone(config: &Config, stored: &mut StoredWeights) -> Vision {
+    stored.tensors = tensors("");
+    stored.renames = renames([["vision_model.", ""]]);
+    let unused =
+        ["text_model", "logit_scale", "logit_bias", "text_projection", "visual_projection", "head"];
+    stored.ignore.extend(unused.map(str::to_owned));
+    let family = config.text("model_type", "");
+    let kind = if family.starts_with("clip") { Kind::Clip } else { Kind::Siglip };
+    if family.ends_with("_vision_model") {
+        import(config, kind)
+    } else {
+        import(&config.section("vision_config"), kind)
+    }
+}
+
+pub fn import(config: &Config, kind: Kind) -> Vision {
+    let (width, heads, patch, activation, eps) = match kind {
+        Kind::Clip => (768, 12, 32, Activation::QuickGelu, 1e-5),
+        Kind::Siglip => (768, 12, 16, Activation::GeluTanh, 1e-6),
+        Kind::Idefics3 => (1152, 16, 32, Activation::GeluTanh, 1e-6),
+    };
+    config.require("num_channels", 3);
+    let (width, heads) =
+        (config.size("hidden_size", width), config.size("num_attention_heads", heads));
+    let mut norm = Norm::new(NormKind::Layer, config.number("layer_norm_eps", eps));
+    let mut attention = Attention::new(heads, heads, width / heads);
+    let mut mlp = Mlp::new(
+        MlpKind::Plain,
+        config.size("intermediate_size", 3072),
+        config.activation("hidden_act", activation),
+    );
+    (norm.bias, attention.qkv_bias, attention.output_bias, mlp.bias) = (true, true, true, true);
+    attention.dropout = config.number("attention_dropout", 0.0);
+    let blocks = Blocks::new(config.size("num_hidden_layers", 12), width, norm, attention, mlp);
+    let mut vision =
+        Vision::new(config.size("image_size", 224), config.size("patch_size", patch), blocks);
+    let is_clip = kind == Kind::Clip;
+    (vision.class_token, vision.input_norm, vision.patch_bias) = (is_clip, is_clip, !is_clip);
+    vision
+}
+
+pub fn export(vision: &Vision) -> Option<(Kind, Value)> {
+    let Blocks { layers, width, norm, attention, mlp, .. } = &vision.blocks;
+    let fits = (norm.kind, mlp.kind) == (NormKind::Layer, MlpKind::Plain)
+        && norm.bias
+        && mlp.bias
+        && attention.qkv_bias
+        && attention.output_bias
+        && attention.kv_heads == attention.heads
+        && attention.head_dim * attention.heads == *width;
+    let (kind, model_type) = match (vision.class_token, vision.input_norm, vision.patch_bias) {
+        (true, true, false) if fits => (Kind::Clip, "clip_vision_model"),
+        (false, false, true) if fits => (Kind::Siglip, "siglip_vision_model"),
+        _ => return None,
+    };
+    let config = json!({
+        "model_type": model_type,
+        "hidden_size": width,
+        "intermediate_size": mlp.ffn,
+        "num_hidden_layers": layers,
+        "num_attention_heads": attention.heads,
+        "image_size": vision.image_size,
+        "patch_size": vision.patch_size,
+        "hidden_act": activation_name(mlp.activation)?,
+        "layer_norm_eps": norm.eps,
+        "attention_dropout": attention.dropout,
+    });
+    Some((kind, config))
+}
