@@ -60,6 +60,11 @@ fn text_reads_the_same_however_it_was_saved() {
         "build gpt --input data=latin.txt",
         &["error[bad-encoding]", "latin.txt:1", "data.encoding"],
     );
+    scratch.write("latin.txt", b"caf\xe9 noir");
+    scratch.fails(
+        "build gpt --input data=latin.txt --set data.encoding=shift_jis",
+        &["is not valid Shift_JIS"],
+    );
 }
 
 #[test]
@@ -103,10 +108,16 @@ fn bad_records_are_placed_and_can_be_skipped() {
     scratch.fails("build gpt --input data=bad.jsonl", &expected);
     assert_eq!(read(&scratch, "bad.jsonl --set data.on_bad_sample=skip"), ids(&["a", "b"]));
     assert!(scratch.ok("check plan.json").stderr.contains("(2 records left out)"));
+
+    scratch.write(
+        "first.jsonl",
+        "{\"text\": \"open\"\n{\"text\": \"a NaN\", \"score\": [NaN, -Infinity]}\n",
+    );
+    assert_eq!(read(&scratch, "first.jsonl --set data.on_bad_sample=skip"), ids(&["a NaN"]));
 }
 
 #[test]
-fn a_folder_is_read_in_name_order() {
+fn a_folder_is_read_as_its_texts_and_then_its_records() {
     let scratch = Scratch::new();
     for (name, text) in [
         ("b/c.txt", "third"),
@@ -120,7 +131,7 @@ fn a_folder_is_read_in_name_order() {
     assert!(
         scratch.ok("build gpt --input validation=texts").stderr.contains("not read: `cover.jpg`")
     );
-    assert_eq!(read(&scratch, "texts"), ids(&["first", "second", "third"]));
+    assert_eq!(read(&scratch, "texts"), ids(&["first", "third", "second"]));
 }
 
 #[test]
@@ -180,7 +191,7 @@ fn each_epoch_covers_the_training_documents_in_a_new_order() {
     let dataset = numbered_documents(&Scratch::new()).dataset;
     // The 450 training tokens give 89 windows. Five tokens are no sample's input.
     assert_eq!(dataset.samples_per_epoch(), 89);
-    let samples: Vec<_> = dataset.training(0).take(3 * 89).collect();
+    let samples: Vec<_> = dataset.training(0).next_batch(3 * 89).unwrap();
     for epoch in samples.chunks(89) {
         let mut unseen: Vec<_> = (0..90).map(|id| 1 + id % 9).collect();
         for sample in epoch {
@@ -196,7 +207,7 @@ fn each_epoch_covers_the_training_documents_in_a_new_order() {
         assert!(unseen.iter().all(|&count| count >= 0) && unseen.iter().sum::<i32>() == 5);
     }
     assert!(samples[..89].iter().any(|sample| !samples[89..178].contains(sample)));
-    assert!(dataset.training(100).take(100).eq(samples[100..200].iter().cloned()));
+    assert_eq!(dataset.training(100).next_batch(100).unwrap(), samples[100..200]);
 }
 
 #[test]

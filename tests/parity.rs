@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use candle_core::{DType, Device, Tensor};
 use recipec_data::Sample;
-use recipec_model::{Decoder, KvCache, Weights};
+use recipec_model::{KvCache, Network, Weights};
 use recipec_ops::{Kernels, Portable, TunedCpu};
 use recipec_plan::Plan;
 use recipec_train::{KernelChoice, Trainer};
@@ -123,15 +123,18 @@ fn cached_logits_match_pytorch() {
     const PROMPT: usize = 5;
     for (name, settings) in MODELS {
         let fixture = Fixture::load(name, settings);
-        let decoder = Decoder::new(&fixture.plan.model.decoder, &fixture.weights()).unwrap();
+        let network = Network::new(&fixture.plan.model, &fixture.weights()).unwrap();
         let tokens = &fixture.windows()[0][0][..73];
         let expected =
             fixture.tensors["logits"].narrow(0, PROMPT - 1, tokens.len() - PROMPT + 1).unwrap();
         for kernels in [&TunedCpu as &dyn Kernels, &Portable] {
             let mut cache = KvCache::default();
-            let pieces = [&tokens[..PROMPT]].into_iter().chain(tokens[PROMPT..].chunks(1));
+            let pieces = [&tokens[..PROMPT]]
+                .into_iter()
+                .chain(tokens[PROMPT..].chunks(1))
+                .map(|piece| Sample::of_tokens(piece.to_vec()));
             let logits: Vec<_> = pieces
-                .map(|piece| decoder.next_logits(kernels, piece, &mut cache).unwrap())
+                .map(|piece| network.next_logits(kernels, &piece, &mut cache).unwrap())
                 .collect();
             let named = |tensor| HashMap::from([("logits".to_owned(), tensor)]);
             assert_tensors_match(

@@ -4,8 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use recipec_compiler::Environment;
-use recipec_data::{Cache, HeldOut, Prepared, Silent};
+use recipec_data::{Cache, Environment, HeldOut, Prepared, Silent};
 use recipec_plan::Problems;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -27,7 +26,11 @@ pub fn prose(lines: usize) -> String {
     (0..lines).map(|line| format!("Line {line} of the tale, née {}.\n", line * line % 97)).collect()
 }
 
-pub struct Scratch(TempDir);
+pub struct Scratch {
+    folder: TempDir,
+    /// Environment variables for its commands. A later one wins.
+    pub variables: Vec<(&'static str, String)>,
+}
 
 pub struct Output {
     pub status: Option<i32>,
@@ -38,7 +41,10 @@ pub struct Output {
 impl Scratch {
     /// It starts with `corpus.txt`, and with `fixtures` as a link to the committed ones.
     pub fn new() -> Self {
-        let scratch = Self(tempfile::tempdir().unwrap());
+        let scratch = Self {
+            folder: tempfile::tempdir().unwrap(),
+            variables: vec![("HF_HUB_OFFLINE", "1".into())],
+        };
         scratch.write("corpus.txt", prose(100));
         std::os::unix::fs::symlink(repository().join("tests/fixtures"), scratch.path("fixtures"))
             .unwrap();
@@ -46,7 +52,7 @@ impl Scratch {
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.folder.path().join(name)
     }
 
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
@@ -56,6 +62,13 @@ impl Scratch {
 
     pub fn read(&self, name: &str) -> Vec<u8> {
         fs::read(self.path(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
+    }
+
+    /// Copies the files of a folder, without its subfolders.
+    pub fn copy_folder(&self, from: &str, to: &str) {
+        for name in self.list(from).iter().filter(|name| self.path(from).join(name).is_file()) {
+            self.write(&format!("{to}/{name}"), self.read(&format!("{from}/{name}")));
+        }
     }
 
     pub fn json(&self, name: &str) -> Value {
@@ -72,6 +85,12 @@ impl Scratch {
         let mut command = Command::new(env!("CARGO_BIN_EXE_recipec"));
         command.args(line.split_whitespace().map(|argument| argument.replace('␣', " ")));
         command.current_dir(self.path("")).env("RECIPEC_CACHE", self.path(".cache"));
+        command
+            .env("HF_HOME", self.path(".hf"))
+            .env_remove("HF_HUB_CACHE")
+            .env_remove("HF_TOKEN")
+            .env("NO_PROXY", "127.0.0.1");
+        command.envs(self.variables.iter().cloned());
         command
     }
 
@@ -110,13 +129,15 @@ impl Scratch {
     #[track_caller]
     pub fn prepare(&self, arguments: &str) -> Prepared {
         self.ok(&format!("build {arguments}"));
-        self.open("plan.json")
+        let plan = self.path("plan.json");
+        self.with_environment(|environment| {
+            recipec_compiler::verify(&plan, &[], &[], environment, &mut Problems::default())
+        })
+        .unwrap()
     }
 
-    pub fn open(&self, plan: &str) -> Prepared {
-        let environment = Environment { cache: &Cache::at(self.path(".cache")), progress: &Silent };
-        recipec_compiler::verify(&self.path(plan), &[], &[], &environment, &mut Problems::default())
-            .unwrap()
+    pub fn with_environment<T>(&self, work: impl FnOnce(Environment) -> T) -> T {
+        work(Environment { cache: &Cache::at(self.path(".cache")), progress: &Silent })
     }
 
     /// One field of each line of a run's metrics.
@@ -128,7 +149,7 @@ impl Scratch {
 
 /// All the tokens of a held-out split, in order.
 pub fn tokens_of(prepared: &Prepared, part: HeldOut) -> Vec<u32> {
-    let samples: Vec<_> = prepared.dataset.held_out(part, None).collect();
+    let samples: Vec<_> = prepared.dataset.held_out(part, None).map(Result::unwrap).collect();
     let labels = samples.iter().flat_map(|sample| sample.labels.iter().flatten());
     samples[0].tokens[..1].iter().chain(labels).copied().collect()
 }

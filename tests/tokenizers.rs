@@ -63,6 +63,11 @@ fn a_vocabulary_and_merges_may_be_bound_one_by_one() {
         String::from_utf8(scratch.read("fixtures/tokenizers/vocab-merges/merges.txt")).unwrap();
     scratch.write("gpt2-merges.txt", format!("\u{feff}{}\r\n", merges.replace('\n', "\r\n")));
     scratch.fails("build gpt --input tokenizer=gpt2-vocab.json", &["no merges.txt"]);
+    scratch.write("cut-merges.txt", merges.lines().take(20).collect::<Vec<_>>().join("\n"));
+    scratch.fails(
+        "build gpt --input tokenizer=gpt2-vocab.json --input tokenizer=cut-merges.txt",
+        &["can never be made"],
+    );
     let pair =
         scratch.prepare("gpt --input tokenizer=gpt2-vocab.json --input tokenizer=gpt2-merges.txt");
     let folder = scratch.prepare("gpt --input tokenizer=fixtures/tokenizers/byte-level");

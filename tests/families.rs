@@ -1,0 +1,196 @@
+//! Each model family, from its Hugging Face folder, against transformers.
+//! `scripts/fixtures/families.py` makes the fixtures.
+
+use std::collections::HashMap;
+
+use candle_core::{DType, Device, Tensor};
+use recipec_data::{HeldOut, Prepared, Sample};
+use recipec_model::stored::lay_out;
+use recipec_train::{KernelChoice, Trainer};
+use serde_json::json;
+
+use crate::parity::{TOLERANCE, assert_tensors_match};
+use crate::support::{Scratch, assert_close};
+
+pub const CONVERSATIONS: &str = "--input data=fixtures/families/conversations.jsonl \
+    --input validation=fixtures/families/conversations.jsonl --input images=fixtures/families/images \
+    --set train.global_batch=3 --set train.micro_batch=2";
+
+fn arguments(family: &str, expected: &str) -> String {
+    let model = format!("--input model=fixtures/families/{family}");
+    let corpus = format!("fixtures/families/{expected}/expected/corpus");
+    match family.starts_with("llava") || family == "idefics3" {
+        true => format!("llava {model} {CONVERSATIONS} --set freeze=[]"),
+        false => format!(
+            "gpt {model} --input data={corpus} --input validation={corpus} --set seq_len=20 --set train.global_batch=3"
+        ),
+    }
+}
+
+fn samples(prepared: &Prepared) -> Vec<Sample> {
+    prepared.dataset.held_out(HeldOut::Validation, None).map(Result::unwrap).collect()
+}
+
+fn tensors(scratch: &Scratch, name: &str) -> HashMap<String, Tensor> {
+    candle_core::safetensors::load(scratch.path(name), &Device::Cpu).unwrap()
+}
+
+#[test]
+fn losses_and_all_gradients_match_transformers() {
+    let scratch = Scratch::new();
+    for family in
+        ["gpt2", "llama", "mistral", "qwen2", "qwen2-bin", "llava-clip", "llava-siglip", "idefics3"]
+    {
+        let expected = family.trim_end_matches("-bin");
+        let mut prepared = scratch.prepare(&arguments(family, expected));
+        let folder = format!("fixtures/families/{expected}/expected");
+        let loss = scratch.json(&format!("{folder}/values.json"))["loss"].as_f64().unwrap();
+        let stored = prepared.plan.model.pretrained[0].stored.clone().unwrap();
+        let theirs = tensors(&scratch, &format!("{folder}/gradients.safetensors")).into_iter();
+        // SigLIP's pooling head takes no part in LLaVA.
+        let theirs = theirs.filter(|(name, _)| !name.contains(".head."));
+        let theirs = theirs
+            .map(|(name, tensor)| (recipec_plan::tensor_map::renamed(&stored, &name), tensor))
+            .collect();
+
+        for (kernels, recompute) in [
+            (KernelChoice::Tuned, false),
+            (KernelChoice::Tuned, true),
+            (KernelChoice::Portable, false),
+        ] {
+            prepared.plan.train.recompute = recompute;
+            let trainer = scratch
+                .with_environment(|environment| Trainer::fresh(&prepared, kernels, environment))
+                .unwrap();
+            assert_close(
+                &[trainer.backward(&samples(&prepared), 1).unwrap().0],
+                &[loss],
+                TOLERANCE,
+            );
+            let ours = lay_out(&stored.tensors, trainer.weights(), |p| {
+                p.grad.clone().map_or(p.value.zeros_like(), Ok)
+            });
+            assert_tensors_match(
+                &ours.unwrap().into_iter().collect(),
+                &theirs,
+                &format!("{family}, {kernels:?}"),
+            );
+        }
+    }
+}
+
+#[test]
+fn ids_labels_and_pixels_match_the_processors() {
+    let scratch = Scratch::new();
+    for (family, setting, folder) in [
+        ("llava-clip", "", ""),
+        ("llava-siglip", "", ""),
+        ("idefics3", "", ""),
+        ("idefics3", "--set tiling=false", "/untiled"),
+    ] {
+        let ours = samples(&scratch.prepare(&format!("{} {setting}", arguments(family, family))));
+        let folder = format!("fixtures/families/{family}/expected{folder}");
+        let (values, pixels) = (
+            scratch.json(&format!("{folder}/values.json")),
+            tensors(&scratch, &format!("{folder}/pixels.safetensors")),
+        );
+        assert_eq!(ours.len(), 3);
+        for (index, sample) in ours.iter().enumerate() {
+            let [ids, supervised] =
+                ["ids", "supervised"].map(|key| values["samples"][index][key].as_array().unwrap());
+            let labels: Vec<_> = ids
+                .iter()
+                .zip(supervised)
+                .skip(1)
+                .map(|(id, is)| (is == 1).then_some(id))
+                .collect();
+            assert_eq!(json!(sample.tokens), json!(ids[..ids.len() - 1]), "{folder}, {index}");
+            assert_eq!(json!(sample.labels), json!(labels), "{folder}, {index}");
+            let expected = pixels
+                .get(&format!("sample.{index}"))
+                .map(|tiles| tiles.flatten_from(1).unwrap().to_vec2::<f32>().unwrap());
+            assert!(
+                sample.tiles == expected.unwrap_or_default(),
+                "{folder}, {index}: the pixels differ"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_tower_loads_the_same_alone_or_from_a_larger_model() {
+    let scratch = Scratch::new();
+    for tower in ["clip", "siglip"] {
+        let [alone, inside] = [tower.to_owned(), format!("llava-{tower}")].map(|folder| {
+            let parts = format!("--input vision=fixtures/families/{folder} --input language=fixtures/families/idefics3");
+            let prepared = scratch.prepare(&format!("llava {parts} {CONVERSATIONS} --set template=model"));
+            let trainer = scratch.with_environment(|environment| Trainer::fresh(&prepared, KernelChoice::Tuned, environment));
+            trainer.unwrap().backward(&samples(&prepared), 1).unwrap()
+        });
+        assert_eq!(alone, inside, "{tower}");
+    }
+}
+
+/// `scripts/checks/exports.py` has transformers itself load them.
+#[test]
+fn an_export_holds_the_same_model() {
+    let scratch = Scratch::new();
+    for family in ["gpt2", "llama", "mistral", "qwen2", "llava-clip", "llava-siglip", "idefics3"] {
+        let training =
+            format!("{} --set train.steps=2 --set optimizer.lr=0.01", arguments(family, family));
+        scratch.ok(&format!("run {training} --out {family}"));
+        scratch.ok(&format!("export {family} -o {family}-out"));
+        scratch.fails(&format!("export {family} -o {family}-out"), &["error[output-in-use]"]);
+        assert!(
+            tensors(&scratch, &format!("{family}-out/model.safetensors"))
+                .values()
+                .all(|t| t.dtype() == DType::F32)
+        );
+        let model_type =
+            |folder: &str| scratch.json(&format!("{folder}/config.json"))["model_type"].clone();
+        assert_eq!(
+            model_type(&format!("{family}-out")),
+            model_type(&format!("fixtures/families/{family}"))
+        );
+
+        let again = training
+            .replace(&format!("model=fixtures/families/{family}"), &format!("model={family}-out"));
+        scratch.ok(&format!("run {again} --out {family}-again --stop-after 1"));
+        assert_close(
+            &scratch.metric(&format!("{family}-again"), "loss"),
+            &scratch.metric(family, "val_loss"),
+            1e-6,
+        );
+    }
+}
+
+#[test]
+fn weights_and_options_that_do_not_fit_are_refused_by_name() {
+    let scratch = Scratch::new();
+    scratch.copy_folder("fixtures/families/qwen2", "model");
+    let config = scratch.json("model/config.json");
+    for (key, value, expected) in [
+        ("num_hidden_layers", json!(3), ["missing (12)", "model.layers.2.mlp.up_proj.weight"]),
+        ("num_hidden_layers", json!(1), ["not in the description (12)", "model.layers.1."]),
+        ("intermediate_size", json!(5), ["of another shape (6)", "error[weight-mismatch]"]),
+        (
+            "rope_scaling",
+            json!({ "type": "yarn" }),
+            ["error[unsupported-model]", "rope_scaling.type"],
+        ),
+        ("hidden_act", json!("mish"), ["error[unsupported-model]", "`hidden_act` = \"mish\""]),
+        ("quantization_config", json!({}), ["error[unsupported-model]", "quantization_config"]),
+        ("model_type", json!("bert"), ["error[unsupported-model]", "the families are"]),
+    ] {
+        let mut edited = config.clone();
+        edited[key] = value;
+        scratch.write("model/config.json", edited.to_string());
+        scratch.fails("build gpt --input model=model", &expected);
+    }
+    scratch.write("model/config.json", config.to_string());
+    scratch
+        .fails("build gpt --input model=model --set layers=3", &["error[no-effect]", "`layers`"]);
+    scratch.fails("build gpt --input model=model --set freeze=decoder", &["error[zero-rate]"]);
+    scratch.write("model/model.safetensors", &scratch.read("model/model.safetensors")[..9000]);
+    scratch.fails("build gpt --input model=model", &["it has 9000 bytes"]);
+}
