@@ -76,8 +76,8 @@ fn a_fresh_model_learns_to_tell_two_pictures_apart() {
     let data = "--input data=two.jsonl --input validation=two.jsonl --input images=fixtures/families/images";
     let output = scratch.ok(&format!("run llava {data} --set template=plain --set train.steps=150 --set train.global_batch=2 --set eval.answers=9"));
     assert!(output.stdout.contains("2 of 2 held-out answers are exact"), "{}", output.stdout);
-    assert_eq!(
-        scratch.ok("generate runs/llava --greedy --image fixtures/families/images/tall.png").stdout,
-        "tree\n"
-    );
+    let output = scratch
+        .ok("generate runs/llava --greedy --image fixtures/families/images/tall.png --prompt Why?");
+    assert_eq!(output.stdout, "tree\n");
+    assert!(output.stderr.contains("leaves the question out"));
 }

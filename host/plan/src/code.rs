@@ -52,6 +52,7 @@ codes! {
     UnsupportedModel "unsupported-model" "A model or processor needs something that is not implemented.",
     WeightMismatch "weight-mismatch" "Stored weights lack a tensor, have an extra one, or have another shape.",
     Hub "hub" "A hub repository is missing, gated or out of reach.",
+    ClippedPicture "clipped-picture" "16-bit grey pictures turn nearly white, as they do in Pillow.",
     Truncated "truncated" "Samples are longer than `data.seq_len`, and lose their end.",
     EmptyData "empty-data" "A corpus or split holds too few tokens.",
     EmbeddedSample "embedded-sample" "The recipe's embedded sample stands in for an unbound input.",

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::schema::{
-    Checkpoint, Connector, Data, Decoder, Eval, Export, Model, Optimizer, Parallel, Pretrained,
-    Processor, SpecialTokens, Tokenizer, Train, Vision,
+    Checkpoint, Connector, Data, Decoder, DeepGrey, Eval, Export, Model, Optimizer, Orientation,
+    Parallel, Pretrained, Processor, SpecialTokens, Tokenizer, Train, Vision,
 };
 
 /// What a component says about itself, before any input is open.
@@ -132,6 +132,9 @@ pub struct ProcessorHandle {
     pub token: String,
     /// Its `preprocessor_config.json`.
     pub config: Map<String, Value>,
+    /// The two choices that the config does not record.
+    pub orientation: Option<Orientation>,
+    pub deep_grey: Option<DeepGrey>,
 }
 
 /// A tokenizer's id in the plan, and the facts that a recipe needs.

@@ -9,8 +9,8 @@ use recipec_model::{stored, tensor_file};
 use recipec_plan::{Code, Problem, Result, json};
 use serde_json::json;
 
-use crate::Trained;
 use crate::engine::compute;
+use crate::{KernelChoice, Trained};
 
 impl Trained {
     pub fn export(&self, out: &Path) -> Result<()> {
@@ -27,12 +27,14 @@ impl Trained {
         let mut texts: Vec<_> =
             export.files.iter().map(|(name, value)| (&**name, json::pretty(value))).collect();
         texts.extend(tokenizer_files(&self.codec));
-        texts.push((
-            "generation_config.json",
-            json::pretty(
-                &json!({ "eos_token_id": self.generator(crate::KernelChoice::Tuned)?.end_ids() }),
-            ),
-        ));
+        let mut generation =
+            json!({ "eos_token_id": self.generator(KernelChoice::Tuned)?.end_ids() });
+        // The rows that pad the vocabulary are no tokens.
+        let padding = self.codec.spec().vocab_size..self.plan.model.decoder.vocab_size;
+        if !padding.is_empty() {
+            generation["suppress_tokens"] = padding.collect();
+        }
+        texts.push(("generation_config.json", json::pretty(&generation)));
         if let Some(processor) = self.plan.processor()? {
             texts.push(("preprocessor_config.json", json::pretty(&json!(processor.config))));
         }

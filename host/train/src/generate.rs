@@ -63,6 +63,14 @@ impl<'a> Generator<'a> {
         };
         if let Some(chat) = &self.chat {
             let prompt = chat.prompt(self.codec, text, pictures)?;
+            if !text.is_empty()
+                && chat.prompt(self.codec, &format!("{text} else"), pictures)?.tokens
+                    == prompt.tokens
+            {
+                let message =
+                    "this model's template leaves the question out, so it only describes pictures";
+                problems.push(Problem::warning(Code::NoEffect, message).at("--prompt"));
+            }
             return match prompt.tokens.len() {
                 0 => Err(Problem::error(
                     Code::InvalidValue,

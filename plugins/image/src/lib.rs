@@ -3,7 +3,9 @@
 
 mod settings;
 
-use recipec_sdk::schema::{Alpha, ImageProcessor, ImageStep, Orientation, Processor, Resampling};
+use recipec_sdk::schema::{
+    Alpha, DeepGrey, ImageProcessor, ImageStep, Orientation, Processor, Resampling,
+};
 use recipec_sdk::{Code, Description, PluginContext, Problem, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -25,6 +27,7 @@ struct Options {
     /// Whether to centre the picture on a square of the mean colour first.
     pad: Option<bool>,
     orientation: Option<Orientation>,
+    deep_grey: Option<DeepGrey>,
     /// For a tower that leaves its model: one tile, and none of that model's tokens.
     tower_only: bool,
 }
@@ -52,6 +55,7 @@ fn describe(context: &mut PluginContext) -> Result<Description> {
     apply(&options, &mut config)?;
     let mut processor = steps(&Settings::read(&config)?)?;
     processor.orientation = options.orientation.unwrap_or(processor.orientation);
+    processor.deep_grey = options.deep_grey.unwrap_or(processor.deep_grey);
     processor.config = config;
     let mut description = Description::default();
     description.processor = Some(Processor::Image(processor));

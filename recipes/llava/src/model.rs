@@ -129,12 +129,23 @@ fn processor(
     vision: &Vision,
     tower_only: bool,
 ) -> Result<ProcessorHandle> {
-    let mut options = json!({ "tiling": set.tiling, "pad": set.pad, "orientation": set.orientation, "tower_only": tower_only });
+    let mut options = json!({
+        "tiling": set.tiling,
+        "pad": set.pad,
+        "orientation": set.orientation,
+        "deep_grey": set.deep_grey,
+        "tower_only": tower_only,
+    });
     options["config"] = match sources.first() {
         Some(source) if source.kind != "run" => {
             return context.processor("image", sources, &options);
         }
-        Some(_) => Value::Object(context.processor("image", sources, &json!({}))?.config),
+        Some(_) => {
+            let earlier = context.processor("image", sources, &json!({}))?;
+            options["orientation"] = json!(set.orientation.or(earlier.orientation));
+            options["deep_grey"] = json!(set.deep_grey.or(earlier.deep_grey));
+            Value::Object(earlier.config)
+        }
         None => json!({
             "image_processor_type": "SiglipImageProcessor",
             "size": { "height": vision.image_size, "width": vision.image_size },

@@ -1,6 +1,6 @@
 //! What `--set` can change.
 
-use recipec_sdk::schema::Orientation;
+use recipec_sdk::schema::{DeepGrey, Orientation};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -21,6 +21,8 @@ pub struct Parameters {
     pub pad: Option<bool>,
     /// Whether pictures are turned as their EXIF data says; `upright` unless set.
     pub orientation: Option<Orientation>,
+    /// How 16-bit grey pictures become 8-bit; `clip`, as in Pillow, unless set.
+    pub deep_grey: Option<DeepGrey>,
     /// The most tokens in one sample; 2048 unless set.
     #[schemars(range(min = 1, max = MAX))]
     pub seq_len: Option<usize>,

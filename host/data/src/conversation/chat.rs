@@ -161,7 +161,7 @@ impl Chat {
                 )
             };
             let processor = self.processor.as_ref().ok_or_else(blind)?;
-            picture::decode(bytes, processor.orientation, processor.alpha)
+            picture::decode(bytes, processor)
                 .and_then(|picture| {
                     picture::grid_of(processor, picture.dimensions()).map(|grid| (picture, grid))
                 })
@@ -173,6 +173,12 @@ impl Chat {
                 })
         };
         files.iter().map(decode).collect()
+    }
+
+    pub(super) fn clips_any(&self, files: &[(String, Vec<u8>)]) -> bool {
+        self.processor
+            .iter()
+            .any(|processor| files.iter().any(|(_, bytes)| picture::is_clipped(bytes, processor)))
     }
 
     fn image_id(&self, codec: &TextCodec) -> Option<u32> {

@@ -27,6 +27,7 @@ struct Scan {
     /// The tokens of each record; 0 if it cannot be used.
     lengths: Vec<u32>,
     truncated: u64,
+    clipped: u64,
     faults: Faults,
 }
 
@@ -111,25 +112,26 @@ impl Conversations {
             &format!("checking {}", files::name_of(&index.root)),
             index.len() as u64,
         );
+        let try_out = |conversation: &Conversation| {
+            let files = self.pictures.load(conversation, &index.root)?;
+            let (_, grids) = self.chat.decode(&files)?;
+            let encoded = self.chat.encode(reading.codec, &conversation.turns, &grids)?;
+            Ok((encoded.len() as u32, encoded.is_truncated, self.chat.clips_any(&files)))
+        };
         let measure = |record| {
             let conversation = index.get(record)?;
-            let files = self.pictures.load(&conversation, &index.root);
-            let encoded = files.and_then(|files| {
-                self.chat.encode(reading.codec, &conversation.turns, &self.chat.decode(&files)?.1)
-            });
             task.advance(1);
-            Ok(encoded
-                .map(|encoded| (encoded.len() as u32, encoded.is_truncated))
-                .map_err(|fault| fault.at(conversation.place)))
+            Ok(try_out(&conversation).map_err(|fault: Problem| fault.at(conversation.place)))
         };
         let mut scan = Scan::default();
         for start in (0..index.len()).step_by(RECORDS_PER_ROUND) {
             let records = start..index.len().min(start + RECORDS_PER_ROUND);
             for outcome in records.into_par_iter().map(measure).collect::<Result<Vec<_>>>()? {
-                let (length, is_truncated) =
+                let (length, is_truncated, is_clipped) =
                     outcome.map_err(|fault| scan.faults.add(fault)).unwrap_or_default();
                 scan.lengths.push(length);
                 scan.truncated += u64::from(is_truncated);
+                scan.clipped += u64::from(is_clipped);
             }
         }
         Ok(scan)
@@ -224,6 +226,14 @@ fn findings(index: &Index, scan: &Scan, policy: OnBadSample) -> Problems {
                 .at(index.root.display())
                 .hint("raise the length with `--set seq_len=N`"),
         );
+    }
+    if scan.clipped > 0 {
+        let message = format!(
+            "{} conversations have a 16-bit grey picture, which turns nearly white, as in Pillow",
+            grouped(scan.clipped)
+        );
+        let problem = Problem::warning(Code::ClippedPicture, message).at(index.root.display());
+        problems.push(problem.hint("keep its shades with `--set deep_grey=scale`"));
     }
     if !problems.has_errors() && scan.lengths.iter().all(|&length| length == 0) {
         let problem = Problem::error(Code::EmptyData, "the source holds no usable conversation");

@@ -3,12 +3,12 @@
 use std::io::Cursor;
 
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, Rgb, RgbImage};
-use recipec_plan::schema::{Alpha, Orientation};
+use recipec_plan::schema::{Alpha, DeepGrey, ImageProcessor, Orientation};
 
 const MAX_DECODED_BYTES: u64 = 1 << 30;
 
 /// The error is the cause, for the caller to place.
-pub fn decode(bytes: &[u8], orientation: Orientation, alpha: Alpha) -> Result<RgbImage, String> {
+pub fn decode(bytes: &[u8], processor: &ImageProcessor) -> Result<RgbImage, String> {
     let format =
         image::guess_format(bytes).map_err(|_| "it is not a PNG, JPEG, WebP, GIF or BMP file")?;
     if format == ImageFormat::Jpeg && is_cut_short(bytes) {
@@ -21,7 +21,7 @@ pub fn decode(bytes: &[u8], orientation: Orientation, alpha: Alpha) -> Result<Rg
         limits.reserve(decoder.total_bytes())?;
         let turn = decoder.orientation()?;
         let mut picture = DynamicImage::from_decoder(decoder)?;
-        if orientation == Orientation::Upright {
+        if processor.orientation == Orientation::Upright {
             picture.apply_orientation(turn);
         }
         image::ImageResult::Ok(picture)
@@ -30,7 +30,15 @@ pub fn decode(bytes: &[u8], orientation: Orientation, alpha: Alpha) -> Result<Rg
     if picture.width() == 0 || picture.height() == 0 {
         return Err("it has no pixels".into());
     }
-    Ok(to_rgb(picture, alpha))
+    Ok(to_rgb(picture, processor.alpha, is_clipped(bytes, processor)))
+}
+
+/// Whether this is a PNG of 16-bit grey, and its values are cut off at 255.
+pub(crate) fn is_clipped(bytes: &[u8], processor: &ImageProcessor) -> bool {
+    const DEPTH_AND_COLOUR_TYPE: std::ops::Range<usize> = 24..26;
+    let is_deep_grey =
+        bytes.starts_with(b"\x89PNG") && bytes.get(DEPTH_AND_COLOUR_TYPE) == Some(&[16, 0]);
+    is_deep_grey && processor.deep_grey == DeepGrey::Clip
 }
 
 /// The decoder would fill the rest with grey. A thumbnail has an end marker of its own, so the
@@ -50,14 +58,17 @@ fn is_cut_short(jpeg: &[u8]) -> bool {
     true
 }
 
-fn to_rgb(picture: DynamicImage, alpha: Alpha) -> RgbImage {
+fn to_rgb(picture: DynamicImage, alpha: Alpha, is_clipped: bool) -> RgbImage {
     if let DynamicImage::ImageRgb8(rgb) = picture {
         return rgb;
     }
-    // Pillow keeps the high byte of 16 bits, where the `image` crate would round.
+    // Otherwise Pillow keeps the high byte of 16 bits, where the `image` crate would round.
     let wide = picture.into_rgba16();
     RgbImage::from_fn(wide.width(), wide.height(), |x, y| {
-        let [r, g, b, a] = wide.get_pixel(x, y).0.map(|value| u32::from(value >> 8));
+        let [r, g, b, a] = wide
+            .get_pixel(x, y)
+            .0
+            .map(|value| u32::from(if is_clipped { value.min(255) } else { value >> 8 }));
         let a = if alpha == Alpha::White { a } else { 255 };
         Rgb([r, g, b].map(|value| ((value * a + 255 * (255 - a) + 127) / 255) as u8))
     })

@@ -13,6 +13,9 @@ pub struct ImageProcessor {
     pub orientation: Orientation,
     /// How transparency becomes RGB: `drop` ignores it, and `white` shows white through it.
     pub alpha: Alpha,
+    /// How 16-bit grey becomes 8 bits: `clip` makes all above 255 white, as Pillow does, and
+    /// `scale` keeps the high byte.
+    pub deep_grey: DeepGrey,
     /// Applied in order to the 8-bit RGB picture, rounding as Pillow does.
     pub steps: Vec<ImageStep>,
     /// Multiplies each 8-bit value.
@@ -32,6 +35,7 @@ impl Default for ImageProcessor {
         Self {
             orientation: Orientation::Upright,
             alpha: Alpha::Drop,
+            deep_grey: DeepGrey::Clip,
             steps: Vec::new(),
             rescale: 1.0 / 255.0,
             mean: [0.0; 3],
@@ -56,6 +60,14 @@ pub enum Orientation {
 pub enum Alpha {
     Drop,
     White,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum DeepGrey {
+    Clip,
+    Scale,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
