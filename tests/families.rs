@@ -9,7 +9,7 @@ use recipec_model::stored::lay_out;
 use recipec_train::{KernelChoice, Trainer};
 use serde_json::json;
 
-use crate::parity::{TOLERANCE, assert_tensors_match};
+use crate::parity::{TOLERANCE, assert_tensors_match, backward};
 use crate::support::{Scratch, assert_close};
 
 pub const CONVERSATIONS: &str = "--input data=fixtures/families/conversations.jsonl \
@@ -62,11 +62,7 @@ fn losses_and_all_gradients_match_transformers() {
             let trainer = scratch
                 .with_environment(|environment| Trainer::fresh(&prepared, kernels, environment))
                 .unwrap();
-            assert_close(
-                &[trainer.backward(&samples(&prepared), 1).unwrap().0],
-                &[loss],
-                TOLERANCE,
-            );
+            assert_close(&[backward(&trainer, &samples(&prepared), 1).0], &[loss], TOLERANCE);
             let ours = lay_out(&stored.tensors, trainer.weights(), |p| {
                 p.grad.clone().map_or(p.value.zeros_like(), Ok)
             });
@@ -125,7 +121,7 @@ fn a_tower_loads_the_same_alone_or_from_a_larger_model() {
             let parts = format!("--input vision=fixtures/families/{folder} --input language=fixtures/families/idefics3");
             let prepared = scratch.prepare(&format!("llava {parts} {CONVERSATIONS} --set template=model"));
             let trainer = scratch.with_environment(|environment| Trainer::fresh(&prepared, KernelChoice::Tuned, environment));
-            trainer.unwrap().backward(&samples(&prepared), 1).unwrap()
+            backward(&trainer.unwrap(), &samples(&prepared), 1)
         });
         assert_eq!(alone, inside, "{tower}");
     }

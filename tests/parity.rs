@@ -37,6 +37,12 @@ pub fn assert_tensors_match(ours: &Tensors, theirs: &Tensors, label: &str) {
     }
 }
 
+/// A step's loss and gradient norm, from micro-batches of unequal size.
+pub fn backward(trainer: &Trainer, batch: &[Sample], step: u64) -> (f64, f64) {
+    let supervised = batch.iter().map(Sample::supervised).sum::<usize>() as u64;
+    trainer.backward(batch.chunks(2).map(|samples| Ok(samples.to_vec())), supervised, step).unwrap()
+}
+
 struct Fixture {
     plan: Plan,
     tensors: Tensors,
@@ -46,7 +52,7 @@ struct Fixture {
 impl Fixture {
     fn load(name: &str, settings: &str) -> Self {
         let scratch = Scratch::new();
-        let optimizer = "--set optimizer.eps=1e-5 --set train.micro_batch=2";
+        let optimizer = "--set optimizer.eps=1e-5";
         let mut plan = scratch
             .prepare(&format!("gpt --set width=24 --set seq_len=80 {settings} {optimizer}"))
             .plan;
@@ -83,7 +89,7 @@ impl Fixture {
         let (mut losses, mut norms) = (Vec::new(), Vec::new());
         for (step, windows) in (1..).zip(self.windows()) {
             let batch: Vec<_> = windows.iter().map(|window| Sample::from_window(window)).collect();
-            let (loss, norm) = trainer.backward(&batch, step).unwrap();
+            let (loss, norm) = backward(&trainer, &batch, step);
             if step == 1 {
                 let gradients =
                     named().map(|(name, parameter)| (name, parameter.grad.clone().unwrap()));

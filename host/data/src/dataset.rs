@@ -1,6 +1,8 @@
 //! A plan's data, ready to train on. `build`, `check` and `run` all open it the same way, so
 //! what one accepts the others do.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 use recipec_plan::random::Key;
 use recipec_plan::rate::{RateCurve, total_steps};
@@ -166,6 +168,21 @@ impl Dataset {
         TrainingStream { dataset: self, next: consumed, epoch: None }
     }
 
+    /// The supervised tokens in some samples of that stream, known without loading them.
+    pub fn supervised_in(&self, samples: Range<u64>) -> u64 {
+        match &self.samples {
+            Samples::Windows(_) => (samples.end - samples.start) * self.seq_len as u64,
+            Samples::Conversations(all) => {
+                samples.map(|number| all.supervised(self.conversation_at(number))).sum()
+            }
+        }
+    }
+
+    fn conversation_at(&self, number: u64) -> u64 {
+        let per_epoch = self.samples_per_epoch();
+        Permutation::new(per_epoch, self.order.with(number / per_epoch)).at(number % per_epoch)
+    }
+
     /// A short last window counts, so that a small split is still measured.
     pub fn held_out_samples(&self, part: HeldOut) -> u64 {
         match &self.samples {
@@ -222,11 +239,8 @@ impl TrainingStream<'_> {
         self.next = numbers.end;
         match samples {
             Samples::Conversations(all) => {
-                let place = |number: u64| {
-                    Permutation::new(per_epoch, order.with(number / per_epoch))
-                        .at(number % per_epoch)
-                };
-                numbers.into_par_iter().map(|number| all.sample(codec, 0, place(number))).collect()
+                let sample = |number| all.sample(codec, 0, self.dataset.conversation_at(number));
+                numbers.into_par_iter().map(sample).collect()
             }
             Samples::Windows(pools) => {
                 let window = |number: u64| {

@@ -1,11 +1,13 @@
 //! The outer training loop.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use recipec_data::{Environment, HeldOut, Prepared, Sample, prefetch};
 use recipec_plan::rate::{RateCurve, total_steps};
+use recipec_plan::schema::Train;
 use recipec_plan::{Code, Problem, Problems, Result};
 use serde::Serialize;
 
@@ -20,8 +22,9 @@ pub struct RunOptions<'a> {
     pub devices: Devices,
     pub kernels: KernelChoice,
     pub stop_after: Option<u64>,
-    /// Once set, the run saves after the current step and returns.
-    pub interrupted: &'a AtomicBool,
+    /// Called just before the first step. Once its flag is set, the run saves after the current
+    /// step and returns.
+    pub watch_interruptions: fn() -> Result<Arc<AtomicBool>>,
 }
 
 /// Told of a run's progress.
@@ -79,8 +82,8 @@ pub fn run(prepared: &Prepared, options: &RunOptions, observer: &dyn Observer) -
             threads: rayon::current_num_threads(),
         });
         let mut samples = prepared.dataset.training(run.position.samples);
-        let global_batch = prepared.plan.train.global_batch;
-        let batches = (resumed_at..last_step).map(move |_| samples.next_batch(global_batch));
+        let sizes = (resumed_at..last_step).flat_map(|_| micro_batch_sizes(&prepared.plan.train));
+        let batches = sizes.map(move |size| samples.next_batch(size));
         metrics = std::thread::scope(|scope| run.train(prefetch(scope, batches), log, last_step))?;
     }
     let step = run.position.step;
@@ -105,6 +108,11 @@ pub fn run(prepared: &Prepared, options: &RunOptions, observer: &dyn Observer) -
         metrics,
         answers,
     })
+}
+
+fn micro_batch_sizes(train: &Train) -> impl Iterator<Item = usize> + use<> {
+    let (global, micro) = (train.global_batch, train.micro_batch);
+    (0..global).step_by(micro).map(move |done| micro.min(global - done))
 }
 
 struct Run<'a> {
@@ -166,17 +174,17 @@ impl<'a> Run<'a> {
 
     fn train(
         &mut self,
-        batches: impl Iterator<Item = Result<Vec<Sample>>>,
+        mut micro_batches: impl Iterator<Item = Result<Vec<Sample>>>,
         mut log: MetricsLog,
         last_step: u64,
     ) -> Result<Option<StepMetrics>> {
         let plan = &self.prepared.plan;
+        let interrupted = (self.options.watch_interruptions)()?;
         let (mut step_started, mut last_save) = (Instant::now(), Instant::now());
-        for batch in batches {
-            let step = self.position.step + 1;
+        for step in self.position.step + 1..=last_step {
             let is_due = |every: Option<u64>| every.is_some_and(|every| step.is_multiple_of(every));
 
-            let mut metrics = self.learn(&batch?, step, step_started)?;
+            let mut metrics = self.learn(&mut micro_batches, step, step_started)?;
             if is_due(plan.eval.every) || step == self.total_steps {
                 metrics.val_loss = self.measure(HeldOut::Validation, plan.eval.max_samples)?;
             }
@@ -186,7 +194,7 @@ impl<'a> Run<'a> {
             log.append(&metrics)?;
             self.observer.stepped(&metrics);
 
-            let is_leaving = step == last_step || self.options.interrupted.load(Ordering::Relaxed);
+            let is_leaving = step == last_step || interrupted.load(Ordering::Relaxed);
             let minutes = last_save.elapsed().as_secs_f64() / 60.0;
             let is_overdue = plan.checkpoint.every_minutes.is_some_and(|limit| minutes >= limit);
             if is_leaving || is_overdue || is_due(plan.checkpoint.every) {
@@ -203,8 +211,21 @@ impl<'a> Run<'a> {
     }
 
     /// One optimizer step.
-    fn learn(&mut self, batch: &[Sample], step: u64, started: Instant) -> Result<StepMetrics> {
-        let (loss, grad_norm) = self.trainer.backward(batch, step)?;
+    fn learn(
+        &mut self,
+        micro_batches: impl Iterator<Item = Result<Vec<Sample>>>,
+        step: u64,
+        started: Instant,
+    ) -> Result<StepMetrics> {
+        let Prepared { plan, dataset, .. } = self.prepared;
+        let samples = self.position.samples..self.position.samples + plan.train.global_batch as u64;
+        let mut step_tokens = 0;
+        let own = micro_batches.take(micro_batch_sizes(&plan.train).count()).inspect(|batch| {
+            step_tokens +=
+                batch.iter().flatten().map(|sample| sample.tokens.len() as u64).sum::<u64>();
+        });
+        let (loss, grad_norm) =
+            self.trainer.backward(own, dataset.supervised_in(samples.clone()), step)?;
         self.require_finite(loss.is_finite(), &format!("the loss of step {step} is {loss}"))?;
         self.require_finite(
             grad_norm.is_finite(),
@@ -213,9 +234,8 @@ impl<'a> Run<'a> {
         let lr = self.position.schedule.at(step);
         self.trainer.update(step, lr, grad_norm)?;
 
-        let step_tokens: u64 = batch.iter().map(|sample| sample.tokens.len() as u64).sum();
         self.position.step = step;
-        self.position.samples += batch.len() as u64;
+        self.position.samples = samples.end;
         self.position.tokens += step_tokens;
         let (tokens, tokens_per_s) =
             (self.position.tokens, step_tokens as f64 / started.elapsed().as_secs_f64());

@@ -68,20 +68,29 @@ impl Trainer {
         &self.weights
     }
 
-    /// Accumulates the gradient of a global batch. Returns its loss, the mean over all its
-    /// supervised tokens, and the gradient's norm.
-    pub fn backward(&self, batch: &[Sample], step: u64) -> Result<(f64, f64)> {
-        let Train { seed, micro_batch, label_smoothing, recompute, .. } = self.settings;
-        let supervised = batch.iter().map(Sample::supervised).sum::<usize>().max(1) as f64;
+    /// Accumulates the gradient of a global batch with `supervised` tokens in all. Returns its
+    /// loss, the mean over those tokens, and the gradient's norm.
+    ///
+    /// The micro-batches come one at a time, because a whole batch of pictures may not fit in memory.
+    pub fn backward(
+        &self,
+        micro_batches: impl Iterator<Item = Result<Vec<Sample>>>,
+        supervised: u64,
+        step: u64,
+    ) -> Result<(f64, f64)> {
+        let Train { seed, label_smoothing, recompute, .. } = self.settings;
+        let (gradient_scale, label_smoothing) =
+            ((supervised as f64).recip() as f32, label_smoothing as f32);
         let step_key = Key::new(seed).named("dropout").with(step);
-        let keys: Vec<_> = (0..batch.len() as u64).map(|sample| step_key.with(sample)).collect();
-        let (gradient_scale, label_smoothing) = (supervised.recip() as f32, label_smoothing as f32);
+        let mut sample_keys = (0..).map(|sample| step_key.with(sample));
         let mut total = 0.0;
-        for (samples, keys) in batch.chunks(micro_batch).zip(keys.chunks(micro_batch)) {
-            let learning = Learning { keys, gradient_scale, label_smoothing, recompute };
-            total += compute(|| self.network.loss(self.kernels, samples, Some(learning)))?;
+        for samples in micro_batches {
+            let samples = samples?;
+            let keys: Vec<_> = sample_keys.by_ref().take(samples.len()).collect();
+            let learning = Learning { keys: &keys, gradient_scale, label_smoothing, recompute };
+            total += compute(|| self.network.loss(self.kernels, &samples, Some(learning)))?;
         }
-        Ok((total / supervised, self.optimizer.gradient_norm(self.kernels)?))
+        Ok((total / supervised as f64, self.optimizer.gradient_norm(self.kernels)?))
     }
 
     /// Clips and applies the accumulated gradient, and clears it.

@@ -57,7 +57,7 @@ pub fn run(arguments: &Run, console: &Console) -> Result<ExitCode> {
         devices: arguments.devices.clone(),
         kernels: arguments.engine.kernels,
         stop_after: arguments.stop_after,
-        interrupted: &*watch_signals()?,
+        watch_interruptions: watch_signals,
     };
     let outcome = recipec_train::run(&prepared, &options, &TrainingDisplay::new(console))?;
     let (answers, mut value) = describe_answers(&outcome.answers);

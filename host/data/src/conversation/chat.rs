@@ -34,9 +34,10 @@ pub(super) struct Encoded {
 }
 
 impl Encoded {
-    /// The number of tokens that the model reads.
-    pub fn len(&self) -> usize {
-        self.ids.len() - 1
+    /// The number of tokens that the model reads, and of those that it is to predict.
+    pub fn lengths(&self) -> (u32, u32) {
+        let labels = &self.supervised[1..];
+        (labels.len() as u32, labels.iter().filter(|&&supervised| supervised).count() as u32)
     }
 }
 

@@ -19,24 +19,33 @@ use crate::inputs::Inputs;
 use crate::progress::Task;
 use crate::{Question, Reading, Sample, TextCodec, files};
 
+/// Raise it whenever the same records would give another scan.
+const CACHE_VERSION: u32 = 1;
 const RECORDS_PER_ROUND: usize = 1024;
 
 /// What a scan found, kept in the cache.
 #[derive(Default, Serialize, Deserialize)]
 struct Scan {
-    /// The tokens of each record; 0 if it cannot be used.
-    lengths: Vec<u32>,
+    /// The tokens of each record, and how many are supervised; none if it cannot be used.
+    lengths: Vec<(u32, u32)>,
     truncated: u64,
     clipped: u64,
     faults: Faults,
+}
+
+#[derive(Clone, Copy)]
+struct Usable {
+    source: u32,
+    record: u32,
+    supervised: u32,
 }
 
 pub(crate) struct Conversations {
     chat: Chat,
     pictures: Pictures,
     indexes: Vec<Index>,
-    /// For training, validation and test: the index and record of each sample.
-    pools: [Vec<(u32, u32)>; 3],
+    /// For training, validation and test: the usable records.
+    pools: [Vec<Usable>; 3],
     training_tokens: u64,
 }
 
@@ -77,6 +86,7 @@ impl Conversations {
             problems.recover(pinned.settle_pictures(input, digest.clone()))?;
         }
         let settings = json!([
+            CACHE_VERSION,
             digest,
             reading.codec.digest(),
             reader,
@@ -116,7 +126,7 @@ impl Conversations {
             let files = self.pictures.load(conversation, &index.root)?;
             let (_, grids) = self.chat.decode(&files)?;
             let encoded = self.chat.encode(reading.codec, &conversation.turns, &grids)?;
-            Ok((encoded.len() as u32, encoded.is_truncated, self.chat.clips_any(&files)))
+            Ok((encoded.lengths(), encoded.is_truncated, self.chat.clips_any(&files)))
         };
         let measure = |record| {
             let conversation = index.get(record)?;
@@ -161,8 +171,12 @@ impl Conversations {
         };
         for (part, records) in ranges {
             for record in records {
-                if let Some(&length @ 1..) = scan.lengths.get(record as usize) {
-                    self.pools[part].push((source as u32, record as u32));
+                if let Some(&(length @ 1.., supervised)) = scan.lengths.get(record as usize) {
+                    self.pools[part].push(Usable {
+                        source: source as u32,
+                        record: record as u32,
+                        supervised,
+                    });
                     self.training_tokens += if part == 0 { length.into() } else { 0 };
                 }
             }
@@ -171,6 +185,11 @@ impl Conversations {
 
     pub fn count(&self, part: usize) -> u64 {
         self.pools[part].len() as u64
+    }
+
+    /// The supervised tokens of a training sample.
+    pub fn supervised(&self, place: u64) -> u64 {
+        self.pools[0][place as usize].supervised.into()
     }
 
     pub fn training_tokens(&self) -> u64 {
@@ -182,7 +201,7 @@ impl Conversations {
         (part, place): (usize, u64),
         make: impl FnOnce(&Conversation, &[(String, Vec<u8>)]) -> Result<T, Problem>,
     ) -> Result<T> {
-        let (source, record) = self.pools[part][place as usize];
+        let Usable { source, record, .. } = self.pools[part][place as usize];
         let index = &self.indexes[source as usize];
         let conversation = index.get(record as usize)?;
         let made = self
@@ -235,7 +254,7 @@ fn findings(index: &Index, scan: &Scan, policy: OnBadSample) -> Problems {
         let problem = Problem::warning(Code::ClippedPicture, message).at(index.root.display());
         problems.push(problem.hint("keep its shades with `--set deep_grey=scale`"));
     }
-    if !problems.has_errors() && scan.lengths.iter().all(|&length| length == 0) {
+    if !problems.has_errors() && scan.lengths.iter().all(|&(length, _)| length == 0) {
         let problem = Problem::error(Code::EmptyData, "the source holds no usable conversation");
         problems.push(problem.at(index.root.display()).hint("bind a file with records in it"));
     }

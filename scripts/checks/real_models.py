@@ -1,0 +1,197 @@
+"""Check tokens, pixels and three AdamW steps of published models against transformers in f32.
+
+Downloads distilgpt2, SmolLM2-135M-Instruct and SmolVLM-256M-Instruct.
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from PIL import Image
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+    ProcessorMixin,
+)
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "fixtures"))
+
+import harness
+from harness import Recipec, Report
+from tiny import encoding, oracle
+from tiny.conversations import Conversation
+
+LANGUAGE_MODELS = {
+    "distilgpt2": "distilbert/distilgpt2",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+STEPS, SEQ_LEN = 3, 32
+SETTINGS = {
+    "dropout": 0,
+    "train.steps": STEPS,
+    "train.micro_batch": 1,
+    "optimizer.lr": 5e-5,
+    # With the usual 1e-8, Adam turns the rounding in a near-zero gradient into a full step.
+    "optimizer.eps": 1e-5,
+    "optimizer.weight_decay": 0.1,
+    "optimizer.clip": 1,
+    "optimizer.schedule.kind": "constant",
+    "optimizer.schedule.warmup_steps": 0,
+}
+# Digits after spaces, which is where the tokenizer classes differ.
+PREFACE = "Act 3, scene  12, as printed in 1623.\n\n"
+PHOTO = "000000522418.jpg"
+TURNS = [
+    "<image>\nDescribe the image briefly.",
+    "A woman wearing a net on her head cutting a cake.",
+    "How many slices are there?",
+    "About  24 of them.",
+]
+
+
+def faithful_tokenizer(repository: str) -> PreTrainedTokenizerFast:
+    """AutoTokenizer would drop the Digits step of the Smol models' tokenizer.json."""
+    return PreTrainedTokenizerFast.from_pretrained(repository)
+
+
+def check_tokens(
+    report: Report,
+    name: str,
+    ours: Sequence[dict[str, torch.Tensor]],
+    theirs: Sequence[oracle.Sample],
+) -> None:
+    expected = []
+    for sample in theirs:
+        pairs = zip(sample.ids, sample.supervised, strict=True)
+        labels = [token if counts else harness.UNSUPERVISED for token, counts in pairs]
+        expected.append((sample.ids[:-1], labels[1:]))
+    found = [(sample["tokens"].tolist(), sample["labels"].tolist()) for sample in ours]
+    count = sum(len(ids) for ids, _ in expected)
+    verdict = "are identical" if found == expected else f"differ:\n{found}\n{expected}"
+    report.check(found == expected, f"{name}: {count} ids and their labels {verdict}")
+
+
+def check_steps(
+    report: Report,
+    name: str,
+    recipec: Recipec,
+    model: PreTrainedModel,
+    batch: Sequence[oracle.Sample],
+    tolerance: float,
+) -> None:
+    """Train the plan that `Recipec.samples` built, whose every batch is all of the data."""
+    ours = recipec.train("run", "plan.json")
+    plan = json.loads((recipec.folder / "plan.json").read_text())["optimizer"]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": plan["weight_decay"]},
+        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=plan["lr"], betas=plan["betas"], eps=plan["eps"])
+    model.eval()
+    for step, metrics in zip(range(1, STEPS + 1), ours, strict=True):
+        optimizer.zero_grad()
+        loss = oracle.mean_loss(model, batch)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(trained, plan["clip"])
+        optimizer.step()
+        for key, theirs in (("loss", loss.item()), ("grad_norm", norm.item())):
+            error = abs(metrics[key] - theirs) / theirs
+            report.check(
+                error <= tolerance,
+                f"{name}: step {step} {key} {metrics[key]:.6f} against {theirs:.6f}, "
+                f"relative error {error:.1e} (bound {tolerance:g})",
+            )
+
+
+def language_model(report: Report, recipec: Recipec, name: str, data: Path) -> None:
+    repository = LANGUAGE_MODELS[name]
+    text = PREFACE + (data / "text" / "tinyshakespeare.txt").read_text()[:220]
+    path = recipec.folder / "text.txt"
+    path.write_bytes(text.encode())
+    ids = faithful_tokenizer(repository).encode(text, add_special_tokens=False)
+    ids.append(AutoTokenizer.from_pretrained(repository).eos_token_id)
+    windows = [ids[start : start + SEQ_LEN + 1] for start in range(0, len(ids) - 1, SEQ_LEN)]
+    samples = [oracle.Sample(window, [1] * len(window)) for window in windows]
+    batch = [sample for sample in samples if len(sample.ids) > SEQ_LEN]
+
+    inputs = {"model": f"hf:{repository}", "data": path, "validation": path}
+    settings = {**SETTINGS, "seq_len": SEQ_LEN, "train.global_batch": len(batch)}
+    check_tokens(report, name, recipec.samples("gpt", *harness.choices(inputs, settings)), samples)
+    model = AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
+    check_steps(report, name, recipec, model, batch, 1e-3)
+
+
+def smolvlm_processor(*, tiling: bool) -> ProcessorMixin:
+    processor = AutoProcessor.from_pretrained(SMOLVLM, backend="pil", do_image_splitting=tiling)
+    processor.tokenizer = faithful_tokenizer(SMOLVLM)
+    return processor
+
+
+def check_sample(report: Report, recipec: Recipec, picture: Path, *, tiling: bool) -> oracle.Sample:
+    """`picture` lies in a folder called images."""
+    conversation = Conversation(TURNS, [picture.name])
+    record = {"messages": conversation.messages(), "images": conversation.images}
+    records = recipec.write_records("records.jsonl", [record])
+    inputs = {
+        "model": f"hf:{SMOLVLM}",
+        "data": records,
+        "validation": records,
+        "images": picture.parent,
+    }
+    settings = {**SETTINGS, "tiling": json.dumps(tiling), "train.global_batch": 1}
+    ours = recipec.samples("llava", *harness.choices(inputs, settings))
+
+    processor = smolvlm_processor(tiling=tiling)
+    theirs = encoding.encode(processor, conversation, "<end_of_utterance>", picture.parents[1])
+    pixels = theirs.image_inputs["pixel_values"][0]
+    name = f"smolvlm, {picture.suffix} in {len(pixels)} tile(s)"
+    check_tokens(report, name, ours, [theirs])
+    std = max(processor.image_processor.image_std)
+    report.pixels(name, ours[0]["pixels"], pixels, std, lossy=picture.suffix == ".jpg")
+    return theirs
+
+
+def smolvlm(report: Report, recipec: Recipec, photo: Path) -> None:
+    sample = check_sample(report, recipec, photo, tiling=False)
+    model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+    model.model.vision_model.requires_grad_(False)
+    check_steps(report, "smolvlm", recipec, model, [sample], 1e-2)
+
+
+def tiling(report: Report, recipec: Recipec, photo: Path) -> None:
+    lossless = recipec.folder / "images" / "photo.png"
+    lossless.parent.mkdir()
+    Image.open(photo).save(lossless)
+    for picture in (lossless, photo):
+        check_sample(report, recipec, picture, tiling=True)
+
+
+def main() -> None:
+    names = [*LANGUAGE_MODELS, "smolvlm", "tiling"]
+    parser = harness.parser(__doc__, data=True)
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    args = parser.parse_args()
+    photo = args.data / "coco" / "images" / PHOTO
+
+    report = Report()
+    for name in args.only:
+        with report.case(name, args.recipec) as recipec:
+            if name == "smolvlm":
+                smolvlm(report, recipec, photo)
+            elif name == "tiling":
+                tiling(report, recipec, photo)
+            else:
+                language_model(report, recipec, name, args.data)
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()
