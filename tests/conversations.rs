@@ -3,6 +3,7 @@
 use recipec_data::{HeldOut, Sample};
 use serde_json::{Value, json};
 
+use crate::families::CONVERSATIONS;
 use crate::support::Scratch;
 
 fn samples(scratch: &Scratch, arguments: &str) -> Vec<Sample> {
@@ -143,6 +144,56 @@ fn templates_supervise_each_answer_and_its_end() {
         &["one question and one answer"],
     );
     scratch.fails("build llava --set template=model", &["error[bad-template]"]);
+}
+
+/// The supervised text of each sample, under a template written for the LLaVA fixture.
+fn answers(scratch: &Scratch, template: &str) -> Vec<String> {
+    scratch.write("model/chat_template.jinja", template);
+    let dataset = scratch.prepare(&format!("llava --input model=model {CONVERSATIONS}")).dataset;
+    let labels = |sample: Sample| sample.labels.into_iter().flatten().collect::<Vec<_>>();
+    dataset
+        .held_out(HeldOut::Validation, None)
+        .map(|sample| dataset.codec().decode(&labels(sample.unwrap())).unwrap())
+        .collect()
+}
+
+#[test]
+fn a_models_own_template_is_completed_or_refused() {
+    let scratch = Scratch::new();
+    scratch.copy_folder("fixtures/families/llava-clip", "model");
+    let each =
+        |body: &str| format!("{{% for m in messages %}}{{{{ m.role }}}}: {body}{{% endfor %}}");
+    let without_end = each("{% generation %}{{ m.content }} {% endgeneration %}");
+    let blind_to_parts = each("{{ m.content if m.content is string else m.content[-1].text }}</s>");
+    for template in [without_end, blind_to_parts] {
+        assert_eq!(answers(&scratch, &template)[2], "March is the third.</s>", "{template}");
+    }
+    for (body, expected) in [
+        ("{{ m.content.split(',')[-1] }}</s>", "rewrites an answer"),
+        ("{{ m.content if m.role == 'assistant' }}</s>", "leaves questions out"),
+    ] {
+        scratch.write("model/chat_template.jinja", each(body));
+        scratch.fails(&format!("build llava --input model=model {CONVERSATIONS}"), &[expected]);
+    }
+}
+
+#[test]
+fn records_that_would_be_half_read_are_refused() {
+    let (scratch, _) = with_picture();
+    let parts = "--input vision=fixtures/families/clip --input language=fixtures/families/llama";
+    for (record, expected) in [
+        (json!({ "file_name": "sub/a.jpg", "caption": "A sea." }), "`file_name`"),
+        (json!({ "image": "sub/a.jpg", "caption": " " }), "a caption is empty"),
+        (
+            json!({ "context": "A sea.", "question": "What?", "answer": "Sea" }),
+            "both a `question` and a `context`",
+        ),
+        (json!({ "question": ["What?", "Why?"], "answer": "Sea" }), "differ in number: 2 and 1"),
+        (json!({ "question": "What?", "answer": "Sea" }), "nothing would learn"),
+    ] {
+        scratch.write("one.jsonl", record.to_string());
+        scratch.fails(&format!("build llava {parts} --input data=one.jsonl --input images=pictures --set data.split=100"), &[expected]);
+    }
 }
 
 #[test]

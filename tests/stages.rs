@@ -44,6 +44,7 @@ fn two_stages_train_their_parts_and_refer_to_the_rest() {
         &[second[0]; 2],
         1e-9,
     );
+    assert_ne!(loss("--set data.seq_len=200 --set data.on_bad_sample=skip"), second[0]);
     scratch.ok("export two -o out");
     assert_eq!(scratch.json("out/config.json")["text_config"]["model_type"], "llama");
 
@@ -51,6 +52,9 @@ fn two_stages_train_their_parts_and_refer_to_the_rest() {
     let ask = "generate one --image fixtures/families/images/tall.png --max-tokens 2";
     scratch.fails(ask, &["error[missing-input]", "--input vision=PATH"]);
     scratch.ok(&format!("{ask} --input vision=moved"));
+    scratch.fails("check two", &["error[missing-input]"]);
+    scratch.ok("check two --input vision=moved");
+    scratch.ok("generate two --prompt Why? --max-tokens 2 --input vision=moved");
 }
 
 #[test]
@@ -64,6 +68,27 @@ fn a_resumed_run_with_pictures_is_bit_identical() {
         scratch.ok(&format!("run plan.json --out {run}"));
     }
     assert_same_run(&scratch, "parts", "whole", 5);
+}
+
+#[test]
+fn a_caption_ends_at_a_token_that_holds_the_line_end() {
+    let scratch = Scratch::new();
+    scratch.copy_folder("fixtures/families/qwen2", "language");
+    let mut tokenizer = scratch.json("language/tokenizer.json");
+    let mut merged = tokenizer["added_tokens"][0].clone();
+    let id = scratch.prepare("gpt --input tokenizer=language").plan.tokenizer().unwrap().vocab_size;
+    (merged["id"], merged["content"], merged["special"]) = (id.into(), ".\n".into(), false.into());
+    tokenizer["added_tokens"].as_array_mut().unwrap().push(merged);
+    scratch.write("language/tokenizer.json", tokenizer.to_string());
+    scratch.write("one.jsonl", r#"{"image": "wide.png", "caption": "a cat."}"#);
+    let data =
+        "--input data=one.jsonl --input images=fixtures/families/images --set data.split=100";
+    let settings =
+        "--set freeze=[] --set train.steps=80 --set train.global_batch=1 --set optimizer.lr=0.02";
+    scratch.ok(&format!("run llava --input language=language {data} {settings}"));
+    let output =
+        scratch.ok("generate runs/llava --greedy --image fixtures/families/images/wide.png");
+    assert_eq!(output.stdout, "a cat.\n");
 }
 
 #[test]

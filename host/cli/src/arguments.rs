@@ -118,6 +118,9 @@ pub struct Checkpoint {
 pub struct Eval {
     #[command(flatten)]
     pub checkpoint: Checkpoint,
+    /// Change how the data is read, as in data.fields.text=body
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    pub settings: Vec<Setting>,
     /// Measure the run's test split instead of its validation split
     #[arg(long)]
     pub test: bool,

@@ -21,7 +21,12 @@ pub(crate) fn parse(mut reply: Value, problems: &mut Problems) -> Option<Descrip
 
 /// What a plugin would say of an earlier run's checkpoint, bound to `input`.
 pub(crate) fn of_run(plan: Plan, input: &str) -> Result<Description> {
-    let mut description = Description::from(plan.tokenizer()?.clone());
+    let mut tokenizer = plan.tokenizer()?.clone();
+    // The template that a run learned to chat in is now its model's own.
+    let reader = plan.data.reader.conversations().filter(|reader| reader.end_of_turn.is_none());
+    tokenizer.chat_template =
+        reader.and_then(|reader| reader.template.clone()).or(tokenizer.chat_template);
+    let mut description = Description::from(tokenizer);
     description.processor = plan.processor()?.cloned().map(Processor::Image);
     let mut model = plan.model;
     model.decoder.added_rows = 0;

@@ -6,7 +6,7 @@ use recipec_data::inputs::{Binding, Inputs, Location, Pinned};
 use recipec_data::{Dataset, Environment, Prepared, files, read_json};
 use recipec_plan::overrides::{self, Setting};
 use recipec_plan::split::PARTS;
-use recipec_plan::{Plan, Problems, Result};
+use recipec_plan::{Code, Plan, Problem, Problems, Result};
 
 use crate::assemble::data_files;
 
@@ -44,15 +44,32 @@ pub(crate) fn prepare(
     Some(Prepared { plan, inputs, dataset })
 }
 
+fn is_about_reading(key: &str) -> bool {
+    key.starts_with("data.fields")
+        || ["data.encoding", "data.on_bad_sample", "data.seq_len"].contains(&key)
+}
+
 /// The data to measure a checkpoint in `folder` on. If `bindings` name data, all of that is the
 /// validation split; otherwise the splits are the plan's own.
 pub fn evaluation_data(
     plan: &Plan,
     folder: &Path,
     bindings: &[Binding],
+    settings: &[Setting],
     environment: Environment,
     problems: &mut Problems,
 ) -> Result<Dataset> {
+    for Setting { key, .. } in settings.iter().filter(|setting| !is_about_reading(&setting.key)) {
+        let problem =
+            Problem::error(Code::NoEffect, format!("`{key}` does not say how data is read"));
+        problems.push(problem.hint(
+            "`eval` takes `data.fields`, `data.encoding`, `data.on_bad_sample` and `data.seq_len`",
+        ));
+    }
+    let mut document = plan.to_json();
+    overrides::apply(settings, &mut document, problems);
+    let plan = Plan::from_json(document, problems);
+    let plan = &problems.require(plan)?;
     let reader = plan.data.reader.conversations();
     let own_images = reader.and_then(|reader| reader.images.as_deref());
     let (images, data): (Vec<_>, Vec<_>) =

@@ -77,7 +77,7 @@ impl TextCodec {
         roles.into_iter().filter_map(|(name, id)| Some((name, content(id)?))).collect()
     }
 
-    pub(crate) fn is_special(&self, id: u32) -> bool {
+    pub fn is_special(&self, id: u32) -> bool {
         self.spec.added_tokens.iter().any(|token| token.id == id && token.special)
     }
 

@@ -17,7 +17,7 @@ impl Trained {
         let export = self.plan.model.export.as_ref().ok_or_else(|| {
             Problem::error(Code::UnsupportedModel, "transformers has no architecture with this mix of blocks")
                 .at("model.export")
-                .hint("read the checkpoint's model.safetensors directly, or train with a `style` left unmixed")
+                .hint("read the checkpoint's model.safetensors directly, or train a family that the manual lists for export")
         })?;
         if out.exists() && !(out.is_dir() && files::children(out)?.is_empty()) {
             let problem =

@@ -36,9 +36,8 @@ impl<'a> Generator<'a> {
         kernels: &'static dyn Kernels,
     ) -> Result<Self> {
         let chat = Chat::of(plan, codec)?;
-        let end_of_turn = chat.as_ref().map(|chat| chat.end_of_turn_id(codec)).transpose()?;
-        let mut end_ids: Vec<_> = end_of_turn.into_iter().chain(codec.spec().special.eos).collect();
-        end_ids.dedup();
+        let mut end_ids = chat.as_ref().map_or(Ok(Vec::new()), |chat| chat.end_ids(codec))?;
+        end_ids.extend(codec.spec().special.eos.filter(|eos| !end_ids.contains(eos)));
         let context = match plan.model.decoder.positions {
             Positions::Learned { max_len } => max_len,
             Positions::Rope { max_len, .. } => plan.data.seq_len.max(max_len.unwrap_or(0)),
@@ -123,11 +122,11 @@ impl<'a> Generator<'a> {
         let mut text = Detokenizer::after(self.codec, &prompt.tokens);
         let (mut window, mut unread) = (prompt.tokens.clone(), prompt);
         let mut cache = KvCache::default();
-        let mut ending = (max_tokens, Stop::Length);
+        let mut generated = max_tokens;
         for count in 0..max_tokens {
             if window.len() > self.context {
                 if self.chat.is_some() {
-                    ending = (count, Stop::Length);
+                    generated = count;
                     break;
                 }
                 // Cached keys hold their positions, so the later half is read again from the start.
@@ -145,13 +144,15 @@ impl<'a> Generator<'a> {
             }
             let id = sampling.choose(logits, count as u64);
             if self.end_ids.contains(&id) {
-                ending = (count, Stop::EndToken);
-                break;
+                // An ordinary token may hold the last of the answer, before the line end.
+                let last = if self.codec.is_special(id) { String::new() } else { text.push(id)? };
+                emit(&(last.trim_end().to_owned() + &text.pending()?))?;
+                return Ok((count, Stop::EndToken));
             }
             window.push(id);
             unread = Sample::of_tokens(vec![id]);
             emit(&text.push(id)?)?;
         }
-        emit(&text.pending()?).map(|()| ending)
+        emit(&text.pending()?).map(|()| (generated, Stop::Length))
     }
 }

@@ -22,6 +22,6 @@ pub use machine::Devices;
 pub use metrics::StepMetrics;
 pub use run::{Ending, Observer, Outcome, RunOptions, Start, run};
 pub use sampling::Sampling;
-pub use starting_weights::fetch;
+pub use starting_weights::inherited_inputs;
 pub use trained::Trained;
 pub use trainer::Trainer;

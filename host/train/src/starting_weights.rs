@@ -60,7 +60,7 @@ pub(crate) fn load(
             let folder = pinned.folder_with(&files.files)?.path();
             loaded.extend(stored::load(model, pretrained, files, &folder, is_needed)?);
         } else {
-            let (_, weights) = earlier_run(pinned)?.load(&[], environment)?;
+            let (_, weights) = earlier_run(pinned)?.load(pinned.copies(), environment)?;
             let taken = weights.iter().filter(|(spec, _)| pretrained.parts.contains(&spec.part));
             loaded.extend(
                 taken.map(|(spec, parameter)| (spec.name.clone(), parameter.value.clone())),
@@ -84,15 +84,21 @@ pub(crate) fn load(
     })
 }
 
-/// Downloads all that a plan needs, and what the earlier runs that it starts from refer to.
-pub fn fetch(model: &Model, inputs: &Inputs, environment: Environment) -> Result<()> {
-    inputs.fetch(environment)?;
+/// Verifies the weights that a plan's earlier runs refer to, at any depth, and returns them.
+pub fn inherited_inputs(
+    model: &Model,
+    inputs: &Inputs,
+    environment: Environment,
+) -> Result<Vec<Inputs>> {
+    let mut inherited = Vec::new();
     for pretrained in model.pretrained.iter().filter(|pretrained| pretrained.stored.is_none()) {
         // Only what a checkpoint refers to is among its inputs.
         let Some(pinned) = inputs.only(&pretrained.input) else { continue };
         let checkpoint = earlier_run(pinned)?;
         let plan = checkpoint.plan()?;
-        fetch(&plan.model, &checkpoint.referenced_inputs(&plan, &[], environment)?, environment)?;
+        let referenced = checkpoint.referenced_inputs(&plan, pinned.copies(), environment)?;
+        inherited.extend(inherited_inputs(&plan.model, &referenced, environment)?);
+        inherited.push(referenced);
     }
-    Ok(())
+    Ok(inherited)
 }

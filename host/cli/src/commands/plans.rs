@@ -8,6 +8,7 @@ use recipec_plan::rate::total_steps;
 use recipec_plan::wording::{grouped, suggestion};
 use recipec_plan::{Code, Problem, Result, parameters};
 use recipec_sandbox::MAX_COMPONENT_BYTES;
+use recipec_train::inherited_inputs;
 use serde_json::{Value, json};
 
 use super::require_replaceable;
@@ -42,7 +43,8 @@ pub fn check(arguments: &Check, console: &Console) -> Result<()> {
 pub fn fetch(arguments: &Check, console: &Console) -> Result<()> {
     let prepared = verify(&arguments.plan, &arguments.choices, console)?;
     let environment = Environment { cache: &Cache::from_environment()?, progress: console };
-    recipec_train::fetch(&prepared.plan.model, &prepared.inputs, environment)?;
+    let inherited = inherited_inputs(&prepared.plan.model, &prepared.inputs, environment)?;
+    inherited.iter().chain([&prepared.inputs]).try_for_each(|inputs| inputs.fetch(environment))?;
     console.result(&format!("{} can run offline", arguments.plan.display()), &summary(&prepared).1)
 }
 
@@ -55,17 +57,37 @@ pub(super) fn compile(
     let recipe = find_recipe(recipe, console)?;
     let arguments = Arguments { inputs: &choices.inputs, settings: &choices.settings, folder };
     let environment = Environment { cache: &Cache::from_environment()?, progress: console };
-    console.reporting(|problems| {
-        recipec_compiler::compile(&recipe, builtins::plugins(), &arguments, environment, problems)
-    })
+    console
+        .reporting(|problems| {
+            recipec_compiler::compile(
+                &recipe,
+                builtins::plugins(),
+                &arguments,
+                environment,
+                problems,
+            )
+        })
+        .and_then(|prepared| with_earlier_runs_verified(prepared, environment))
 }
 
 pub(super) fn verify(plan: &Path, choices: &Choices, console: &Console) -> Result<Prepared> {
     let path: PathBuf = if plan.is_dir() { plan.join(layout::PLAN) } else { plan.to_owned() };
     let environment = Environment { cache: &Cache::from_environment()?, progress: console };
-    console.reporting(|problems| {
-        recipec_compiler::verify(&path, &choices.inputs, &choices.settings, environment, problems)
-    })
+    console
+        .reporting(|problems| {
+            recipec_compiler::verify(
+                &path,
+                &choices.inputs,
+                &choices.settings,
+                environment,
+                problems,
+            )
+        })
+        .and_then(|prepared| with_earlier_runs_verified(prepared, environment))
+}
+
+fn with_earlier_runs_verified(prepared: Prepared, environment: Environment) -> Result<Prepared> {
+    inherited_inputs(&prepared.plan.model, &prepared.inputs, environment).map(|_| prepared)
 }
 
 /// The built-in that `path` names, unless a file does.

@@ -48,6 +48,7 @@ pub fn eval(arguments: &Eval, console: &Console) -> Result<()> {
             &trained.plan,
             &trained.folder,
             &data,
+            &arguments.settings,
             environment,
             problems,
         )

@@ -21,6 +21,8 @@ pub struct Chat {
     reader: Conversations,
     source: String,
     template: Template,
+    /// Written after each answer, if the template itself puts no special token there.
+    added_end: Option<String>,
     processor: Option<ImageProcessor>,
     tokens_per_tile: usize,
     seq_len: usize,
@@ -39,6 +41,10 @@ impl Encoded {
         let labels = &self.supervised[1..];
         (labels.len() as u32, labels.iter().filter(|&&supervised| supervised).count() as u32)
     }
+}
+
+fn probe() -> [Turn; 2] {
+    [Turn::new(Role::User, "Which?"), Turn::new(Role::Assistant, "This one")]
 }
 
 fn only(problems: Problems) -> Problem {
@@ -60,38 +66,51 @@ impl Chat {
                     problem.at("data.reader.template").hint("choose one with `--set template=v1`")
                 },
             )?;
-        let tokens = codec.special_tokens().into_iter().collect();
         let processor = plan.processor()?.cloned();
-        let image_token =
-            processor.as_ref().map_or(super::MARKER, |processor| &processor.prompt.token);
-        let template = Template::new(&source, tokens, image_token)?;
+        let image_token = processor.as_ref().map(|processor| &*processor.prompt.token);
+        let template = Template::new(&source, codec.special_tokens(), image_token)?;
         let (tokens_per_tile, seq_len) = (plan.model.tokens_per_tile(), plan.data.seq_len);
-        Ok(Some(Self { reader, source, template, processor, tokens_per_tile, seq_len }))
+        let mut chat =
+            Self { reader, source, template, added_end: None, processor, tokens_per_tile, seq_len };
+
+        let unusable = |message: &str| {
+            let problem = Problem::error(Code::BadTemplate, message).at("data.reader.template");
+            problem.hint("choose another with `--set template=v1`")
+        };
+        if chat.reader.template.is_none()
+            && !chat.render(&probe(), false)?.contains(&probe()[0].text())
+        {
+            return Err(unusable("the model's chat template leaves questions out").into());
+        }
+        // LLaVA-1.5's published template is such a one, although it was trained with the token.
+        if chat.reader.end_of_turn.is_none() && chat.end_of_turn_id(codec)?.is_none() {
+            let eos = codec.special_tokens().into_iter().find(|(name, _)| *name == "eos_token");
+            let (_, eos) = eos.ok_or_else(|| {
+                unusable("neither the chat template nor the tokenizer ends an answer")
+            })?;
+            chat.added_end = Some(eos);
+        }
+        Ok(Some(chat))
     }
 
     pub fn template_for_export(&self) -> String {
         self.template.for_export(&self.source)
     }
 
-    /// The token that an answer is trained to end with.
-    pub fn end_of_turn_id(&self, codec: &TextCodec) -> Result<u32> {
-        let probe = [Turn::new(Role::User, "Which?"), Turn::new(Role::Assistant, "This one")];
-        let encoded = self.encode_all(codec, &probe, &[])?;
-        let last = encoded
-            .supervised
-            .iter()
-            .rposition(|&supervised| supervised)
-            .map(|index| encoded.ids[index]);
-        let is_end = |id: &u32| self.reader.end_of_turn.is_some() || codec.is_special(*id);
-        last.filter(is_end).ok_or_else(|| {
-            Problem::error(
-                Code::BadTemplate,
-                "the chat template puts no special token after an answer, so none would end",
-            )
-            .at("data.reader.template")
-            .hint("choose another with `--set template=v1`")
-            .into()
-        })
+    /// The special token that follows an answer.
+    fn end_of_turn_id(&self, codec: &TextCodec) -> Result<Option<u32>> {
+        let Encoded { ids, supervised, .. } = self.encode_all(codec, &probe(), &[])?;
+        let last = supervised.iter().rposition(|&supervised| supervised).map(|index| ids[index]);
+        Ok(last.filter(|&id| codec.is_special(id)))
+    }
+
+    /// The tokens that end an answer. A tokenizer may merge a line end with what precedes it.
+    pub fn end_ids(&self, codec: &TextCodec) -> Result<Vec<u32>> {
+        let Some(mark) = &self.reader.end_of_turn else {
+            return Ok(self.end_of_turn_id(codec)?.into_iter().collect());
+        };
+        let ends = |id: &u32| codec.decode(&[*id]).is_ok_and(|text| text.ends_with(mark));
+        Ok((0..codec.spec().vocab_size as u32).filter(ends).collect())
     }
 
     /// The start of an answer to `question`. Pictures come first, unless `<image>` marks them.
@@ -125,7 +144,7 @@ impl Chat {
         files: &[(String, Vec<u8>)],
     ) -> Result<Sample, Problem> {
         let (pictures, grids) = self.decode(files)?;
-        let text = self.expand_pictures(&self.render(turns, true)?, &grids)?;
+        let (text, _) = self.render_with_answers(turns, &grids, true)?;
         let mut ids = codec.encode(&text).map_err(only)?;
         if let Some(bos) = codec.leading_id().filter(|bos| ids.first() != Some(bos)) {
             ids.insert(0, bos);
@@ -251,7 +270,7 @@ impl Chat {
         turns: &[Turn],
         grids: &[Grid],
     ) -> Result<Encoded, Problem> {
-        let (text, answers) = self.render_with_answers(turns, grids)?;
+        let (text, answers) = self.render_with_answers(turns, grids, false)?;
         let mut tokens = codec.encode_with_spans(&text).map_err(only)?;
         if let Some(bos) =
             codec.leading_id().filter(|&bos| tokens.first().is_none_or(|(id, _)| *id != bos))
@@ -292,6 +311,7 @@ impl Chat {
         &self,
         turns: &[Turn],
         grids: &[Grid],
+        add_generation_prompt: bool,
     ) -> Result<(String, Vec<Range<usize>>), Problem> {
         let bracket = |turn: &Turn| {
             let text = turn.text();
@@ -306,8 +326,14 @@ impl Chat {
                 Role::User | Role::System => turn.clone(),
             }
         };
-        let bracketed = self.render(&turns.iter().map(bracket).collect::<Vec<_>>(), false)?;
-        if bracketed.replace([OPEN, CLOSE], "") != self.render(turns, false)? {
+        let bracketed =
+            self.render(&turns.iter().map(bracket).collect::<Vec<_>>(), add_generation_prompt)?;
+        let count = turns.iter().filter(|turn| turn.role == Role::Assistant).count();
+        let has_all =
+            [OPEN, CLOSE].iter().all(|&bracket| bracketed.matches(bracket).count() == count);
+        if !has_all
+            || bracketed.replace([OPEN, CLOSE], "") != self.render(turns, add_generation_prompt)?
+        {
             return Err(fault(
                 "the template rewrites an answer, so its tokens cannot be found",
                 "choose another template",
@@ -317,7 +343,10 @@ impl Chat {
         for character in self.expand_pictures(&bracketed, grids)?.chars() {
             match character {
                 OPEN => start = Some(text.len()),
-                CLOSE => answers.extend(start.take().map(|start| start..text.len())),
+                CLOSE => {
+                    answers.extend(start.take().map(|start| start..text.len()));
+                    text.extend(self.added_end.as_deref());
+                }
                 _ => text.push(character),
             }
         }

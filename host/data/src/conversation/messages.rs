@@ -69,19 +69,14 @@ pub(super) fn read(
     let messages =
         if messages.is_null() && record["json"].is_array() { &record["json"] } else { messages };
     let is_mapped = fields.caption.is_some() || fields.context.is_some();
-    let (caption, questions) = (
-        field(&fields.caption, "caption,captions,txt"),
-        field(&fields.context, "context,question"),
-    );
+    let caption = field(&fields.caption, "caption,captions,txt,json[caption]");
+    let questions = field(&fields.context, "question,context,json[question]");
+    let keys = || listed(record.as_object().into_iter().flat_map(|record| record.keys()));
 
     let mut turns = Vec::new();
     if !messages.is_null() && !is_mapped {
-        turns.extend(
-            record["system"]
-                .as_str()
-                .filter(|text| !text.is_empty())
-                .map(|text| Turn::new(Role::System, text)),
-        );
+        let system = lookup(record, "system,json[system]").as_str().filter(|text| !text.is_empty());
+        turns.extend(system.map(|text| Turn::new(Role::System, text)));
         let mut inline = Vec::new();
         for message in items(messages) {
             turns.push(turn(message, &mut inline)?);
@@ -90,24 +85,33 @@ pub(super) fn read(
             pictures = inline;
         }
     } else if !questions.is_null() && fields.caption.is_none() {
-        // Several answers to one question are alternatives, of which the first is taken.
-        for (question, answer) in
-            items(questions).iter().zip(items(field(&fields.answers, "answers,answer")))
-        {
-            turns.extend([
-                Turn::new(Role::User, &text(question)?),
-                Turn::new(Role::Assistant, &text(answer)?),
-            ]);
+        if !is_mapped && record.get("question").is_some() && record.get("context").is_some() {
+            return Err(fault(
+                "the record has both a `question` and a `context`",
+                "choose one with `--set data.fields.context=NAME`",
+            ));
         }
+        turns = exchanges(
+            items(questions),
+            items(field(&fields.answers, "answers,answer,json[answer]")),
+        )?;
     } else if let [caption, ..] = items(caption) {
-        turns = vec![
-            Turn::new(Role::User, caption_prompt),
-            Turn::new(Role::Assistant, text(caption)?.trim()),
-        ];
+        let caption = text(caption)?;
+        if pictures.is_empty() {
+            return Err(fault(
+                "a caption has no picture",
+                format!("the record has {}; name one with `--set data.fields.image=NAME`", keys()),
+            ));
+        }
+        if caption.trim().is_empty() {
+            return Err(fault("a caption is empty", "write one"));
+        }
+        turns =
+            vec![Turn::new(Role::User, caption_prompt), Turn::new(Role::Assistant, caption.trim())];
     } else {
-        let keys = listed(record.as_object().into_iter().flat_map(|record| record.keys()));
         let hint = format!(
-            "it has {keys}; name its text with `data.fields.caption`, or `.context` and `.answers`"
+            "it has {}; name its text with `data.fields.caption`, or `.context` and `.answers`",
+            keys()
         );
         return Err(fault(
             "the record has no `conversations`, `messages`, caption or question",
@@ -118,6 +122,22 @@ pub(super) fn read(
         mark_pictures(&mut turns, pictures.len());
     }
     finish(turns, pictures)
+}
+
+/// Several answers to one question are alternatives, of which the first is taken.
+fn exchanges(questions: &[Value], answers: &[Value]) -> Result<Vec<Turn>> {
+    if questions.len() > 1 && questions.len() != answers.len() {
+        let message = format!(
+            "questions and answers differ in number: {} and {}",
+            questions.len(),
+            answers.len()
+        );
+        return Err(fault(message, "give each question one answer"));
+    }
+    let pairs = questions.iter().zip(answers);
+    let turns =
+        pairs.flat_map(|(question, answer)| [(Role::User, question), (Role::Assistant, answer)]);
+    turns.map(|(role, value)| Ok(Turn::new(role, &text(value)?))).collect()
 }
 
 fn turn(message: &Value, pictures: &mut Vec<Picture>) -> Result<Turn> {

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use rayon::prelude::*;
-use recipec_plan::schema::OnBadSample;
+use recipec_plan::schema::{OnBadSample, Part};
 use recipec_plan::split::Split;
 use recipec_plan::wording::grouped;
-use recipec_plan::{Code, Plan, Problem, Problems, Result};
+use recipec_plan::{Code, Plan, Problem, Problems, Result, Severity, parameters};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -30,6 +30,7 @@ struct Scan {
     lengths: Vec<(u32, u32)>,
     truncated: u64,
     clipped: u64,
+    has_pictures: bool,
     faults: Faults,
 }
 
@@ -61,7 +62,6 @@ impl Conversations {
         problems: &mut Problems,
     ) -> Option<Self> {
         let reader = plan.data.reader.conversations()?;
-        problems.recover(chat.end_of_turn_id(reading.codec))?;
         let (mut roles, mut indexes) = (Vec::new(), Vec::new());
         for (part, input) in parts.into_iter().enumerate() {
             let Some(input) = input else { continue };
@@ -97,7 +97,7 @@ impl Conversations {
 
         let mut all =
             Self { chat, pictures, indexes, pools: Default::default(), training_tokens: 0 };
-        let mut is_clean = true;
+        let (mut is_clean, mut trains_on_pictures) = (true, false);
         for (source, part) in roles.into_iter().enumerate() {
             let index = &all.indexes[source];
             let key = cache_key(&format!("{} {settings}", index.key));
@@ -110,8 +110,12 @@ impl Conversations {
             let scan: Scan = problems.recover(scan)?;
             let found = findings(index, &scan, plan.data.on_bad_sample);
             is_clean &= !found.has_errors();
+            trains_on_pictures |= part == 0 && scan.has_pictures;
             problems.extend(found);
             all.divide(source, part, &scan, split, parts);
+        }
+        if is_clean && parts[0].is_some() && plan.model.vision.is_some() && !trains_on_pictures {
+            problems.push(without_pictures(plan));
         }
         is_clean.then_some(all)
     }
@@ -126,7 +130,12 @@ impl Conversations {
             let files = self.pictures.load(conversation, &index.root)?;
             let (_, grids) = self.chat.decode(&files)?;
             let encoded = self.chat.encode(reading.codec, &conversation.turns, &grids)?;
-            Ok((encoded.lengths(), encoded.is_truncated, self.chat.clips_any(&files)))
+            Ok((
+                encoded.lengths(),
+                encoded.is_truncated,
+                self.chat.clips_any(&files),
+                !files.is_empty(),
+            ))
         };
         let measure = |record| {
             let conversation = index.get(record)?;
@@ -137,11 +146,12 @@ impl Conversations {
         for start in (0..index.len()).step_by(RECORDS_PER_ROUND) {
             let records = start..index.len().min(start + RECORDS_PER_ROUND);
             for outcome in records.into_par_iter().map(measure).collect::<Result<Vec<_>>>()? {
-                let (length, is_truncated, is_clipped) =
+                let (length, is_truncated, is_clipped, has_pictures) =
                     outcome.map_err(|fault| scan.faults.add(fault)).unwrap_or_default();
                 scan.lengths.push(length);
                 scan.truncated += u64::from(is_truncated);
                 scan.clipped += u64::from(is_clipped);
+                scan.has_pictures |= has_pictures;
             }
         }
         Ok(scan)
@@ -229,6 +239,24 @@ impl Conversations {
             })
         })
     }
+}
+
+/// Text alone can train only the decoder.
+fn without_pictures(plan: &Plan) -> Problem {
+    let trains_decoder = parameters::list(&plan.model)
+        .iter()
+        .any(|spec| spec.is_trained && spec.part == Part::Decoder);
+    let (severity, outcome) = match trains_decoder {
+        true => (Severity::Warning, "only the language model learns"),
+        false => (Severity::Error, "with the language model frozen nothing would learn"),
+    };
+    Problem::new(
+        severity,
+        Code::NoEffect,
+        format!("no training conversation has a picture, so {outcome}"),
+    )
+    .at("data.train")
+    .hint("if the records do name pictures, say where with `--set data.fields.image=NAME`")
 }
 
 fn findings(index: &Index, scan: &Scan, policy: OnBadSample) -> Problems {

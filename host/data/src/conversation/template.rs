@@ -5,7 +5,7 @@ use minijinja::{Environment, Error, ErrorKind, Value, context};
 use recipec_plan::{Code, Problem, Result};
 use serde_json::json;
 
-use super::{Role, Turn};
+use super::{MARKER, Role, Turn};
 
 const FUEL: u64 = 5_000_000;
 const NAME: &str = "chat";
@@ -25,7 +25,7 @@ impl Template {
     pub fn new(
         source: &str,
         tokens: Vec<(&'static str, String)>,
-        image_token: &str,
+        image_token: Option<&str>,
     ) -> Result<Self> {
         let mut environment = Environment::new();
         environment.set_trim_blocks(true);
@@ -45,11 +45,18 @@ impl Template {
             .add_template_owned(NAME, without_generation_tags(source))
             .map_err(|error| broken(&error))?;
 
-        let mut template =
-            Self { environment, takes_parts: true, image_token: image_token.to_owned() };
-        let probe = [Turn::new(Role::User, "Which?"), Turn::new(Role::Assistant, "This one.")];
+        let mut template = Self {
+            environment,
+            takes_parts: true,
+            image_token: image_token.unwrap_or(MARKER).to_owned(),
+        };
+        let question = if image_token.is_some() { "<image>Which?" } else { "Which?" };
+        let probe = [Turn::new(Role::User, question), Turn::new(Role::Assistant, "This one.")];
         let is_faithful = |text: &String| {
-            text.contains("This one.") && !text.contains("\"type\"") && !text.contains("'type'")
+            text.contains("This one.")
+                && text.contains(image_token.unwrap_or_default())
+                && !text.contains("\"type\"")
+                && !text.contains("'type'")
         };
         template.takes_parts = template.render(&probe, false).is_ok_and(|text| is_faithful(&text));
         template.render(&probe, false).map_err(|error| broken(&error))?;

@@ -12,7 +12,9 @@ use super::messages::{self, fault};
 use super::{Conversation, Picture};
 use crate::files::IoContext;
 
-const PICTURE_ENDINGS: [&str; 6] = ["jpg", "jpeg", "png", "webp", "gif", "bmp"];
+/// Some cannot be decoded, and that is better reported than passed over.
+const PICTURE_ENDINGS: [&str; 11] =
+    ["jpg", "jpeg", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "heic"];
 const TEXT_ENDINGS: [&str; 5] = ["json", "jsn", "txt", "text", "cls"];
 const MAX_TEXT_BYTES: u64 = 64 << 20;
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use recipec_plan::schema::Source;
 use recipec_plan::{Code, Problem, Problems, Result};
 
-use super::{Folder, Location, inside};
+use super::{Binding, Folder, Location, inside};
 use crate::corpus::pair_of;
 use crate::{Cache, Progress, digest, files};
 
@@ -17,11 +17,18 @@ pub struct Pinned {
     location: Option<Location>,
     /// A picture folder that a build has just bound: its records decide its digest.
     awaits_digest: bool,
+    /// For an earlier run: where the weights that it refers to have moved.
+    pub(super) copies: Vec<Binding>,
 }
 
 impl Pinned {
     pub fn inline(name: String, text: String) -> Self {
-        Self { source: Source::Inline { name, text }, location: None, awaits_digest: false }
+        Self {
+            source: Source::Inline { name, text },
+            location: None,
+            awaits_digest: false,
+            copies: Vec::new(),
+        }
     }
 
     /// Hashes a location. Of a folder, only the files in `used` count.
@@ -53,7 +60,12 @@ impl Pinned {
                 Source::Megatron { path, digest }
             }
         };
-        Ok(Self { source, location: Some(location.absolute()?), awaits_digest: false })
+        Ok(Self {
+            source,
+            location: Some(location.absolute()?),
+            awaits_digest: false,
+            copies: Vec::new(),
+        })
     }
 
     /// A folder of the pictures that records name. Opening the data pins it.
@@ -67,7 +79,12 @@ impl Pinned {
                 .into());
         };
         let source = Source::Images { path: String::new(), digest: String::new() };
-        Ok(Self { source, location: Some(location.absolute()?), awaits_digest: true })
+        Ok(Self {
+            source,
+            location: Some(location.absolute()?),
+            awaits_digest: true,
+            copies: Vec::new(),
+        })
     }
 
     /// Records the digest of a picture folder, or checks it against the plan's.
@@ -82,6 +99,10 @@ impl Pinned {
 
     pub(crate) fn source(&self) -> &Source {
         &self.source
+    }
+
+    pub fn copies(&self) -> &[Binding] {
+        &self.copies
     }
 
     /// The file, folder or prefix; for an inline source, its name.
@@ -191,7 +212,7 @@ impl Pinned {
             }
             other => other.path_mut().map(|path| folder.join(path)),
         };
-        let mut pinned = Self { source, location: None, awaits_digest: false };
+        let mut pinned = Self { source, location: None, awaits_digest: false, copies: Vec::new() };
         let Some(path) = copy.map(Path::to_owned).or(recorded) else { return Ok(pinned) };
         let location = Location::find(&path).map_err(|problems| {
             let mut reworded = Problems::default();

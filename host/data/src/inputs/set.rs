@@ -8,7 +8,7 @@ use recipec_plan::wording::suggestion;
 use recipec_plan::{Code, Problem, Problems, Result};
 
 use super::{Binding, Pinned};
-use crate::{Environment, files};
+use crate::{Environment, files, layout};
 
 /// The sources of each input.
 #[derive(Clone, Debug, Default)]
@@ -23,7 +23,12 @@ impl Inputs {
         environment: Environment,
     ) -> Result<Self> {
         let mut problems = Problems::default();
-        for Binding { name, .. } in copies.iter().filter(|copy| !sources.contains_key(&copy.name)) {
+        // An earlier run takes the copies that this plan has no input for.
+        let is_run = |source: &Source| matches!(source, Source::Folder { files, .. } if *files == layout::CHECKPOINT_FILES);
+        let has_run = sources.values().flatten().any(is_run);
+        let others: Vec<_> =
+            copies.iter().filter(|copy| !sources.contains_key(&copy.name)).cloned().collect();
+        for Binding { name, .. } in others.iter().filter(|_| !has_run) {
             let problem =
                 Problem::error(Code::UnknownKey, format!("no input `{name}` is read here"));
             problems.push(problem.hint(suggestion(name, sources.keys())));
@@ -45,14 +50,16 @@ impl Inputs {
             let verified = sources.iter().enumerate().filter_map(|(index, source)| {
                 let copy = copies.get(index).map(|copy| &*copy.source);
                 let Environment { cache, progress } = environment;
-                problems.recover(Pinned::verify(
+                let mut pinned = problems.recover(Pinned::verify(
                     input,
                     source.clone(),
                     folder,
                     copy,
                     cache,
                     progress,
-                ))
+                ))?;
+                pinned.copies.clone_from(&others);
+                Some(pinned)
             });
             inputs.0.insert(input.clone(), verified.collect());
         }

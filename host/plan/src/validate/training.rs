@@ -80,8 +80,8 @@ fn check_optimizer(plan: &Plan, problems: &mut Problems) {
 }
 
 fn check_groups(plan: &Plan, problems: &mut Problems) {
-    let mut all = parameters::list(&plan.model);
-    all.retain(|spec| spec.is_trained);
+    let (all, frozen): (Vec<_>, Vec<_>) =
+        parameters::list(&plan.model).into_iter().partition(|spec| spec.is_trained);
     let mut unclaimed: Vec<_> = all.iter().collect();
     for (index, group) in plan.optimizer.groups.iter().enumerate() {
         let pattern = &group.parameters;
@@ -93,6 +93,12 @@ fn check_groups(plan: &Plan, problems: &mut Problems) {
         let problem = if all.iter().any(|spec| spec.matches(pattern)) {
             Problem::error(Code::NoEffect, format!("earlier groups take all of `{pattern}`"))
                 .hint("put the narrower group first")
+        } else if frozen.iter().any(|spec| spec.matches(pattern)) {
+            Problem::error(
+                Code::NoEffect,
+                format!("`{pattern}` is frozen, so its rate has no effect"),
+            )
+            .hint("leave it out of `freeze`; `--set freeze=[]` trains everything")
         } else {
             Problem::error(
                 Code::UnknownReference,
