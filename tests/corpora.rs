@@ -191,7 +191,7 @@ fn each_epoch_covers_the_training_documents_in_a_new_order() {
     let dataset = numbered_documents(&Scratch::new()).dataset;
     // The 450 training tokens give 89 windows. Five tokens are no sample's input.
     assert_eq!(dataset.samples_per_epoch(), 89);
-    let samples: Vec<_> = dataset.training(0).next_batch(3 * 89).unwrap();
+    let samples: Vec<_> = dataset.training().batch(0..3 * 89).unwrap();
     for epoch in samples.chunks(89) {
         let mut unseen: Vec<_> = (0..90).map(|id| 1 + id % 9).collect();
         for sample in epoch {
@@ -207,7 +207,7 @@ fn each_epoch_covers_the_training_documents_in_a_new_order() {
         assert!(unseen.iter().all(|&count| count >= 0) && unseen.iter().sum::<i32>() == 5);
     }
     assert!(samples[..89].iter().any(|sample| !samples[89..178].contains(sample)));
-    assert_eq!(dataset.training(100).next_batch(100).unwrap(), samples[100..200]);
+    assert_eq!(dataset.training().batch(100..200).unwrap(), samples[100..200]);
 }
 
 #[test]

@@ -6,10 +6,10 @@ use std::collections::HashMap;
 use candle_core::{DType, Device, Tensor};
 use recipec_data::{HeldOut, Prepared, Sample};
 use recipec_model::stored::lay_out;
-use recipec_train::{KernelChoice, Trainer};
+use recipec_train::Trainer;
 use serde_json::json;
 
-use crate::parity::{TOLERANCE, assert_tensors_match, backward};
+use crate::parity::{TOLERANCE, assert_tensors_match, backward, cpu_backends};
 use crate::support::{Scratch, assert_close};
 
 pub const CONVERSATIONS: &str = "--input data=fixtures/families/conversations.jsonl \
@@ -53,14 +53,13 @@ fn losses_and_all_gradients_match_transformers() {
             .map(|(name, tensor)| (recipec_plan::tensor_map::renamed(&stored, &name), tensor))
             .collect();
 
-        for (kernels, recompute) in [
-            (KernelChoice::Tuned, false),
-            (KernelChoice::Tuned, true),
-            (KernelChoice::Portable, false),
-        ] {
+        let [tuned, portable] = cpu_backends();
+        for ((kernels, backend), recompute) in
+            [(tuned.clone(), false), (tuned, true), (portable, false)]
+        {
             prepared.plan.train.recompute = recompute;
             let trainer = scratch
-                .with_environment(|environment| Trainer::fresh(&prepared, kernels, environment))
+                .with_environment(|environment| Trainer::fresh(&prepared, backend, environment))
                 .unwrap();
             assert_close(&[backward(&trainer, &samples(&prepared), 1).0], &[loss], TOLERANCE);
             let ours = lay_out(&stored.tensors, trainer.weights(), |p| {
@@ -69,7 +68,7 @@ fn losses_and_all_gradients_match_transformers() {
             assert_tensors_match(
                 &ours.unwrap().into_iter().collect(),
                 &theirs,
-                &format!("{family}, {kernels:?}"),
+                &format!("{family}, {kernels}"),
             );
         }
     }
@@ -120,7 +119,7 @@ fn a_tower_loads_the_same_alone_or_from_a_larger_model() {
         let [alone, inside] = [tower.to_owned(), format!("llava-{tower}")].map(|folder| {
             let parts = format!("--input vision=fixtures/families/{folder} --input language=fixtures/families/idefics3");
             let prepared = scratch.prepare(&format!("llava {parts} {CONVERSATIONS} --set template=model"));
-            let trainer = scratch.with_environment(|environment| Trainer::fresh(&prepared, KernelChoice::Tuned, environment));
+            let trainer = scratch.with_environment(|environment| Trainer::fresh(&prepared, cpu_backends()[0].1.clone(), environment));
             backward(&trainer.unwrap(), &samples(&prepared), 1)
         });
         assert_eq!(alone, inside, "{tower}");

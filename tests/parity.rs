@@ -5,15 +5,15 @@ use std::collections::HashMap;
 
 use candle_core::{DType, Device, Tensor};
 use recipec_data::Sample;
-use recipec_model::{KvCache, Network, Weights};
-use recipec_ops::{Kernels, Portable, TunedCpu};
+use recipec_model::{KvCache, Network, Resident, Weights};
+use recipec_ops::{Backend, Parameter};
 use recipec_plan::Plan;
-use recipec_train::{KernelChoice, Trainer};
+use recipec_train::{Gradient, Trainer};
 
 use crate::support::{Scratch, assert_close};
 
 pub const TOLERANCE: f64 = 1e-4;
-const MODELS: [(&str, &str); 2] = [
+pub const MODELS: [(&str, &str); 2] = [
     ("gpt2", "--set heads=3 --set ffn=56"),
     ("llama", "--set style=llama --set heads=4 --set kv_heads=2 --set ffn=40"),
 ];
@@ -27,30 +27,44 @@ fn squares(tensor: &Tensor) -> f64 {
 /// Each tensor within the tolerance of its own norm, plus 1e-6 of the norm of them all: some true
 /// gradients are zero and hold only noise.
 #[track_caller]
-pub fn assert_tensors_match(ours: &Tensors, theirs: &Tensors, label: &str) {
+pub fn assert_tensors_within(ours: &Tensors, theirs: &Tensors, tolerance: f64, label: &str) {
     assert!(ours.len() == theirs.len() && !ours.is_empty(), "{label}: {:?}", ours.keys());
     let overall = theirs.values().map(squares).sum::<f64>().sqrt();
     for (name, expected) in theirs {
         let error = squares(&(&ours[name] - expected).unwrap()).sqrt();
-        let allowed = TOLERANCE * squares(expected).sqrt() + 1e-6 * overall;
+        let allowed = tolerance * squares(expected).sqrt() + 1e-6 * overall;
         assert!(error <= allowed, "{label}, {name}: {error:e} > {allowed:e}");
     }
+}
+
+#[track_caller]
+pub fn assert_tensors_match(ours: &Tensors, theirs: &Tensors, label: &str) {
+    assert_tensors_within(ours, theirs, TOLERANCE, label);
 }
 
 /// A step's loss and gradient norm, from micro-batches of unequal size.
 pub fn backward(trainer: &Trainer, batch: &[Sample], step: u64) -> (f64, f64) {
     let supervised = batch.iter().map(Sample::supervised).sum::<usize>() as u64;
-    trainer.backward(batch.chunks(2).map(|samples| Ok(samples.to_vec())), supervised, step).unwrap()
+    let micro_batches = batch.chunks(2).map(|samples| Ok(samples.to_vec()));
+    let Gradient { loss, norm, .. } = trainer.backward(micro_batches, supervised, step).unwrap();
+    (loss, norm)
 }
 
-struct Fixture {
+pub fn cpu_backends() -> [(&'static str, Backend); 2] {
+    [
+        ("tuned", Backend::tuned_cpu(DType::F32)),
+        ("portable", Backend::portable(Device::Cpu, DType::F32)),
+    ]
+}
+
+pub struct Fixture {
     plan: Plan,
     tensors: Tensors,
     values: serde_json::Value,
 }
 
 impl Fixture {
-    fn load(name: &str, settings: &str) -> Self {
+    pub fn load(name: &str, settings: &str) -> Self {
         let scratch = Scratch::new();
         let optimizer = "--set optimizer.eps=1e-5";
         let mut plan = scratch
@@ -74,7 +88,11 @@ impl Fixture {
     }
 
     fn weights(&self) -> Weights {
-        Weights::new(&self.plan.model, |spec| self.group("initial.")[&spec.name].copy()).unwrap()
+        let parameter = |value| Parameter { value, grad: None };
+        Weights::new(&self.plan.model, |spec| {
+            self.group("initial.")[&spec.name].copy().map(parameter)
+        })
+        .unwrap()
     }
 
     /// By step and row.
@@ -82,8 +100,11 @@ impl Fixture {
         self.tensors["tokens"].to_dtype(DType::U32).unwrap().to_vec3().unwrap()
     }
 
-    fn check_training(&self, kernels: KernelChoice, label: &str) {
-        let trainer = Trainer::starting_from(&self.plan, kernels, self.weights()).unwrap();
+    pub fn check_training(&self, backend: Backend, label: &str) {
+        let initial = self.group("initial.");
+        let trainer =
+            Trainer::starting_from(&self.plan, backend, |spec| Ok(initial[&spec.name].clone()))
+                .unwrap();
         let named =
             || trainer.weights().iter().map(|(spec, parameter)| (spec.name.clone(), parameter));
         let (mut losses, mut norms) = (Vec::new(), Vec::new());
@@ -112,12 +133,12 @@ impl Fixture {
 fn five_steps_match_pytorch() {
     for (name, settings) in MODELS {
         let mut fixture = Fixture::load(name, settings);
-        for kernels in [KernelChoice::Tuned, KernelChoice::Portable] {
+        for (kernels, backend) in cpu_backends() {
             for recompute in [false, true] {
                 fixture.plan.train.recompute = recompute;
                 fixture.check_training(
-                    kernels,
-                    &format!("{name}, {kernels:?}, recompute {recompute}"),
+                    backend.clone(),
+                    &format!("{name}, {kernels}, recompute {recompute}"),
                 );
             }
         }
@@ -133,14 +154,14 @@ fn cached_logits_match_pytorch() {
         let tokens = &fixture.windows()[0][0][..73];
         let expected =
             fixture.tensors["logits"].narrow(0, PROMPT - 1, tokens.len() - PROMPT + 1).unwrap();
-        for kernels in [&TunedCpu as &dyn Kernels, &Portable] {
+        for (_, backend) in cpu_backends() {
             let mut cache = KvCache::default();
             let pieces = [&tokens[..PROMPT]]
                 .into_iter()
                 .chain(tokens[PROMPT..].chunks(1))
                 .map(|piece| Sample::of_tokens(piece.to_vec()));
             let logits: Vec<_> = pieces
-                .map(|piece| network.next_logits(kernels, &piece, &mut cache).unwrap())
+                .map(|piece| network.next_logits(&backend, &Resident, &piece, &mut cache).unwrap())
                 .collect();
             let named = |tensor| HashMap::from([("logits".to_owned(), tensor)]);
             assert_tensors_match(

@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, value_parser};
 use recipec_data::inputs::Binding;
 use recipec_plan::overrides::Setting;
-use recipec_train::{Devices, KernelChoice};
+use recipec_train::{Devices, Hardware, KernelChoice};
 
 const EXAMPLE: &str = "Example:
   recipec build gpt.wasm --input data=corpus.txt
@@ -45,6 +45,8 @@ pub enum Command {
     Recipes(Recipes),
     /// Turn a core WebAssembly module into a component
     Pack(Pack),
+    /// Show the devices and libraries, and test every kernel on them
+    Doctor(Doctor),
     /// Print the JSON Schema of a plan
     Schema,
 }
@@ -86,9 +88,6 @@ pub struct Run {
     /// The run folder [default: runs/ and the file's name]
     #[arg(short, long, value_name = "DIR")]
     pub out: Option<PathBuf>,
-    /// Where to train: auto or cpu
-    #[arg(long, value_name = "SPEC", default_value = "auto")]
-    pub devices: Devices,
     /// Save and exit after this step; the same command without it resumes
     #[arg(long, value_name = "STEP", value_parser = value_parser!(u64).range(1..))]
     pub stop_after: Option<u64>,
@@ -100,9 +99,26 @@ pub struct Run {
 
 #[derive(Args)]
 pub struct Engine {
+    /// Where to compute: auto (the GPUs, else the CPU), cpu, cuda or cuda:0; `run` also takes
+    /// cuda:0,1, and cpu:N to rehearse on N ranks
+    #[arg(long, value_name = "SPEC", default_value = "auto")]
+    devices: Devices,
     /// The fast kernels, or the plain ones that they are tested against
     #[arg(long, default_value = "tuned", value_parser = kernel_choice())]
-    pub kernels: KernelChoice,
+    kernels: KernelChoice,
+}
+
+impl Engine {
+    pub fn hardware(&self) -> Hardware {
+        Hardware { devices: self.devices.clone(), kernels: self.kernels }
+    }
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// What to test: auto (the GPUs, else the CPU), cpu, cuda or cuda:0,1
+    #[arg(long, value_name = "SPEC", default_value = "auto")]
+    pub devices: Devices,
 }
 
 #[derive(Args)]

@@ -2,14 +2,14 @@
 
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::Path;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use recipec_data::files::IoContext;
 use recipec_data::{Amount, Progress};
 use recipec_plan::wording::printable;
-use recipec_plan::{Problem, Problems, Result};
+use recipec_plan::{Problem, Problems, Result, Severity};
 use serde_json::{Value, json};
 
 /// Smaller tasks end before anyone could read about them.
@@ -20,12 +20,32 @@ pub struct Console {
     pub json: bool,
     /// How the process ends if the reader of its output has gone.
     pub exit_status_if_unread: AtomicU8,
+    /// Set while another process says the same things. Errors are still shown.
+    is_quiet: AtomicBool,
     bar: Mutex<Option<ProgressBar>>,
 }
 
 impl Console {
     pub fn new(json: bool) -> Self {
-        Self { json, exit_status_if_unread: AtomicU8::new(0), bar: Mutex::default() }
+        Self {
+            json,
+            exit_status_if_unread: AtomicU8::new(0),
+            is_quiet: false.into(),
+            bar: Mutex::default(),
+        }
+    }
+
+    pub fn set_quiet(&self, is_quiet: bool) {
+        self.is_quiet.store(is_quiet, Ordering::Relaxed);
+    }
+
+    fn is_quiet(&self) -> bool {
+        self.is_quiet.load(Ordering::Relaxed)
+    }
+
+    /// How a status or a problem is printed.
+    pub fn line(&self, text: &str, value: &Value) -> String {
+        if self.json { value.to_string() } else { printable(text) }
     }
 
     /// Writes to stdout. On a terminal, control characters are shown, not obeyed.
@@ -47,9 +67,14 @@ impl Console {
 
     /// A line on stderr, above the bar if there is one.
     pub fn status(&self, text: &str, value: &Value) {
-        let line = if self.json { value.to_string() } else { printable(text) };
-        // Training goes on even if its log has gone.
-        let print = || _ = writeln!(io::stderr(), "{line}");
+        if !self.is_quiet() {
+            self.print(self.line(text, value));
+        }
+    }
+
+    fn print(&self, line: String) {
+        // One write keeps the lines of several ranks apart. Training goes on if its log has gone.
+        let print = || _ = io::stderr().write_all((line + "\n").as_bytes());
         match &*self.bar() {
             Some(bar) => bar.suspend(print),
             None => print(),
@@ -57,7 +82,9 @@ impl Console {
     }
 
     pub fn problem(&self, problem: &Problem) {
-        self.status(&problem.to_string(), &json!(problem));
+        if problem.severity == Severity::Error || !self.is_quiet() {
+            self.print(self.line(&problem.to_string(), &json!(problem)));
+        }
     }
 
     pub fn report(&self, problems: &Problems) {
@@ -83,7 +110,7 @@ impl Console {
         let bar = ProgressBar::new(length)
             .with_style(style.progress_chars("=> "))
             .with_position(position);
-        *self.bar() = Some(bar).filter(|bar| !self.json && !bar.is_hidden());
+        *self.bar() = Some(bar).filter(|bar| !self.json && !self.is_quiet() && !bar.is_hidden());
     }
 
     pub fn hide_bar(&self) {

@@ -1,9 +1,12 @@
 //! The `recipec` command.
 
+mod allocator;
 mod arguments;
 mod builtins;
 mod commands;
 mod console;
+mod signals;
+mod supervisor;
 mod training_display;
 
 use std::panic::{self, AssertUnwindSafe};
@@ -16,21 +19,17 @@ use recipec_plan::{Code, Problem, Result};
 use crate::arguments::{Arguments, Command};
 use crate::console::Console;
 
-/// The system allocator returns large buffers to the kernel, and each step would fault them in
-/// again.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    let console = Console::new(arguments.json);
-    reporting_panics(|| execute(arguments.command, &console)).unwrap_or_else(|problems| {
+    // Threads that watch other ranks report to it, and last as long as the process.
+    let console: &'static Console = Box::leak(Box::new(Console::new(arguments.json)));
+    reporting_panics(|| execute(arguments.command, console)).unwrap_or_else(|problems| {
         console.report(&problems);
         ExitCode::FAILURE
     })
 }
 
-fn execute(command: Command, console: &Console) -> Result<ExitCode> {
+fn execute(command: Command, console: &'static Console) -> Result<ExitCode> {
     match command {
         Command::Run(arguments) => return commands::run(&arguments, console),
         Command::Build(arguments) => commands::build(&arguments, console),
@@ -41,6 +40,7 @@ fn execute(command: Command, console: &Console) -> Result<ExitCode> {
         Command::Generate(arguments) => commands::generate(&arguments, console),
         Command::Recipes(arguments) => commands::recipes(&arguments, console),
         Command::Pack(arguments) => commands::pack(&arguments, console),
+        Command::Doctor(arguments) => commands::doctor(&arguments, console),
         Command::Schema => console.write(&recipec_plan::json::pretty(recipec_plan::json_schema())),
     }
     .map(|()| ExitCode::SUCCESS)

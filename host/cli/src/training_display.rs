@@ -1,10 +1,11 @@
 //! A run's progress: a bar on a terminal, and otherwise a plain line every few seconds.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use recipec_plan::Problem;
+use recipec_plan::estimate::Execution;
 use recipec_plan::wording::grouped;
 use recipec_train::{Observer, Start, StepMetrics};
 use serde_json::{Value, json};
@@ -15,13 +16,13 @@ const LINE_EVERY: Duration = Duration::from_secs(5);
 
 pub struct TrainingDisplay<'a> {
     console: &'a Console,
-    start: Cell<Option<(Start, Instant)>>,
+    start: OnceCell<(Start, Instant)>,
     last_line: Cell<Option<Instant>>,
 }
 
 impl<'a> TrainingDisplay<'a> {
     pub fn new(console: &'a Console) -> Self {
-        Self { console, start: Cell::new(None), last_line: Cell::new(None) }
+        Self { console, start: OnceCell::new(), last_line: Cell::new(None) }
     }
 }
 
@@ -41,10 +42,10 @@ impl Observer for TrainingDisplay<'_> {
             0 => "training".to_owned(),
             step => format!("resuming after step {step}"),
         };
-        let text = format!("{action} on the CPU in f32, with {} threads", start.threads);
+        let text = format!("{action} {}", setting_of(start));
         self.console.status(&text, &event("start", json!(start)));
         self.console.show_bar(start.last_step, start.resumed_at, "[{wide_bar}] {pos}/{len}  {msg}");
-        self.start.set(Some((*start, Instant::now())));
+        _ = self.start.set((start.clone(), Instant::now()));
     }
 
     fn stepped(&self, metrics: &StepMetrics) {
@@ -76,6 +77,17 @@ impl Observer for TrainingDisplay<'_> {
         let path = checkpoint.display().to_string();
         self.console
             .status(&format!("saved {path}"), &event("save", json!({ "checkpoint": path })));
+    }
+}
+
+fn setting_of(Start { device, threads, execution, .. }: &Start) -> String {
+    let Execution { ranks, shard, precision } = execution;
+    let (shard, precision) =
+        (format!("{shard:?}").to_lowercase(), format!("{precision:?}").to_lowercase());
+    match (&**device, ranks) {
+        ("CPU", 1) => format!("on the CPU in {precision}, with {threads} threads"),
+        (_, 1) => format!("on {device} in {precision}"),
+        _ => format!("on {ranks} × {device} in {precision}, with `parallel.shard={shard}`"),
     }
 }
 

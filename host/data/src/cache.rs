@@ -30,6 +30,18 @@ impl Cache {
         &self.root
     }
 
+    /// Waits until no other process holds the lock called `key`.
+    pub(crate) fn lock(&self, key: &str) -> Result<File> {
+        let path = self.root.join("locks").join(key);
+        let lock = fs::create_dir_all(files::parent(&path)).and_then(|()| File::create(&path));
+        lock.and_then(|lock| lock.lock().map(|()| lock)).map_err(|error| {
+            Problem::error(Code::Io, format!("cannot write to the cache: {error}"))
+                .at(self.root.display())
+                .hint("set RECIPEC_CACHE to a folder that you can write to")
+                .into()
+        })
+    }
+
     /// Opens the folder of an entry, which `produce` fills if it is absent or `open` rejects it.
     /// One process produces it while the others wait.
     pub(crate) fn entry<T>(
@@ -43,15 +55,7 @@ impl Cache {
         if let Ok(opened) = open(&entry) {
             return Ok(opened);
         }
-        let lock_path = self.root.join("locks").join(key);
-        let _lock = fs::create_dir_all(files::parent(&lock_path))
-            .and_then(|()| File::create(&lock_path))
-            .and_then(|lock| lock.lock().map(|()| lock))
-            .map_err(|error| {
-                Problem::error(Code::Io, format!("cannot write to the cache: {error}"))
-                    .at(self.root.display())
-                    .hint("set RECIPEC_CACHE to a folder that you can write to")
-            })?;
+        let _lock = self.lock(key)?;
         if let Ok(opened) = open(&entry) {
             return Ok(opened);
         }

@@ -163,9 +163,9 @@ impl Dataset {
         }
     }
 
-    /// The training samples of every epoch in turn, after the first `consumed`.
-    pub fn training(&self, consumed: u64) -> TrainingStream<'_> {
-        TrainingStream { dataset: self, next: consumed, epoch: None }
+    /// The training samples of every epoch in turn.
+    pub fn training(&self) -> TrainingStream<'_> {
+        TrainingStream { dataset: self, epoch: None }
     }
 
     /// The supervised tokens in some samples of that stream, known without loading them.
@@ -193,11 +193,20 @@ impl Dataset {
         }
     }
 
-    /// At most `limit` places, spread evenly and the same each time.
-    fn spread(&self, part: HeldOut, limit: Option<u64>) -> impl Iterator<Item = u64> + use<> {
-        let all = self.held_out_samples(part);
-        let taken = limit.map_or(all, |limit| limit.min(all));
-        (0..taken)
+    /// How many samples a measurement of at most `limit` takes.
+    pub fn measured_samples(&self, part: HeldOut, limit: Option<u64>) -> u64 {
+        self.held_out_samples(part).min(limit.unwrap_or(u64::MAX))
+    }
+
+    /// The places of some of those samples, which are spread evenly and the same each time.
+    fn spread(
+        &self,
+        part: HeldOut,
+        limit: Option<u64>,
+        share: Range<u64>,
+    ) -> impl Iterator<Item = u64> + use<> {
+        let (all, taken) = (self.held_out_samples(part), self.measured_samples(part, limit));
+        (share.start..share.end.min(taken))
             .map(move |place| (u128::from(place) * u128::from(all) / u128::from(taken)) as u64)
     }
 
@@ -206,7 +215,17 @@ impl Dataset {
         part: HeldOut,
         limit: Option<u64>,
     ) -> impl Iterator<Item = Result<Sample>> {
-        self.spread(part, limit).map(move |place| match &self.samples {
+        self.held_out_share(part, limit, 0..u64::MAX)
+    }
+
+    /// The samples of `held_out` that have these numbers. The others are not loaded.
+    pub fn held_out_share(
+        &self,
+        part: HeldOut,
+        limit: Option<u64>,
+        share: Range<u64>,
+    ) -> impl Iterator<Item = Result<Sample>> {
+        self.spread(part, limit, share).map(move |place| match &self.samples {
             Samples::Windows(pools) => {
                 Ok(Sample::from_window(&pools[part as usize].window_in_order(place, self.seq_len)))
             }
@@ -216,7 +235,7 @@ impl Dataset {
 
     /// Held-out conversations without their last answer. Text has none.
     pub fn questions(&self, part: HeldOut, limit: u64) -> impl Iterator<Item = Result<Question>> {
-        self.spread(part, Some(limit)).map_while(move |place| match &self.samples {
+        self.spread(part, Some(limit), 0..limit).map_while(move |place| match &self.samples {
             Samples::Windows(_) => None,
             Samples::Conversations(all) => Some(all.question(&self.codec, part as usize, place)),
         })
@@ -226,17 +245,14 @@ impl Dataset {
 /// Never ends. A sample depends only on the seed and its place in the stream.
 pub struct TrainingStream<'a> {
     dataset: &'a Dataset,
-    next: u64,
     epoch: Option<(u64, Epoch<'a>)>,
 }
 
 impl TrainingStream<'_> {
     /// Pictures are decoded on all cores.
-    pub fn next_batch(&mut self, size: usize) -> Result<Vec<Sample>> {
+    pub fn batch(&mut self, numbers: Range<u64>) -> Result<Vec<Sample>> {
         let Dataset { samples, codec, seq_len, order } = self.dataset;
         let per_epoch = self.dataset.samples_per_epoch();
-        let numbers = self.next..self.next + size as u64;
-        self.next = numbers.end;
         match samples {
             Samples::Conversations(all) => {
                 let sample = |number| all.sample(codec, 0, self.dataset.conversation_at(number));

@@ -82,9 +82,13 @@ fn remembered(
     compute: impl FnOnce() -> Result<String>,
 ) -> Result<String> {
     let memo = cache.root().join("digests").join(cache_key(state));
-    if let Some(digest) =
-        fs::read_to_string(&memo).ok().filter(|digest| digest.len() == PREFIX.len() + 64)
-    {
+    let recall = || fs::read_to_string(&memo).ok().filter(|text| text.len() == PREFIX.len() + 64);
+    if let Some(digest) = recall() {
+        return Ok(digest);
+    }
+    // Ranks that start together wait here for one of them to read the files.
+    let _lock = is_settled.then(|| cache.lock(&cache_key(state)).ok());
+    if let Some(digest) = recall() {
         return Ok(digest);
     }
     let digest = compute()?;
@@ -113,7 +117,8 @@ fn state_of(path: &Path, metadata: &Metadata) -> String {
     format!("{:?}", (path, metadata.len(), times))
 }
 
-fn hash(path: &Path, advance: &dyn Fn(u64)) -> Result<String> {
+/// Tells `advance` of the bytes as it reads them.
+pub fn hash(path: &Path, advance: &dyn Fn(u64)) -> Result<String> {
     let mut reader = BufReader::with_capacity(1 << 18, File::open(path).or_cannot("read", path)?);
     let mut hasher = Sha256::new();
     loop {

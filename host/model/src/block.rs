@@ -5,11 +5,12 @@ use recipec_ops::{AttentionShape, Layer, Reach, Tape, Var};
 use recipec_plan::random::Key;
 use recipec_plan::schema::{Attention, Blocks};
 
-use crate::Weights;
 use crate::cache::GrowingRows;
 use crate::rows::Rows;
+use crate::{Host, Visit, Weights};
 
 pub(crate) struct Block {
+    number: usize,
     spec: Blocks,
     reach: Reach,
     /// Tells this block's dropout masks from the others'.
@@ -26,16 +27,25 @@ pub(crate) struct Block {
 }
 
 impl Block {
-    /// The blocks of the part called `part`.
+    /// The blocks of the part called `part` that the forward pass goes through.
     pub fn stack(part: &str, spec: &Blocks, reach: Reach, weights: &Weights) -> Result<Vec<Self>> {
-        (0..spec.layers)
-            .map(|index| Self::new(&format!("{part}.blocks.{index}"), spec, reach, weights))
-            .collect()
+        let block = |index| {
+            let name = format!("{part}.blocks.{index}");
+            Some(Self::new(&name, weights.block_of(&name)?, spec, reach, weights))
+        };
+        (0..spec.layers).filter_map(block).collect()
     }
 
-    fn new(name: &str, spec: &Blocks, reach: Reach, weights: &Weights) -> Result<Self> {
+    fn new(
+        name: &str,
+        number: usize,
+        spec: &Blocks,
+        reach: Reach,
+        weights: &Weights,
+    ) -> Result<Self> {
         let layer = |part: &str| weights.layer(&format!("{name}.{part}"));
         Ok(Self {
+            number,
             spec: spec.clone(),
             reach,
             site: Key::new(0).named(name),
@@ -59,21 +69,30 @@ impl Block {
             .any(Layer::is_trained)
     }
 
+    /// `caches` is empty, or has one for each block.
     pub fn forward_all<'a>(
         blocks: &'a [Self],
         tape: &mut Tape<'a>,
-        x: Var,
+        mut x: Var,
         rows: &'a Rows,
+        host: &'a dyn Host,
+        caches: &mut [[GrowingRows; 2]],
     ) -> Result<Var> {
-        blocks.iter().try_fold(x, |x, block| {
-            match rows.recompute && (x.needs_gradient() || block.is_trained()) {
-                true => tape.recomputed(&x, move |tape, x| block.forward(tape, x, rows, None)),
-                false => block.forward(tape, &x, rows, None),
+        let mut caches = caches.iter_mut();
+        for block in blocks {
+            host.prepare(Visit::Forward(block.number))?;
+            x = match rows.recompute && (x.needs_gradient() || block.is_trained()) {
+                true => tape.recomputed(&x, move |tape, x| block.forward(tape, x, rows, None))?,
+                false => block.forward(tape, &x, rows, caches.next())?,
+            };
+            if x.needs_gradient() {
+                tape.mark(|| host.prepare(Visit::Backward(block.number)));
             }
-        })
+        }
+        Ok(x)
     }
 
-    pub fn forward<'a>(
+    fn forward<'a>(
         &'a self,
         tape: &mut Tape<'a>,
         x: &Var,
@@ -85,9 +104,8 @@ impl Block {
         let normed = tape.norm(x, &self.attention_norm, self.spec.norm)?;
         let branch = self.attention(tape, &normed, rows, cache)?;
         let branch = tape.dropout(branch, dropout("attention"))?;
-        let x = tape.add(x, &branch)?;
 
-        let normed = tape.norm(&x, &self.mlp_norm, self.spec.norm)?;
+        let [x, normed] = tape.add_norm([x, &branch], &self.mlp_norm, self.spec.norm)?;
         let branch = self.mlp(tape, &normed)?;
         let branch = tape.dropout(branch, dropout("mlp"))?;
         tape.add(&x, &branch)

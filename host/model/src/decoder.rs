@@ -9,7 +9,7 @@ use recipec_plan::schema::{self, Positions, RopeScaling};
 
 use crate::block::Block;
 use crate::rows::Rows;
-use crate::{KvCache, Weights};
+use crate::{Host, KvCache, Weights};
 
 pub(crate) struct Decoder {
     spec: schema::Decoder,
@@ -48,6 +48,7 @@ impl Decoder {
         tape: &mut Tape<'a>,
         mut x: Var,
         rows: &'a Rows,
+        host: &'a dyn Host,
         cache: Option<&mut KvCache>,
     ) -> Result<Var> {
         if let Some(table) = &self.positions {
@@ -56,26 +57,26 @@ impl Decoder {
         }
         let site = Key::new(0).named("decoder.embedding");
         x = tape.dropout(x, rows.dropout(self.spec.embedding_dropout, site))?;
-        let Some(cache) = cache else { return Block::forward_all(&self.blocks, tape, x, rows) };
-        cache.layers.resize_with(self.blocks.len(), Default::default);
-        let mut layers = self.blocks.iter().zip(&mut cache.layers);
-        layers.try_fold(x, |x, (block, cache)| block.forward(tape, &x, rows, Some(cache)))
+        let caches = cache.map(|cache| {
+            cache.layers.resize_with(self.blocks.len(), Default::default);
+            &mut cache.layers[..]
+        });
+        Block::forward_all(&self.blocks, tape, x, rows, host, caches.unwrap_or_default())
     }
 
     pub fn final_norm<'a>(&'a self, tape: &mut Tape<'a>, x: &Var) -> Result<Var> {
         tape.norm(x, &self.final_norm, self.spec.blocks.norm)
     }
 
-    pub fn with_rotation(&self, mut rows: Rows) -> Result<Rows> {
+    pub fn with_rotation(&self, mut rows: Rows) -> Rows {
         if let Positions::Rope { base, scaling, .. } = self.spec.positions {
             let half = self.spec.blocks.attention.head_dim / 2;
             let plain = (0..half).map(|pair| base.powf(-(pair as f64) / half as f64));
             let frequencies: Vec<_> =
                 plain.map(|frequency| scaled(frequency, scaling) as f32).collect();
-            let device = self.embedding.value.device();
-            rows.rotation = Some(Rotation::new(&rows.positions, &frequencies, device)?);
+            rows.rotation = Some(Rotation::new(&rows.positions, &frequencies));
         }
-        Ok(rows)
+        rows
     }
 }
 

@@ -9,8 +9,10 @@ mod rows;
 pub mod stored;
 pub mod tensor_file;
 mod vision;
+mod visits;
 mod weights;
 
 pub use cache::KvCache;
 pub use network::{Learning, Network};
+pub use visits::{Host, Resident, Visit};
 pub use weights::{Weights, initial_value};

@@ -1,58 +1,69 @@
 //! Safetensors files, read and written a tensor at a time.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{BufWriter, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use candle_core::safetensors::Load;
 use candle_core::{DType, Device, Tensor};
-use memmap2::Mmap;
-use recipec_data::files::{self, IoContext};
+use recipec_data::files::IoContext;
 use recipec_data::inputs::Folder;
 use recipec_plan::{Code, Problem, Problems, Result};
 use safetensors::tensor::{Metadata, TensorInfo, TensorView};
-use safetensors::{Dtype, SafeTensors, View};
+use safetensors::{Dtype, View};
 use serde_json::{Map, json};
 
 const LENGTH_BYTES: usize = 8;
+const MAX_HEADER_BYTES: u64 = 100 << 20;
 
-/// Equal tensors give equal bytes. The crate's own writer would make the file private to its
-/// owner, which suits no shared run folder.
-pub fn write<'a>(path: &Path, tensors: impl Iterator<Item = (&'a str, &'a Tensor)>) -> Result<()> {
-    let tensors: Vec<_> = tensors.collect();
+/// Writes f32 tensors that come one at a time, in the order of `shapes`. Equal tensors give equal
+/// bytes. The crate's own writer would need them all at once, and would make the file private to
+/// its owner, which suits no shared run folder.
+pub fn write(
+    path: &Path,
+    shapes: &[(String, Vec<usize>)],
+    tensors: impl Iterator<Item = Result<Tensor>>,
+) -> Result<()> {
     let mut header = Map::from_iter([("__metadata__".to_owned(), json!({ "format": "pt" }))]);
     let mut end = 0;
-    for (name, tensor) in &tensors {
-        let offsets = [end, end + tensor.data_len()];
-        let entry = json!({ "dtype": View::dtype(tensor), "shape": tensor.dims(), "data_offsets": offsets });
-        header.insert((*name).to_owned(), entry);
+    for (name, shape) in shapes {
+        let offsets = [end, end + shape.iter().product::<usize>() * size_of::<f32>()];
+        let entry = json!({ "dtype": Dtype::F32, "shape": shape, "data_offsets": offsets });
+        header.insert(name.clone(), entry);
         end = offsets[1];
     }
     let mut header = json!(header).to_string().into_bytes();
     header.resize(header.len().next_multiple_of(LENGTH_BYTES), b' ');
-    let write = || -> io::Result<()> {
-        let mut file = BufWriter::new(File::create(path)?);
-        file.write_all(&(header.len() as u64).to_le_bytes())?;
-        file.write_all(&header)?;
-        tensors.iter().try_for_each(|(_, tensor)| file.write_all(&tensor.data()))?;
-        file.flush()
-    };
-    write().or_cannot("write", path)
+    let mut file = BufWriter::new(File::create(path).or_cannot("write", path)?);
+    let length = (header.len() as u64).to_le_bytes();
+    file.write_all(&[&length[..], &header].concat()).or_cannot("write", path)?;
+    for tensor in tensors {
+        file.write_all(&tensor?.data()).or_cannot("write", path)?;
+    }
+    file.flush().or_cannot("write", path)
 }
 
+/// It is read, not mapped, so that tensors which were loaded do not stay in the process's memory.
 pub struct TensorFile {
     path: PathBuf,
-    bytes: Mmap,
-    data_start: usize,
+    file: File,
+    data_start: u64,
     metadata: Metadata,
+}
+
+fn read_at(file: &File, path: &Path, offset: u64, length: u64) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; length as usize];
+    file.read_exact_at(&mut bytes, offset).or_cannot("read", path).map(|()| bytes)
 }
 
 impl TensorFile {
     pub fn open(path: &Path) -> Result<Self> {
-        let bytes = files::map(path)?;
-        let (header_bytes, metadata) =
-            SafeTensors::read_metadata(&bytes).map_err(|error| damaged(path, error))?;
-        Ok(Self { path: path.to_owned(), bytes, data_start: LENGTH_BYTES + header_bytes, metadata })
+        let file = File::open(path).or_cannot("read", path)?;
+        let size = file.metadata().or_cannot("read", path)?.len();
+        let (data_start, metadata) =
+            read_header(path, size, |offset, length| read_at(&file, path, offset, length))?;
+        Ok(Self { path: path.to_owned(), file, data_start, metadata })
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -64,9 +75,11 @@ impl TensorFile {
         let info = self.metadata.info(name).filter(|info| info.shape == shape);
         let info = info
             .ok_or_else(|| damaged(&self.path, format!("it has no `{name}` of shape {shape:?}")))?;
-        let data = &self.bytes[self.data_start..][info.data_offsets.0..info.data_offsets.1];
+        let (start, end) = info.data_offsets;
+        let data =
+            read_at(&self.file, &self.path, self.data_start + start as u64, (end - start) as u64)?;
         let load = || {
-            TensorView::new(info.dtype, info.shape.clone(), data)?
+            TensorView::new(info.dtype, info.shape.clone(), &data)?
                 .load(&Device::Cpu)?
                 .to_dtype(DType::F32)
         };
@@ -74,30 +87,36 @@ impl TensorFile {
     }
 }
 
-/// The name and shape of each tensor, from the file's header alone.
-pub(crate) fn read_shapes(folder: &Folder, file: &str) -> Result<Vec<(String, Vec<usize>)>> {
-    const MAX_HEADER_BYTES: u64 = 100 << 20;
-    let (size, path) = (folder.size(file)?, folder.describe(file));
-    let length = folder
-        .read_at(file, 0, LENGTH_BYTES as u64)?
-        .try_into()
-        .map_or(u64::MAX, u64::from_le_bytes);
-    if length > MAX_HEADER_BYTES.min(size) {
-        return Err(damaged(
-            &path,
-            "it has no safetensors header; a Git LFS pointer needs `git lfs pull`",
-        ));
+/// Where the data starts, and what it holds. `read` takes an offset and a length.
+fn read_header(
+    path: &Path,
+    size: u64,
+    read: impl Fn(u64, u64) -> Result<Vec<u8>>,
+) -> Result<(u64, Metadata)> {
+    let start = read(0, size.min(LENGTH_BYTES as u64))?;
+    let length = start.try_into().map_or(u64::MAX, u64::from_le_bytes);
+    if length > MAX_HEADER_BYTES.min(size.saturating_sub(LENGTH_BYTES as u64)) {
+        let cause = "it has no safetensors header; a Git LFS pointer needs `git lfs pull`";
+        return Err(damaged(path, cause));
     }
-    let header = folder.read_at(file, LENGTH_BYTES as u64, length)?;
+    let header = read(LENGTH_BYTES as u64, length)?;
     let metadata: Metadata =
-        serde_json::from_slice(&header).map_err(|error| damaged(&path, error))?;
-    let expected = (LENGTH_BYTES as u64 + length).saturating_add(metadata.data_len() as u64);
+        serde_json::from_slice(&header).map_err(|error| damaged(path, error))?;
+    let data_start = LENGTH_BYTES as u64 + length;
+    let expected = data_start.saturating_add(metadata.data_len() as u64);
     if size != expected {
         return Err(damaged(
-            &path,
+            path,
             format!("it has {size} bytes, and its header describes {expected}"),
         ));
     }
+    Ok((data_start, metadata))
+}
+
+/// The name and shape of each tensor, from the file's header alone.
+pub(crate) fn read_shapes(folder: &Folder, file: &str) -> Result<Vec<(String, Vec<usize>)>> {
+    let read = |offset, length| folder.read_at(file, offset, length);
+    let (_, metadata) = read_header(&folder.describe(file), folder.size(file)?, read)?;
     let tensors = metadata.tensors();
     // Whole numbers are buffers of positions, or quantized weights: no description asks for them.
     let shape = |info: &TensorInfo| match info.dtype {

@@ -1,13 +1,13 @@
 //! The image encoder with its connector: from tiles of pixels to rows for the decoder.
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
 use recipec_data::Sample;
 use recipec_ops::{Layer, Parameter, Reach, Tape, Var};
 use recipec_plan::schema::{self, Connector};
 
 use crate::block::Block;
 use crate::rows::Rows;
-use crate::{Learning, Weights};
+use crate::{Host, Learning, Weights};
 
 pub(crate) struct Vision {
     spec: schema::Vision,
@@ -26,8 +26,6 @@ impl Vision {
     pub fn new(spec: &schema::Vision, connector: &Connector, weights: &Weights) -> Result<Self> {
         let mut patches = weights.layer("vision.patches")?;
         patches.weight = patches.weight.as_matrix(spec.blocks.width)?;
-        let mut blocks = Block::stack("vision", &spec.blocks, Reach::Everything, weights)?;
-        blocks.truncate(spec.used_layers());
         Ok(Self {
             spec: spec.clone(),
             connector: connector.clone(),
@@ -38,7 +36,7 @@ impl Vision {
                 .transpose()?,
             positions: weights.layer("vision.positions")?.weight,
             input_norm: weights.optional_layer("vision.input_norm"),
-            blocks,
+            blocks: Block::stack("vision", &spec.blocks, Reach::Everything, weights)?,
             final_norm: weights.layer("vision.final_norm")?,
             connector_input: weights.layer("connector.input")?,
             connector_output: weights.optional_layer("connector.output"),
@@ -62,9 +60,11 @@ impl Vision {
         tape: &mut Tape<'a>,
         batch: &[Sample],
         rows: &'a Rows,
+        host: &'a dyn Host,
     ) -> Result<Var> {
         let (tiles, norm) = (rows.sequences.len() as u32, self.spec.blocks.norm);
-        let mut x = tape.linear(&Var::constant(self.cut_patches(batch)?), &self.patches)?;
+        let pixels = tape.input(self.cut_patches(batch), 3 * self.spec.patch_size.pow(2))?;
+        let mut x = tape.linear(&pixels, &self.patches)?;
         if let Some(token) = &self.class_token {
             let token = tape.embedding(token, vec![0], None)?;
             let both = tape.join_rows(&token, &x)?;
@@ -78,7 +78,7 @@ impl Vision {
         if let Some(layer) = &self.input_norm {
             x = tape.norm(&x, layer, norm)?;
         }
-        x = Block::forward_all(&self.blocks, tape, x, rows)?;
+        x = Block::forward_all(&self.blocks, tape, x, rows, host, &mut [])?;
         if self.spec.features.final_norm {
             x = tape.norm(&x, &self.final_norm, norm)?;
         }
@@ -98,7 +98,7 @@ impl Vision {
     }
 
     /// A row for each patch, ordered by channel, then row, then column, as a convolution's kernel.
-    fn cut_patches(&self, batch: &[Sample]) -> Result<Tensor> {
+    fn cut_patches(&self, batch: &[Sample]) -> Vec<f32> {
         let (size, patch, side) =
             (self.spec.image_size, self.spec.patch_size, self.spec.patches_per_side());
         let mut numbers = Vec::new();
@@ -112,9 +112,7 @@ impl Vision {
                 }
             }
         }
-        let width = 3 * patch * patch;
-        let rows = numbers.len() / width;
-        Tensor::from_vec(numbers, (rows, width), self.positions.value.device())
+        numbers
     }
 
     /// The rows of a tile that reach the connector, with those that it merges next to each other.

@@ -13,24 +13,15 @@ type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Weights(Vec<(ParameterSpec, Parameter)>);
 
 impl Weights {
-    /// Takes each parameter's value from `load`, one at a time. None has a gradient yet.
+    /// Takes the parameters from `load`, one at a time.
     pub fn new<E>(
         model: &Model,
-        mut load: impl FnMut(&ParameterSpec) -> Result<Tensor, E>,
+        mut load: impl FnMut(&ParameterSpec) -> Result<Parameter, E>,
     ) -> Result<Self, E> {
-        let loaded = parameters::list(model).into_iter().map(|spec| {
-            let value = load(&spec)?;
-            Ok((spec, Parameter { value, grad: None }))
-        });
+        let loaded = parameters::list(model)
+            .into_iter()
+            .map(|spec| load(&spec).map(|parameter| (spec, parameter)));
         loaded.collect::<Result<_, E>>().map(Self)
-    }
-
-    /// Gives each trained parameter a gradient buffer.
-    pub fn trainable(mut self) -> Result<Self> {
-        for (_, parameter) in self.0.iter_mut().filter(|(spec, _)| spec.is_trained) {
-            parameter.grad = Some(parameter.value.zeros_like()?);
-        }
-        Ok(self)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &(ParameterSpec, Parameter)> {
@@ -39,6 +30,11 @@ impl Weights {
 
     pub fn find(&self, name: &str) -> Option<Parameter> {
         self.iter().find(|(spec, _)| spec.name == name).map(|(_, parameter)| parameter.clone())
+    }
+
+    /// The number of the block that holds the layer, if the forward pass goes through it.
+    pub(crate) fn block_of(&self, layer: &str) -> Option<usize> {
+        self.iter().find(|(spec, _)| spec.matches(layer))?.0.block
     }
 
     pub(crate) fn optional_layer(&self, name: &str) -> Option<Layer> {

@@ -1,4 +1,5 @@
 //! Dropout masks as a function of the row's key, the site and the column. They are never stored.
+//! `gpu/kernels/random.cuh` computes the same ones.
 
 use std::sync::Arc;
 
@@ -7,10 +8,10 @@ use recipec_plan::random::Key;
 #[derive(Clone, Debug)]
 pub struct Dropout {
     /// For each row, a key made from its seed, step, sample and position.
-    rows: Arc<[Key]>,
-    site: Key,
-    threshold: u32,
-    scale: f32,
+    pub(crate) rows: Arc<[Key]>,
+    pub(crate) site: Key,
+    pub(crate) threshold: u32,
+    pub(crate) scale: f32,
 }
 
 impl Dropout {

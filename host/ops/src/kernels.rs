@@ -2,17 +2,30 @@
 
 use std::ops::Range;
 
-use candle_core::{Result, Tensor};
+use candle_core::{Device, Result, Tensor};
 use recipec_plan::schema::{Activation, Norm};
 
-use crate::{Dropout, Rotation};
+use crate::{Dropout, Need, Rotation};
 
 /// The forward and backward computations of every op.
 ///
 /// Tensors are contiguous and have at least one row. `dy` is the gradient of an op's output. A
 /// `grad` argument is a parameter's gradient, which is added to in place, in an order that does
 /// not depend on thread timing. It must not share storage with another argument.
+///
+/// Activations and weights are all f32 or all bf16. Parameters' gradients, losses and the
+/// optimizer's state are always f32, and so is every sum on the way.
 pub trait Kernels: Send + Sync {
+    /// Why these kernels leave `need` to its portable form, if they do.
+    fn lacks(&self, _need: &Need) -> Option<String> {
+        None
+    }
+
+    /// A matrix of f32 numbers from the host.
+    fn input(&self, numbers: Vec<f32>, shape: (usize, usize), device: &Device) -> Result<Tensor> {
+        Tensor::from_vec(numbers, shape, device)
+    }
+
     /// `x · weightᵀ + bias`.
     fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor>;
     /// `dy · weight`, plus `onto`, which may be overwritten.
@@ -27,6 +40,18 @@ pub trait Kernels: Send + Sync {
 
     fn norm(&self, x: &Tensor, scale: &Tensor, bias: Option<&Tensor>, norm: Norm)
     -> Result<Tensor>;
+    /// `a + b`, and its norm.
+    fn add_norm(
+        &self,
+        [a, b]: [&Tensor; 2],
+        scale: &Tensor,
+        bias: Option<&Tensor>,
+        norm: Norm,
+    ) -> Result<[Tensor; 2]> {
+        let sum = self.add(a, b)?;
+        let normed = self.norm(&sum, scale, bias, norm)?;
+        Ok([sum, normed])
+    }
     /// The gradient of `x`, plus `residual`. `grad` is the scale's.
     fn norm_backward(
         &self,
@@ -60,11 +85,12 @@ pub trait Kernels: Send + Sync {
     fn rotate(&self, x: &Tensor, rotation: &Rotation, reverse: bool) -> Result<Tensor>;
 
     /// Takes queries, keys and values, each with its heads side by side in a row.
-    fn attention(&self, qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Tensor>;
+    fn attention(&self, qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Attended>;
     fn attention_backward(
         &self,
         dy: &Tensor,
         qkv: [&Tensor; 3],
+        saved: &[Tensor],
         shape: &AttentionShape,
     ) -> Result<[Tensor; 3]>;
 
@@ -78,9 +104,21 @@ pub trait Kernels: Send + Sync {
         grad: Option<&Tensor>,
     ) -> Result<(Tensor, Option<Tensor>)>;
 
-    fn squared_norm(&self, x: &Tensor) -> Result<f64>;
+    /// Adds `part` to `grad`, and zeroes it.
+    fn move_gradient(&self, part: &Tensor, grad: &Tensor) -> Result<()> {
+        grad.slice_set(&(grad + part)?, 0, 0)?;
+        part.zero_set()
+    }
+    /// Over all the tensors, which are f32. The only op that waits for the device.
+    fn squared_norm(&self, tensors: &[&Tensor]) -> Result<f64>;
     /// Updates the weight and its moments in place, and zeroes the gradient.
     fn adamw(&self, state: AdamState, step: &AdamStep) -> Result<()>;
+}
+
+/// The result of attention, and what else its backward pass wants back.
+pub struct Attended {
+    pub output: Tensor,
+    pub saved: Vec<Tensor>,
 }
 
 /// The rows of one sequence. With cached keys there are more keys than queries.
@@ -113,16 +151,14 @@ impl AttentionShape {
     /// The keys that a query attends to, both counted from the start of their sequence. The last
     /// query is at the position of the last key.
     pub(crate) fn visible(&self, sequence: &SequenceRows, query: usize) -> Range<usize> {
+        let Reach::Causal { window } = self.reach else { return 0..sequence.keys.len() };
         let end = sequence.keys.len() - sequence.queries.len() + query + 1;
-        match self.reach {
-            Reach::Everything => 0..sequence.keys.len(),
-            Reach::Causal { window } => end.saturating_sub(window.unwrap_or(end))..end,
-        }
+        end.saturating_sub(window.unwrap_or(end))..end
     }
 }
 
 /// Which keys of its sequence a query sees.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reach {
     Everything,
     /// Its own and the earlier ones, up to `window` in all.
@@ -151,6 +187,8 @@ pub struct AdamState<'a> {
     pub grad: &'a Tensor,
     pub first_moment: &'a Tensor,
     pub second_moment: &'a Tensor,
+    /// Receives the new weight in bf16.
+    pub rounded: Option<&'a Tensor>,
 }
 
 /// One update, as PyTorch's AdamW defines it.
@@ -167,6 +205,16 @@ pub struct AdamStep {
 }
 
 impl AdamStep {
+    /// The numbers of a fused update, in the order of `gpu/kernels/optimizer.cu`.
+    pub(crate) fn factors(&self) -> [f32; 9] {
+        let ([beta1, beta2], [correction1, correction2]) = (self.betas, self.bias_corrections());
+        let decay = 1.0 - self.lr * self.weight_decay;
+        let (step_size, unbias) = (self.lr / correction1, correction2.sqrt().recip());
+        let (clip, eps) = (self.gradient_scale, self.eps);
+        [clip, beta1, 1.0 - beta1, beta2, 1.0 - beta2, decay, step_size, unbias, eps]
+            .map(|factor| factor as f32)
+    }
+
     /// What each moment is divided by, to undo its start at zero.
     pub(crate) fn bias_corrections(&self) -> [f64; 2] {
         self.betas.map(|beta| 1.0 - beta.powf(self.step as f64))

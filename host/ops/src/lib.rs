@@ -4,16 +4,28 @@
 //! another, so nothing is padded. Each op has a portable form, built from plain Candle ops, which
 //! is the oracle for its tuned form.
 
+mod backend;
+mod collectives;
+pub mod comparison;
 mod cpu;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod dropout;
+pub mod gpu;
 mod kernels;
 mod portable;
 mod rotation;
+mod rounded;
 mod tape;
 
-pub use cpu::TunedCpu;
+pub use backend::{Backend, Op};
+pub use collectives::{Collective, Collectives, Pending, faulty_collective};
+pub use comparison::Need;
+use cpu::TunedCpu;
 pub use dropout::Dropout;
-pub use kernels::{AdamState, AdamStep, AttentionShape, Kernels, LossShape, Reach, SequenceRows};
-pub use portable::Portable;
+pub use kernels::{
+    AdamState, AdamStep, Attended, AttentionShape, Kernels, LossShape, Reach, SequenceRows,
+};
+use portable::Portable;
 pub use rotation::Rotation;
 pub use tape::{Layer, Parameter, Tape, Var};

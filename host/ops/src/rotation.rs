@@ -1,22 +1,33 @@
 //! The angles of rotary positions.
 
-use candle_core::{Device, Result, Tensor};
+use std::sync::{Arc, OnceLock};
 
-/// For each row, the cosine and sine of each pair's angle: `[rows, head_dim / 2]`.
+/// Each angle is a row's position times a pair's frequency, rounded to f32 as transformers
+/// rounds it. Clones share everything.
 #[derive(Clone, Debug)]
 pub struct Rotation {
-    pub(crate) cos: Tensor,
-    pub(crate) sin: Tensor,
+    pub(crate) positions: Arc<[u32]>,
+    pub(crate) frequencies: Arc<[f32]>,
+    tables: Arc<OnceLock<[Vec<f32>; 2]>>,
 }
 
 impl Rotation {
-    /// The angle is rounded to f32 first, as transformers rounds it.
-    pub fn new(positions: &[u32], frequencies: &[f32], device: &Device) -> Result<Self> {
-        let angles =
-            |&position: &u32| frequencies.iter().map(move |frequency| position as f32 * frequency);
-        let (sin, cos): (Vec<_>, Vec<_>) =
-            positions.iter().flat_map(angles).map(f32::sin_cos).unzip();
-        let table = |values| Tensor::from_vec(values, (positions.len(), frequencies.len()), device);
-        Ok(Self { cos: table(cos)?, sin: table(sin)? })
+    pub fn new(positions: &[u32], frequencies: &[f32]) -> Self {
+        Self {
+            positions: positions.into(),
+            frequencies: frequencies.into(),
+            tables: Arc::default(),
+        }
+    }
+
+    /// The cosines and the sines, each `[rows, head_dim / 2]`.
+    pub(crate) fn tables(&self) -> &[Vec<f32>; 2] {
+        self.tables.get_or_init(|| {
+            let angles = |&position: &u32| {
+                self.frequencies.iter().map(move |frequency| position as f32 * frequency)
+            };
+            let (sin, cos) = self.positions.iter().flat_map(angles).map(f32::sin_cos).unzip();
+            [cos, sin]
+        })
     }
 }

@@ -1,12 +1,41 @@
 //! The memory that training needs.
 
-use crate::schema::{DeviceCount, MlpKind, Shard};
+use serde::{Deserialize, Serialize};
+
+use crate::schema::{MlpKind, Precision, Shard};
 use crate::wording::byte_size;
 use crate::{Code, Plan, Problem, parameters};
 
 const F32_BYTES: f64 = 4.0;
+/// The estimate is a lower bound, so `auto` shards fully beyond this share of a device.
+const COMFORTABLE_SHARE: f64 = 0.6;
 
-/// Bytes on one device, in f32. It leaves out scratch buffers, so it is a lower bound.
+/// How a plan is spread over devices. An `auto` stands for whatever needs the least memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Execution {
+    pub ranks: usize,
+    pub shard: Shard,
+    pub precision: Precision,
+}
+
+impl Execution {
+    /// Settles `shard` for devices with `available` bytes each.
+    pub fn with_settled_shard(self, plan: &Plan, available: f64) -> Self {
+        let fits = |shard| {
+            let Memory { state, activations } = Memory::of(plan, Self { shard, ..self });
+            state + activations <= COMFORTABLE_SHARE * available
+        };
+        let shard = match self.shard {
+            _ if self.ranks == 1 => Shard::None,
+            Shard::Auto if fits(Shard::Optimizer) => Shard::Optimizer,
+            Shard::Auto => Shard::Full,
+            chosen => chosen,
+        };
+        Self { shard, ..self }
+    }
+}
+
+/// Bytes on one device. It leaves out scratch buffers, so it is a lower bound.
 struct Memory {
     /// Weights, gradients and both moments.
     state: f64,
@@ -15,12 +44,15 @@ struct Memory {
 }
 
 impl Memory {
-    fn of(plan: &Plan, devices: usize) -> Self {
-        let devices = devices as f64;
-        let copies = match plan.parallel.shard {
-            Shard::None => 4.0,
-            Shard::Optimizer => 2.0 + 2.0 / devices,
-            Shard::Full | Shard::Auto => 4.0 / devices,
+    fn of(plan: &Plan, Execution { ranks, shard, precision }: Execution) -> Self {
+        let number_bytes = if precision == Precision::F32 { F32_BYTES } else { 2.0 };
+        let master_bytes = if precision == Precision::Bf16 { F32_BYTES } else { 0.0 };
+        let share = |is_sharded: bool| if is_sharded { (ranks as f64).recip() } else { 1.0 };
+        let bytes = |spec: &parameters::ParameterSpec| {
+            let whole = share(spec.block.is_some() && matches!(shard, Shard::Full | Shard::Auto));
+            let optimizer = (master_bytes + 2.0 * F32_BYTES) * share(shard != Shard::None);
+            let training = if spec.is_trained { F32_BYTES * whole + optimizer } else { 0.0 };
+            spec.elements() as f64 * (number_bytes * whole + training)
         };
         let blocks = &plan.model.decoder.blocks;
         let attention = &blocks.attention;
@@ -35,23 +67,17 @@ impl Memory {
         // A conversation may be far shorter than its limit.
         let seq_len =
             if plan.data.reader.conversations().is_some() { 1 } else { plan.data.seq_len };
-        let tokens = plan.train.micro_batch.min(plan.train.global_batch) * seq_len;
-        let (all, trained) = parameters::count(&plan.model);
-        let frozen_copies = f64::min(copies / 4.0, 1.0);
+        let rows = plan.train.micro_batch.min(plan.train.global_batch.div_ceil(ranks));
         Self {
-            state: (copies * trained as f64 + frozen_copies * (all - trained) as f64) * F32_BYTES,
-            activations: tokens as f64 * per_token * F32_BYTES,
+            state: parameters::list(&plan.model).iter().map(bytes).sum(),
+            activations: (rows * seq_len) as f64 * per_token * number_bytes,
         }
     }
 }
 
-/// The error for a plan that cannot fit in `available` bytes on each of `devices`.
-pub fn exceeds_memory(plan: &Plan, devices: DeviceCount, available: f64) -> Option<Problem> {
-    let devices = match devices {
-        DeviceCount::Exactly(count) => count,
-        DeviceCount::Auto(_) => 1,
-    };
-    let Memory { state, activations } = Memory::of(plan, devices);
+/// The error for a plan that cannot fit in `available` bytes on each device.
+pub fn exceeds_memory(plan: &Plan, execution: Execution, available: f64) -> Option<Problem> {
+    let Memory { state, activations } = Memory::of(plan, execution);
     (state + activations > available).then(|| {
         let message = format!(
             "training needs at least {} for weights and optimizer state and {} for activations, \
@@ -60,11 +86,13 @@ pub fn exceeds_memory(plan: &Plan, devices: DeviceCount, available: f64) -> Opti
             byte_size(activations),
             byte_size(available)
         );
-        let hint = match state < available {
-            true => {
-                "lower `train.micro_batch` or the sequence length, or set `train.recompute=true`"
-            }
-            false => "choose a smaller model",
+        let sharded = Memory::of(plan, Execution { shard: Shard::Full, ..execution }).state;
+        let hint = if state < available {
+            "lower `train.micro_batch` or the sequence length, or set `train.recompute=true`"
+        } else if sharded < available {
+            "set `parallel.shard=full`"
+        } else {
+            "use more devices, freeze a part, or choose a smaller model"
         };
         Problem::error(Code::OutOfMemory, message).hint(hint)
     })

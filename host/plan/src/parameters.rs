@@ -23,6 +23,8 @@ pub struct ParameterSpec {
     pub added_rows: usize,
     /// False if it is frozen or takes no part in the loss.
     pub is_trained: bool,
+    /// Its block, counted over all the blocks that the forward pass goes through.
+    pub block: Option<usize>,
 }
 
 /// Whether `pattern` is `name` or a dotted prefix of it, with `*` for any text.
@@ -61,7 +63,7 @@ impl ParameterSpec {
 
 /// Every parameter of the model, in the order of the forward pass.
 pub fn list(model: &Model) -> Vec<ParameterSpec> {
-    let mut list = List { specs: Vec::new(), part: Part::Vision, is_used: true };
+    let mut list = List { specs: Vec::new(), part: Part::Vision, is_used: true, blocks: 0 };
     if let Some((vision, connector)) = model.vision.as_ref().zip(model.connector.as_ref()) {
         list.vision(vision);
         list.connector(connector, vision.blocks.width, model.decoder.blocks.width);
@@ -89,6 +91,7 @@ struct List {
     /// These two apply to what is added next.
     part: Part,
     is_used: bool,
+    blocks: usize,
 }
 
 impl List {
@@ -102,6 +105,7 @@ impl List {
             part,
             added_rows: 0,
             is_trained,
+            block: None,
         });
     }
 
@@ -184,6 +188,7 @@ impl List {
         let keys = attention.kv_heads * attention.head_dim;
         let name = |part: &str| format!("blocks.{layer}.{part}");
 
+        let first = self.specs.len();
         self.norm(&name("attention_norm"), blocks);
         self.linear(&name("attention.query"), [queries, width], std, attention.qkv_bias);
         self.linear(&name("attention.key"), [keys, width], std, attention.qkv_bias);
@@ -197,5 +202,9 @@ impl List {
         }
         self.linear(&name("mlp.up"), [mlp.ffn, width], std, mlp.bias);
         self.linear(&name("mlp.down"), [width, mlp.ffn], residual_std, mlp.bias);
+        if self.is_used {
+            self.specs[first..].iter_mut().for_each(|spec| spec.block = Some(self.blocks));
+            self.blocks += 1;
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! One checkpoint: a folder that appears whole or not at all. From outside it needs only frozen
-//! pretrained weights.
+//! pretrained weights. Its tensors are whole and in f32, whatever ranks, sharding and precision
+//! wrote it.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -9,16 +10,21 @@ use recipec_data::files::{self, IoContext};
 use recipec_data::inputs::{Binding, Inputs};
 use recipec_data::layout::{PLAN, STATE, WEIGHTS};
 use recipec_data::{Environment, Prepared, digest, read_plan, tokenizer_files};
-use recipec_model::Weights;
+use recipec_model::initial_value;
 use recipec_model::tensor_file::{self, TensorFile, damaged};
+use recipec_plan::estimate::Execution;
+use recipec_plan::parameters::{self, ParameterSpec};
 use recipec_plan::rate::RateCurve;
 use recipec_plan::{Code, FORMAT, Plan, Problem, Result, json};
 use serde::{Deserialize, Serialize};
 
 use crate::Trainer;
-use crate::starting_weights::{self, is_saved, referenced};
+use crate::engine::{Engine, compute};
+use crate::starting_weights::{StartingWeights, is_saved, referenced};
+use crate::state::Kept;
 
 const MOMENTS: &str = "optimizer.safetensors";
+const MOMENT_KINDS: [Kept; 2] = [Kept::FirstMoment, Kept::SecondMoment];
 
 /// How far a run has come. With the seed, it fixes all that comes next.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -34,33 +40,56 @@ pub(crate) struct Position {
 struct State {
     format: u32,
     position: Position,
+    /// How the steps before it were executed. It is only a record.
+    execution: Execution,
     digests: BTreeMap<String, String>,
 }
 
 pub(crate) struct Checkpoint {
     folder: PathBuf,
     state: State,
+    /// Whether its digests have been compared already, by this rank or the first.
+    is_verified: bool,
 }
 
 impl Checkpoint {
+    /// All ranks call this together. The first writes what the others send it, a bucket at a time.
     pub fn save(
         folder: &Path,
         prepared: &Prepared,
         trainer: &Trainer,
         position: Position,
     ) -> Result<()> {
+        let (state, model) = (&trainer.state, &prepared.plan.model);
+        let (team, execution) = (&state.engine.team, state.engine.execution);
+        let (weights, moments) = (
+            state.gathered(Kept::Weight),
+            MOMENT_KINDS.into_iter().flat_map(|kept| state.gathered(kept)),
+        );
+        if !team.is_first() {
+            return weights.chain(moments).try_for_each(|tensor| tensor.map(drop));
+        }
         let plan = prepared.plan_text(folder)?;
         files::create_folder_atomically(folder, |staging| {
             let write = |name: &str, text: &str| {
                 fs::write(staging.join(name), text).or_cannot("write", folder)
             };
-            let weights = trainer
-                .weights()
-                .iter()
-                .filter(|(spec, _)| is_saved(&prepared.plan.model, spec))
-                .map(|(spec, parameter)| (&*spec.name, &parameter.value));
-            tensor_file::write(&staging.join(WEIGHTS), weights)?;
-            tensor_file::write(&staging.join(MOMENTS), trainer.optimizer.moments())?;
+            let shape = |kept: Kept, spec: &ParameterSpec| (kept.name(spec), spec.shape.clone());
+            // What is neither trained nor pretrained still has its first value, unrounded.
+            let mut idle = parameters::list(model);
+            idle.retain(|spec| !spec.is_trained && is_saved(model, spec));
+            let shapes = state.trained().chain(&idle).map(|spec| shape(Kept::Weight, spec));
+            let first_values =
+                idle.iter().map(|spec| compute(|| initial_value(spec, prepared.plan.train.seed)));
+            tensor_file::write(
+                &staging.join(WEIGHTS),
+                &Vec::from_iter(shapes),
+                weights.chain(first_values),
+            )?;
+            let shapes = MOMENT_KINDS
+                .into_iter()
+                .flat_map(|kept| state.trained().map(move |spec| shape(kept, spec)));
+            tensor_file::write(&staging.join(MOMENTS), &Vec::from_iter(shapes), moments)?;
             write(PLAN, &plan)?;
             for (name, text) in tokenizer_files(prepared.dataset.codec()) {
                 write(name, &text)?;
@@ -71,13 +100,19 @@ impl Checkpoint {
                     &json::pretty(&serde_json::json!(processor.config)),
                 )?;
             }
-            let digest =
-                |name: &str| Ok((name.to_owned(), digest::of_file_uncached(&staging.join(name))?));
+            let digest = |name: &str| {
+                Ok((name.to_owned(), digest::hash(&staging.join(name), &|_| team.progress())?))
+            };
             let digests =
                 [PLAN, WEIGHTS, MOMENTS].map(digest).into_iter().collect::<Result<_>>()?;
             write(
                 STATE,
-                &json::pretty(&serde_json::json!(State { format: FORMAT, position, digests })),
+                &json::pretty(&serde_json::json!(State {
+                    format: FORMAT,
+                    position,
+                    execution,
+                    digests
+                })),
             )
         })
     }
@@ -95,7 +130,7 @@ impl Checkpoint {
             return Err(problem.at(folder.display()).hint("upgrade recipec").into());
         }
         let state = serde_json::from_value(state).map_err(|error| damaged(&path, error))?;
-        Ok(Self { folder: folder.to_owned(), state })
+        Ok(Self { folder: folder.to_owned(), state, is_verified: false })
     }
 
     pub fn folder(&self) -> &Path {
@@ -110,18 +145,35 @@ impl Checkpoint {
         read_plan(&self.verified(PLAN)?)
     }
 
-    pub fn weights(
+    /// Reads all that a resume needs, and compares it with the digests.
+    pub fn verify(&self, on_progress: impl Fn()) -> Result<()> {
+        [WEIGHTS, MOMENTS].into_iter().try_for_each(|name| self.verify_file(name, &on_progress))
+    }
+
+    /// Once some rank has verified the checkpoint.
+    pub fn resume(
+        mut self,
+        prepared: &Prepared,
+        engine: Engine,
+        environment: Environment,
+    ) -> Result<Trainer> {
+        self.is_verified = true;
+        let weights = self.weights(&prepared.plan, &prepared.inputs, environment)?;
+        let moments = TensorFile::open(&self.verified(MOMENTS)?)?;
+        Trainer::new(&prepared.plan, engine, &|spec, kept| match kept {
+            Kept::Weight => weights.load(spec).map(Some),
+            _ => moments.load(&kept.name(spec), &spec.shape).map(Some),
+        })
+    }
+
+    fn weights(
         &self,
         plan: &Plan,
         inputs: &Inputs,
         environment: Environment,
-    ) -> Result<Weights> {
-        starting_weights::load(
-            plan,
-            inputs,
-            Some(&TensorFile::open(&self.verified(WEIGHTS)?)?),
-            environment,
-        )
+    ) -> Result<StartingWeights> {
+        let saved = TensorFile::open(&self.verified(WEIGHTS)?)?;
+        StartingWeights::open(plan, inputs, Some(saved), environment)
     }
 
     /// The inputs that hold its frozen pretrained weights. It needs no others.
@@ -136,25 +188,32 @@ impl Checkpoint {
         Inputs::verify(&sources, &self.folder, copies, environment)
     }
 
-    pub fn load(&self, copies: &[Binding], environment: Environment) -> Result<(Plan, Weights)> {
+    pub fn load(
+        &self,
+        copies: &[Binding],
+        environment: Environment,
+    ) -> Result<(Plan, StartingWeights)> {
         let plan = self.plan()?;
         let weights =
             self.weights(&plan, &self.referenced_inputs(&plan, copies, environment)?, environment)?;
         Ok((plan, weights))
     }
 
-    pub fn moments(&self) -> Result<TensorFile> {
-        TensorFile::open(&self.verified(MOMENTS)?)
+    fn verified(&self, name: &str) -> Result<PathBuf> {
+        if !self.is_verified {
+            self.verify_file(name, &|| {})?;
+        }
+        Ok(self.folder.join(name))
     }
 
-    fn verified(&self, name: &str) -> Result<PathBuf> {
+    fn verify_file(&self, name: &str, on_progress: &impl Fn()) -> Result<()> {
         let path = self.folder.join(name);
         if !path.is_file() {
             return Err(damaged(&path, "it is missing"));
         }
-        if self.state.digests.get(name) != Some(&digest::of_file_uncached(&path)?) {
+        if self.state.digests.get(name) != Some(&digest::hash(&path, &|_| on_progress())?) {
             return Err(damaged(&path, format!("its digest is not the one in {STATE}")));
         }
-        Ok(path)
+        Ok(())
     }
 }

@@ -1,43 +1,43 @@
 //! Measuring a model on held-out data: its loss, and its answers.
 
+use candle_core::Tensor;
 use recipec_data::{Dataset, HeldOut, Sample};
-use recipec_model::Network;
-use recipec_ops::Kernels;
+use recipec_model::Resident;
 use recipec_plan::Result;
 use recipec_plan::schema::Train;
 use serde::Serialize;
 
 use crate::engine::compute;
-use crate::{Generator, KernelChoice, Sampling, Trained};
+use crate::{Generator, Sampling, Trained};
 
-/// The mean loss without dropout or smoothing, if there is anything to measure.
-pub(crate) fn mean_loss(
-    network: &Network,
-    kernels: &dyn Kernels,
-    settings: &Train,
-    mut samples: impl Iterator<Item = Result<Sample>>,
-) -> Result<Option<f64>> {
-    let (mut total, mut supervised) = (0.0, 0);
-    loop {
-        let batch: Vec<_> = samples
-            .by_ref()
-            .take(settings.micro_batch.min(settings.global_batch))
-            .collect::<Result<_>>()?;
-        if batch.is_empty() {
-            return Ok((supervised > 0).then(|| total / supervised as f64));
-        }
-        total += compute(|| network.loss(kernels, &batch, None))?;
-        supervised += batch.iter().map(Sample::supervised).sum::<usize>();
-    }
+/// A measurement takes no more samples at once than a training step does.
+pub(crate) fn micro_batch_of(settings: &Train, ranks: usize) -> usize {
+    settings.micro_batch.min(settings.global_batch.div_ceil(ranks))
+}
+
+pub(crate) fn total(losses: &[Tensor]) -> candle_core::Result<f64> {
+    let sum =
+        |losses: &Tensor| Ok(losses.to_vec1::<f32>()?.into_iter().map(f64::from).sum::<f64>());
+    losses.iter().map(sum).sum()
 }
 
 impl Trained {
+    /// The mean loss without dropout or smoothing, if there is anything to measure.
     pub fn mean_loss(
         &self,
-        kernels: KernelChoice,
-        samples: impl Iterator<Item = Result<Sample>>,
+        mut samples: impl Iterator<Item = Result<Sample>>,
     ) -> Result<Option<f64>> {
-        mean_loss(&self.network, kernels.kernels(), &self.plan.train, samples)
+        let (mut loss, mut supervised) = (0.0, 0);
+        loop {
+            let batch = samples.by_ref().take(micro_batch_of(&self.plan.train, 1));
+            let batch = batch.collect::<Result<Vec<_>>>()?;
+            if batch.is_empty() {
+                return Ok((supervised > 0).then(|| loss / supervised as f64));
+            }
+            let losses = || self.network.losses(&self.backend, &Resident, &batch, None);
+            loss += compute(|| total(losses()?.as_slice()))?;
+            supervised += batch.iter().map(Sample::supervised).sum::<usize>();
+        }
     }
 }
 

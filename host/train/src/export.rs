@@ -9,8 +9,8 @@ use recipec_model::{stored, tensor_file};
 use recipec_plan::{Code, Problem, Result, json};
 use serde_json::json;
 
+use crate::Trained;
 use crate::engine::compute;
-use crate::{KernelChoice, Trained};
 
 impl Trained {
     pub fn export(&self, out: &Path) -> Result<()> {
@@ -27,8 +27,7 @@ impl Trained {
         let mut texts: Vec<_> =
             export.files.iter().map(|(name, value)| (&**name, json::pretty(value))).collect();
         texts.extend(tokenizer_files(&self.codec));
-        let mut generation =
-            json!({ "eos_token_id": self.generator(KernelChoice::Tuned)?.end_ids() });
+        let mut generation = json!({ "eos_token_id": self.generator()?.end_ids() });
         // The rows that pad the vocabulary are no tokens.
         let padding = self.codec.spec().vocab_size..self.plan.model.decoder.vocab_size;
         if !padding.is_empty() {
@@ -48,10 +47,13 @@ impl Trained {
         let tensors = compute(|| {
             stored::lay_out(&export.tensors, &self.weights, |parameter| Ok(parameter.value.clone()))
         })?;
+        let shapes: Vec<_> =
+            tensors.iter().map(|(name, tensor)| (name.clone(), tensor.dims().to_vec())).collect();
         files::create_folder_atomically(&files::resolved(out)?, |staging| {
             tensor_file::write(
                 &staging.join(layout::WEIGHTS),
-                tensors.iter().map(|(name, tensor)| (&**name, tensor)),
+                &shapes,
+                tensors.into_iter().map(|(_, tensor)| Ok(tensor)),
             )?;
             texts.iter().try_for_each(|(name, text)| {
                 fs::write(staging.join(name), text).or_cannot("write", out)

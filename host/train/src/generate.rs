@@ -1,20 +1,20 @@
 //! Continuing a text, or answering a question.
 
 use recipec_data::{Chat, Detokenizer, Sample, TextCodec};
-use recipec_model::{KvCache, Network};
-use recipec_ops::Kernels;
+use recipec_model::KvCache;
 use recipec_plan::schema::Positions;
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
 use serde::Serialize;
 
 use crate::Sampling;
-use crate::engine::compute;
+
+/// Appends tokens to the cache, and gives the logits of the token after them.
+type NextLogits<'a> = Box<dyn Fn(&Sample, &mut KvCache) -> Result<Vec<f32>> + 'a>;
 
 pub struct Generator<'a> {
     codec: &'a TextCodec,
     chat: Option<Chat>,
-    network: &'a Network,
-    kernels: &'static dyn Kernels,
+    next_logits: NextLogits<'a>,
     end_ids: Vec<u32>,
     /// The most tokens that the model sees at once.
     context: usize,
@@ -32,8 +32,7 @@ impl<'a> Generator<'a> {
     pub(crate) fn new(
         plan: &Plan,
         codec: &'a TextCodec,
-        network: &'a Network,
-        kernels: &'static dyn Kernels,
+        next_logits: NextLogits<'a>,
     ) -> Result<Self> {
         let chat = Chat::of(plan, codec)?;
         let mut end_ids = chat.as_ref().map_or(Ok(Vec::new()), |chat| chat.end_ids(codec))?;
@@ -42,7 +41,7 @@ impl<'a> Generator<'a> {
             Positions::Learned { max_len } => max_len,
             Positions::Rope { max_len, .. } => plan.data.seq_len.max(max_len.unwrap_or(0)),
         };
-        Ok(Self { codec, chat, network, kernels, end_ids, context })
+        Ok(Self { codec, chat, next_logits, end_ids, context })
     }
 
     pub(crate) fn end_ids(&self) -> &[u32] {
@@ -133,7 +132,7 @@ impl<'a> Generator<'a> {
                 window.drain(..window.len() - self.context.div_ceil(2));
                 (cache, unread) = (KvCache::default(), Sample::of_tokens(window.clone()));
             }
-            let logits = compute(|| self.network.next_logits(self.kernels, &unread, &mut cache))?;
+            let logits = (self.next_logits)(&unread, &mut cache)?;
             // The rows that pad the vocabulary are no tokens.
             let logits = &logits[..self.codec.spec().vocab_size];
             if !logits.iter().all(|logit| logit.is_finite()) {

@@ -1,27 +1,32 @@
-//! The training loop, checkpoints, evaluation and generation. It runs no recipe or plugin.
+//! The training loop, checkpoints, ranks, evaluation and generation. It runs no recipe or plugin.
 
 mod checkpoint;
+mod devices;
+pub mod doctor;
 mod engine;
 mod evaluate;
 mod export;
 mod generate;
-mod machine;
+mod hardware;
 mod metrics;
-mod optimizer;
+mod ranks;
 mod run;
 mod run_folder;
 mod sampling;
 mod starting_weights;
+mod state;
 mod trained;
 mod trainer;
 
-pub use engine::KernelChoice;
+pub use devices::Devices;
+pub use engine::out_of_memory;
 pub use evaluate::Answer;
 pub use generate::{Generator, Stop};
-pub use machine::Devices;
+pub use hardware::{Hardware, KernelChoice, check_kernels};
 pub use metrics::StepMetrics;
-pub use run::{Ending, Observer, Outcome, RunOptions, Start, run};
+pub use ranks::{Place, Report};
+pub use run::{Ending, Observer, Outcome, RunOptions, Start, check_fit, run};
 pub use sampling::Sampling;
 pub use starting_weights::inherited_inputs;
 pub use trained::Trained;
-pub use trainer::Trainer;
+pub use trainer::{Gradient, Trainer};

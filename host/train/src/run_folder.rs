@@ -66,10 +66,6 @@ impl RunFolder {
         MetricsLog::resume(self.path.join("metrics.jsonl"), done)
     }
 
-    pub fn checkpoint_path(&self, step: u64) -> PathBuf {
-        self.path.join(CHECKPOINTS).join(format!("step-{step}"))
-    }
-
     /// Removes all but the latest `keep` checkpoints.
     pub fn prune(&self, keep: usize) -> Result<()> {
         saved_steps(&self.path)?
@@ -77,6 +73,10 @@ impl RunFolder {
             .skip(keep)
             .try_for_each(|(_, folder)| files::remove_folder_atomically(folder))
     }
+}
+
+pub(crate) fn checkpoint_path(run: &Path, step: u64) -> PathBuf {
+    run.join(CHECKPOINTS).join(format!("step-{step}"))
 }
 
 pub(crate) fn require_same_run(stored: &Plan, plan: &Plan, place: &Path) -> Result<()> {

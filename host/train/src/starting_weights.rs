@@ -1,13 +1,14 @@
 //! Where each parameter's value comes from: a checkpoint, pretrained weights, or the seed.
 
-use std::collections::HashMap;
+use std::path::PathBuf;
 
+use candle_core::Tensor;
 use recipec_data::inputs::{Inputs, Pinned};
 use recipec_data::{Environment, layout};
 use recipec_model::tensor_file::{TensorFile, damaged};
-use recipec_model::{Weights, initial_value, stored};
+use recipec_model::{initial_value, stored};
 use recipec_plan::parameters::{self, ParameterSpec};
-use recipec_plan::schema::{Model, Pretrained};
+use recipec_plan::schema::{Model, Part, Pretrained};
 use recipec_plan::{Code, Plan, Problem, Result};
 
 use crate::checkpoint::Checkpoint;
@@ -42,46 +43,70 @@ fn earlier_run(pinned: &Pinned) -> Result<Checkpoint> {
     Checkpoint::open(&pinned.folder_with(&layout::CHECKPOINT_FILES)?.path())
 }
 
-pub(crate) fn load(
-    plan: &Plan,
-    inputs: &Inputs,
-    saved: Option<&TensorFile>,
-    environment: Environment,
-) -> Result<Weights> {
-    let model = &plan.model;
-    let is_needed = |spec: &ParameterSpec| saved.is_none() || !is_saved(model, spec);
-    let mut loaded = HashMap::new();
-    for pretrained in
-        if saved.is_some() { referenced(model) } else { model.pretrained.iter().collect() }
-    {
-        let pinned = source(inputs, pretrained)?;
-        pinned.fetch(&pretrained.input, environment.cache, environment.progress)?;
-        if let Some(files) = &pretrained.stored {
-            let folder = pinned.folder_with(&files.files)?.path();
-            loaded.extend(stored::load(model, pretrained, files, &folder, is_needed)?);
-        } else {
-            let (_, weights) = earlier_run(pinned)?.load(pinned.copies(), environment)?;
-            let taken = weights.iter().filter(|(spec, _)| pretrained.parts.contains(&spec.part));
-            loaded.extend(
-                taken.map(|(spec, parameter)| (spec.name.clone(), parameter.value.clone())),
-            );
-        }
+/// Gives any parameter when it is asked for, and holds none.
+pub(crate) struct StartingWeights {
+    model: Model,
+    seed: u64,
+    saved: Option<TensorFile>,
+    pretrained: Vec<(Vec<Part>, PathBuf, Origin)>,
+}
+
+enum Origin {
+    Files(stored::Reader),
+    Run(Box<StartingWeights>),
+}
+
+impl StartingWeights {
+    /// `saved` is a checkpoint's weights.
+    pub fn open(
+        plan: &Plan,
+        inputs: &Inputs,
+        saved: Option<TensorFile>,
+        environment: Environment,
+    ) -> Result<Self> {
+        let model = &plan.model;
+        let open = |pretrained: &Pretrained| {
+            let pinned = source(inputs, pretrained)?;
+            pinned.fetch(&pretrained.input, environment.cache, environment.progress)?;
+            let origin = match &pretrained.stored {
+                Some(files) => {
+                    let folder = pinned.folder_with(&files.files)?.path();
+                    Origin::Files(stored::Reader::open(model, pretrained, files, &folder)?)
+                }
+                None => {
+                    Origin::Run(earlier_run(pinned)?.load(pinned.copies(), environment)?.1.into())
+                }
+            };
+            Ok((pretrained.parts.clone(), pinned.path(), origin))
+        };
+        let needed =
+            if saved.is_some() { referenced(model) } else { model.pretrained.iter().collect() };
+        let pretrained = needed.into_iter().map(open).collect::<Result<_>>()?;
+        Ok(Self { model: model.clone(), seed: plan.train.seed, saved, pretrained })
     }
-    Weights::new(model, |spec| {
-        let is_pretrained =
-            model.pretrained.iter().find(|pretrained| pretrained.parts.contains(&spec.part));
-        match (saved.filter(|_| is_saved(model, spec)), is_pretrained) {
-            (Some(saved), _) => saved.load(&spec.name, &spec.shape),
-            (None, None) => compute(|| initial_value(spec, plan.train.seed)),
-            (None, Some(pretrained)) => {
-                let path = source(inputs, pretrained)?.path();
-                let tensor = loaded
-                    .remove(&spec.name)
-                    .ok_or_else(|| damaged(&path, format!("it has no `{}`", spec.name)))?;
-                stored::with_added_rows(tensor, spec).map_err(|error| damaged(&path, error))
-            }
+
+    /// In f32, on the CPU.
+    pub fn load(&self, spec: &ParameterSpec) -> Result<Tensor> {
+        if let Some(saved) = self.saved.as_ref().filter(|_| is_saved(&self.model, spec)) {
+            return saved.load(&spec.name, &spec.shape);
         }
-    })
+        let Some((_, path, origin)) =
+            self.pretrained.iter().find(|(parts, ..)| parts.contains(&spec.part))
+        else {
+            return compute(|| initial_value(spec, self.seed));
+        };
+        let tensor = match origin {
+            Origin::Files(reader) => reader.load(spec)?,
+            Origin::Run(earlier) => {
+                let same =
+                    parameters::list(&earlier.model).into_iter().find(|old| old.name == spec.name);
+                earlier.load(
+                    &same.ok_or_else(|| damaged(path, format!("it has no `{}`", spec.name)))?,
+                )?
+            }
+        };
+        stored::with_added_rows(tensor, spec).map_err(|error| damaged(path, error))
+    }
 }
 
 /// Verifies the weights that a plan's earlier runs refer to, at any depth, and returns them.

@@ -1,16 +1,19 @@
 //! A checkpoint, loaded for use.
 
+use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
+use candle_core::{DType, Device};
 use recipec_data::inputs::Binding;
-use recipec_data::{Chat, Environment, TextCodec, layout};
-use recipec_model::{Network, Weights};
+use recipec_data::{Chat, Environment, Sample, TextCodec, layout};
+use recipec_model::{KvCache, Network, Resident, Weights};
+use recipec_ops::{Backend, Parameter};
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
 
 use crate::checkpoint::Checkpoint;
 use crate::engine::compute;
 use crate::run_folder::load_latest;
-use crate::{Generator, KernelChoice};
+use crate::{Generator, Hardware};
 
 pub struct Trained {
     pub plan: Plan,
@@ -19,21 +22,35 @@ pub struct Trained {
     pub codec: TextCodec,
     /// Present if it was trained on conversations.
     pub chat: Option<Chat>,
+    pub(crate) backend: Backend,
     pub(crate) weights: Weights,
     pub(crate) network: Network,
 }
 
 impl Trained {
     /// Loads a checkpoint's folder, or the latest checkpoint of a run's. `copies` say where its
-    /// frozen pretrained weights have moved.
+    /// frozen pretrained weights have moved. Without `hardware` it stays on the CPU, with the
+    /// very numbers that were saved.
     pub fn load(
         path: &Path,
         copies: &[Binding],
+        hardware: Option<&Hardware>,
         environment: Environment,
         problems: &mut Problems,
     ) -> Result<Self> {
+        let remarks = RefCell::new(Problems::default());
         let load = |checkpoint: Checkpoint| {
-            let (plan, weights) = checkpoint.load(copies, environment)?;
+            let (plan, source) = checkpoint.load(copies, environment)?;
+            let backend = match hardware {
+                Some(hardware) => hardware.open_one(&plan, &mut remarks.borrow_mut())?,
+                None => Backend::portable(Device::Cpu, DType::F32),
+            };
+            let weights = Weights::new(&plan.model, |spec| {
+                let value = source.load(spec)?;
+                let value =
+                    compute(|| value.to_dtype(backend.dtype())?.to_device(backend.device()))?;
+                Ok::<_, Problems>(Parameter { value, grad: None })
+            })?;
             let codec = TextCodec::new(plan.tokenizer()?)?;
             let network = compute(|| Network::new(&plan.model, &weights))?;
             Ok(Self {
@@ -41,14 +58,17 @@ impl Trained {
                 plan,
                 folder: checkpoint.folder().into(),
                 codec,
+                backend,
                 weights,
                 network,
             })
         };
-        if layout::is_checkpoint(path) {
-            return load(Checkpoint::open(path)?);
-        }
-        load_latest(path, problems, load)?.ok_or_else(|| {
+        let loaded = match layout::is_checkpoint(path) {
+            true => Some(load(Checkpoint::open(path)?)?),
+            false => load_latest(path, problems, load)?,
+        };
+        problems.extend(remarks.into_inner());
+        loaded.ok_or_else(|| {
             Problem::error(Code::BadCheckpoint, "there is no checkpoint here")
                 .at(path.display())
                 .hint("name the `--out` folder of a run that has saved, or one of its checkpoints")
@@ -56,7 +76,10 @@ impl Trained {
         })
     }
 
-    pub fn generator(&self, kernels: KernelChoice) -> Result<Generator<'_>> {
-        Generator::new(&self.plan, &self.codec, &self.network, kernels.kernels())
+    pub fn generator(&self) -> Result<Generator<'_>> {
+        let next_logits = |piece: &Sample, cache: &mut KvCache| {
+            compute(|| self.network.next_logits(&self.backend, &Resident, piece, cache))
+        };
+        Generator::new(&self.plan, &self.codec, Box::new(next_logits))
     }
 }

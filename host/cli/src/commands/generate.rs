@@ -21,9 +21,13 @@ pub fn generate(arguments: &Generate, console: &Console) -> Result<()> {
         Ok((path.display().to_string(), files::read_limited(path, MAX_FILE_BYTES)?))
     };
     let pictures = arguments.images.iter().map(read).collect::<Result<Vec<_>>>()?;
-    let trained =
-        super::trained::load(&arguments.checkpoint.run, &arguments.checkpoint.inputs, console)?;
-    let generator = trained.generator(arguments.engine.kernels)?;
+    let trained = super::trained::load(
+        &arguments.checkpoint.run,
+        &arguments.checkpoint.inputs,
+        Some(&arguments.engine.hardware()),
+        console,
+    )?;
+    let generator = trained.generator()?;
     let is_answer = trained.chat.is_some();
     for (index, prompt) in (0..).zip(&prompts) {
         let sampling = Sampling {

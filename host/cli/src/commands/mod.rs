@@ -1,6 +1,7 @@
 //! One function for each command.
 
 mod components;
+mod doctor;
 mod generate;
 mod plans;
 mod run;
@@ -12,6 +13,7 @@ use std::path::Path;
 use recipec_plan::{Code, Problem, Result};
 
 pub use self::components::{pack, recipes};
+pub use self::doctor::doctor;
 pub use self::generate::generate;
 pub use self::plans::{build, check, fetch};
 pub use self::run::run;

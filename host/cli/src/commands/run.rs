@@ -1,31 +1,76 @@
 //! `run`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
-use recipec_data::{Cache, Environment, files, layout};
+use recipec_data::{Cache, Environment, Prepared, files, layout};
 use recipec_plan::{Code, Problem, Result};
-use recipec_train::{Ending, Outcome, RunOptions};
+use recipec_train::{Ending, Outcome, Place, RunOptions, check_fit, out_of_memory};
 use serde_json::json;
-use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
 
 use super::plans::{builtin_named, compile, summary, verify};
 use super::trained::describe_answers;
 use super::{WASM_MAGIC, head_of};
 use crate::arguments::Run;
 use crate::console::Console;
+use crate::signals::{self, INTERRUPTED};
 use crate::training_display::TrainingDisplay;
+use crate::{allocator, supervisor};
 
-/// `EX_TEMPFAIL`: the same command resumes.
-const INTERRUPTED: u8 = 75;
+pub fn run(arguments: &Run, console: &'static Console) -> Result<ExitCode> {
+    let (place, hardware) = (Place::from_environment()?, arguments.engine.hardware());
+    if place.is_supervised() {
+        supervisor::follow_supervisor();
+    }
+    console.set_quiet(place.rank > 0 || place.is_supervised());
+    let out = run_folder(arguments)?;
+    let prepared = prepare(arguments, &out, console)?;
+    console.set_quiet(place.rank > 0);
 
-pub fn run(arguments: &Run, console: &Console) -> Result<ExitCode> {
+    let environment = Environment { cache: &Cache::from_environment()?, progress: console };
+    if place.ranks == 1 {
+        let ranks = hardware.devices.ranks_to_start()?;
+        if ranks > 1 {
+            check_fit(&prepared.plan, &hardware.devices, &Place::first_of(ranks))?;
+            prepared.inputs.fetch(environment)?;
+            drop(prepared);
+            return supervisor::supervise(ranks);
+        }
+    }
+    let exhausted = out_of_memory("the system has no more memory to give");
+    allocator::explain_exhaustion(console.line(&exhausted.to_string(), &json!(exhausted)));
+    let options = RunOptions {
+        out: &out,
+        environment,
+        hardware,
+        report: Arc::new(|problems| {
+            console.hide_bar();
+            console.report(problems);
+        }),
+        stop_after: arguments.stop_after,
+        watch_interruptions: if place.ranks == 1 {
+            signals::watch_alone
+        } else {
+            signals::watch_as_rank
+        },
+        place,
+    };
+    let outcome = recipec_train::run(&prepared, &options, &TrainingDisplay::new(console))?;
+    let status = if outcome.ending == Ending::Interrupted { INTERRUPTED } else { 0 };
+    if options.place.rank == 0 {
+        console.exit_status_if_unread.store(status, Ordering::Relaxed);
+        announce(&outcome, console)?;
+    }
+    Ok(status.into())
+}
+
+fn run_folder(arguments: &Run) -> Result<PathBuf> {
     let target = &arguments.target;
     let home = if target.is_dir() { target } else { files::parent(target) };
     let is_folders_plan = target.is_dir() || target.ends_with(layout::PLAN);
-    let out = match &arguments.out {
+    Ok(match &arguments.out {
         None if is_folders_plan && layout::is_run(home) => home.to_owned(),
         _ if target.is_dir() && layout::is_checkpoint(target) => {
             let problem =
@@ -39,53 +84,32 @@ pub fn run(arguments: &Run, console: &Console) -> Result<ExitCode> {
         }
         Some(out) => out.clone(),
         None => Path::new("runs").join(target.file_stem().unwrap_or("plan".as_ref())),
-    };
+    })
+}
+
+fn prepare(arguments: &Run, out: &Path, console: &Console) -> Result<Prepared> {
+    let target = &arguments.target;
     let is_recipe = (builtin_named(target).is_some() && !layout::is_run(target))
         || target.extension().is_some_and(|ending| ending == "wasm")
         || head_of(target).starts_with(WASM_MAGIC);
     let prepared = match is_recipe {
-        true => compile(target, &arguments.choices, &out, console)?,
+        true => compile(target, &arguments.choices, out, console)?,
         false => verify(target, &arguments.choices, console)?,
     };
     let (text, mut value) = summary(&prepared);
     value["event"] = "plan".into();
     console.status(&text, &value);
+    Ok(prepared)
+}
 
-    let options = RunOptions {
-        out: &out,
-        environment: Environment { cache: &Cache::from_environment()?, progress: console },
-        devices: arguments.devices.clone(),
-        kernels: arguments.engine.kernels,
-        stop_after: arguments.stop_after,
-        watch_interruptions: watch_signals,
-    };
-    let outcome = recipec_train::run(&prepared, &options, &TrainingDisplay::new(console))?;
+fn announce(outcome: &Outcome, console: &Console) -> Result<()> {
     let (answers, mut value) = describe_answers(&outcome.answers);
     json!(outcome)
         .as_object()
         .into_iter()
         .flatten()
         .for_each(|(key, field)| value[key] = field.clone());
-    let is_interrupted = outcome.ending == Ending::Interrupted;
-    console
-        .exit_status_if_unread
-        .store(if is_interrupted { INTERRUPTED } else { 0 }, Ordering::Relaxed);
-    console.result(&(describe(&outcome) + &answers), &value)?;
-    Ok(if is_interrupted { INTERRUPTED.into() } else { ExitCode::SUCCESS })
-}
-
-/// The first signal asks for a checkpoint. A second Ctrl-C does not wait for it.
-fn watch_signals() -> Result<Arc<AtomicBool>> {
-    let flag = Arc::new(AtomicBool::new(false));
-    let register = || {
-        signal_hook::flag::register_conditional_shutdown(SIGINT, INTERRUPTED.into(), flag.clone())?;
-        [SIGINT, SIGTERM, SIGUSR1]
-            .into_iter()
-            .try_for_each(|signal| signal_hook::flag::register(signal, flag.clone()).map(drop))
-    };
-    register()
-        .map_err(|error| Problem::error(Code::Io, format!("cannot watch for signals: {error}")))?;
-    Ok(flag)
+    console.result(&(describe(outcome) + &answers), &value)
 }
 
 fn describe(outcome: &Outcome) -> String {

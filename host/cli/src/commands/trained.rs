@@ -3,7 +3,7 @@
 use recipec_data::inputs::Binding;
 use recipec_data::{Cache, Environment, HeldOut};
 use recipec_plan::{Code, Problem, Result};
-use recipec_train::{Answer, Trained};
+use recipec_train::{Answer, Hardware, Trained};
 use serde_json::{Value, json};
 
 use crate::arguments::{Eval, Export};
@@ -14,14 +14,15 @@ const ANSWERS_SHOWN: usize = 8;
 pub(super) fn load(
     run: &std::path::Path,
     copies: &[Binding],
+    hardware: Option<&Hardware>,
     console: &Console,
 ) -> Result<Trained> {
     let environment = Environment { cache: &Cache::from_environment()?, progress: console };
-    console.reporting(|problems| Trained::load(run, copies, environment, problems))
+    console.reporting(|problems| Trained::load(run, copies, hardware, environment, problems))
 }
 
 pub fn export(arguments: &Export, console: &Console) -> Result<()> {
-    load(&arguments.checkpoint.run, &arguments.checkpoint.inputs, console)?
+    load(&arguments.checkpoint.run, &arguments.checkpoint.inputs, None, console)?
         .export(&arguments.out)?;
     let out = arguments.out.display().to_string();
     console.result(&format!("wrote {out}"), &json!({ "export": out }))
@@ -34,7 +35,8 @@ pub fn eval(arguments: &Eval, console: &Console) -> Result<()> {
         arguments.checkpoint.inputs.iter().cloned().partition(is_data);
     let has_other_data = data.iter().any(|binding| binding.name != "images");
     let part = if arguments.test && !has_other_data { HeldOut::Test } else { HeldOut::Validation };
-    let trained = load(&arguments.checkpoint.run, &copies, console)?;
+    let trained =
+        load(&arguments.checkpoint.run, &copies, Some(&arguments.engine.hardware()), console)?;
     if trained.chat.is_none()
         && (arguments.answers > 0 || data.iter().any(|binding| binding.name == "images"))
     {
@@ -54,15 +56,13 @@ pub fn eval(arguments: &Eval, console: &Console) -> Result<()> {
         )
     })?;
 
-    let kernels = arguments.engine.kernels;
-    let loss = trained
-        .mean_loss(kernels, dataset.held_out(part, arguments.max_samples))?
-        .ok_or_else(|| {
+    let loss =
+        trained.mean_loss(dataset.held_out(part, arguments.max_samples))?.ok_or_else(|| {
             Problem::error(Code::EmptyData, "the run has no such split")
                 .hint("give data with `--input data=PATH`")
         })?;
-    let samples = dataset.held_out_samples(part).min(arguments.max_samples.unwrap_or(u64::MAX));
-    let answers = trained.generator(kernels)?.answer(&dataset, part, arguments.answers)?;
+    let samples = dataset.measured_samples(part, arguments.max_samples);
+    let answers = trained.generator()?.answer(&dataset, part, arguments.answers)?;
     let text = format!("loss {loss:.4}, perplexity {:.2}, over {samples} samples", loss.exp());
     let (shown, mut value) = describe_answers(&answers);
     (value["loss"], value["perplexity"], value["samples"]) =

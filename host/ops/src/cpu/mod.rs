@@ -17,7 +17,7 @@ use recipec_plan::schema::{Activation, Norm};
 use self::matmul::{Store, Threads, matmul};
 use self::rows::{TASK_NUMBERS, add_column_sums, add_partial_sums, add_to, for_each_row, row};
 use self::storage::{matrix, matrix_mut, produce, read, write};
-use crate::{AdamState, AdamStep, AttentionShape, Dropout, Kernels, LossShape, Rotation};
+use crate::{AdamState, AdamStep, Attended, AttentionShape, Dropout, Kernels, LossShape, Rotation};
 
 pub struct TunedCpu;
 
@@ -209,26 +209,28 @@ impl Kernels for TunedCpu {
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, reverse: bool) -> Result<Tensor> {
-        let (width, half) = (x.dim(1)?, rotation.cos.dim(1)?);
-        let (input, cos, sin) = (read(x)?, read(&rotation.cos)?, read(&rotation.sin)?);
+        let (width, half) = (x.dim(1)?, rotation.frequencies.len());
+        let (input, [cos, sin]) = (read(x)?, rotation.tables());
         let direction = if reverse { -1.0 } else { 1.0 };
-        like(x, |out| rope::rotate(out, [&input, &cos, &sin], width, half, direction))
+        like(x, |out| rope::rotate(out, [&input, cos, sin], width, half, direction))
     }
 
-    fn attention(&self, [q, k, v]: [&Tensor; 3], shape: &AttentionShape) -> Result<Tensor> {
+    fn attention(&self, [q, k, v]: [&Tensor; 3], shape: &AttentionShape) -> Result<Attended> {
         let (wide, narrow) = (q.dim(1)?, k.dim(1)?);
-        produce(q.shape(), |out| {
+        let output = produce(q.shape(), |out| {
             let (q, k, v) = (read(q)?, read(k)?, read(v)?);
             let qkv = [matrix(&q, wide)?, matrix(&k, narrow)?, matrix(&v, narrow)?];
             attention::forward(matrix_mut(out, wide)?, qkv, shape);
             Ok(())
-        })
+        })?;
+        Ok(Attended { output, saved: Vec::new() })
     }
 
     fn attention_backward(
         &self,
         dy: &Tensor,
         [q, k, v]: [&Tensor; 3],
+        _saved: &[Tensor],
         shape: &AttentionShape,
     ) -> Result<[Tensor; 3]> {
         let (wide, narrow) = (q.dim(1)?, k.dim(1)?);
@@ -258,8 +260,8 @@ impl Kernels for TunedCpu {
         loss::head_loss(x, weight, shape, grad)
     }
 
-    fn squared_norm(&self, x: &Tensor) -> Result<f64> {
-        Ok(optimizer::squared_norm(&read(x)?))
+    fn squared_norm(&self, tensors: &[&Tensor]) -> Result<f64> {
+        tensors.iter().map(|x| Ok(optimizer::squared_norm(&read(x)?))).sum()
     }
 
     fn adamw(&self, state: AdamState, step: &AdamStep) -> Result<()> {

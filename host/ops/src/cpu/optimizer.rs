@@ -19,12 +19,7 @@ pub(super) fn squared_norm(numbers: &[f32]) -> f64 {
 
 /// Takes the weight, its gradient, and the first and second moments.
 pub(super) fn adamw(state: [&mut [f32]; 4], step: &AdamStep) {
-    let [correction1, correction2] = step.bias_corrections();
-    let [beta1, beta2] = step.betas.map(|beta| beta as f32);
-    let [rest1, rest2] = step.betas.map(|beta| (1.0 - beta) as f32);
-    let decay = (1.0 - step.lr * step.weight_decay) as f32;
-    let (step_size, unbias) = ((step.lr / correction1) as f32, correction2.sqrt().recip() as f32);
-    let (clip, eps) = (step.gradient_scale as f32, step.eps as f32);
+    let [clip, beta1, rest1, beta2, rest2, decay, step_size, unbias, eps] = step.factors();
     // An unused row's moments decay into subnormal numbers, which are slow and change nothing.
     let flushed = |moment: f32| if moment.abs() < f32::MIN_POSITIVE { 0.0 } else { moment };
 

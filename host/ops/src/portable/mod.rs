@@ -1,13 +1,14 @@
 //! Every op from plain Candle ops, so that it runs on any device. Clarity comes before speed.
+//! It computes in f32; `Rounded` gives it bf16.
 
 mod activation;
 mod attention;
 mod loss;
 
-use candle_core::{D, Result, Tensor};
+use candle_core::{D, DType, Result, Tensor};
 use recipec_plan::schema::{Activation, Norm, NormKind};
 
-use crate::{AdamState, AdamStep, AttentionShape, Dropout, Kernels, LossShape, Rotation};
+use crate::{AdamState, AdamStep, Attended, AttentionShape, Dropout, Kernels, LossShape, Rotation};
 
 pub struct Portable;
 
@@ -127,13 +128,16 @@ impl Kernels for Portable {
     }
 
     fn gather_rows_grad(&self, dy: &Tensor, rows: &[u32], grad: &Tensor) -> Result<()> {
-        overwrite(grad, &grad.index_add(&Tensor::new(rows, dy.device())?, dy, 0)?)
+        // On CUDA, Candle's `index_add` misplaces its sums in a view with an offset.
+        let rows = Tensor::new(rows, dy.device())?;
+        accumulate(grad, &grad.zeros_like()?.index_add(&rows, dy, 0)?)
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, reverse: bool) -> Result<Tensor> {
-        let (rows, half) = rotation.cos.dims2()?;
-        let cos = rotation.cos.unsqueeze(1)?;
-        let sin = (rotation.sin.unsqueeze(1)? * if reverse { -1.0 } else { 1.0 })?;
+        let (rows, half) = (rotation.positions.len(), rotation.frequencies.len());
+        let table = |values: &Vec<f32>| Tensor::from_slice(values, (rows, 1, half), x.device());
+        let [cos, sin] = rotation.tables().each_ref().map(table);
+        let (cos, sin) = (cos?, (sin? * if reverse { -1.0 } else { 1.0 })?);
         let heads = x.reshape((rows, (), 2 * half))?;
         let (a, b) = (heads.narrow(2, 0, half)?, heads.narrow(2, half, half)?);
         let first = (a.broadcast_mul(&cos)? - b.broadcast_mul(&sin)?)?;
@@ -141,14 +145,15 @@ impl Kernels for Portable {
         Tensor::cat(&[first, second], 2)?.reshape(x.shape())
     }
 
-    fn attention(&self, qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Tensor> {
-        attention::forward(qkv, shape)
+    fn attention(&self, qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Attended> {
+        Ok(Attended { output: attention::forward(qkv, shape)?, saved: Vec::new() })
     }
 
     fn attention_backward(
         &self,
         dy: &Tensor,
         qkv: [&Tensor; 3],
+        _saved: &[Tensor],
         shape: &AttentionShape,
     ) -> Result<[Tensor; 3]> {
         attention::backward(dy, qkv, shape)
@@ -164,8 +169,8 @@ impl Kernels for Portable {
         loss::head_loss(x, weight, shape, grad)
     }
 
-    fn squared_norm(&self, x: &Tensor) -> Result<f64> {
-        x.to_dtype(candle_core::DType::F64)?.sqr()?.sum_all()?.to_scalar()
+    fn squared_norm(&self, tensors: &[&Tensor]) -> Result<f64> {
+        tensors.iter().map(|x| x.to_dtype(DType::F64)?.sqr()?.sum_all()?.to_scalar::<f64>()).sum()
     }
 
     fn adamw(&self, state: AdamState, step: &AdamStep) -> Result<()> {

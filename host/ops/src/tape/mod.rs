@@ -7,7 +7,7 @@ mod ops;
 
 use candle_core::{Result, Tensor};
 
-use crate::Kernels;
+use crate::{Backend, Op};
 
 /// A weight, and the buffer that its gradient accumulates in if it is trained. Clones share both.
 #[derive(Clone, Debug)]
@@ -69,19 +69,24 @@ impl Var {
 /// Takes the gradient of a step's output, and passes gradients on to its inputs.
 type Backward<'a> = Box<dyn FnOnce(Tensor, &mut Gradients) -> Result<()> + 'a>;
 
+enum Step<'a> {
+    Op(Backward<'a>),
+    Marker(Box<dyn FnOnce() -> Result<()> + 'a>),
+}
+
 pub struct Tape<'a> {
-    kernels: &'a dyn Kernels,
+    backend: &'a Backend,
     /// Absent when no gradients are wanted.
-    steps: Option<Vec<Backward<'a>>>,
+    steps: Option<Vec<Step<'a>>>,
 }
 
 impl<'a> Tape<'a> {
-    pub fn training(kernels: &'a dyn Kernels) -> Self {
-        Self { kernels, steps: Some(Vec::new()) }
+    pub fn training(backend: &'a Backend) -> Self {
+        Self { backend, steps: Some(Vec::new()) }
     }
 
-    pub fn inference(kernels: &'a dyn Kernels) -> Self {
-        Self { kernels, steps: None }
+    pub fn inference(backend: &'a Backend) -> Self {
+        Self { backend, steps: None }
     }
 
     fn record(
@@ -91,22 +96,31 @@ impl<'a> Tape<'a> {
         backward: impl FnOnce(Tensor, &mut Gradients) -> Result<()> + 'a,
     ) -> Var {
         let step = self.steps.as_mut().filter(|_| needs_gradient).map(|steps| {
-            steps.push(Box::new(backward));
+            steps.push(Step::Op(Box::new(backward)));
             steps.len() - 1
         });
         Var { value, step }
     }
 
+    /// Calls `reached` in the backward pass, once all that is recorded after now has run.
+    pub fn mark(&mut self, reached: impl FnOnce() -> Result<()> + 'a) {
+        if let Some(steps) = &mut self.steps {
+            steps.push(Step::Marker(Box::new(reached)));
+        }
+    }
+
     /// Runs every step from the last down to number `until`.
     fn backward(self, output: Option<usize>, dy: Tensor, until: usize) -> Result<Gradients<'a>> {
         let mut steps = self.steps.unwrap_or_default();
-        let mut gradients = Gradients { kernels: self.kernels, slots: vec![None; steps.len()] };
+        let mut gradients = Gradients { backend: self.backend, slots: vec![None; steps.len()] };
         gradients.add(output, dy)?;
         while steps.len() > until
             && let Some(step) = steps.pop()
         {
-            if let Some(dy) = gradients.take(steps.len()) {
-                step(dy, &mut gradients)?;
+            match (step, gradients.take(steps.len())) {
+                (Step::Op(step), Some(dy)) => step(dy, &mut gradients)?,
+                (Step::Op(_), None) => {}
+                (Step::Marker(reached), _) => reached()?,
             }
         }
         Ok(gradients)
@@ -118,10 +132,10 @@ impl<'a> Tape<'a> {
         x: &Var,
         block: impl Fn(&mut Tape<'a>, &Var) -> Result<Var> + 'a,
     ) -> Result<Var> {
-        let (kernels, x) = (self.kernels, x.clone());
-        let value = block(&mut Self::inference(kernels), &x)?.value;
+        let (backend, x) = (self.backend, x.clone());
+        let value = block(&mut Self::inference(backend), &x)?.value;
         Ok(self.record(value, true, move |dy, gradients| {
-            let mut inner = Self::training(kernels);
+            let mut inner = Self::training(backend);
             let input = inner.record(x.value, true, |_, _| Ok(()));
             let output = block(&mut inner, &input)?;
             let dx = inner.backward(output.step, dy, 1)?.take(0);
@@ -132,7 +146,7 @@ impl<'a> Tape<'a> {
 
 /// The gradient so far of each step's output.
 struct Gradients<'a> {
-    kernels: &'a dyn Kernels,
+    backend: &'a Backend,
     slots: Vec<Option<Slot>>,
 }
 
@@ -151,9 +165,10 @@ impl Gradients<'_> {
     fn add(&mut self, step: Option<usize>, gradient: Tensor) -> Result<()> {
         let Some(step) = step else { return Ok(()) };
         self.slots[step] = Some(match self.take(step) {
-            Some(earlier) => {
-                Slot { gradient: self.kernels.add(&earlier, &gradient)?, is_exclusive: true }
-            }
+            Some(earlier) => Slot {
+                gradient: self.backend.kernels(Op::Add).add(&earlier, &gradient)?,
+                is_exclusive: true,
+            },
             None => Slot { gradient, is_exclusive: false },
         });
         Ok(())

@@ -1,12 +1,19 @@
 //! The differentiable ops: each runs a kernel and records its backward pass.
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 use recipec_plan::schema::{Activation, Norm};
 
 use super::{Layer, Parameter, Tape, Var};
-use crate::{AttentionShape, Dropout, LossShape, Rotation};
+use crate::{Attended, AttentionShape, Dropout, LossShape, Op, Rotation};
 
 impl<'a> Tape<'a> {
+    /// A matrix from the host, such as pixels.
+    pub fn input(&self, numbers: Vec<f32>, width: usize) -> Result<Var> {
+        let shape = (numbers.len() / width, width);
+        let kernels = self.backend.kernels(Op::Embedding);
+        kernels.input(numbers, shape, self.backend.device()).map(Var::constant)
+    }
+
     /// The row of `padding_id` gets no gradient.
     pub fn embedding(
         &mut self,
@@ -14,7 +21,7 @@ impl<'a> Tape<'a> {
         ids: Vec<u32>,
         padding_id: Option<u32>,
     ) -> Result<Var> {
-        let kernels = self.kernels;
+        let kernels = self.backend.kernels(Op::Embedding);
         let value = kernels.gather_rows(&table.value, &ids)?;
         Ok(self.record(value, table.grad.is_some(), move |dy, _| {
             let (rows, kept): (Vec<u32>, Vec<u32>) =
@@ -49,17 +56,18 @@ impl<'a> Tape<'a> {
     }
 
     pub fn select_rows(&mut self, x: &Var, rows: Vec<u32>) -> Result<Var> {
-        let (kernels, input, shape) = (self.kernels, x.step, x.value.shape().clone());
+        let kernels = self.backend.kernels(Op::Embedding);
+        let (input, shape) = (x.step, x.value.shape().clone());
         let value = kernels.gather_rows(&x.value, &rows)?;
         Ok(self.record(value, input.is_some(), move |dy, gradients| {
-            let dx = Tensor::zeros(shape, dy.dtype(), dy.device())?;
+            let dx = Tensor::zeros(shape, DType::F32, dy.device())?;
             kernels.gather_rows_grad(&dy, &rows, &dx)?;
-            gradients.add(input, dx)
+            gradients.add(input, dx.to_dtype(dy.dtype())?)
         }))
     }
 
     pub fn linear(&mut self, x: &Var, layer: &'a Layer) -> Result<Var> {
-        let (kernels, input, weight) = (self.kernels, x.step, &layer.weight);
+        let (kernels, input, weight) = (self.backend.kernels(Op::Linear), x.step, &layer.weight);
         let value = kernels.linear(&x.value, &weight.value, layer.bias_value())?;
         // Only the weight's gradient needs the input.
         let kept = weight.grad.as_ref().map(|grad| (x.value.clone(), grad));
@@ -77,9 +85,28 @@ impl<'a> Tape<'a> {
     }
 
     pub fn norm(&mut self, x: &Var, layer: &'a Layer, norm: Norm) -> Result<Var> {
-        let (kernels, x, scale) = (self.kernels, x.clone(), &layer.weight);
-        let value = kernels.norm(&x.value, &scale.value, layer.bias_value(), norm)?;
-        Ok(self.record(value, x.step.is_some() || layer.is_trained(), move |dy, gradients| {
+        let kernels = self.backend.kernels(Op::Norm);
+        let value = kernels.norm(&x.value, &layer.weight.value, layer.bias_value(), norm)?;
+        Ok(self.record_norm(value, x.clone(), layer, norm))
+    }
+
+    /// `a + b`, and its norm.
+    pub fn add_norm(
+        &mut self,
+        [a, b]: [&Var; 2],
+        layer: &'a Layer,
+        norm: Norm,
+    ) -> Result<[Var; 2]> {
+        let (kernels, terms) = (self.backend.kernels(Op::Norm), [&a.value, &b.value]);
+        let [sum, normed] =
+            kernels.add_norm(terms, &layer.weight.value, layer.bias_value(), norm)?;
+        let sum = self.record_sum(sum, a, b);
+        Ok([sum.clone(), self.record_norm(normed, sum, layer, norm)])
+    }
+
+    fn record_norm(&mut self, value: Tensor, x: Var, layer: &'a Layer, norm: Norm) -> Var {
+        let (kernels, scale) = (self.backend.kernels(Op::Norm), &layer.weight);
+        self.record(value, x.step.is_some() || layer.is_trained(), move |dy, gradients| {
             if let Some(grad) = layer.bias_grad() {
                 kernels.bias_grad(&dy, grad)?;
             }
@@ -94,12 +121,12 @@ impl<'a> Tape<'a> {
                 grad,
             )?;
             gradients.add(x.step, dx)
-        }))
+        })
     }
 
     /// `activation(x) × factor`.
     pub fn activation(&mut self, x: &Var, factor: Option<&Var>, kind: Activation) -> Result<Var> {
-        let (kernels, x) = (self.kernels, x.clone());
+        let (kernels, x) = (self.backend.kernels(Op::Activation), x.clone());
         let factor_step = factor.and_then(|factor| factor.step);
         let factor = factor.map(|factor| factor.value.clone());
         let value = kernels.activation(&x.value, factor.as_ref(), kind)?;
@@ -112,17 +139,21 @@ impl<'a> Tape<'a> {
     }
 
     pub fn add(&mut self, a: &Var, b: &Var) -> Result<Var> {
-        let value = self.kernels.add(&a.value, &b.value)?;
+        let value = self.backend.kernels(Op::Add).add(&a.value, &b.value)?;
+        Ok(self.record_sum(value, a, b))
+    }
+
+    fn record_sum(&mut self, value: Tensor, a: &Var, b: &Var) -> Var {
         let (a, b) = (a.step, b.step);
-        Ok(self.record(value, a.or(b).is_some(), move |dy, gradients| {
+        self.record(value, a.or(b).is_some(), move |dy, gradients| {
             gradients.add(a, dy.clone())?;
             gradients.add(b, dy)
-        }))
+        })
     }
 
     pub fn dropout(&mut self, x: Var, dropout: Option<Dropout>) -> Result<Var> {
         let Some(dropout) = dropout else { return Ok(x) };
-        let (kernels, input) = (self.kernels, x.step);
+        let (kernels, input) = (self.backend.kernels(Op::Dropout), x.step);
         let value = kernels.dropout(&x.value, &dropout)?;
         Ok(self.record(value, input.is_some(), move |dy, gradients| {
             gradients.add(input, kernels.dropout(&dy, &dropout)?)
@@ -131,7 +162,7 @@ impl<'a> Tape<'a> {
 
     pub fn rotate(&mut self, x: Var, rotation: Option<&Rotation>) -> Result<Var> {
         let Some(rotation) = rotation.cloned() else { return Ok(x) };
-        let (kernels, input) = (self.kernels, x.step);
+        let (kernels, input) = (self.backend.kernels(Op::Rotation), x.step);
         let value = kernels.rotate(&x.value, &rotation, false)?;
         Ok(self.record(value, input.is_some(), move |dy, gradients| {
             gradients.add(input, kernels.rotate(&dy, &rotation, true)?)
@@ -139,10 +170,12 @@ impl<'a> Tape<'a> {
     }
 
     pub fn attention(&mut self, qkv: [Var; 3], shape: AttentionShape) -> Result<Var> {
-        let kernels = self.kernels;
-        let value = kernels.attention(qkv.each_ref().map(Var::value), &shape)?;
-        Ok(self.record(value, qkv.iter().any(|x| x.step.is_some()), move |dy, gradients| {
-            let grads = kernels.attention_backward(&dy, qkv.each_ref().map(Var::value), &shape)?;
+        let kernels = self.backend.kernels(Op::Attention);
+        let Attended { output, saved } =
+            kernels.attention(qkv.each_ref().map(Var::value), &shape)?;
+        Ok(self.record(output, qkv.iter().any(|x| x.step.is_some()), move |dy, gradients| {
+            let values = qkv.each_ref().map(Var::value);
+            let grads = kernels.attention_backward(&dy, values, &saved, &shape)?;
             qkv.iter().zip(grads).try_for_each(|(x, grad)| gradients.add(x.step, grad))
         }))
     }
@@ -150,8 +183,8 @@ impl<'a> Tape<'a> {
     /// Ends the tape with the head and its cross-entropy, and returns each row's loss. If `shape`
     /// has a gradient scale, the whole backward pass runs.
     pub fn finish_with_loss(self, x: Var, head: &Parameter, shape: &LossShape) -> Result<Tensor> {
-        let (losses, dx) =
-            self.kernels.head_loss(&x.value, &head.value, shape, head.grad.as_ref())?;
+        let kernels = self.backend.kernels(Op::HeadLoss);
+        let (losses, dx) = kernels.head_loss(&x.value, &head.value, shape, head.grad.as_ref())?;
         drop(x.value);
         if let Some(dx) = dx {
             self.backward(x.step, dx, 0)?;

@@ -21,7 +21,8 @@ pub struct Train {
     pub micro_batch: usize,
     /// Fixes the fresh weights, the data order and the dropout masks.
     pub seed: u64,
-    /// `auto` is `f32` on the CPU.
+    /// `auto` is `bf16` on a GPU and `f32` on the CPU. Under `bf16`, master weights, gradients
+    /// and sums stay in f32.
     pub precision: Precision,
     /// The share of each label's probability that is spread over the vocabulary.
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
@@ -54,7 +55,7 @@ pub enum Precision {
     Bf16,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Parallel {
@@ -62,8 +63,23 @@ pub struct Parallel {
     pub devices: DeviceCount,
     /// The memory of one device, as `"80GiB"` or `"24GB"`. A plan that needs more is refused.
     pub memory: Option<String>,
-    /// What is divided among devices. On one device all choices are the same.
+    /// What is divided among devices: nothing, the optimizer's state, or weights and gradients
+    /// too. `auto` is `optimizer` where that leaves room, and otherwise `full`.
     pub shard: Shard,
+    /// A run on several devices ends when it makes no progress for this long.
+    #[schemars(range(min = 2, max = 1_000_000))]
+    pub stall_seconds: u64,
+}
+
+impl Default for Parallel {
+    fn default() -> Self {
+        Self {
+            devices: DeviceCount::default(),
+            memory: None,
+            shard: Shard::Auto,
+            stall_seconds: 600,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

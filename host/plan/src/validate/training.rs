@@ -1,6 +1,6 @@
 //! Batches, the optimizer, the schedule and memory.
 
-use crate::estimate::{exceeds_memory, parse_byte_size};
+use crate::estimate::{Execution, exceeds_memory, parse_byte_size};
 use crate::overrides::ALTERNATIVES;
 use crate::rate::RateCurve;
 use crate::schema::{DeviceCount, ScheduleKind};
@@ -119,8 +119,14 @@ fn check_groups(plan: &Plan, problems: &mut Problems) {
 
 fn check_memory(plan: &Plan, problems: &mut Problems) {
     let Some(text) = &plan.parallel.memory else { return };
+    let ranks = match plan.parallel.devices {
+        DeviceCount::Exactly(count) => count,
+        DeviceCount::Auto(_) => 1,
+    };
+    let execution =
+        Execution { ranks, shard: plan.parallel.shard, precision: plan.train.precision };
     let problem = match parse_byte_size(text) {
-        Some(available) => exceeds_memory(plan, plan.parallel.devices, available),
+        Some(available) => exceeds_memory(plan, execution, available),
         None => Some(
             Problem::error(Code::InvalidValue, format!("`{text}` is not a size"))
                 .hint("give a number and a unit, as in 80GiB or 24GB"),

@@ -1,12 +1,14 @@
 //! Pretrained weights in other programs' files: checking them from their headers, loading them a
 //! tensor at a time, and laying weights out for export.
 
-use std::collections::{BTreeMap, HashMap};
+mod reader;
+
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use candle_core::pickle::{PthTensors, read_pth_tensor_info};
-use candle_core::{DType, Tensor};
-use recipec_data::inputs::{Folder, Inputs, Pinned, inside};
+use candle_core::Tensor;
+use candle_core::pickle::read_pth_tensor_info;
+use recipec_data::inputs::{Folder, Inputs, Pinned};
 use recipec_data::{Progress, layout, read_plan};
 use recipec_plan::parameters::{self, ParameterSpec};
 use recipec_plan::schema::{Model, Pretrained, StoredWeights, TensorRule};
@@ -14,8 +16,9 @@ use recipec_plan::tensor_map::{Mapping, expand, renamed};
 use recipec_plan::wording::listed;
 use recipec_plan::{Code, Problem, Problems, Result};
 
+pub use self::reader::{Reader, with_added_rows};
 use crate::Weights;
-use crate::tensor_file::{TensorFile, damaged, read_shapes};
+use crate::tensor_file::read_shapes;
 
 const MISMATCHES_SHOWN: usize = 5;
 
@@ -147,83 +150,6 @@ fn unreadable_pickle(path: &Path, error: candle_core::Error) -> Problem {
     )
     .at(path.display())
     .hint("convert them to safetensors; files from before PyTorch 1.6 cannot be read")
-}
-
-/// The parameters that `is_needed` picks, from the files in `folder`, in f32.
-pub fn load(
-    model: &Model,
-    pretrained: &Pretrained,
-    stored: &StoredWeights,
-    folder: &Path,
-    is_needed: impl Fn(&ParameterSpec) -> bool,
-) -> Result<HashMap<String, Tensor>> {
-    let specs = parameters::list(model);
-    let mut mappings = wanted(pretrained, stored, &specs);
-    mappings.retain(|mapping| mapping.parameters.iter().any(|spec| is_needed(spec)));
-    let by_name: HashMap<_, _> = mappings.iter().map(|mapping| (&mapping.name, mapping)).collect();
-    let mut loaded = HashMap::new();
-    for file in &stored.files {
-        let path = inside(folder, file)?;
-        let mut take = |name: &str, read: &dyn Fn(&[usize]) -> Result<Tensor>| -> Result<()> {
-            let Some(mapping) = by_name.get(&renamed(stored, name)) else { return Ok(()) };
-            let parts = split(read(&mapping.shape(stored_rows))?, mapping)
-                .map_err(|error| damaged(&path, error))?;
-            loaded.extend(parts);
-            Ok(())
-        };
-        if is_pickle(file) {
-            let tensors =
-                PthTensors::new(&path, None).map_err(|error| unreadable_pickle(&path, error))?;
-            for name in tensors.tensor_infos().keys() {
-                take(name, &|shape| {
-                    let read = || {
-                        tensors
-                            .get(name)?
-                            .map(|tensor| tensor.reshape(shape)?.to_dtype(DType::F32))
-                            .transpose()
-                    };
-                    read()
-                        .map_err(|error| damaged(&path, error))?
-                        .ok_or_else(|| damaged(&path, "a tensor is absent"))
-                })?;
-            }
-        } else {
-            let tensors = TensorFile::open(&path)?;
-            tensors
-                .names()
-                .iter()
-                .try_for_each(|name| take(name, &|shape| tensors.load(name, shape)))?;
-        }
-    }
-    Ok(loaded)
-}
-
-/// Each parameter gets storage of its own, because it is updated in place.
-fn split(tensor: Tensor, mapping: &Mapping) -> candle_core::Result<Vec<(String, Tensor)>> {
-    let tensor = if mapping.transposed { tensor.t()? } else { tensor };
-    let mut start = 0;
-    let part = |spec: &&ParameterSpec| {
-        let part = tensor.narrow(0, start, stored_rows(spec))?;
-        start += stored_rows(spec);
-        let is_alone = mapping.parameters.len() == 1;
-        Ok((
-            spec.name.clone(),
-            if is_alone { part.contiguous()? } else { part.force_contiguous()? },
-        ))
-    };
-    mapping.parameters.iter().map(part).collect()
-}
-
-/// Fills the rows that stored weights lack with the mean of the others.
-pub fn with_added_rows(stored: Tensor, spec: &ParameterSpec) -> candle_core::Result<Tensor> {
-    let whole = match spec.added_rows {
-        0 => stored,
-        added => Tensor::cat(&[&stored, &stored.mean_keepdim(0)?.repeat((added, 1))?], 0)?,
-    };
-    if whole.dims() != spec.shape {
-        candle_core::bail!("`{}` has the shape {:?}", spec.name, whole.dims());
-    }
-    Ok(whole)
 }
 
 /// The stored form of each rule's tensor. `pick` chooses a parameter's value or its gradient.

@@ -1,26 +1,33 @@
 //! The outer training loop.
 
+mod opening;
+
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use recipec_data::{Environment, HeldOut, Prepared, Sample, prefetch};
-use recipec_plan::rate::{RateCurve, total_steps};
-use recipec_plan::schema::Train;
-use recipec_plan::{Code, Problem, Problems, Result};
+use recipec_plan::estimate::Execution;
+use recipec_plan::{Code, Problem, Result};
 use serde::Serialize;
 
+use self::opening::Arrival;
+pub use self::opening::check_fit;
 use crate::checkpoint::{Checkpoint, Position};
+use crate::devices::Unit;
 use crate::metrics::MetricsLog;
-use crate::run_folder::{RunFolder, load_latest, require_same_run};
-use crate::{Answer, Devices, KernelChoice, StepMetrics, Trainer, machine};
+use crate::ranks::Team;
+use crate::run_folder::{RunFolder, checkpoint_path};
+use crate::{Answer, Gradient, Hardware, Place, Report, StepMetrics, Trainer};
 
 pub struct RunOptions<'a> {
     pub out: &'a Path,
     pub environment: Environment<'a>,
-    pub devices: Devices,
-    pub kernels: KernelChoice,
+    pub hardware: Hardware,
+    pub place: Place,
+    /// With several ranks, a failure is told here and ends the process.
+    pub report: Report,
     pub stop_after: Option<u64>,
     /// Called just before the first step. Once its flag is set, the run saves after the current
     /// step and returns.
@@ -35,13 +42,18 @@ pub trait Observer {
     fn saved(&self, checkpoint: &Path);
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Start {
     /// Steps that were done before this process began.
     pub resumed_at: u64,
     pub last_step: u64,
     pub total_steps: u64,
+    /// Of each rank.
     pub threads: usize,
+    /// `CPU`, or the first rank's GPU.
+    pub device: String,
+    #[serde(flatten)]
+    pub execution: Execution,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -67,59 +79,21 @@ pub struct Outcome {
     pub answers: Vec<Answer>,
 }
 
-/// Trains, or resumes, the run in `options.out`.
+/// Trains, or resumes, the run in `options.out`. Every rank calls this.
 pub fn run(prepared: &Prepared, options: &RunOptions, observer: &dyn Observer) -> Result<Outcome> {
-    let mut run = Run::open(prepared, options, observer)?;
-    let last_step = options.stop_after.map_or(run.total_steps, |step| step.min(run.total_steps));
-    let mut metrics = None;
-    if run.position.step < last_step {
-        let log = run.folder.begin(prepared, run.position.step)?;
-        let (resumed_at, total_steps) = (run.position.step, run.total_steps);
-        observer.started(&Start {
-            resumed_at,
-            last_step,
-            total_steps,
-            threads: rayon::current_num_threads(),
-        });
-        let mut samples = prepared.dataset.training(run.position.samples);
-        let sizes = (resumed_at..last_step).flat_map(|_| micro_batch_sizes(&prepared.plan.train));
-        let batches = sizes.map(move |size| samples.next_batch(size));
-        metrics = std::thread::scope(|scope| run.train(prefetch(scope, batches), log, last_step))?;
-    }
-    let step = run.position.step;
-    let checkpoint = run.folder.checkpoint_path(step).display().to_string();
-    let ending = match step {
-        _ if step >= run.total_steps => Ending::Finished,
-        _ if step >= last_step => Ending::Stopped,
-        _ => Ending::Interrupted,
-    };
-    let asked = if ending == Ending::Finished && metrics.is_some() {
-        prepared.plan.eval.answers
-    } else {
-        0
-    };
-    let answers =
-        run.trainer.generator(prepared)?.answer(&prepared.dataset, HeldOut::Validation, asked)?;
-    Ok(Outcome {
-        ending,
-        step,
-        total_steps: run.total_steps.max(step),
-        checkpoint,
-        metrics,
-        answers,
-    })
-}
-
-fn micro_batch_sizes(train: &Train) -> impl Iterator<Item = usize> + use<> {
-    let (global, micro) = (train.global_batch, train.micro_batch);
-    (0..global).step_by(micro).map(move |done| micro.min(global - done))
+    let arrival = Arrival::new(prepared, options)?;
+    let team = arrival.team.clone();
+    team.conclude(arrival.open(prepared, options, observer).and_then(Run::finish))
 }
 
 struct Run<'a> {
     prepared: &'a Prepared,
     options: &'a RunOptions<'a>,
     observer: &'a dyn Observer,
-    folder: RunFolder,
+    team: Team,
+    unit: Unit,
+    /// Only the first rank writes.
+    folder: Option<RunFolder>,
     trainer: Trainer,
     position: Position,
     total_steps: u64,
@@ -127,55 +101,60 @@ struct Run<'a> {
     saved_step: u64,
 }
 
-impl<'a> Run<'a> {
-    fn open(
-        prepared: &'a Prepared,
-        options: &'a RunOptions,
-        observer: &'a dyn Observer,
-    ) -> Result<Self> {
-        let plan = &prepared.plan;
-        let mut problems = Problems::default();
-        machine::check(plan, &options.devices, &mut problems);
-        problems.stop_on_error()?;
-
-        prepared.inputs.fetch(options.environment)?;
-        let folder = RunFolder::claim(options.out, plan)?;
-        let total_steps = total_steps(&plan.train, prepared.dataset.samples_per_epoch());
-        let schedule = RateCurve::new(&plan.optimizer, total_steps);
-        let restored = load_latest(options.out, &mut problems, |checkpoint| {
-            require_same_run(&checkpoint.plan()?, plan, checkpoint.folder())?;
-            Ok((
-                Trainer::restored(prepared, options.kernels, &checkpoint, options.environment)?,
-                checkpoint.position(),
-            ))
-        })?;
-        let (trainer, position) = match restored {
-            Some(restored) => restored,
-            None => (
-                Trainer::fresh(prepared, options.kernels, options.environment)?,
-                Position { step: 0, samples: 0, tokens: 0, schedule },
-            ),
-        };
-        if position.step < total_steps {
-            problems.extend(position.schedule.kept_for(total_steps));
+impl Run<'_> {
+    fn finish(mut self) -> Result<Outcome> {
+        let (prepared, resumed_at, total_steps) =
+            (self.prepared, self.position.step, self.total_steps);
+        let last_step = self.options.stop_after.map_or(total_steps, |step| step.min(total_steps));
+        let mut metrics = None;
+        if resumed_at < last_step {
+            let log = self
+                .folder
+                .as_ref()
+                .map(|folder| folder.begin(prepared, resumed_at))
+                .transpose()?;
+            let (threads, device) = (rayon::current_num_threads(), self.unit.name().to_owned());
+            let execution = self.trainer.state.engine.execution;
+            self.observer.started(&Start {
+                resumed_at,
+                last_step,
+                total_steps,
+                threads,
+                device,
+                execution,
+            });
+            let (mut samples, deal) = (prepared.dataset.training(), self.trainer.deal());
+            let firsts = (self.position.samples..).step_by(prepared.plan.train.global_batch);
+            let shares = firsts
+                .zip(resumed_at..last_step)
+                .flat_map(move |(first, _)| deal.micro_batches(first));
+            let batches = shares.map(move |numbers| samples.batch(numbers));
+            metrics =
+                std::thread::scope(|scope| self.train(prefetch(scope, batches), log, last_step))?;
         }
-        problems.iter().for_each(|problem| observer.problem(problem));
-        Ok(Self {
-            prepared,
-            options,
-            observer,
-            folder,
-            trainer,
-            position,
-            total_steps,
-            saved_step: position.step,
+        let step = self.position.step;
+        let ending = match step {
+            _ if step >= total_steps => Ending::Finished,
+            _ if step >= last_step => Ending::Stopped,
+            _ => Ending::Interrupted,
+        };
+        let has_just_finished = ending == Ending::Finished && metrics.is_some();
+        let answers = if has_just_finished { self.trainer.answers(prepared)? } else { Vec::new() };
+        let checkpoint = checkpoint_path(self.options.out, step).display().to_string();
+        Ok(Outcome {
+            ending,
+            step,
+            total_steps: total_steps.max(step),
+            checkpoint,
+            metrics,
+            answers,
         })
     }
 
     fn train(
         &mut self,
         mut micro_batches: impl Iterator<Item = Result<Vec<Sample>>>,
-        mut log: MetricsLog,
+        mut log: Option<MetricsLog>,
         last_step: u64,
     ) -> Result<Option<StepMetrics>> {
         let plan = &self.prepared.plan;
@@ -191,14 +170,16 @@ impl<'a> Run<'a> {
             if step == self.total_steps {
                 metrics.test_loss = self.measure(HeldOut::Test, None)?;
             }
-            log.append(&metrics)?;
+            log.iter_mut().try_for_each(|log| log.append(&metrics))?;
             self.observer.stepped(&metrics);
 
-            let is_leaving = step == last_step || interrupted.load(Ordering::Relaxed);
+            // Signals and clocks differ between ranks, and all must decide alike.
+            let is_leaving =
+                self.team.any(step == last_step || interrupted.load(Ordering::Relaxed))?;
             let minutes = last_save.elapsed().as_secs_f64() / 60.0;
             let is_overdue = plan.checkpoint.every_minutes.is_some_and(|limit| minutes >= limit);
-            if is_leaving || is_overdue || is_due(plan.checkpoint.every) {
-                log.sync()?;
+            if is_leaving || is_due(plan.checkpoint.every) || self.team.any(is_overdue)? {
+                log.iter().try_for_each(MetricsLog::sync)?;
                 self.save()?;
                 last_save = Instant::now();
             }
@@ -213,18 +194,16 @@ impl<'a> Run<'a> {
     /// One optimizer step.
     fn learn(
         &mut self,
-        micro_batches: impl Iterator<Item = Result<Vec<Sample>>>,
+        micro_batches: &mut impl Iterator<Item = Result<Vec<Sample>>>,
         step: u64,
         started: Instant,
     ) -> Result<StepMetrics> {
         let Prepared { plan, dataset, .. } = self.prepared;
         let samples = self.position.samples..self.position.samples + plan.train.global_batch as u64;
-        let mut step_tokens = 0;
-        let own = micro_batches.take(micro_batch_sizes(&plan.train).count()).inspect(|batch| {
-            step_tokens +=
-                batch.iter().flatten().map(|sample| sample.tokens.len() as u64).sum::<u64>();
-        });
-        let (loss, grad_norm) =
+        let ended = || Err(Problem::error(Code::Internal, "the batches ended early").into());
+        let own = (0..self.trainer.deal().passes as usize)
+            .map(|_| micro_batches.next().unwrap_or_else(ended));
+        let Gradient { loss, norm: grad_norm, tokens: step_tokens } =
             self.trainer.backward(own, dataset.supervised_in(samples.clone()), step)?;
         self.require_finite(loss.is_finite(), &format!("the loss of step {step} is {loss}"))?;
         self.require_finite(
@@ -252,7 +231,7 @@ impl<'a> Run<'a> {
     }
 
     fn measure(&self, part: HeldOut, limit: Option<u64>) -> Result<Option<f64>> {
-        let loss = self.trainer.mean_loss(self.prepared.dataset.held_out(part, limit))?;
+        let loss = self.trainer.mean_loss(self.prepared, part, limit)?;
         let fault = format!("the held-out loss after step {} is not finite", self.position.step);
         self.require_finite(loss.is_none_or(f64::is_finite), &fault).map(|()| loss)
     }
@@ -263,11 +242,12 @@ impl<'a> Run<'a> {
             self.trainer.weights_are_finite()?,
             &format!("the weights overflowed in step {step}"),
         )?;
-        let path = self.folder.checkpoint_path(step);
+        let path = checkpoint_path(self.options.out, step);
         Checkpoint::save(&path, self.prepared, &self.trainer, self.position)?;
         self.saved_step = step;
         self.observer.saved(&path);
-        self.prepared.plan.checkpoint.keep.map_or(Ok(()), |keep| self.folder.prune(keep))
+        let pruning = self.folder.as_ref().zip(self.prepared.plan.checkpoint.keep);
+        pruning.map_or(Ok(()), |(folder, keep)| folder.prune(keep))
     }
 
     fn require_finite(&self, is_finite: bool, fault: &str) -> Result<()> {
@@ -277,7 +257,10 @@ impl<'a> Run<'a> {
         let kept = match self.saved_step {
             0 => "no checkpoint had been saved".to_owned(),
             step => {
-                format!("the last checkpoint is {}", self.folder.checkpoint_path(step).display())
+                format!(
+                    "the last checkpoint is {}",
+                    checkpoint_path(self.options.out, step).display()
+                )
             }
         };
         Err(Problem::error(Code::NonFinite, format!("{fault}, so the run stopped; {kept}"))

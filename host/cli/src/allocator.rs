@@ -1,0 +1,53 @@
+//! The allocator. The system's returns large buffers to the kernel, and each step would fault
+//! them in again.
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout};
+use std::io::Write;
+use std::sync::OnceLock;
+
+use mimalloc::MiMalloc;
+
+#[global_allocator]
+static ALLOCATOR: Explaining = Explaining;
+static LAST_WORDS: OnceLock<String> = OnceLock::new();
+
+struct Explaining;
+
+/// From now on, running out of memory prints `line` and exits with 1, instead of aborting.
+pub fn explain_exhaustion(line: String) {
+    _ = LAST_WORDS.set(line);
+}
+
+fn checked(pointer: *mut u8) -> *mut u8 {
+    if pointer.is_null()
+        && let Some(line) = LAST_WORDS.get()
+    {
+        _ = writeln!(std::io::stderr(), "{line}");
+        signal_hook::low_level::exit(1)
+    }
+    pointer
+}
+
+// SAFETY: each call goes to mimalloc unchanged, and `checked` allocates nothing.
+unsafe impl GlobalAlloc for Explaining {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promises are those that mimalloc needs.
+        checked(unsafe { MiMalloc.alloc(layout) })
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: as for `alloc`.
+        checked(unsafe { MiMalloc.alloc_zeroed(layout) })
+    }
+
+    unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: as for `alloc`.
+        checked(unsafe { MiMalloc.realloc(pointer, layout, size) })
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as for `alloc`.
+        unsafe { MiMalloc.dealloc(pointer, layout) }
+    }
+}

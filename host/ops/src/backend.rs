@@ -1,0 +1,72 @@
+//! A device and a precision, with the kernels that each op uses there.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Device};
+
+use crate::rounded::Rounded;
+use crate::{Kernels, Portable, TunedCpu};
+
+/// Kernels that are checked, and replaced, together: a forward pass with its backward pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    Linear,
+    Norm,
+    Activation,
+    Add,
+    Dropout,
+    Embedding,
+    Rotation,
+    Attention,
+    HeadLoss,
+    Optimizer,
+}
+
+#[derive(Clone)]
+pub struct Backend {
+    device: Device,
+    dtype: DType,
+    portable: Arc<dyn Kernels>,
+    tuned: Option<Arc<dyn Kernels>>,
+    replaced: Vec<Op>,
+}
+
+pub(crate) fn in_precision(kernels: impl Kernels + 'static, dtype: DType) -> Arc<dyn Kernels> {
+    if dtype == DType::F32 { Arc::new(kernels) } else { Arc::new(Rounded(kernels)) }
+}
+
+impl Backend {
+    /// `dtype` is that of activations and weights: f32 or bf16.
+    pub fn portable(device: Device, dtype: DType) -> Self {
+        let portable = in_precision(Portable, dtype);
+        Self { device, dtype, portable, tuned: None, replaced: Vec::new() }
+    }
+
+    pub fn tuned_cpu(dtype: DType) -> Self {
+        Self::portable(Device::Cpu, dtype).with_tuned(in_precision(TunedCpu, dtype))
+    }
+
+    pub(crate) fn with_tuned(self, tuned: Arc<dyn Kernels>) -> Self {
+        Self { tuned: Some(tuned), ..self }
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn is_tuned(&self, op: Op) -> bool {
+        self.tuned.is_some() && !self.replaced.contains(&op)
+    }
+
+    pub fn use_portable(&mut self, op: Op) {
+        self.replaced.push(op);
+    }
+
+    pub fn kernels(&self, op: Op) -> &dyn Kernels {
+        self.tuned.as_deref().filter(|_| self.is_tuned(op)).unwrap_or(&*self.portable)
+    }
+}

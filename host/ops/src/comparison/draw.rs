@@ -1,0 +1,75 @@
+//! Seeded inputs for a comparison. The same seed gives the same numbers on every device.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Result, Tensor};
+use recipec_plan::random::Key;
+
+use crate::{Backend, Dropout};
+
+pub(super) struct Draw<'a> {
+    backend: &'a Backend,
+    key: Key,
+    /// Tensors start this far inside their storage, as slices of a larger buffer do.
+    offset: usize,
+}
+
+impl<'a> Draw<'a> {
+    /// Odd seeds give tensors that are not aligned for vector loads.
+    pub fn new(backend: &'a Backend, seed: u64) -> Self {
+        Self { backend, key: Key::new(seed), offset: if seed.is_multiple_of(2) { 64 } else { 3 } }
+    }
+
+    /// For the kernels that rely on what the engine guarantees.
+    pub fn align(&mut self) {
+        self.offset = 64;
+    }
+
+    fn next(&mut self) -> Key {
+        self.key = self.key.with(0);
+        self.key.with(1)
+    }
+
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.next().bits() as usize % choices.len()]
+    }
+
+    pub fn numbers(&mut self, count: usize, shape: impl Fn(f32) -> f32) -> Vec<f32> {
+        let key = self.next();
+        (0..count as u64).map(|index| shape(2.0 * key.with(index).uniform() as f32 - 1.0)).collect()
+    }
+
+    fn placed(
+        &mut self,
+        dims: &[usize],
+        dtype: DType,
+        shape: impl Fn(f32) -> f32,
+    ) -> Result<Tensor> {
+        let count = dims.iter().product();
+        let whole = Tensor::new(self.numbers(self.offset + count, shape), self.backend.device())?;
+        whole.to_dtype(dtype)?.narrow(0, self.offset, count)?.reshape(dims)
+    }
+
+    /// An activation or a weight, from numbers between -1 and 1 that go through `shape`.
+    pub fn shaped(&mut self, dims: &[usize], shape: impl Fn(f32) -> f32) -> Result<Tensor> {
+        self.placed(dims, self.backend.dtype(), shape)
+    }
+
+    pub fn tensor(&mut self, dims: &[usize]) -> Result<Tensor> {
+        self.shaped(dims, |x| x)
+    }
+
+    /// A gradient's buffer, or a part of the optimizer's state.
+    pub fn state(&mut self, dims: &[usize], shape: impl Fn(f32) -> f32) -> Result<Tensor> {
+        self.placed(dims, DType::F32, shape)
+    }
+
+    pub fn ids(&mut self, count: usize, below: usize) -> Vec<u32> {
+        (0..count).map(|_| (self.next().bits() % below as u64) as u32).collect()
+    }
+
+    pub fn dropout(&mut self, rows: usize) -> Option<Dropout> {
+        let keys: Arc<[Key]> = (0..rows).map(|_| self.next()).collect();
+        Dropout::new(0.25, &keys, self.next())
+    }
+}

@@ -1,0 +1,191 @@
+//! Runs one op forward and backward, with and without each of its options.
+
+use candle_core::{Error, Result, Tensor};
+use recipec_plan::schema::Norm;
+
+use super::Need;
+use super::draw::Draw;
+use crate::{
+    AdamState, AdamStep, AttentionShape, Backend, Kernels, LossShape, Reach, Rotation, SequenceRows,
+};
+
+/// Everything that the op returned or wrote to.
+pub(super) fn exercise(
+    backend: &Backend,
+    need: &Need,
+    rows: usize,
+    seed: u64,
+) -> Result<Vec<Tensor>> {
+    let (kernels, draw) = (backend.kernels(need.op()), &mut Draw::new(backend, seed));
+    match *need {
+        Need::Linear { inputs, outputs } => linear(kernels, draw, [rows, inputs, outputs]),
+        Need::Norm { width, norm: settings } => norm(kernels, draw, [rows, width], settings),
+        Need::Activation { width, kind, is_gated } => {
+            let (dims, spread) = ([rows, width], draw.pick(&[1.0, 4.0, 200.0]));
+            let (x, dy) = (draw.shaped(&dims, |x| x * spread)?, draw.tensor(&dims)?);
+            let factor = is_gated.then(|| draw.tensor(&dims)).transpose()?;
+            let (dx, dfactor) = kernels.activation_backward(&dy, &x, factor.as_ref(), kind)?;
+            let value = kernels.activation(&x, factor.as_ref(), kind)?;
+            Ok([value, dx].into_iter().chain(dfactor).collect())
+        }
+        Need::Add { width } => {
+            Ok(vec![kernels.add(&draw.tensor(&[rows, width])?, &draw.tensor(&[rows, width])?)?])
+        }
+        Need::Dropout { width } => {
+            let dropout = draw.dropout(rows).ok_or_else(|| Error::msg("no dropout"))?;
+            Ok(vec![kernels.dropout(&draw.tensor(&[rows, width])?, &dropout)?])
+        }
+        Need::Embedding { entries, width } => {
+            let (ids, table) = (draw.ids(rows, entries), draw.tensor(&[entries, width])?);
+            let grad = draw.state(&[entries, width], |x| x)?;
+            let dy = kernels.input(
+                draw.numbers(rows * width, |x| x),
+                (rows, width),
+                backend.device(),
+            )?;
+            kernels.gather_rows_grad(&dy, &ids, &grad)?;
+            Ok(vec![kernels.gather_rows(&table, &ids)?, grad])
+        }
+        Need::Rotation { heads, head_dim } => {
+            let rotation =
+                Rotation::new(&draw.ids(rows, 100_000), &draw.numbers(head_dim / 2, f32::abs));
+            let x = draw.tensor(&[rows, heads * head_dim])?;
+            Ok(vec![kernels.rotate(&x, &rotation, false)?, kernels.rotate(&x, &rotation, true)?])
+        }
+        Need::Attention { heads, kv_heads, head_dim, reach, has_dropout } => {
+            let sequences = sequences(draw, rows, reach);
+            let queries = sequences.last().map_or(0, |last| last.queries.end);
+            let dropout = draw.dropout(queries).filter(|_| has_dropout);
+            attention(
+                kernels,
+                draw,
+                &AttentionShape { heads, kv_heads, head_dim, reach, sequences, dropout },
+            )
+        }
+        Need::HeadLoss { width, vocab } => head_loss(kernels, draw, [rows, width, vocab]),
+        Need::Optimizer { numbers } => optimizer(backend, kernels, draw, numbers),
+    }
+}
+
+fn linear(
+    kernels: &dyn Kernels,
+    draw: &mut Draw,
+    [rows, inputs, outputs]: [usize; 3],
+) -> Result<Vec<Tensor>> {
+    let (x, dy) = (draw.tensor(&[rows, inputs])?, draw.tensor(&[rows, outputs])?);
+    let (weight, bias) = (draw.tensor(&[outputs, inputs])?, draw.tensor(&[outputs])?);
+    let (dweight, dbias) = (draw.state(&[outputs, inputs], |x| x)?, draw.state(&[outputs], |x| x)?);
+    kernels.linear_weight_grad(&dy, &x, &dweight)?;
+    kernels.bias_grad(&dy, &dbias)?;
+    Ok(vec![
+        kernels.linear(&x, &weight, None)?,
+        kernels.linear(&x, &weight, Some(&bias))?,
+        kernels.linear_input_grad(&dy, &weight, None)?,
+        kernels.linear_input_grad(&dy, &weight, Some(draw.tensor(&[rows, inputs])?))?,
+        dweight,
+        dbias,
+    ])
+}
+
+fn norm(
+    kernels: &dyn Kernels,
+    draw: &mut Draw,
+    dims: [usize; 2],
+    norm: Norm,
+) -> Result<Vec<Tensor>> {
+    let (x, dy, other) =
+        (draw.shaped(&dims, |x| x + 0.5)?, draw.tensor(&dims)?, draw.tensor(&dims)?);
+    let (scale, bias) = (draw.tensor(&dims[1..])?, draw.tensor(&dims[1..])?);
+    let (dscale, dbias) = (draw.state(&dims[1..], |x| x)?, draw.state(&dims[1..], |x| x)?);
+    kernels.bias_grad(&dy, &dbias)?;
+    let [sum, normed] = kernels.add_norm([&x, &other], &scale, Some(&bias), norm)?;
+    Ok(vec![
+        kernels.norm(&x, &scale, None, norm)?,
+        kernels.norm_backward(&dy, &x, &scale, norm, None, None)?,
+        kernels.norm_backward(&dy, &x, &scale, norm, Some(&other), Some(&dscale))?,
+        sum,
+        normed,
+        dscale,
+        dbias,
+    ])
+}
+
+/// A long sequence, a short one, and one with other keys than queries: cached keys if attention
+/// is causal, and otherwise cross-attention.
+fn sequences(draw: &mut Draw, rows: usize, reach: Reach) -> Vec<SequenceRows> {
+    let (short, last) = (draw.pick(&[1, 2, 17]), draw.pick(&[1, 31, 65]));
+    let last_keys = draw.pick(&[1, 70]) + if reach == Reach::Everything { 0 } else { last };
+    let (mut queries, mut keys) = (0..0, 0..0);
+    let lengths = [(short, short), (last, last_keys), (rows, rows)];
+    let place = |(query_rows, key_rows)| {
+        (queries, keys) = (queries.end..queries.end + query_rows, keys.end..keys.end + key_rows);
+        SequenceRows { queries: queries.clone(), keys: keys.clone() }
+    };
+    lengths.map(place).into()
+}
+
+fn attention(
+    kernels: &dyn Kernels,
+    draw: &mut Draw,
+    shape: &AttentionShape,
+) -> Result<Vec<Tensor>> {
+    draw.align();
+    let last = shape.sequences.last().ok_or_else(|| Error::msg("no sequences"))?;
+    let wide = [last.queries.end, shape.heads * shape.head_dim];
+    let narrow = [last.keys.end, shape.kv_heads * shape.head_dim];
+    let sharpness = draw.pick(&[1.0, 10.0]);
+    let qkv =
+        [&draw.shaped(&wide, |x| x * sharpness)?, &draw.tensor(&narrow)?, &draw.tensor(&narrow)?];
+    let attended = kernels.attention(qkv, shape)?;
+    let grads = kernels.attention_backward(&draw.tensor(&wide)?, qkv, &attended.saved, shape)?;
+    Ok(grads.into_iter().chain([attended.output]).collect())
+}
+
+fn head_loss(
+    kernels: &dyn Kernels,
+    draw: &mut Draw,
+    [rows, width, vocab]: [usize; 3],
+) -> Result<Vec<Tensor>> {
+    let spread = 4.0 / (width as f32).sqrt();
+    let (x, weight) = (draw.tensor(&[rows, width])?, draw.shaped(&[vocab, width], |x| x * spread)?);
+    let (labels, grad) = (&draw.ids(rows, vocab), draw.state(&[vocab, width], |x| x / 64.0)?);
+    let mut results = Vec::new();
+    for (smoothing, gradient_scale, grad) in
+        [(0.0, None, None), (0.0, Some(1.0), None), (0.1, Some(0.7), Some(&grad))]
+    {
+        let shape = LossShape { labels, smoothing, gradient_scale };
+        let (losses, dx) = kernels.head_loss(&x, &weight, &shape, grad)?;
+        results.extend([losses].into_iter().chain(dx));
+    }
+    results.push(grad);
+    Ok(results)
+}
+
+fn optimizer(
+    backend: &Backend,
+    kernels: &dyn Kernels,
+    draw: &mut Draw,
+    numbers: usize,
+) -> Result<Vec<Tensor>> {
+    let dims = [numbers];
+    let (weight, grad, part) =
+        (draw.state(&dims, |x| x)?, draw.state(&dims, |x| x)?, draw.state(&dims, |x| x)?);
+    let (first, second) = (draw.state(&dims, |x| x)?, draw.state(&dims, |x| x * x)?);
+    let rounded = Some(draw.tensor(&dims)?).filter(|copy| copy.dtype() != weight.dtype());
+    kernels.move_gradient(&part, &grad)?;
+    let norm = kernels.squared_norm(&[&grad, &first])?.sqrt() as f32;
+    let state = AdamState {
+        weight: &weight,
+        grad: &grad,
+        first_moment: &first,
+        second_moment: &second,
+        rounded: rounded.as_ref(),
+    };
+    let (step, betas) = (draw.pick(&[1, 2, 1000]), [0.9, 0.95]);
+    kernels.adamw(
+        state,
+        &AdamStep { step, lr: 0.1, betas, eps: 1e-3, weight_decay: 0.2, gradient_scale: 0.5 },
+    )?;
+    let norm = Tensor::new(&[norm], backend.device())?;
+    Ok([weight, grad, part, first, second, norm].into_iter().chain(rounded).collect())
+}

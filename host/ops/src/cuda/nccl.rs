@@ -1,0 +1,91 @@
+//! Collectives between GPUs, on a stream of their own so that they overlap with the computation.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::driver::CudaStream;
+use candle_core::cuda::cudarc::nccl::result::{self, NcclError};
+use candle_core::cuda::cudarc::nccl::sys;
+use candle_core::{DType, Device, Error, Result, Tensor};
+
+use super::address;
+use crate::{Collective, Collectives, Pending};
+
+struct Communicator(sys::ncclComm_t);
+
+// SAFETY: NCCL lets any thread use a communicator, one at a time.
+unsafe impl Send for Communicator {}
+
+/// It lasts until the process ends, because destroying it can wait for a rank that has died.
+pub struct Nccl {
+    communicator: Mutex<Communicator>,
+    computation: Arc<CudaStream>,
+    traffic: Arc<CudaStream>,
+    rank: usize,
+    ranks: usize,
+}
+
+fn failed(error: NcclError) -> Error {
+    Error::msg(format!("NCCL reports {:?}; NCCL_DEBUG=WARN makes it say more", error.0))
+}
+
+pub(super) fn version() -> i32 {
+    result::get_nccl_version().unwrap_or(0)
+}
+
+/// One rank makes this, and all join with it.
+pub fn invitation() -> Result<Vec<u8>> {
+    Ok(result::get_uniqueid().map_err(failed)?.internal.map(|byte| byte as u8).into())
+}
+
+impl Nccl {
+    pub fn join(device: &Device, invitation: &[u8], [rank, ranks]: [usize; 2]) -> Result<Self> {
+        let computation = device.as_cuda_device()?.cuda_stream();
+        computation.context().bind_to_thread().w()?;
+        let bytes: [u8; 128] = invitation.try_into().map_err(Error::wrap)?;
+        let id = sys::ncclUniqueId { internal: bytes.map(|byte| byte as _) };
+        let mut handle = std::ptr::null_mut();
+        // SAFETY: it writes one handle.
+        unsafe { result::comm_init_rank(&mut handle, ranks as i32, id, rank as i32) }
+            .map_err(failed)?;
+        let traffic = computation.context().new_stream().w()?;
+        Ok(Self {
+            communicator: Mutex::new(Communicator(handle)),
+            computation,
+            traffic,
+            rank,
+            ranks,
+        })
+    }
+}
+
+impl Collectives for Nccl {
+    fn start(&self, collective: Collective, buffer: &Tensor) -> Result<Pending> {
+        use sys::ncclDataType_t::{ncclBfloat16, ncclFloat32};
+        let communicator = self.communicator.lock().unwrap_or_else(PoisonError::into_inner);
+        let (count, part) = (buffer.elem_count(), buffer.elem_count() / self.ranks);
+        let (whole, own) = (address(buffer)?, address(&buffer.narrow(0, self.rank * part, part)?)?);
+        let kind = if buffer.dtype() == DType::BF16 { ncclBfloat16 } else { ncclFloat32 };
+        let (sum, handle, stream) =
+            (sys::ncclRedOp_t::ncclSum, communicator.0, self.traffic.cu_stream().cast());
+
+        self.traffic.wait(&self.computation.record_event(None).w()?).w()?;
+        // SAFETY: these are NCCL's in-place forms, and `Pending` keeps the buffer until the
+        // computation's stream, which frees it, has waited for them.
+        unsafe {
+            match collective {
+                Collective::AllReduce => {
+                    result::all_reduce(whole, whole, count, kind, sum, handle, stream)
+                }
+                Collective::ReduceScatter => {
+                    result::reduce_scatter(whole, own, part, kind, sum, handle, stream)
+                }
+                Collective::AllGather => result::all_gather(own, whole, part, kind, handle, stream),
+            }
+        }
+        .map_err(failed)?;
+        let done = self.traffic.record_event(None).w()?;
+        let (computation, buffer) = (self.computation.clone(), buffer.clone());
+        Ok(Pending::new(move || computation.wait(&done).w().map(|()| drop(buffer))))
+    }
+}

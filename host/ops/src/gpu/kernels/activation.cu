@@ -1,0 +1,56 @@
+// Activations, fused with the product of a gated MLP. A thread takes one pack.
+
+enum Activation { GELU, GELU_TANH, QUICK_GELU, RELU, SILU };
+
+struct Curve {
+  float value, slope;
+};
+
+// x sigmoid(u), where `du` is the slope of u.
+DEVICE Curve sigmoid_gated(float x, float u, float du) {
+  const float gate = __fdividef(1, 1 + fast_exp(-u));
+  return {x * gate, gate + x * gate * (1 - gate) * du};
+}
+
+DEVICE Curve curve(float x, int kind) {
+  constexpr float ROOT_OF_2_OVER_PI = 0.7978845608028654f, CUBIC = 0.044715f;
+  switch (kind) {
+    case GELU: {
+      const float gate = 0.5f + 0.5f * erff(x * 0.7071067811865476f);
+      return {x * gate, gate + x * fast_exp(-0.5f * x * x) * (0.5f * ROOT_OF_2_OVER_PI)};
+    }
+    case GELU_TANH:
+      return sigmoid_gated(x, 2 * ROOT_OF_2_OVER_PI * x * (1 + CUBIC * x * x),
+                           2 * ROOT_OF_2_OVER_PI * (1 + 3 * CUBIC * x * x));
+    case QUICK_GELU:
+      return sigmoid_gated(x, 1.702f * x, 1.702f);
+    case RELU:
+      return x <= 0 ? Curve{0, 0} : Curve{x, 1};
+    default:
+      return sigmoid_gated(x, x, 1);
+  }
+}
+
+KERNEL(activate, 256, real* out, const real* x, const real* factor, count numbers, int kind) {
+  const count start = thread_number() * PACK, left = numbers - start;
+  if (left <= 0) return;
+  const Pack input = load(x + start, left);
+  Pack result = load_or(1, factor, start, left);
+  EACH(i) result.at[i] *= curve(input.at[i], kind).value;
+  store(out + start, left, result);
+}
+
+KERNEL(activate_backward, 256, real* dx, real* dfactor, const real* dy, const real* x,
+       const real* factor, count numbers, int kind) {
+  const count start = thread_number() * PACK, left = numbers - start;
+  if (left <= 0) return;
+  const Pack input = load(x + start, left);
+  Pack of_factor = load(dy + start, left), of_x = load_or(1, factor, start, left);
+  EACH(i) {
+    const Curve point = curve(input.at[i], kind);
+    of_x.at[i] *= of_factor.at[i] * point.slope;
+    of_factor.at[i] *= point.value;
+  }
+  store(dx + start, left, of_x);
+  if (dfactor) store(dfactor + start, left, of_factor);
+}

@@ -1,0 +1,17 @@
+// Every kernel. This is compiled twice: with REAL as float, and as bf16.
+//
+// No kernel uses atomics, so the same inputs always give the same bits.
+
+#ifndef EMULATED
+#include "hardware.cuh"
+#endif
+
+#include "numbers.cuh"
+#include "random.cuh"
+
+#include "activation.cu"
+#include "attention.cu"
+#include "loss.cu"
+#include "norm.cu"
+#include "optimizer.cu"
+#include "rows.cu"

@@ -1,0 +1,38 @@
+// Cross-entropy, with a block for each row of logits.
+//
+// The logits are in f32: a pretrained model's reach 100, where bf16 would be off by a quarter.
+
+KERNEL(cross_entropy, 1024, float* losses, real* dlogits, const float* logits, const unsigned* labels,
+       int vocab, int stride, float smoothing, float gradient_scale) {
+  const count start = static_cast<count>(blockIdx.x) * stride;
+  const float* row = logits + start;
+  const int label = labels[blockIdx.x], first = threadIdx.x * PACK, step = blockDim.x * PACK;
+  const float on_label = 1 - smoothing, spread = smoothing / vocab;
+
+  float own_max = -infinity(), own_sum = 0, own_expected = 0;
+  for (int column = first; column < vocab; column += step) {
+    const Pack pack = load(row + column, vocab - column, -infinity());
+    const float earlier_max = own_max;
+    EACH(i) own_max = fmaxf(own_max, pack.at[i]);
+    own_sum *= fast_exp(earlier_max - own_max);
+    EACH(i) if (column + i < vocab) {
+      own_sum += fast_exp(pack.at[i] - own_max);
+      own_expected += pack.at[i] * (column + i == label ? on_label + spread : spread);
+    }
+  }
+  const float most = block_max(own_max);
+  const float sum = block_sum(own_sum * fast_exp(own_max - most));
+  const float expected = block_sum(own_expected);
+  if (threadIdx.x == 0) losses[blockIdx.x] = most - expected + logf(sum);
+  if (!dlogits) return;
+
+  const float share = 1 / sum;
+  for (int column = first; column < vocab; column += step) {
+    Pack pack = load(row + column, vocab - column);
+    EACH(i) {
+      const float target = column + i == label ? on_label + spread : spread;
+      pack.at[i] = (fast_exp(pack.at[i] - most) * share - target) * gradient_scale;
+    }
+    store(dlogits + start + column, vocab - column, pack);
+  }
+}

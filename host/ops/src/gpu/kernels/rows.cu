@@ -1,0 +1,66 @@
+// Ops that move or turn the numbers of rows. A thread takes one pack.
+
+KERNEL(add, 256, real* out, const real* a, const real* b, count numbers) {
+  const count start = thread_number() * PACK, left = numbers - start;
+  if (left <= 0) return;
+  Pack sum = load(a + start, left);
+  const Pack other = load(b + start, left);
+  EACH(i) sum.at[i] += other.at[i];
+  store(out + start, left, sum);
+}
+
+KERNEL(drop_out, 256, real* out, const real* x, count rows, int width, DROPOUT_PARAMETERS) {
+  const auto [row, column] = place_in_rows(width);
+  if (row >= rows) return;
+  const Dropout dropout{DROPOUT_ARGUMENTS};
+  const Key mask = dropout.mask(row, 0);
+  Pack pack = load(x + row * width + column, width - column);
+  EACH(i) pack.at[i] *= dropout.factor(mask, column + i);
+  store(out + row * width + column, width - column, pack);
+}
+
+// Without `ids`, every row is the table's first.
+KERNEL(gather_rows, 256, real* out, const real* table, const unsigned* ids, count rows, int width) {
+  const auto [row, column] = place_in_rows(width);
+  if (row >= rows) return;
+  const count id = ids ? ids[row] : 0;
+  store(out + row * width + column, width - column, load(table + id * width + column, width - column));
+}
+
+// `order` lists the rows of `dy` sorted by id, and `starts` says where each id's group begins in it.
+KERNEL(scatter_rows, 256, float* grad, const real* dy, const unsigned* ids, const unsigned* order,
+       const unsigned* starts, count groups, int width) {
+  const auto [group, column] = place_in_rows(width);
+  if (group >= groups) return;
+  const int left = width - column;
+  float* target = grad + static_cast<count>(ids[order[starts[group]]]) * width + column;
+  Pack sum = load(target, left);
+  for (unsigned member = starts[group]; member < starts[group + 1]; ++member) {
+    const Pack part = load(dy + static_cast<count>(order[member]) * width + column, left);
+    EACH(i) sum.at[i] += part.at[i];
+  }
+  store(target, left, sum);
+}
+
+// Turns each number of a head's first half with its partner in the second. A thread takes the
+// same pairs of every head, so that it needs their angles once.
+KERNEL(rotate, 256, real* out, const real* x, const unsigned* positions, const float* frequencies,
+       count rows, int heads, int half, float direction) {
+  const auto [row, pair] = place_in_rows(half);
+  if (row >= rows) return;
+  const int left = half - pair;
+  const Pack frequency = load(frequencies + pair, left);
+  Pack sine, cosine;
+  EACH(i) sincosf(direction * positions[row] * frequency.at[i], &sine.at[i], &cosine.at[i]);
+  for (int head = 0; head < heads; ++head) {
+    const count start = (row * heads + head) * 2 * half + pair;
+    const Pack a = load(x + start, left), b = load(x + start + half, left);
+    Pack first, second;
+    EACH(i) {
+      first.at[i] = a.at[i] * cosine.at[i] - b.at[i] * sine.at[i];
+      second.at[i] = b.at[i] * cosine.at[i] + a.at[i] * sine.at[i];
+    }
+    store(out + start, left, first);
+    store(out + start + half, left, second);
+  }
+}

@@ -1,0 +1,67 @@
+//! The head with its cross-entropy, a chunk of rows at a time.
+
+use candle_core::{Result, Tensor};
+
+use super::launching::{WARP, input, int, output};
+use super::matmul::{Matrix, Store};
+use super::{Argument, Driver, TunedGpu};
+use crate::LossShape;
+
+/// Tensor cores want rows that start at round addresses, and chunks that fill their tiles.
+const ROUND: usize = 64;
+
+impl<D: Driver> TunedGpu<D> {
+    pub(super) fn chunked_loss(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        shape: &LossShape,
+        grad: Option<&Tensor>,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        let (rows, vocab) = (x.dim(0)?, weight.dim(0)?);
+        let stride = vocab.next_multiple_of(ROUND);
+        let chunks = (rows * stride).div_ceil(D::LOGITS_AT_ONCE);
+        let chunk_rows = rows.div_ceil(chunks).next_multiple_of(ROUND).min(rows);
+        let threads = (vocab / 32).next_multiple_of(WARP).clamp(WARP, 1024);
+
+        let (labels, losses) = (self.driver.upload(shape.labels)?, self.empty_f32(rows)?);
+        let (all_logits, weight) = (self.empty_f32(chunk_rows * stride)?, Matrix::of(weight)?);
+        let dx = shape.gradient_scale.map(|_| self.empty(x.shape())).transpose()?;
+        let all_dlogits = dx.as_ref().map(|_| self.empty(chunk_rows * stride)).transpose()?;
+        for start in (0..rows).step_by(chunk_rows) {
+            let len = chunk_rows.min(rows - start);
+            let chunk = |tensor: &Tensor| tensor.narrow(0, start, len);
+            let used =
+                |scratch: &Tensor| scratch.narrow(0, 0, len * stride)?.reshape((len, stride));
+            let (logits, dlogits) =
+                (used(&all_logits)?, all_dlogits.as_ref().map(used).transpose()?);
+            let (x, losses, labels) = (chunk(x)?, chunk(&losses)?, chunk(&labels)?);
+            let x = Matrix::of(&x)?;
+            self.matmul(Matrix::first_columns(&logits, vocab)?, x, weight.t(), Store::Overwrite)?;
+            let arguments = [
+                output(&losses),
+                Argument::Out(dlogits.as_ref()),
+                input(&logits),
+                input(&labels),
+                int(vocab)?,
+                int(stride)?,
+                Argument::Float(shape.smoothing),
+                Argument::Float(shape.gradient_scale.unwrap_or(0.0)),
+            ];
+            self.launch(
+                "cross_entropy",
+                [len, 1],
+                threads,
+                threads / WARP * size_of::<f32>(),
+                &arguments,
+            )?;
+            let Some((dx, dlogits)) = dx.as_ref().zip(dlogits.as_ref()) else { continue };
+            let dlogits = Matrix::first_columns(dlogits, vocab)?;
+            self.matmul(Matrix::of(&chunk(dx)?)?, dlogits, weight, Store::Overwrite)?;
+            if let Some(grad) = grad {
+                self.matmul(Matrix::of(grad)?, dlogits.t(), x, Store::Add)?;
+            }
+        }
+        Ok((losses, dx))
+    }
+}

@@ -1,0 +1,367 @@
+//! The tuned GPU form of every op: which kernel of `kernels/` runs, on what, with how many threads.
+//! It needs no CUDA to compile, so that the tests can drive it.
+
+mod attention;
+mod driver;
+mod launching;
+mod loss;
+mod matmul;
+
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Result, Tensor};
+use recipec_plan::schema::{Activation, Norm, NormKind};
+
+use self::Argument::{Float, In, Int, Out};
+pub use self::driver::{Argument, Driver, Gemm, Gpu, Launch, Operand};
+use self::launching::{PACK, THREADS, Tables, WARP, count, input, int, output};
+use self::matmul::{Matrix, Store};
+use crate::backend::in_precision;
+use crate::{
+    AdamState, AdamStep, Attended, AttentionShape, Backend, Dropout, Kernels, LossShape, Need,
+    Portable, Rotation,
+};
+
+/// Blocks enough to keep the largest GPU's memory busy.
+const BUSY_BLOCKS: usize = 512;
+
+/// `driver` must have the kernels that were compiled for `dtype`.
+pub fn backend(driver: impl Driver, dtype: DType) -> Backend {
+    let (device, portable) = (driver.device().clone(), in_precision(Portable, dtype));
+    let kernels = TunedGpu {
+        driver,
+        dtype,
+        portable,
+        indices: Tables::new(),
+        keys: Tables::new(),
+        frequencies: Tables::new(),
+    };
+    Backend::portable(device, dtype).with_tuned(Arc::new(kernels))
+}
+
+struct TunedGpu<D> {
+    driver: D,
+    dtype: DType,
+    portable: Arc<dyn Kernels>,
+    indices: Tables<u32>,
+    keys: Tables<i64>,
+    frequencies: Tables<f32>,
+}
+
+/// As `kernels/activation.cu` numbers them.
+fn activation_number(kind: Activation) -> Argument<'static> {
+    Int(match kind {
+        Activation::Gelu => 0,
+        Activation::GeluTanh => 1,
+        Activation::QuickGelu => 2,
+        Activation::Relu => 3,
+        Activation::Silu => 4,
+    })
+}
+
+impl<D: Driver> TunedGpu<D> {
+    /// A thread for each pack of `like`. The number of its numbers follows `pointers`.
+    fn launch_flat(
+        &self,
+        kernel: &str,
+        like: &Tensor,
+        pointers: &[Argument],
+        settings: &[Argument],
+    ) -> Result<()> {
+        let numbers = like.elem_count();
+        self.launch_packs(kernel, (1, numbers), &[pointers, &[count(numbers)], settings].concat())
+    }
+
+    /// A warp for each row of `x`.
+    fn launch_norm(
+        &self,
+        kernel: &str,
+        x: &Tensor,
+        pointers: [Argument; 6],
+        norm: Norm,
+    ) -> Result<()> {
+        let (rows, width) = x.dims2()?;
+        let settings = [
+            count(rows),
+            int(width)?,
+            Float(norm.eps as f32),
+            Int((norm.kind == NormKind::Layer).into()),
+        ];
+        self.launch_threads(kernel, rows * WARP, &[&pointers[..], &settings].concat())
+    }
+
+    /// `normed` is a norm's input with its rows' statistics.
+    fn add_column_sums(
+        &self,
+        grad: &Tensor,
+        dy: &Tensor,
+        normed: Option<(&Tensor, &Tensor)>,
+    ) -> Result<()> {
+        let ((rows, width), (x, statistics)) = (dy.dims2()?, normed.unzip());
+        let across = width.div_ceil(WARP * PACK);
+        let slices = (BUSY_BLOCKS / across).clamp(1, 128).min(rows.div_ceil(4 * THREADS / WARP));
+        let sums = self.empty_f32(slices * width)?;
+        let arguments = [output(&sums), input(dy), In(x), In(statistics), count(rows), int(width)?];
+        self.launch(
+            "sum_columns",
+            [across, slices],
+            THREADS,
+            THREADS * PACK * size_of::<f32>(),
+            &arguments,
+        )?;
+        self.launch_threads(
+            "add_partial_sums",
+            width,
+            &[output(grad), input(&sums), int(slices)?, int(width)?],
+        )
+    }
+
+    fn copy_rows(
+        &self,
+        table: &Tensor,
+        ids: Option<&Tensor>,
+        dims: (usize, usize),
+    ) -> Result<Tensor> {
+        let out = self.empty(dims)?;
+        let arguments = [output(&out), input(table), In(ids), count(dims.0), int(dims.1)?];
+        self.launch_packs("gather_rows", dims, &arguments).map(|()| out.clone())
+    }
+
+    /// `left × right`, added onto `start` if there is one.
+    fn product(
+        &self,
+        left: &Tensor,
+        right: Matrix,
+        columns: usize,
+        start: Option<Tensor>,
+    ) -> Result<Tensor> {
+        let (out, store) = match start {
+            Some(start) => (start, Store::Add),
+            None => (self.empty((left.dim(0)?, columns))?, Store::Overwrite),
+        };
+        self.matmul(Matrix::of(&out)?, Matrix::of(left)?, right, store)?;
+        Ok(out)
+    }
+}
+
+impl<D: Driver> Kernels for TunedGpu<D> {
+    fn lacks(&self, need: &Need) -> Option<String> {
+        let Need::Attention { head_dim, .. } = need else { return None };
+        attention::width_for(*head_dim, self.dtype).err()
+    }
+
+    fn input(&self, numbers: Vec<f32>, shape: (usize, usize), _: &Device) -> Result<Tensor> {
+        self.driver.upload(&numbers)?.reshape(shape)?.to_dtype(self.dtype)
+    }
+
+    fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        let (rows, outputs) = (x.dim(0)?, weight.dim(0)?);
+        let start = bias.map(|bias| self.copy_rows(bias, None, (rows, outputs))).transpose()?;
+        self.product(x, Matrix::of(weight)?.t(), outputs, start)
+    }
+
+    fn linear_input_grad(
+        &self,
+        dy: &Tensor,
+        weight: &Tensor,
+        onto: Option<Tensor>,
+    ) -> Result<Tensor> {
+        self.product(dy, Matrix::of(weight)?, weight.dim(1)?, onto)
+    }
+
+    fn linear_weight_grad(&self, dy: &Tensor, x: &Tensor, grad: &Tensor) -> Result<()> {
+        self.matmul(Matrix::of(grad)?, Matrix::of(dy)?.t(), Matrix::of(x)?, Store::Add)
+    }
+
+    fn bias_grad(&self, dy: &Tensor, grad: &Tensor) -> Result<()> {
+        self.add_column_sums(grad, dy, None)
+    }
+
+    fn norm(
+        &self,
+        x: &Tensor,
+        scale: &Tensor,
+        bias: Option<&Tensor>,
+        norm: Norm,
+    ) -> Result<Tensor> {
+        let out = self.empty(x.shape())?;
+        let pointers = [output(&out), Out(None), input(x), In(None), input(scale), In(bias)];
+        self.launch_norm("normalise", x, pointers, norm)?;
+        Ok(out)
+    }
+
+    fn add_norm(
+        &self,
+        [a, b]: [&Tensor; 2],
+        scale: &Tensor,
+        bias: Option<&Tensor>,
+        norm: Norm,
+    ) -> Result<[Tensor; 2]> {
+        let (sum, out) = (self.empty(a.shape())?, self.empty(a.shape())?);
+        let pointers = [output(&out), output(&sum), input(a), input(b), input(scale), In(bias)];
+        self.launch_norm("normalise", a, pointers, norm)?;
+        Ok([sum, out])
+    }
+
+    fn norm_backward(
+        &self,
+        dy: &Tensor,
+        x: &Tensor,
+        scale: &Tensor,
+        norm: Norm,
+        residual: Option<&Tensor>,
+        grad: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let (dx, statistics) = (self.empty(x.shape())?, self.empty_f32(2 * x.dim(0)?)?);
+        let pointers =
+            [output(&dx), output(&statistics), input(dy), input(x), input(scale), In(residual)];
+        self.launch_norm("normalise_backward", x, pointers, norm)?;
+        if let Some(grad) = grad {
+            self.add_column_sums(grad, dy, Some((x, &statistics)))?;
+        }
+        Ok(dx)
+    }
+
+    fn activation(&self, x: &Tensor, factor: Option<&Tensor>, kind: Activation) -> Result<Tensor> {
+        let out = self.empty(x.shape())?;
+        self.launch_flat(
+            "activate",
+            x,
+            &[output(&out), input(x), In(factor)],
+            &[activation_number(kind)],
+        )?;
+        Ok(out)
+    }
+
+    fn activation_backward(
+        &self,
+        dy: &Tensor,
+        x: &Tensor,
+        factor: Option<&Tensor>,
+        kind: Activation,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        let (dx, dfactor) =
+            (self.empty(x.shape())?, factor.map(|_| self.empty(x.shape())).transpose()?);
+        let pointers = [output(&dx), Out(dfactor.as_ref()), input(dy), input(x), In(factor)];
+        self.launch_flat("activate_backward", x, &pointers, &[activation_number(kind)])?;
+        Ok((dx, dfactor))
+    }
+
+    fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        let out = self.empty(a.shape())?;
+        self.launch_flat("add", a, &[output(&out), input(a), input(b)], &[])?;
+        Ok(out)
+    }
+
+    fn dropout(&self, x: &Tensor, dropout: &Dropout) -> Result<Tensor> {
+        let (dims, dropout) = (x.dims2()?, self.device_dropout(Some(dropout))?);
+        let out = self.empty(dims)?;
+        let own = [output(&out), input(x), count(dims.0), int(dims.1)?];
+        self.launch_packs("drop_out", dims, &[own, dropout.arguments()].concat())?;
+        Ok(out)
+    }
+
+    fn gather_rows(&self, table: &Tensor, rows: &[u32]) -> Result<Tensor> {
+        self.copy_rows(table, Some(&self.table(rows)?), (rows.len(), table.dim(1)?))
+    }
+
+    fn gather_rows_grad(&self, dy: &Tensor, rows: &[u32], grad: &Tensor) -> Result<()> {
+        let mut order: Vec<u32> = (0..rows.len() as u32).collect();
+        order.sort_by_key(|&row| rows[row as usize]);
+        let mut starts = vec![0];
+        for group in order.chunk_by(|&a, &b| rows[a as usize] == rows[b as usize]) {
+            starts.push(starts[starts.len() - 1] + group.len() as u32);
+        }
+        let dims = (starts.len() - 1, grad.dim(1)?);
+        let (ids, order, starts) = (self.table(rows)?, self.table(&order)?, self.table(&starts)?);
+        let arguments = [
+            output(grad),
+            input(dy),
+            input(&ids),
+            input(&order),
+            input(&starts),
+            count(dims.0),
+            int(dims.1)?,
+        ];
+        self.launch_packs("scatter_rows", dims, &arguments)
+    }
+
+    fn rotate(&self, x: &Tensor, rotation: &Rotation, reverse: bool) -> Result<Tensor> {
+        let ((rows, width), half) = (x.dims2()?, rotation.frequencies.len());
+        let (out, positions) = (self.empty(x.shape())?, self.table(&rotation.positions)?);
+        let frequencies = self.frequencies.on_device(&self.driver, &rotation.frequencies)?;
+        let pointers = [output(&out), input(x), input(&positions), input(&frequencies)];
+        let settings = [
+            count(rows),
+            int(width / (2 * half))?,
+            int(half)?,
+            Float(if reverse { -1.0 } else { 1.0 }),
+        ];
+        self.launch_packs("rotate", (rows, half), &[pointers, settings].concat())?;
+        Ok(out)
+    }
+
+    fn attention(&self, qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Attended> {
+        match attention::width_for(shape.head_dim, self.dtype) {
+            Ok(width) => self.flash_forward(qkv, shape, width),
+            Err(_) => self.portable.attention(qkv, shape),
+        }
+    }
+
+    fn attention_backward(
+        &self,
+        dy: &Tensor,
+        qkv: [&Tensor; 3],
+        saved: &[Tensor],
+        shape: &AttentionShape,
+    ) -> Result<[Tensor; 3]> {
+        match attention::width_for(shape.head_dim, self.dtype) {
+            Ok(width) => self.flash_backward(dy, qkv, saved, shape, width),
+            Err(_) => self.portable.attention_backward(dy, qkv, saved, shape),
+        }
+    }
+
+    fn head_loss(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        shape: &LossShape,
+        grad: Option<&Tensor>,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        self.chunked_loss(x, weight, shape, grad)
+    }
+
+    fn move_gradient(&self, part: &Tensor, grad: &Tensor) -> Result<()> {
+        self.launch_flat("move_gradient", grad, &[output(grad), output(part)], &[])
+    }
+
+    fn squared_norm(&self, tensors: &[&Tensor]) -> Result<f64> {
+        let blocks = |x: &&Tensor| x.elem_count().div_ceil(4 * THREADS * PACK).min(BUSY_BLOCKS);
+        let (sums, mut start) = (self.empty_f32(tensors.iter().map(blocks).sum())?, 0);
+        for x in tensors {
+            let own = sums.narrow(0, start, blocks(x))?;
+            let arguments = [output(&own), input(x), count(x.elem_count())];
+            self.launch(
+                "sum_squares",
+                [blocks(x), 1],
+                THREADS,
+                THREADS / WARP * size_of::<f32>(),
+                &arguments,
+            )?;
+            start += blocks(x);
+        }
+        Ok(sums.to_vec1::<f32>()?.into_iter().map(f64::from).sum())
+    }
+
+    fn adamw(&self, state: AdamState, step: &AdamStep) -> Result<()> {
+        let AdamState { weight, grad, first_moment, second_moment, rounded } = state;
+        let pointers = [
+            output(weight),
+            output(grad),
+            output(first_moment),
+            output(second_moment),
+            Out(rounded),
+        ];
+        self.launch_flat("adamw", weight, &pointers, &step.factors().map(Float))
+    }
+}

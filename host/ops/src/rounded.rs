@@ -1,0 +1,148 @@
+//! bf16 from kernels that compute in f32: inputs are widened, and each result is rounded once.
+
+use candle_core::{DType, Device, Result, Tensor};
+use recipec_plan::schema::{Activation, Norm};
+
+use crate::{AdamState, AdamStep, Attended, AttentionShape, Dropout, Kernels, LossShape, Rotation};
+
+pub(crate) struct Rounded<Inner>(pub Inner);
+
+fn wide(x: &Tensor) -> Result<Tensor> {
+    x.to_dtype(DType::F32)
+}
+
+fn wide_option(x: Option<&Tensor>) -> Result<Option<Tensor>> {
+    x.map(wide).transpose()
+}
+
+fn rounded(x: Tensor) -> Result<Tensor> {
+    x.to_dtype(DType::BF16)
+}
+
+impl<Inner: Kernels> Kernels for Rounded<Inner> {
+    fn input(&self, numbers: Vec<f32>, shape: (usize, usize), device: &Device) -> Result<Tensor> {
+        rounded(self.0.input(numbers, shape, device)?)
+    }
+
+    fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        rounded(self.0.linear(&wide(x)?, &wide(weight)?, wide_option(bias)?.as_ref())?)
+    }
+
+    fn linear_input_grad(
+        &self,
+        dy: &Tensor,
+        weight: &Tensor,
+        onto: Option<Tensor>,
+    ) -> Result<Tensor> {
+        rounded(self.0.linear_input_grad(
+            &wide(dy)?,
+            &wide(weight)?,
+            wide_option(onto.as_ref())?,
+        )?)
+    }
+
+    fn linear_weight_grad(&self, dy: &Tensor, x: &Tensor, grad: &Tensor) -> Result<()> {
+        self.0.linear_weight_grad(&wide(dy)?, &wide(x)?, grad)
+    }
+
+    fn bias_grad(&self, dy: &Tensor, grad: &Tensor) -> Result<()> {
+        self.0.bias_grad(&wide(dy)?, grad)
+    }
+
+    fn norm(
+        &self,
+        x: &Tensor,
+        scale: &Tensor,
+        bias: Option<&Tensor>,
+        norm: Norm,
+    ) -> Result<Tensor> {
+        rounded(self.0.norm(&wide(x)?, &wide(scale)?, wide_option(bias)?.as_ref(), norm)?)
+    }
+
+    fn norm_backward(
+        &self,
+        dy: &Tensor,
+        x: &Tensor,
+        scale: &Tensor,
+        norm: Norm,
+        residual: Option<&Tensor>,
+        grad: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let (dy, x, scale, residual) = (wide(dy)?, wide(x)?, wide(scale)?, wide_option(residual)?);
+        rounded(self.0.norm_backward(&dy, &x, &scale, norm, residual.as_ref(), grad)?)
+    }
+
+    fn activation(&self, x: &Tensor, factor: Option<&Tensor>, kind: Activation) -> Result<Tensor> {
+        rounded(self.0.activation(&wide(x)?, wide_option(factor)?.as_ref(), kind)?)
+    }
+
+    fn activation_backward(
+        &self,
+        dy: &Tensor,
+        x: &Tensor,
+        factor: Option<&Tensor>,
+        kind: Activation,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        let (dy, x, factor) = (wide(dy)?, wide(x)?, wide_option(factor)?);
+        let (dx, dfactor) = self.0.activation_backward(&dy, &x, factor.as_ref(), kind)?;
+        Ok((rounded(dx)?, dfactor.map(rounded).transpose()?))
+    }
+
+    fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        rounded(self.0.add(&wide(a)?, &wide(b)?)?)
+    }
+
+    fn dropout(&self, x: &Tensor, dropout: &Dropout) -> Result<Tensor> {
+        rounded(self.0.dropout(&wide(x)?, dropout)?)
+    }
+
+    fn gather_rows(&self, table: &Tensor, rows: &[u32]) -> Result<Tensor> {
+        rounded(self.0.gather_rows(&wide(table)?, rows)?)
+    }
+
+    fn gather_rows_grad(&self, dy: &Tensor, rows: &[u32], grad: &Tensor) -> Result<()> {
+        self.0.gather_rows_grad(&wide(dy)?, rows, grad)
+    }
+
+    fn rotate(&self, x: &Tensor, rotation: &Rotation, reverse: bool) -> Result<Tensor> {
+        rounded(self.0.rotate(&wide(x)?, rotation, reverse)?)
+    }
+
+    fn attention(&self, [q, k, v]: [&Tensor; 3], shape: &AttentionShape) -> Result<Attended> {
+        let Attended { output, saved } =
+            self.0.attention([&wide(q)?, &wide(k)?, &wide(v)?], shape)?;
+        Ok(Attended { output: rounded(output)?, saved })
+    }
+
+    fn attention_backward(
+        &self,
+        dy: &Tensor,
+        [q, k, v]: [&Tensor; 3],
+        saved: &[Tensor],
+        shape: &AttentionShape,
+    ) -> Result<[Tensor; 3]> {
+        let qkv = [&wide(q)?, &wide(k)?, &wide(v)?];
+        let [dq, dk, dv] = self.0.attention_backward(&wide(dy)?, qkv, saved, shape)?;
+        Ok([rounded(dq)?, rounded(dk)?, rounded(dv)?])
+    }
+
+    fn head_loss(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        shape: &LossShape,
+        grad: Option<&Tensor>,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        let (losses, dx) = self.0.head_loss(&wide(x)?, &wide(weight)?, shape, grad)?;
+        Ok((losses, dx.map(rounded).transpose()?))
+    }
+
+    fn squared_norm(&self, tensors: &[&Tensor]) -> Result<f64> {
+        self.0.squared_norm(tensors)
+    }
+
+    fn adamw(&self, state: AdamState, step: &AdamStep) -> Result<()> {
+        self.0.adamw(state, step)?;
+        state.rounded.map_or(Ok(()), |copy| copy.slice_set(&rounded(state.weight.clone())?, 0, 0))
+    }
+}

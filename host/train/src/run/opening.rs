@@ -1,0 +1,133 @@
+//! From a plan to a rank that is ready for its next step.
+
+use recipec_data::{Prepared, digest, files, layout};
+use recipec_ops::Backend;
+use recipec_plan::estimate::{Execution, exceeds_memory};
+use recipec_plan::rate::{RateCurve, total_steps};
+use recipec_plan::schema::DeviceCount;
+use recipec_plan::{Code, Plan, Problem, Problems, Result};
+
+use super::{Observer, Run, RunOptions};
+use crate::checkpoint::{Checkpoint, Position};
+use crate::devices::{Machine, Unit};
+use crate::engine::Engine;
+use crate::ranks::Team;
+use crate::run_folder::{RunFolder, load_latest, require_same_run};
+use crate::starting_weights::StartingWeights;
+use crate::{Devices, Place, Trainer};
+
+/// A rank that has done what it can do alone, and has met the others.
+pub(super) struct Arrival {
+    pub team: Team,
+    unit: Unit,
+    backend: Backend,
+    folder: Option<RunFolder>,
+    remarks: Problems,
+}
+
+/// Refuses a plan that the device of `place` cannot hold, before anything is downloaded or written.
+pub fn check_fit(plan: &Plan, devices: &Devices, place: &Place) -> Result<()> {
+    fitting_unit(plan, devices, place, &mut Problems::default()).map(drop)
+}
+
+fn fitting_unit(
+    plan: &Plan,
+    devices: &Devices,
+    place: &Place,
+    remarks: &mut Problems,
+) -> Result<Unit> {
+    let (machine, ranks) = (Machine::survey(), place.ranks);
+    if ranks == 1 {
+        // It tells why further GPUs stay idle.
+        machine.ranks_to_start(devices, remarks)?;
+    }
+    let unit = machine.unit_of(devices, place, remarks)?;
+    if let DeviceCount::Exactly(count) = plan.parallel.devices
+        && count != ranks
+    {
+        let message = format!("the plan's device count is {count}, and it runs on {ranks}");
+        remarks.push(Problem::note(Code::UnsupportedDevice, message).at("parallel.devices"));
+    }
+    let execution =
+        Execution { ranks, shard: plan.parallel.shard, precision: unit.precision_for(plan) };
+    let memory = unit.memory_bytes(place.local_ranks);
+    remarks.extend(memory.and_then(|bytes| exceeds_memory(plan, execution, bytes as f64)));
+    remarks.require(Some(unit))
+}
+
+impl Arrival {
+    pub fn new(prepared: &Prepared, options: &RunOptions) -> Result<Self> {
+        let (plan, RunOptions { place, hardware, out, .. }) = (&prepared.plan, options);
+        let mut remarks = Problems::default();
+        let unit = fitting_unit(plan, &hardware.devices, place, &mut remarks)?;
+        let backend = unit.open_checked(plan, hardware.kernels, &mut remarks)?;
+        prepared.inputs.fetch(options.environment)?;
+        let folder = (place.rank == 0).then(|| RunFolder::claim(out, plan)).transpose()?;
+
+        let settings = (
+            env!("CARGO_PKG_VERSION"),
+            options.stop_after,
+            hardware.kernels,
+            backend.device().is_cpu(),
+        );
+        let fingerprint = digest::of_bytes(format!("{settings:?}{}", plan.to_text()).as_bytes());
+        let team = Team::join(
+            place,
+            out,
+            &fingerprint,
+            plan.parallel.stall_seconds,
+            options.report.clone(),
+        )?;
+        Ok(Self { team, unit, backend, folder, remarks })
+    }
+
+    pub fn open<'a>(
+        self,
+        prepared: &'a Prepared,
+        options: &'a RunOptions,
+        observer: &'a dyn Observer,
+    ) -> Result<Run<'a>> {
+        let Self { team, unit, backend, folder, remarks } = self;
+        let (plan, environment) = (&prepared.plan, options.environment);
+        let mut problems = Problems::default();
+        problems.extend(team.exchange(remarks)?.into_iter().flatten());
+        let engine = Engine::joined(backend, &unit, team.clone(), &options.place, plan)?;
+
+        let latest = team.decided_by_first(|| {
+            load_latest(options.out, &mut problems, |checkpoint| {
+                require_same_run(&checkpoint.plan()?, plan, checkpoint.folder())?;
+                checkpoint.verify(|| team.progress()).map(|()| files::name_of(checkpoint.folder()))
+            })
+        })?;
+        let total_steps = total_steps(&plan.train, prepared.dataset.samples_per_epoch());
+        let (position, trainer) = match latest {
+            Some(name) => {
+                let checkpoint =
+                    Checkpoint::open(&options.out.join(layout::CHECKPOINTS).join(name))?;
+                (checkpoint.position(), checkpoint.resume(prepared, engine, environment)?)
+            }
+            None => {
+                let weights = StartingWeights::open(plan, &prepared.inputs, None, environment)?;
+                let schedule = RateCurve::new(&plan.optimizer, total_steps);
+                let trainer = Trainer::beginning(plan, engine, |spec| weights.load(spec))?;
+                (Position { step: 0, samples: 0, tokens: 0, schedule }, trainer)
+            }
+        };
+        if position.step < total_steps {
+            problems.extend(position.schedule.kept_for(total_steps));
+        }
+        problems.iter().for_each(|problem| observer.problem(problem));
+        Ok(Run {
+            prepared,
+            options,
+            observer,
+            team,
+            unit,
+            folder,
+            trainer,
+            position,
+            total_steps,
+            saved_step: position.step,
+        })
+    }
+}

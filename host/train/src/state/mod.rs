@@ -1,0 +1,153 @@
+//! The weights, gradients and optimizer state that one rank holds.
+
+mod bucket;
+mod layout;
+mod optimizer;
+mod traffic;
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use candle_core::{DType, Device, Error, Tensor};
+use recipec_model::{Host, Visit, Weights};
+use recipec_ops::Collective;
+use recipec_plan::Result;
+use recipec_plan::parameters::ParameterSpec;
+use recipec_plan::schema::Model;
+
+use self::bucket::{Bucket, Room, Spread, part};
+use self::layout::{Layout, layouts};
+pub(crate) use self::traffic::Pass;
+use self::traffic::{SLOTS, Traffic};
+use crate::engine::{Engine, compute};
+
+/// What is kept for each trained parameter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kept {
+    Weight,
+    FirstMoment,
+    SecondMoment,
+}
+
+impl Kept {
+    const ALL: [Self; 3] = [Self::Weight, Self::FirstMoment, Self::SecondMoment];
+
+    /// The tensor's name in a checkpoint.
+    pub fn name(self, spec: &ParameterSpec) -> String {
+        let ending = ["", ".first_moment", ".second_moment"][self as usize];
+        format!("{}{ending}", spec.name)
+    }
+}
+
+/// Gives a whole f32 tensor on the CPU, or `None` for zeros.
+pub(crate) type Source<'a> = dyn Fn(&ParameterSpec, Kept) -> Result<Option<Tensor>> + 'a;
+
+pub(crate) struct State {
+    pub engine: Engine,
+    buckets: Vec<Bucket>,
+    traffic: Mutex<Traffic>,
+}
+
+impl State {
+    pub fn new(engine: Engine, model: &Model, source: &Source) -> Result<Self> {
+        let buckets = compute(|| Self::allocate(&engine, model))?;
+        buckets.iter().try_for_each(|bucket| bucket.fill(source, || engine.team.progress()))?;
+        Ok(Self { engine, traffic: Mutex::new(Traffic::new(&buckets)), buckets })
+    }
+
+    fn allocate(engine: &Engine, model: &Model) -> candle_core::Result<Vec<Bucket>> {
+        let layouts = layouts(model, engine.execution.ranks);
+        let slot_of = |layout: &Layout| {
+            let is_streamed = Spread::of(layout, engine.execution.shard) == Spread::Streamed;
+            layout.block.filter(|_| is_streamed).map(|block| (block % SLOTS, layout.is_trained))
+        };
+        let mut slots = HashMap::new();
+        for slot in layouts.iter().filter_map(slot_of) {
+            let users = layouts.iter().filter(|layout| slot_of(layout) == Some(slot));
+            let len = users.map(|layout| layout.len).max().unwrap_or(0);
+            if let Entry::Vacant(vacant) = slots.entry(slot) {
+                vacant.insert(Room::new(&engine.backend, len, slot.1)?);
+            }
+        }
+        let bucket = |layout| {
+            let slot = slot_of(&layout).map(|slot| &slots[&slot]);
+            Bucket::new(engine, layout, slot)
+        };
+        layouts.into_iter().map(bucket).collect()
+    }
+
+    fn traffic(&self) -> MutexGuard<'_, Traffic> {
+        self.traffic.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Views for the network. Those of a streamed block hold its numbers only during a visit.
+    pub fn weights(&self, model: &Model) -> candle_core::Result<Weights> {
+        let mut views = HashMap::new();
+        for bucket in &self.buckets {
+            for (spec, member) in &bucket.layout.members {
+                views.insert(&spec.name, bucket.parameter(spec, member)?);
+            }
+        }
+        Weights::new(model, |spec| views.remove(&spec.name).ok_or_else(|| Error::msg("no bucket")))
+    }
+
+    /// Runs `work`, which goes through the network at most once. All ranks must make the same passes.
+    pub fn pass<T>(
+        &self,
+        pass: Pass,
+        work: impl FnOnce() -> candle_core::Result<T>,
+    ) -> candle_core::Result<T> {
+        self.traffic().begin_pass(&self.engine, &self.buckets, pass)?;
+        let result = work()?;
+        self.traffic().end_pass(&self.engine, &self.buckets).map(|()| result)
+    }
+
+    /// Whether a pass needs the other ranks.
+    pub fn is_streamed(&self) -> bool {
+        self.buckets.iter().any(|bucket| bucket.spread == Spread::Streamed)
+    }
+
+    /// In the order of `gathered`.
+    pub fn trained(&self) -> impl Iterator<Item = &ParameterSpec> {
+        let members = self.buckets.iter().flat_map(|bucket| &bucket.layout.members);
+        members.map(|(spec, _)| spec).filter(|spec| spec.is_trained)
+    }
+
+    /// One whole tensor for each trained parameter, on the first rank. Every rank must go through
+    /// all of them. Only one bucket is whole at a time.
+    pub fn gathered(&self, kept: Kept) -> impl Iterator<Item = Result<Tensor>> {
+        self.buckets.iter().flat_map(move |bucket| {
+            let tensors = compute(|| self.gather(bucket, kept));
+            let (tensors, failure) = tensors
+                .map_or_else(|failure| (Vec::new(), Some(failure)), |tensors| (tensors, None));
+            tensors.into_iter().map(Ok).chain(failure.map(Err))
+        })
+    }
+
+    fn gather(&self, bucket: &Bucket, kept: Kept) -> candle_core::Result<Vec<Tensor>> {
+        let (engine, Some(optimizer)) = (&self.engine, &bucket.optimizer) else {
+            return Ok(Vec::new());
+        };
+        self.traffic().await_all_weights(engine)?;
+        let mut whole = optimizer[kept as usize].clone();
+        if bucket.spread != Spread::Replicated {
+            let own = whole;
+            whole = Tensor::zeros(bucket.layout.len, DType::F32, own.device())?;
+            whole.slice_set(&own, 0, bucket.range.start)?;
+            engine.wait(engine.start(Collective::AllGather, &whole)?)?;
+        }
+        engine.team.progress();
+        if !engine.team.is_first() {
+            return Ok(Vec::new());
+        }
+        let whole = whole.to_device(&Device::Cpu)?;
+        bucket.layout.members.iter().map(|(_, member)| part(&whole, member)).collect()
+    }
+}
+
+impl Host for State {
+    fn prepare(&self, visit: Visit) -> candle_core::Result<()> {
+        self.traffic().advance_to(&self.engine, &self.buckets, visit)
+    }
+}

@@ -1,0 +1,189 @@
+//! When weights and gradients travel between ranks.
+//!
+//! Every pass follows one fixed schedule of visits to blocks, whatever its batch holds. So a rank
+//! with no picture, or no sample at all, still starts the same collectives as the others.
+
+use candle_core::Result;
+use recipec_model::Visit;
+use recipec_ops::{Collective, Op, Pending};
+
+use super::bucket::{Bucket, Spread};
+use crate::engine::Engine;
+
+/// Streamed blocks take turns in this many slots: one is in use while the next arrives.
+pub(super) const SLOTS: usize = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pass {
+    Measuring,
+    /// More micro-batches follow in this step.
+    Accumulating,
+    Last,
+}
+
+pub(super) struct Traffic {
+    /// Forward through all blocks, then backward to the first one that a gradient has to reach.
+    schedule: Vec<Visit>,
+    blocks: usize,
+    pass: Pass,
+    /// The visits of this pass that have begun.
+    begun: usize,
+    /// The block whose current weights are in each slot, or on their way there.
+    in_slots: [Option<usize>; SLOTS],
+    /// For each bucket, what is under way.
+    weights: Vec<Option<Pending>>,
+    gradients: Vec<Option<Pending>>,
+}
+
+fn block_of(visit: Visit) -> usize {
+    let (Visit::Forward(block) | Visit::Backward(block)) = visit;
+    block
+}
+
+/// The buckets of a block, or those outside all blocks, with their numbers.
+fn buckets_of(buckets: &[Bucket], block: Option<usize>) -> impl Iterator<Item = (usize, &Bucket)> {
+    buckets.iter().enumerate().filter(move |(_, bucket)| bucket.layout.block == block)
+}
+
+impl Traffic {
+    pub fn new(buckets: &[Bucket]) -> Self {
+        let layouts = || buckets.iter().map(|bucket| &bucket.layout);
+        let blocks = layouts().filter_map(|layout| layout.block).max().map_or(0, |last| last + 1);
+        let mut from_first_trained = layouts().skip_while(|layout| !layout.is_trained);
+        let earliest = from_first_trained.find_map(|layout| layout.block).unwrap_or(blocks);
+        let backward = (earliest..blocks).rev().map(Visit::Backward);
+        let idle = || buckets.iter().map(|_| None).collect();
+        Self {
+            schedule: (0..blocks).map(Visit::Forward).chain(backward).collect(),
+            blocks,
+            pass: Pass::Measuring,
+            begun: 0,
+            in_slots: [None; SLOTS],
+            weights: idle(),
+            gradients: idle(),
+        }
+    }
+
+    fn visits(&self) -> &[Visit] {
+        if self.pass == Pass::Measuring { &self.schedule[..self.blocks] } else { &self.schedule }
+    }
+
+    pub fn begin_pass(&mut self, engine: &Engine, buckets: &[Bucket], pass: Pass) -> Result<()> {
+        (self.pass, self.begun) = (pass, 0);
+        self.await_weights(engine, buckets, None)
+    }
+
+    /// Goes through the schedule up to `visit`.
+    pub fn advance_to(&mut self, engine: &Engine, buckets: &[Bucket], visit: Visit) -> Result<()> {
+        let Some(skipped) = self.visits()[self.begun..].iter().position(|next| *next == visit)
+        else {
+            candle_core::bail!("{visit:?} is out of turn")
+        };
+        (0..=skipped).try_for_each(|_| self.begin_visit(engine, buckets))
+    }
+
+    pub fn end_pass(&mut self, engine: &Engine, buckets: &[Bucket]) -> Result<()> {
+        while self.begun < self.visits().len() {
+            self.begin_visit(engine, buckets)?;
+        }
+        self.send_last_gradient(engine, buckets)?;
+        self.send_gradients(engine, buckets, None)?;
+        (0..buckets.len()).try_for_each(|number| self.await_gradient(engine, buckets, number))
+    }
+
+    fn begin_visit(&mut self, engine: &Engine, buckets: &[Bucket]) -> Result<()> {
+        let visit = self.visits()[self.begun];
+        let next = self.visits().get(self.begun + 1).copied();
+        for block in [visit].into_iter().chain(next).map(block_of) {
+            self.stream_in(engine, buckets, block)?;
+        }
+        self.send_last_gradient(engine, buckets)?;
+        if let Visit::Backward(block) = visit {
+            // The block that had this slot for its gradient must have left it.
+            for (number, bucket) in buckets_of(buckets, Some(block + SLOTS)) {
+                if bucket.spread == Spread::Streamed {
+                    self.await_gradient(engine, buckets, number)?;
+                }
+            }
+        }
+        self.begun += 1;
+        engine.team.progress();
+        self.await_weights(engine, buckets, Some(block_of(visit)))
+    }
+
+    fn stream_in(&mut self, engine: &Engine, buckets: &[Bucket], block: usize) -> Result<()> {
+        if self.in_slots[block % SLOTS].replace(block) == Some(block) {
+            return Ok(());
+        }
+        for (number, bucket) in buckets_of(buckets, Some(block)) {
+            if bucket.spread == Spread::Streamed {
+                bucket.whole.weights.slice_set(&bucket.own.weights, 0, bucket.range.start)?;
+                self.weights[number] =
+                    engine.start(Collective::AllGather, &bucket.whole.weights)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn await_weights(
+        &mut self,
+        engine: &Engine,
+        buckets: &[Bucket],
+        block: Option<usize>,
+    ) -> Result<()> {
+        buckets_of(buckets, block)
+            .try_for_each(|(number, _)| engine.wait(self.weights[number].take()))
+    }
+
+    /// Once a backward visit is over, its block's gradient is final for this pass.
+    fn send_last_gradient(&mut self, engine: &Engine, buckets: &[Bucket]) -> Result<()> {
+        match self.visits()[..self.begun].last() {
+            Some(&Visit::Backward(block)) => self.send_gradients(engine, buckets, Some(block)),
+            _ => Ok(()),
+        }
+    }
+
+    fn send_gradients(
+        &mut self,
+        engine: &Engine,
+        buckets: &[Bucket],
+        block: Option<usize>,
+    ) -> Result<()> {
+        for (number, bucket) in buckets_of(buckets, block) {
+            let Some(grad) = &bucket.whole.grad else { continue };
+            let collective = match (bucket.spread, self.pass) {
+                (Spread::Replicated, Pass::Last) => Collective::AllReduce,
+                (Spread::Split, Pass::Last) | (Spread::Streamed, _) => Collective::ReduceScatter,
+                _ => continue,
+            };
+            self.gradients[number] = engine.start(collective, grad)?;
+        }
+        Ok(())
+    }
+
+    fn await_gradient(&mut self, engine: &Engine, buckets: &[Bucket], number: usize) -> Result<()> {
+        let Some(pending) = self.gradients[number].take() else { return Ok(()) };
+        engine.wait(Some(pending))?;
+        let Bucket { spread, whole, own, range, .. } = &buckets[number];
+        if let (Spread::Streamed, Some(slot), Some(kept)) = (spread, &whole.grad, &own.grad) {
+            let summed = slot.narrow(0, range.start, range.len())?;
+            engine.backend.kernels(Op::Optimizer).move_gradient(&summed, kept)?;
+            slot.zero_set()?;
+        }
+        Ok(())
+    }
+
+    /// After a rank has updated its part of a bucket.
+    pub fn publish(&mut self, engine: &Engine, bucket: &Bucket, number: usize) -> Result<()> {
+        self.in_slots = [None; SLOTS];
+        if let (Spread::Split, Some(grad)) = (bucket.spread, &bucket.whole.grad) {
+            grad.zero_set()?;
+            self.weights[number] = engine.start(Collective::AllGather, &bucket.whole.weights)?;
+        }
+        Ok(())
+    }
+
+    pub fn await_all_weights(&mut self, engine: &Engine) -> Result<()> {
+        self.weights.iter_mut().try_for_each(|pending| engine.wait(pending.take()))
+    }
+}
