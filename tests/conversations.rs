@@ -100,7 +100,7 @@ fn every_format_gives_the_same_sample() {
     };
     let first = read("llava.json");
     assert!(
-        shown(&first[0]).ends_with("user's questions. USER: ▣\nHow many? ASSISTANT: ⟦2¶⟧"),
+        shown(&first[0]).ends_with("user's questions. USER: ▣\nHow many? ASSISTANT:⟦ 2¶⟧"),
         "{}",
         shown(&first[0])
     );
@@ -136,7 +136,7 @@ fn templates_supervise_each_answer_and_its_end() {
     };
     assert_eq!(
         read("long.jsonl --set template=v1"),
-        "Be brief. USER: ▣\nIs it red? ASSISTANT: ⟦red¶⟧USER: Sure? ASSISTANT: ⟦Yes.¶⟧"
+        "Be brief. USER: ▣\nIs it red? ASSISTANT:⟦ red¶⟧USER: Sure? ASSISTANT:⟦ Yes.¶⟧"
     );
     assert_eq!(read("caption.jsonl --set template=plain"), "▣⟦A red sea.\n⟧");
     scratch.fails(

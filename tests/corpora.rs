@@ -18,7 +18,7 @@ fn ids(documents: &[&str]) -> Vec<u32> {
 }
 
 /// Writes a Megatron pair with one sequence for each document.
-fn megatron(scratch: &Scratch, prefix: &str, dtype: u8, width: usize, documents: &[Vec<i64>]) {
+pub fn megatron(scratch: &Scratch, prefix: &str, dtype: u8, width: usize, documents: &[Vec<i64>]) {
     let count = documents.len() as u64;
     let mut idx = [
         &b"MMIDIDX\0\0"[..],

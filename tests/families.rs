@@ -12,22 +12,49 @@ use serde_json::json;
 use crate::parity::{TOLERANCE, assert_tensors_match, backward, cpu_backends};
 use crate::support::{Scratch, assert_close};
 
+const FAMILIES: [&str; 11] = [
+    "gpt2",
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "t5",
+    "t5-gated",
+    "llava-clip",
+    "llava-siglip",
+    "idefics3",
+    "molmo",
+];
 pub const CONVERSATIONS: &str = "--input data=fixtures/families/conversations.jsonl \
     --input validation=fixtures/families/conversations.jsonl --input images=fixtures/families/images \
     --set train.global_batch=3 --set train.micro_batch=2";
 
-fn arguments(family: &str, expected: &str) -> String {
+pub fn arguments(family: &str, expected: &str) -> String {
     let model = format!("--input model=fixtures/families/{family}");
     let corpus = format!("fixtures/families/{expected}/expected/corpus");
-    match family.starts_with("llava") || family == "idefics3" {
-        true => format!("llava {model} {CONVERSATIONS} --set freeze=[]"),
-        false => format!(
-            "gpt {model} --input data={corpus} --input validation={corpus} --set seq_len=20 --set train.global_batch=3"
+    let own = format!("fixtures/families/{expected}/expected");
+    match family {
+        "llava-clip" | "llava-siglip" | "idefics3" => {
+            format!("llava {model} {CONVERSATIONS} --set freeze=[]")
+        }
+        "molmo" => format!(
+            "molmo.wasm {model} {}",
+            CONVERSATIONS.replace("fixtures/families/conv", &format!("{own}/conv"))
+        ),
+        "t5" | "t5-gated" => {
+            let sides = ["", "validation_"].map(|part| {
+                format!("--input {part}source={own}/pairs.src --input {part}target={own}/pairs.tgt")
+            });
+            format!("translate {model} {} --set train.global_batch=3", sides.join(" "))
+        }
+        _ => format!(
+            "{} {model} --input data={corpus} --input validation={corpus} --set seq_len=20 --set train.global_batch=3",
+            if family == "mixtral" { "mixtral.wasm" } else { "gpt" }
         ),
     }
 }
 
-fn samples(prepared: &Prepared) -> Vec<Sample> {
+pub fn samples(prepared: &Prepared) -> Vec<Sample> {
     prepared.dataset.held_out(HeldOut::Validation, None).map(Result::unwrap).collect()
 }
 
@@ -38,9 +65,7 @@ fn tensors(scratch: &Scratch, name: &str) -> HashMap<String, Tensor> {
 #[test]
 fn losses_and_all_gradients_match_transformers() {
     let scratch = Scratch::new();
-    for family in
-        ["gpt2", "llama", "mistral", "qwen2", "qwen2-bin", "llava-clip", "llava-siglip", "idefics3"]
-    {
+    for family in FAMILIES.into_iter().chain(["qwen2-bin"]) {
         let expected = family.trim_end_matches("-bin");
         let mut prepared = scratch.prepare(&arguments(family, expected));
         let folder = format!("fixtures/families/{expected}/expected");
@@ -80,6 +105,7 @@ fn ids_labels_and_pixels_match_the_processors() {
     for (family, setting, folder) in [
         ("llava-clip", "", ""),
         ("llava-siglip", "", ""),
+        ("molmo", "", ""),
         ("idefics3", "", ""),
         ("idefics3", "--set tiling=false", "/untiled"),
     ] {
@@ -104,10 +130,15 @@ fn ids_labels_and_pixels_match_the_processors() {
             let expected = pixels
                 .get(&format!("sample.{index}"))
                 .map(|tiles| tiles.flatten_from(1).unwrap().to_vec2::<f32>().unwrap());
-            assert!(
-                sample.tiles == expected.unwrap_or_default(),
-                "{folder}, {index}: the pixels differ"
-            );
+            let (ours, theirs) = (sample.tiles.concat(), expected.unwrap_or_default().concat());
+            // Molmo resizes in floating point, where the order of a sum shows.
+            let allowed = if family == "molmo" { 1e-4 } else { 0.0 };
+            let is_alike = ours.len() == theirs.len()
+                && ours.iter().zip(theirs).all(|(a, b)| (a - b).abs() <= allowed);
+            assert!(is_alike, "{folder}, {index}: the pixels differ");
+            let masks =
+                pixels.get(&format!("mask.{index}")).map(|masks| masks.to_vec2::<f32>().unwrap());
+            assert_eq!(sample.filled, masks.unwrap_or_default(), "{folder}, {index}");
         }
     }
 }
@@ -130,7 +161,7 @@ fn a_tower_loads_the_same_alone_or_from_a_larger_model() {
 #[test]
 fn an_export_holds_the_same_model() {
     let scratch = Scratch::new();
-    for family in ["gpt2", "llama", "mistral", "qwen2", "llava-clip", "llava-siglip", "idefics3"] {
+    for family in FAMILIES {
         let training =
             format!("{} --set train.steps=2 --set optimizer.lr=0.01", arguments(family, family));
         scratch.ok(&format!("run {training} --out {family}"));
@@ -151,11 +182,9 @@ fn an_export_holds_the_same_model() {
         let again = training
             .replace(&format!("model=fixtures/families/{family}"), &format!("model={family}-out"));
         scratch.ok(&format!("run {again} --out {family}-again --stop-after 1"));
-        assert_close(
-            &scratch.metric(&format!("{family}-again"), "loss"),
-            &scratch.metric(family, "val_loss"),
-            1e-6,
-        );
+        let [loss, balance] = ["loss", "balance_loss"]
+            .map(|field| scratch.metric(&format!("{family}-again"), field).iter().sum::<f64>());
+        assert_close(&[loss - 0.02 * balance], &scratch.metric(family, "val_loss"), 1e-6);
     }
 }
 

@@ -24,7 +24,7 @@ impl Dice {
     }
 
     /// One need for each op.
-    fn needs(&mut self, head_dims: &[usize]) -> [Need; 10] {
+    fn needs(&mut self, head_dims: &[usize]) -> [Need; 11] {
         use Activation::{Gelu, GeluTanh, QuickGelu, Relu, Silu};
         let (kv_heads, window) =
             (self.pick(&[1, 2]), self.pick(&[None, Some(1), Some(40), Some(130)]));
@@ -40,6 +40,7 @@ impl Dice {
                 is_gated: self.pick(&[false, true]),
             },
             Need::Add { width: self.size() },
+            Need::Scaling { width: self.size() },
             Need::Dropout { width: self.size() },
             Need::Embedding { entries: self.size(), width: self.size() },
             Need::Rotation { heads: self.pick(&[1, 3]), head_dim: self.pick(&[2, 10, 32, 66]) },
@@ -53,6 +54,7 @@ impl Dice {
                     Reach::Causal { window },
                 ]),
                 has_dropout: self.pick(&[false, true]),
+                has_bias: self.pick(&[false, false, false, true]),
             },
             Need::HeadLoss {
                 width: self.size(),

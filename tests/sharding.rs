@@ -105,6 +105,32 @@ fn llava_on_several_ranks_matches_one() {
     }
 }
 
+/// One token a row leaves most experts idle on each rank.
+#[test]
+fn the_other_recipes_on_several_ranks_match_one() {
+    let scratch = Scratch::new();
+    let small = "--set width=16 --set heads=2 --set dropout=0.1";
+    let adapted = "--input model=fixtures/families/llama --set lora_rank=2 --set seq_len=256";
+    for (name, settings) in [
+        ("mixtral", &*format!("{small} --set seq_len=1")),
+        (
+            "translate",
+            &format!("{small} --set style=t5 --set train.recompute=true --set eval.answers=1"),
+        ),
+        ("tabular", small),
+        ("molmo", &format!("{small} --set eval.answers=1")),
+        ("finetune", &format!("{adapted} --set packing=true --set eval.answers=0")),
+    ] {
+        let run = "--set train.steps=3 --set train.global_batch=5 --set train.micro_batch=2 --set eval.max_samples=2";
+        scratch.ok(&format!("build {name} {settings} {run} {STEADY}"));
+        scratch.ok(&format!("run plan.json --out {name} --devices cpu"));
+        for (ranks, shard) in [(2, "optimizer"), (3, "full")] {
+            scratch.ok(&format!("run plan.json --out {name}-{shard} --devices cpu:{ranks} --set parallel.shard={shard}"));
+            assert_matches(&scratch, &format!("{name}-{shard}"), name);
+        }
+    }
+}
+
 #[test]
 fn a_checkpoint_resumes_on_other_ranks_with_another_sharding() {
     let scratch = Scratch::new();

@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
     AutoProcessor,
     AutoTokenizer,
     ProcessorMixin,
@@ -22,10 +23,9 @@ from transformers import (
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "fixtures"))
 
 import harness
-from harness import Recipec, Report
+from harness import FAMILIES, Recipec, Report
 from tiny import conversations
 
-FAMILIES = Path(__file__).resolve().parents[2] / "tests" / "fixtures" / "families"
 IMAGES = FAMILIES / "images"
 # Enough that the weights move and some answers end, and too few for every answer to be learned.
 TRAINING = {
@@ -62,12 +62,22 @@ def cases() -> dict[str, Case]:
     for style in ("gpt2", "llama"):
         found[f"fresh-{style}"] = Case("gpt", {}, {"size": "tiny", "style": style, "seq_len": 48})
     found["fresh-llava"] = Case("llava")
+    found["mixtral"] = Case("mixtral", {"model": FAMILIES / "mixtral"}, {"seq_len": 32})
+    found["fresh-mixtral"] = Case("mixtral", {}, {"size": "tiny", "seq_len": 48})
+    for family in ("t5", "t5-gated"):
+        found[family] = Case("translate", {"model": FAMILIES / family})
+    found["fresh-t5"] = Case("translate", {}, {"size": "tiny", "style": "t5"})
     return found
 
 
 def train(recipec: Recipec, case: Case) -> list[Prompt]:
     """Train into `run`, and return prompts that suit it."""
-    if case.recipe == "gpt":
+    inputs: dict[str, object]
+    if case.recipe == "translate":
+        source, target = (FAMILIES / "t5" / "expected" / f"pairs.{end}" for end in ("src", "tgt"))
+        inputs = harness.parallel(source, target)
+        prompts = [Prompt(text) for text in [*harness.lines(source), "the other"]]
+    elif case.recipe in ("gpt", "mixtral"):
         data = recipec.folder / "text.txt"
         data.write_text(" ".join(turn for each in conversations.ALL for turn in each.turns) * 4)
         inputs = {"data": data, "validation": data}
@@ -108,8 +118,10 @@ def compare(
 ) -> None:
     folder = recipec.folder / "export"
     recipec("export", run, "--out", folder)
-    sees = "vision_config" in json.loads((folder / "config.json").read_text())
+    config = json.loads((folder / "config.json").read_text())
+    sees, translates = "vision_config" in config, config["model_type"] == "t5"
     auto = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    auto = AutoModelForSeq2SeqLM if translates else auto
     model, loading = auto.from_pretrained(folder, output_loading_info=True)
     faults = {kind: keys for kind, keys in loading.items() if keys}
     report.check(not faults, f"{name}: {type(model).__name__} loads {faults or 'every tensor'}")
@@ -128,14 +140,15 @@ def compare(
             inputs = ask(processor, prompt)
         else:
             inputs = tokenizer(prompt.text, return_tensors="pt")
-        start = inputs["input_ids"].shape[1]
-        ids = model.generate(**inputs, do_sample=False, max_new_tokens=limit)[0].tolist()
+        start = 1 if translates else inputs["input_ids"].shape[1]
+        greedy = {"do_sample": False, "max_new_tokens": limit, "use_cache": not translates}
+        ids = model.generate(**inputs, **greedy)[0].tolist()
         if ids[-1] in ends:
             ids.pop()
         # Decoded after the prompt, because some decoders drop the space that starts a text.
         text = tokenizer.decode(ids)[len(tokenizer.decode(ids[:start])) :]
-        # The space that starts an answer belongs to the template.
-        theirs = (text.lstrip() if sees else text, len(ids) - start)
+        # The space that starts an answer belongs to the template, or to the tokenizer.
+        theirs = (text.lstrip() if sees or translates else text, len(ids) - start)
         verdict = "from both" if ours == theirs else f"from recipec, {theirs} from transformers"
         report.check(ours == theirs, f"{name}: {prompt.text!r} gives {ours} {verdict}")
 

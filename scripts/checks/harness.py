@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+FAMILIES = Path(__file__).resolve().parents[2] / "tests" / "fixtures" / "families"
 UNSUPERVISED = -100
 # The largest and the mean difference in 8-bit levels. Decoders may round the inverse transform,
 # the chroma upsampling and the colour conversion differently, and resizing can overshoot.
@@ -55,9 +56,45 @@ def choices(inputs: Mapping[str, object], settings: Mapping[str, object]) -> lis
     return [word for flag, (key, value) in pairs for word in (flag, f"{key}={value}")]
 
 
+def parallel(source: Path, target: Path) -> dict[str, object]:
+    """The inputs that train and validate `translate` on the same pairs."""
+    sides = {"source": source, "target": target}
+    return {part + side: path for part in ("", "validation_") for side, path in sides.items()}
+
+
+def lines(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8").removesuffix("\n").split("\n")
+
+
 def json_lines(text: str) -> list[dict[str, Any]]:
     # Not `splitlines`, which also cuts at characters that JSON strings may hold unescaped.
     return [json.loads(line) for line in text.split("\n") if line]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One sample for a model of transformers, with a label for each row of its logits."""
+
+    inputs: dict[str, torch.Tensor]
+    labels: torch.Tensor
+
+    @staticmethod
+    def of_pair(
+        tokenizer: transformers.PreTrainedTokenizerBase, source: str, target: str
+    ) -> "Batch":
+        """For T5, whose decoder starts from the padding id."""
+        ids = torch.tensor([tokenizer.pad_token_id, *tokenizer.encode(target)])
+        encoded = torch.tensor([tokenizer.encode(source)])
+        return Batch({"input_ids": encoded, "decoder_input_ids": ids[None, :-1]}, ids[1:])
+
+    def logits(self, model: torch.nn.Module) -> torch.Tensor:
+        return model(**self.inputs, use_cache=False).logits[0]
+
+
+def mean_loss(model: torch.nn.Module, batches: Sequence[Batch]) -> torch.Tensor:
+    logits = torch.cat([batch.logits(model) for batch in batches])
+    labels = torch.cat([batch.labels for batch in batches])
+    return torch.nn.functional.cross_entropy(logits, labels, ignore_index=UNSUPERVISED)
 
 
 @dataclass(frozen=True)
@@ -108,6 +145,14 @@ class Report:
     def check(self, passed: bool, line: str) -> None:
         print("ok  " if passed else "FAIL", line, flush=True)
         self.failures += not passed
+
+    def close(self, name: str, ours: float, theirs: float, tolerance: float) -> None:
+        error = abs(ours - theirs) / theirs
+        self.check(
+            error <= tolerance,
+            f"{name} {ours:.6f} against {theirs:.6f}, "
+            f"relative error {error:.1e} (bound {tolerance:g})",
+        )
 
     @contextmanager
     def case(self, name: str, binary: Path) -> Iterator[Recipec]:

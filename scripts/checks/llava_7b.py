@@ -60,6 +60,31 @@ def write_weights(folder: Path, shards: dict[str, str], shapes: dict[str, list[i
     (folder / INDEX).write_text(json.dumps({"weight_map": shards}))
 
 
+def check_refusals(
+    report: harness.Report,
+    recipec: harness.Recipec,
+    build: list[str],
+    shards: dict[str, str],
+    shapes: dict[str, list[int]],
+    removed: str,
+    added: str,
+) -> None:
+    """`build` must fail when the folder `model` has a tensor too few, or one too many."""
+    fewer = {name: shard for name, shard in shards.items() if name != removed}
+    more = {**shards, added: shards[removed]}
+    for change, name, edited in (("without", removed, fewer), ("with", added, more)):
+        write_weights(recipec.folder / "model", edited, shapes)
+        try:
+            recipec(*build)
+        except harness.Refused as error:
+            # recipec may spell the start of a name as either version of transformers does.
+            wanted = ("weight-mismatch", re.sub(r"^\D*\.(?=\w+\.\d)", "", name))
+            named = all(text in str(error) for text in wanted)
+            report.check(named, f"{change} {name}: {'refused by name' if named else error}")
+        else:
+            report.check(False, f"{change} {name}: accepted")
+
+
 def main() -> None:
     args = harness.parser(__doc__, data=True).parse_args()
     published = args.data / "configs" / "llava-1.5-7b-hf"
@@ -85,19 +110,7 @@ def main() -> None:
         report.check(ours == theirs, f"{len(shards)} tensors: {ours} parameters against {theirs}")
 
         shapes[ADDED] = [model.config.text_config.hidden_size]
-        fewer = {name: shard for name, shard in shards.items() if name != REMOVED}
-        more = {**shards, ADDED: shards[REMOVED]}
-        for change, name, edited in (("without", REMOVED, fewer), ("with", ADDED, more)):
-            write_weights(folder, edited, shapes)
-            try:
-                recipec(*build)
-            except harness.Refused as error:
-                # recipec may spell the start of a name as either version of transformers does.
-                wanted = ("weight-mismatch", name[name.index("layers") :])
-                named = all(text in str(error) for text in wanted)
-                report.check(named, f"{change} {name}: {'refused by name' if named else error}")
-            else:
-                report.check(False, f"{change} {name}: accepted")
+        check_refusals(report, recipec, build, shards, shapes, REMOVED, ADDED)
     report.finish()
 
 

@@ -5,7 +5,7 @@ Downloads distilgpt2, SmolLM2-135M-Instruct and SmolVLM-256M-Instruct.
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -83,10 +83,10 @@ def check_steps(
     name: str,
     recipec: Recipec,
     model: PreTrainedModel,
-    batch: Sequence[oracle.Sample],
+    mean_loss: Callable[[], torch.Tensor],
     tolerance: float,
 ) -> None:
-    """Train the plan that `Recipec.samples` built, whose every batch is all of the data."""
+    """Train plan.json, whose every batch is all of the data."""
     ours = recipec.train("run", "plan.json")
     plan = json.loads((recipec.folder / "plan.json").read_text())["optimizer"]
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -98,17 +98,12 @@ def check_steps(
     model.eval()
     for step, metrics in zip(range(1, STEPS + 1), ours, strict=True):
         optimizer.zero_grad()
-        loss = oracle.mean_loss(model, batch)
+        loss = mean_loss()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(trained, plan["clip"])
         optimizer.step()
         for key, theirs in (("loss", loss.item()), ("grad_norm", norm.item())):
-            error = abs(metrics[key] - theirs) / theirs
-            report.check(
-                error <= tolerance,
-                f"{name}: step {step} {key} {metrics[key]:.6f} against {theirs:.6f}, "
-                f"relative error {error:.1e} (bound {tolerance:g})",
-            )
+            report.close(f"{name}: step {step} {key}", metrics[key], theirs, tolerance)
 
 
 def language_model(report: Report, recipec: Recipec, name: str, data: Path) -> None:
@@ -126,7 +121,7 @@ def language_model(report: Report, recipec: Recipec, name: str, data: Path) -> N
     settings = {**SETTINGS, "seq_len": SEQ_LEN, "train.global_batch": len(batch)}
     check_tokens(report, name, recipec.samples("gpt", *harness.choices(inputs, settings)), samples)
     model = AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
-    check_steps(report, name, recipec, model, batch, 1e-3)
+    check_steps(report, name, recipec, model, lambda: oracle.mean_loss(model, batch), 1e-3)
 
 
 def smolvlm_processor(*, tiling: bool) -> ProcessorMixin:
@@ -163,7 +158,7 @@ def smolvlm(report: Report, recipec: Recipec, photo: Path) -> None:
     sample = check_sample(report, recipec, photo, tiling=False)
     model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     model.model.vision_model.requires_grad_(False)
-    check_steps(report, "smolvlm", recipec, model, [sample], 1e-2)
+    check_steps(report, "smolvlm", recipec, model, lambda: oracle.mean_loss(model, [sample]), 1e-2)
 
 
 def tiling(report: Report, recipec: Recipec, photo: Path) -> None:

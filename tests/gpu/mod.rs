@@ -63,6 +63,11 @@ fn every_recipe_in_bf16_tracks_the_cpu_in_f32() {
         gpt,
         &format!("{gpt} --set style=llama --set kv_heads=1 --set train.recompute=true"),
         "llava",
+        "molmo",
+        "tabular",
+        "translate",
+        "finetune",
+        "mixtral --set seq_len=32 --set experts=2",
     ] {
         let (prepared, mut backend) = (scratch.prepare(recipe), emulated(DType::BF16));
         let mut problems = Problems::default();

@@ -37,7 +37,7 @@ pub enum Command {
     Fetch(Check),
     /// Measure a trained model on held-out or other data
     Eval(Eval),
-    /// Continue a prompt, or answer a question, with a trained model
+    /// Continue a prompt, answer, translate or write rows with a trained model
     Generate(Generate),
     /// Write a trained model as a folder that transformers loads
     Export(Export),
@@ -125,7 +125,7 @@ pub struct Doctor {
 pub struct Checkpoint {
     /// A run folder, for its last checkpoint, or one checkpoint
     pub run: PathBuf,
-    /// Where frozen pretrained weights have moved; for `eval`, also other `data` and `images`
+    /// Where frozen pretrained weights have moved; for `eval`, also other `data` and `images`, or `source` and `target`
     #[arg(long = "input", value_name = "NAME=SOURCE")]
     pub inputs: Vec<Binding>,
 }
@@ -143,9 +143,12 @@ pub struct Eval {
     /// Measure at most N samples, spread evenly
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     pub max_samples: Option<u64>,
-    /// Also answer N conversations greedily, and count the exact answers
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub answers: u64,
+    /// Also answer N conversations and count the exact answers, or translate only N sources
+    #[arg(long, value_name = "N")]
+    pub answers: Option<u64>,
+    /// The width of the beam search [default: 4 for translations, and greedy for answers]
+    #[arg(long, value_name = "N", value_parser = beams())]
+    pub beams: Option<usize>,
     #[command(flatten)]
     pub engine: Engine,
 }
@@ -154,6 +157,9 @@ pub struct Eval {
 pub struct Export {
     #[command(flatten)]
     pub checkpoint: Checkpoint,
+    /// Write only what LoRA trained, for the peft library, instead of merging it in
+    #[arg(long)]
+    pub adapter: bool,
     /// A new or empty folder
     #[arg(short, long, value_name = "DIR")]
     pub out: PathBuf,
@@ -166,7 +172,7 @@ pub struct Generate {
     /// A picture to ask about; repeat it for several
     #[arg(long = "image", value_name = "FILE")]
     pub images: Vec<PathBuf>,
-    /// The text to continue, or the question to answer
+    /// The text to continue, the question to answer, or the source to translate
     #[arg(long, default_value = "", hide_default_value = true, allow_hyphen_values = true)]
     pub prompt: String,
     /// A text file with a prompt on each line
@@ -175,21 +181,27 @@ pub struct Generate {
     /// The most tokens to add
     #[arg(long, value_name = "N", default_value_t = 400)]
     pub max_tokens: usize,
+    /// Write N rows of CSV, from a model that was trained on a table
+    #[arg(long, value_name = "N", conflicts_with_all = ["prompt", "prompts", "images", "max_tokens", "beams"])]
+    pub rows: Option<u64>,
+    /// Search with N beams [default: 4 for a translation, unless a way of sampling is given]
+    #[arg(long, value_name = "N", value_parser = beams(), conflicts_with_all = ["greedy", "temperature", "top_k", "top_p", "seed"])]
+    pub beams: Option<usize>,
     /// Always take the likeliest token
     #[arg(long, conflicts_with_all = ["temperature", "top_k", "top_p", "seed"])]
     pub greedy: bool,
-    /// Divides the logits; 0 is greedy
-    #[arg(long, value_name = "T", default_value_t = 0.8, value_parser = temperature)]
-    pub temperature: f64,
+    /// Divides the logits; 0 is greedy [default: 0.8, and 1 for rows]
+    #[arg(long, value_name = "T", value_parser = temperature)]
+    pub temperature: Option<f64>,
     /// Draw from the K likeliest tokens
     #[arg(long, value_name = "K")]
     pub top_k: Option<NonZeroUsize>,
     /// Draw from the fewest tokens whose probabilities reach P
     #[arg(long, value_name = "P", value_parser = probability)]
     pub top_p: Option<f64>,
-    /// The same seed gives the same text
-    #[arg(long, default_value_t = 0)]
-    pub seed: u64,
+    /// The same seed gives the same text [default: 0]
+    #[arg(long)]
+    pub seed: Option<u64>,
     #[command(flatten)]
     pub engine: Engine,
 }
@@ -213,6 +225,10 @@ pub struct Pack {
 fn kernel_choice() -> impl TypedValueParser<Value = KernelChoice> {
     PossibleValuesParser::new(["tuned", "portable"])
         .map(|name| if name == "tuned" { KernelChoice::Tuned } else { KernelChoice::Portable })
+}
+
+fn beams() -> impl TypedValueParser<Value = usize> {
+    value_parser!(u16).range(1..=256).map(usize::from)
 }
 
 fn temperature(text: &str) -> Result<f64, &'static str> {

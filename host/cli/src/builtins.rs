@@ -3,18 +3,18 @@
 use recipec_compiler::Component;
 
 macro_rules! embedded {
-    ($($name:literal),*) => {
+    ($folder:literal: $($name:literal),*) => {
         vec![$(Component {
             name: $name.to_owned(),
-            bytes: include_bytes!(concat!("../components/", $name, ".wasm")).to_vec(),
+            bytes: include_bytes!(concat!("../components/", $folder, "/", $name, ".wasm")).to_vec(),
         }),*]
     };
 }
 
 pub fn recipes() -> Vec<Component> {
-    embedded!["gpt", "llava"]
+    embedded!["recipes": "gpt", "mixtral", "finetune", "llava", "molmo", "tabular", "translate"]
 }
 
 pub fn plugins() -> Vec<Component> {
-    embedded!["bytes", "hf-model", "hf-tokenizer", "image"]
+    embedded!["plugins": "bpe", "bytes", "hf-model", "hf-tokenizer", "image", "tabular"]
 }

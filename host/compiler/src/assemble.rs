@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use recipec_data::inputs::{Folder, Inputs, Location, Pinned};
-use recipec_data::{Environment, conversation_files, corpus_files};
+use recipec_data::{Environment, conversation_files, corpus_files, table_files};
 use recipec_plan::exchange::{InlineFile, Manifest};
 use recipec_plan::schema::Provenance;
 use recipec_plan::split::PARTS;
@@ -113,8 +113,8 @@ fn pin(
         return Pinned::pictures(location);
     }
     let mut used = grant.opened().clone();
-    if PARTS.iter().any(|part| draft["data"][part] == *input) {
-        used.extend(data_files(location, reader["kind"] == "conversations", problems)?);
+    if PARTS.iter().any(|part| draft["data"][part] == *input || reader[part] == *input) {
+        used.extend(data_files(location, reader["kind"].as_str().unwrap_or_default(), problems)?);
     } else if used.is_empty() {
         let problem = Problem::error(
             Code::NoEffect,
@@ -130,18 +130,21 @@ fn pin(
     Pinned::new(location, used.into_iter().collect(), environment.cache, environment.progress)
 }
 
-/// The files of a folder that a reader will read.
+/// The files of a folder that a reader of some `kind` will read.
 pub(crate) fn data_files(
     location: &Location,
-    is_conversations: bool,
+    kind: &str,
     problems: &mut Problems,
 ) -> Result<Vec<String>> {
     match location {
         Location::File(_) => Ok(Vec::new()),
-        Location::Megatron(_) if !is_conversations => Ok(Vec::new()),
-        Location::Folder(Folder::Local(folder)) if is_conversations => conversation_files(folder),
-        Location::Folder(Folder::Local(folder)) => corpus_files(folder, problems),
-        Location::Folder(Folder::Hub(_)) | Location::Checkpoint(_) | Location::Megatron(_) => {
+        Location::Megatron(_) if ["text", "pairs"].contains(&kind) => Ok(Vec::new()),
+        Location::Folder(Folder::Local(folder)) if kind == "conversations" => {
+            conversation_files(folder)
+        }
+        Location::Folder(Folder::Local(folder)) if kind == "table" => table_files(folder),
+        Location::Folder(Folder::Local(folder)) if kind == "text" => corpus_files(folder, problems),
+        Location::Folder(_) | Location::Checkpoint(_) | Location::Megatron(_) => {
             let problem = Problem::error(
                 Code::UnsupportedInput,
                 "this kind of source cannot be this recipe's data",
@@ -155,6 +158,10 @@ pub(crate) fn data_files(
 }
 
 pub(crate) fn is_about_unbound_input(problem: &Problem) -> bool {
-    let part = problem.at.as_deref().and_then(|place| place.strip_prefix("data."));
-    problem.code == Code::UnknownReference.name() && part.is_some_and(|part| PARTS.contains(&part))
+    let part = problem
+        .at
+        .as_deref()
+        .and_then(|place| place.strip_prefix("data.reader.").or(place.strip_prefix("data.")));
+    [Code::UnknownReference, Code::MissingInput].iter().any(|code| problem.code == code.name())
+        && part.is_some_and(|part| PARTS.contains(&part))
 }

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use recipec_plan::exchange::{Description, Handles, ModelParts, ProcessorHandle, TokenizerHandle};
-use recipec_plan::schema::{AddedToken, Part, Pretrained, Processor, Tokenizer};
+use recipec_plan::exchange::{
+    DescribeRequest, Description, Handles, ModelParts, ProcessorHandle, Starts, TokenizerHandle,
+};
+use recipec_plan::schema::{AddedToken, Codec, Pretrained, Processor, Tokenizer};
 use recipec_plan::{Plan, Problems, Result, json, schema_of};
 use serde_json::Value;
 
@@ -19,9 +21,12 @@ pub(crate) fn parse(mut reply: Value, problems: &mut Problems) -> Option<Descrip
         .then(|| serde_json::from_value(reply).ok())?
 }
 
-/// What a plugin would say of an earlier run's checkpoint, bound to `input`.
-pub(crate) fn of_run(plan: Plan, input: &str) -> Result<Description> {
-    let mut tokenizer = plan.tokenizer()?.clone();
+/// What a plugin would say of an earlier run's checkpoint, bound to `input`. Its adapters count
+/// as merged. The option `side: source` asks for its encoder's tokenizer.
+pub(crate) fn of_run(plan: Plan, input: &str, request: &DescribeRequest) -> Result<Description> {
+    let wants_source = request.options.get("side").is_some_and(|side| side == "source");
+    let mut tokenizer =
+        plan.source_tokenizer()?.filter(|_| wants_source).unwrap_or(plan.tokenizer()?).clone();
     // The template that a run learned to chat in is now its model's own.
     let reader = plan.data.reader.conversations().filter(|reader| reader.end_of_turn.is_none());
     tokenizer.chat_template =
@@ -30,25 +35,26 @@ pub(crate) fn of_run(plan: Plan, input: &str) -> Result<Description> {
     description.processor = plan.processor()?.cloned().map(Processor::Image);
     let mut model = plan.model;
     model.decoder.added_rows = 0;
-    let has_eyes = model.vision.is_some();
-    let parts = if has_eyes {
-        vec![Part::Vision, Part::Connector, Part::Decoder]
-    } else {
-        vec![Part::Decoder]
-    };
     let mut described = ModelParts::default();
-    described.pretrained = Some(Pretrained::new(input, parts, None));
-    (described.vision, described.connector, described.decoder) =
-        (model.vision, model.connector, Some(model.decoder));
+    described.pretrained = Some(Pretrained::new(input, model.parts(), None));
+    described.export = model.export.filter(|export| !export.copies.is_empty());
+    (described.vision, described.connector) = (model.vision, model.connector);
+    (described.encoder, described.decoder) = (model.encoder, Some(model.decoder));
+    described.starts = plan.data.reader.pairs().map(|pairs| {
+        let mut starts = Starts::default();
+        (starts.source, starts.target) = (pairs.source_start, pairs.target_start);
+        starts.prefix.clone_from(&pairs.prefix);
+        starts
+    });
     description.model = Some(described);
     Ok(description)
 }
 
 impl Descriptions {
-    pub fn keep(&mut self, description: Description, add_tokens: &[String]) -> Handles {
+    pub fn keep(&mut self, description: Description, request: &DescribeRequest) -> Handles {
         let mut handles = Handles::default();
         handles.tokenizer =
-            description.tokenizer.map(|tokenizer| self.keep_tokenizer(tokenizer, add_tokens));
+            description.tokenizer.map(|tokenizer| self.keep_tokenizer(tokenizer, request));
         handles.processor = description.processor.map(|processor| self.keep_processor(processor));
         (handles.model, handles.export) = (description.model, description.export);
         handles
@@ -57,17 +63,20 @@ impl Descriptions {
     fn keep_tokenizer(
         &mut self,
         mut tokenizer: Tokenizer,
-        add_tokens: &[String],
+        request: &DescribeRequest,
     ) -> TokenizerHandle {
         let mut handle = TokenizerHandle::default();
-        for content in add_tokens {
-            let id = tokenizer.added_id(content).unwrap_or_else(|| {
-                let id = tokenizer.vocab_size as u32;
-                tokenizer.added_tokens.push(AddedToken::special(id, content));
-                tokenizer.vocab_size += 1;
-                id
-            });
-            handle.added.insert(content.clone(), id);
+        for content in &request.add_tokens {
+            handle.added.insert(content.clone(), id_of(&mut tokenizer, content));
+        }
+        if request.add_ends {
+            tokenizer.special.bos =
+                tokenizer.special.bos.or_else(|| Some(id_of(&mut tokenizer, "<s>")));
+            tokenizer.special.eos =
+                tokenizer.special.eos.or_else(|| Some(id_of(&mut tokenizer, "</s>")));
+        }
+        if let Codec::Table(table) = &tokenizer.codec {
+            (handle.row_len, handle.rows) = (Some(table.row_len()), Some(table.rows));
         }
         (handle.vocab_size, handle.special) = (tokenizer.vocab_size, tokenizer.special);
         handle.has_chat_template = tokenizer.chat_template.is_some();
@@ -86,13 +95,28 @@ impl Descriptions {
 
     /// Those that a draft's reader names.
     pub fn used_by(mut self, reader: &Value) -> Self {
-        self.tokenizers.retain(|id, _| reader["tokenizer"] == *id);
+        self.tokenizers
+            .retain(|id, _| reader["tokenizer"] == *id || reader["source_tokenizer"] == *id);
         self.processors.retain(|id, _| reader["processor"] == *id);
         self
     }
 }
 
-fn insert<T>(kept: &mut BTreeMap<String, T>, kind: &str, value: T) -> String {
+/// Adds the token if it is new.
+fn id_of(tokenizer: &mut Tokenizer, content: &str) -> u32 {
+    tokenizer.added_id(content).unwrap_or_else(|| {
+        let id = tokenizer.vocab_size as u32;
+        tokenizer.added_tokens.push(AddedToken::special(id, content));
+        tokenizer.vocab_size += 1;
+        id
+    })
+}
+
+/// Equal descriptions get one id.
+fn insert<T: PartialEq>(kept: &mut BTreeMap<String, T>, kind: &str, value: T) -> String {
+    if let Some((id, _)) = kept.iter().find(|(_, known)| **known == value) {
+        return id.clone();
+    }
     let id = format!("{kind}-{}", kept.len() + 1);
     kept.insert(id.clone(), value);
     id

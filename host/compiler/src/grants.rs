@@ -6,23 +6,23 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use recipec_data::Silent;
 use recipec_data::files::{self, IoContext};
 use recipec_data::inputs::{Binding, Folder, Location};
-use recipec_data::text::{Records, TextFile, encoding_named};
+use recipec_data::{Silent, table_files};
 use recipec_plan::exchange::{BoundSource, Manifest};
 use recipec_plan::wording::suggestion;
 use recipec_plan::{Code, Problem, Problems, Result};
 use recipec_sandbox::{GuestFile, GuestRecords, Host, Reply};
-use serde::Deserialize;
-use serde_json::Value;
 
 use crate::plugins::Plugins;
+use crate::{Arguments, records};
 
 pub(crate) struct Grant {
     pub input: String,
     pub location: Location,
     bound: BoundSource,
+    /// Of its text, unless a guest names another.
+    encoding: String,
     /// The paths that a guest has opened. They shaped the plan, so it pins them.
     opened: Mutex<BTreeSet<String>>,
 }
@@ -79,12 +79,16 @@ impl Grants {
     /// The sources that exist, and whether that is all of them.
     pub fn bind(
         manifest: &Manifest,
-        bindings: &[Binding],
+        Arguments { inputs: bindings, settings, .. }: &Arguments,
         problems: &mut Problems,
     ) -> (Self, bool) {
         let declared = || manifest.inputs.iter().map(|input| &input.name);
+        let encoding = settings
+            .iter()
+            .rfind(|setting| setting.key == "data.encoding")
+            .map_or("utf-8", |setting| &setting.text);
         let mut grants = Self::default();
-        for Binding { name, source } in bindings {
+        for Binding { name, source } in *bindings {
             if !declared().any(|input| input == name) {
                 let message = format!("the recipe has no input `{name}`");
                 problems.push(
@@ -105,6 +109,7 @@ impl Grants {
                 input: name.clone(),
                 location,
                 bound,
+                encoding: encoding.to_owned(),
                 opened: Mutex::default(),
             }));
         }
@@ -118,6 +123,18 @@ impl Grants {
             inputs.entry(grant.input.clone()).or_default().push(grant.bound.clone());
         }
         inputs
+    }
+
+    /// The size of the files that are bound, and of the tables in the folders.
+    pub fn local_bytes(&self) -> u64 {
+        let paths = |grant: &Arc<Grant>| match &grant.location {
+            Location::File(file) => vec![file.clone()],
+            Location::Folder(Folder::Local(folder)) => {
+                table_files(folder).into_iter().flatten().map(|name| folder.join(name)).collect()
+            }
+            _ => Vec::new(),
+        };
+        self.0.iter().flat_map(paths).filter_map(|path| Some(path.metadata().ok()?.len())).sum()
     }
 
     /// What a plugin may read, when a recipe passes it `sources`.
@@ -150,19 +167,8 @@ impl Host for Grants {
         path: &str,
         options: &str,
     ) -> Result<Box<dyn GuestRecords>> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Options {
-            encoding: Option<String>,
-        }
-        let options: Options = serde_json::from_str(options).map_err(|error| {
-            Problem::error(Code::InvalidValue, format!("bad options for reading records: {error}"))
-        })?;
-        let encoding = encoding_named(options.encoding.as_deref().unwrap_or("utf-8"))?;
-        let path = self.find(source)?.resolve_file(path)?;
-        let records =
-            Records::new(TextFile::open(&path, &files::name_of(&path), encoding, |_| {})?);
-        Ok(Box::new(OpenRecords { records, path }))
+        let grant = self.find(source)?;
+        records::open(&grant.resolve_file(path)?, options, &grant.encoding)
     }
 
     fn describe(&self, _: &str, _: &str) -> Reply {
@@ -216,23 +222,5 @@ impl GuestFile for OpenFile {
         let mut bytes = vec![0; self.size.saturating_sub(offset).min(len.into()) as usize];
         self.file.read_exact_at(&mut bytes, offset).or_cannot("read", &self.path)?;
         Ok(bytes)
-    }
-}
-
-struct OpenRecords {
-    records: Records<'static>,
-    path: PathBuf,
-}
-
-impl GuestRecords for OpenRecords {
-    fn next(&mut self, limit: u32) -> Result<Option<String>> {
-        const MOST_RECORDS: u32 = 10_000;
-        let mut batch: Vec<Value> = Vec::new();
-        while batch.len() < limit.clamp(1, MOST_RECORDS) as usize
-            && let Some(record) = self.records.next_record()?
-        {
-            batch.push(record.parse(&self.path)?.into());
-        }
-        Ok((!batch.is_empty()).then(|| Value::from(batch).to_string()))
     }
 }

@@ -5,6 +5,7 @@ mod descriptions;
 mod grants;
 mod manifest;
 mod plugins;
+mod records;
 mod verify;
 
 use std::path::Path;
@@ -62,7 +63,7 @@ pub fn compile(
 
     let mut request = BuildRequest::default();
     request.parameters = overrides::parameters(arguments.settings, &manifest.parameters, problems);
-    let (grants, all_found) = Grants::bind(&manifest, arguments.inputs, problems);
+    let (grants, all_found) = Grants::bind(&manifest, arguments, problems);
     request.inputs = grants.by_input();
 
     let host = Arc::new(RecipeHost { grants, plugins: Plugins::new(sandbox, plugins) });

@@ -14,6 +14,9 @@ use crate::descriptions::{self, Descriptions};
 use crate::grants::Grants;
 use crate::{Component, manifest};
 
+/// A plugin that fits itself to data reads all of it, which a gzipped file makes ten times as much.
+const FUEL_PER_BYTE: u64 = 5000;
+
 pub(crate) struct Plugins {
     sandbox: Sandbox,
     available: Vec<Component>,
@@ -62,12 +65,15 @@ impl Plugins {
         let description = match &grants.0[..] {
             [grant] if let Location::Checkpoint(folder) = &grant.location => {
                 grant.opened().extend(layout::CHECKPOINT_FILES.map(str::to_owned));
-                descriptions::of_run(read_plan(&folder.path().join(layout::PLAN))?, &grant.input)?
+                descriptions::of_run(
+                    read_plan(&folder.path().join(layout::PLAN))?,
+                    &grant.input,
+                    &parsed,
+                )?
             }
             _ => self.call(name, request, grants, problems)?,
         };
-        Ok(serde_json::json!(self.used().descriptions.keep(description, &parsed.add_tokens))
-            .to_string())
+        Ok(serde_json::json!(self.used().descriptions.keep(description, &parsed)).to_string())
     }
 
     fn call(
@@ -85,7 +91,9 @@ impl Plugins {
         manifest::read(&guest)?;
         self.used().digests.insert(name.to_owned(), digest::of_bytes(&plugin.bytes));
 
-        let reply = guest.call(request.to_owned(), Arc::new(grants), Limits::default());
+        let mut limits = Limits::default();
+        limits.fuel += FUEL_PER_BYTE * grants.local_bytes();
+        let reply = guest.call(request.to_owned(), Arc::new(grants), limits);
         let mut found = reply.problems;
         let description = reply.value.and_then(|text| {
             descriptions::parse(json::parse(&text, name, &mut found)?, &mut found)

@@ -5,10 +5,13 @@ use std::path::Path;
 use recipec_data::inputs::{Binding, Inputs, Location, Pinned};
 use recipec_data::{Dataset, Environment, Prepared, files, read_json};
 use recipec_plan::overrides::{self, Setting};
+use recipec_plan::schema::{Pairs, Reader};
 use recipec_plan::split::PARTS;
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
 
 use crate::assemble::data_files;
+
+const TARGET: &str = "target";
 
 /// `copies` rebind inputs, and `settings` may change execution settings. No guest runs.
 pub fn verify(
@@ -77,7 +80,9 @@ pub fn evaluation_data(
     let mut own = plan.inputs.clone();
     if data.is_empty() {
         own.retain(|name, _| {
-            plan.data.inputs().contains(&Some(name)) || Some(&**name) == own_images
+            let targets = plan.data.reader.pairs().map(Pairs::inputs).unwrap_or_default();
+            [plan.data.inputs(), targets].as_flattened().contains(&Some(name))
+                || Some(&**name) == own_images
         });
         let mut inputs = Inputs::verify(&own, folder, &images, environment)?;
         let dataset = Dataset::open(plan, &mut inputs, environment, problems);
@@ -85,16 +90,34 @@ pub fn evaluation_data(
     }
 
     let (mut plan, mut inputs) = (plan.clone(), Inputs::default());
-    for Binding { source, .. } in &data {
+    let kind = serde_json::json!(plan.data.reader)["kind"].as_str().unwrap_or_default().to_owned();
+    for Binding { name, source } in &data {
         let location = Location::find(source)?;
-        let used = data_files(&location, reader.is_some(), problems)?;
+        let used = data_files(&location, &kind, problems)?;
         let pinned = Pinned::new(&location, used, environment.cache, environment.progress)?;
-        inputs.0.entry(PARTS[1].to_owned()).or_default().push(pinned);
+        inputs
+            .0
+            .entry(if name == TARGET { TARGET } else { PARTS[1] }.to_owned())
+            .or_default()
+            .push(pinned);
+    }
+    let count = |name: &str| inputs.0.get(name).map_or(0, Vec::len);
+    if count(TARGET) != if kind == "pairs" { count(PARTS[1]) } else { 0 } {
+        let problem =
+            Problem::error(Code::MissingInput, "these inputs are not what this model reads");
+        return Err(problem
+            .hint(
+                "give a translation model a `target` for each `source`, and any other model `data`",
+            )
+            .into());
+    }
+    if let Reader::Pairs(pairs) = &mut plan.data.reader {
+        pairs.validation = Some(TARGET.to_owned());
     }
     // Other records name other pictures, so the folder is pinned afresh.
     let recorded =
         own_images.and_then(|name| Some(folder.join(own.get_mut(name)?.first_mut()?.path_mut()?)));
-    if let recipec_plan::schema::Reader::Conversations(reader) = &mut plan.data.reader {
+    if let Reader::Conversations(reader) = &mut plan.data.reader {
         let path = images
             .last()
             .map(|binding| binding.source.clone())

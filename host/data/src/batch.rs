@@ -15,9 +15,17 @@ pub struct Sample {
     pub tiles: Vec<Vec<f32>>,
     /// The positions that the tiles' features take, in order.
     pub image_positions: Vec<usize>,
+    /// Which of the tiles' features goes to each of those positions; all in order if it is empty.
+    pub image_rows: Vec<u32>,
+    /// For each padded tile, the share of each patch that is picture.
+    pub filled: Vec<Vec<f32>>,
+    /// What an encoder reads.
+    pub source: Vec<u32>,
+    /// Tells its dropout from that of the other samples in its step.
+    pub identity: u64,
 }
 
-/// A conversation that waits for its answer.
+/// A conversation that waits for its answer, or a source for its translation.
 pub struct Question {
     /// Its file and line.
     pub place: String,

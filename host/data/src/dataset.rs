@@ -3,31 +3,33 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
 use recipec_plan::random::Key;
 use recipec_plan::rate::{RateCurve, total_steps};
+use recipec_plan::schema::{Codec, Reader};
 use recipec_plan::split::{PARTS, Split};
 use recipec_plan::wording::grouped;
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
 
 use crate::conversation::Conversations;
-use crate::corpus::{self, Epoch, Pool};
+use crate::corpus::{self, Corpus, Pool};
 use crate::inputs::Inputs;
-use crate::permutation::Permutation;
+use crate::order::Order;
+use crate::pairs::Pairs;
+use crate::records::RecordSet;
+use crate::table::Tables;
 use crate::text::encoding_named;
-use crate::{Chat, Environment, Question, Reading, Sample, TextCodec};
+use crate::{Chat, Environment, Question, Reading, Sample, SourceCodec, TextCodec};
 
 pub struct Dataset {
-    codec: TextCodec,
-    samples: Samples,
-    seq_len: usize,
-    order: Key,
+    pub(crate) codec: TextCodec,
+    pub(crate) samples: Samples,
+    pub(crate) seq_len: usize,
+    pub(crate) order: Key,
 }
 
-enum Samples {
-    /// Training, validation and test.
-    Windows(Box<[Pool; 3]>),
-    Conversations(Box<Conversations>),
+pub(crate) enum Samples {
+    Windows(Box<Corpus>),
+    Records(Box<dyn RecordSet>, Order),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,39 +86,59 @@ impl Dataset {
             )?;
         }
         let reading = Reading { data, codec: &codec, cache, progress };
-        let samples = match problems.recover(Chat::of(plan, &codec))? {
-            Some(chat) => Samples::Conversations(
-                Conversations::open(plan, chat, parts, split, inputs, &reading, problems)?.into(),
+        let order = Key::new(plan.train.seed).named("order");
+        let ordered = |records: Box<dyn RecordSet>| {
+            let order = Order::new(plan, &*records, order);
+            Samples::Records(records, order)
+        };
+        let samples = match (&data.reader, &codec.spec().codec) {
+            (Reader::Table(reader), Codec::Table(table)) if !problems.has_errors() => ordered(
+                Box::new(Tables::open((table, reader), parts, split, inputs, &reading, problems)?),
             ),
-            None => {
+            // Validation has said why.
+            (Reader::Table(_), _) | (_, Codec::Table(_)) => return None,
+            (Reader::Text { .. }, _) => {
                 Samples::Windows(corpus::open(parts, split, inputs, &reading, problems)?.into())
             }
+            (Reader::Conversations(_), _) => {
+                let chat = problems.recover(Chat::of(plan, &codec))??;
+                ordered(Box::new(Conversations::open(
+                    plan, chat, parts, split, inputs, &reading, problems,
+                )?))
+            }
+            (Reader::Pairs(_), _) => {
+                let sources = problems.recover(SourceCodec::of(plan))??;
+                ordered(Box::new(Pairs::open(sources, parts, split, inputs, &reading, problems)?))
+            }
         };
-        Some(Self {
-            codec,
-            samples,
-            seq_len: data.seq_len,
-            order: Key::new(plan.train.seed).named("order"),
-        })
+        Some(Self { codec, samples, seq_len: data.seq_len, order })
+    }
+
+    fn lack_of_training_data(&self) -> Option<Problem> {
+        let Samples::Windows(corpus) = &self.samples else {
+            let problem =
+                Problem::error(Code::EmptyData, "no record is left for training").at("data.split");
+            return (self.samples_per_epoch() == 0)
+                .then(|| problem.hint("add data, or raise the training share"));
+        };
+        let (number, pool) =
+            (1..).zip(&corpus.training).find(|(_, pool)| pool.windows(self.seq_len) == 0)?;
+        let which = if corpus.training.len() > 1 {
+            format!("source {number} of the blend")
+        } else {
+            "the training data".to_owned()
+        };
+        let message = format!(
+            "{which} has {} tokens, and one sample takes {}",
+            grouped(pool.tokens()),
+            self.seq_len + 1
+        );
+        let hint = "add data, or shorten the samples with `--set seq_len=N`";
+        Some(Problem::error(Code::EmptyData, message).at("data.seq_len").hint(hint))
     }
 
     fn check_sizes(&self, plan: &Plan, split: Split, problems: &mut Problems) {
-        if self.samples_per_epoch() == 0 {
-            let (tokens, needed) = (grouped(self.training_tokens()), self.seq_len + 1);
-            let problem = match self.samples {
-                Samples::Windows(_) => {
-                    let message = format!(
-                        "the training data has {tokens} tokens, and one sample takes {needed}"
-                    );
-                    let hint = "add data, or shorten the samples with `--set seq_len=N`";
-                    Problem::error(Code::EmptyData, message).at("data.seq_len").hint(hint)
-                }
-                Samples::Conversations(_) => {
-                    Problem::error(Code::EmptyData, "no conversation is left for training")
-                        .at("data.split")
-                        .hint("add data, or raise the training share")
-                }
-            };
+        if let Some(problem) = self.lack_of_training_data() {
             problems.push(problem);
         } else if plan.train.epochs.is_some() {
             let steps = total_steps(&plan.train, self.samples_per_epoch());
@@ -151,45 +173,28 @@ impl Dataset {
 
     pub fn training_tokens(&self) -> u64 {
         match &self.samples {
-            Samples::Windows(pools) => pools[0].tokens(),
-            Samples::Conversations(all) => all.training_tokens(),
+            Samples::Windows(corpus) => corpus.training.iter().map(Pool::tokens).sum(),
+            Samples::Records(all, _) => (0..all.count(0)).map(|place| all.lengths(place).0).sum(),
         }
     }
 
     pub fn samples_per_epoch(&self) -> u64 {
         match &self.samples {
-            Samples::Windows(pools) => pools[0].windows(self.seq_len),
-            Samples::Conversations(all) => all.count(0),
-        }
-    }
-
-    /// The training samples of every epoch in turn.
-    pub fn training(&self) -> TrainingStream<'_> {
-        TrainingStream { dataset: self, epoch: None }
-    }
-
-    /// The supervised tokens in some samples of that stream, known without loading them.
-    pub fn supervised_in(&self, samples: Range<u64>) -> u64 {
-        match &self.samples {
-            Samples::Windows(_) => (samples.end - samples.start) * self.seq_len as u64,
-            Samples::Conversations(all) => {
-                samples.map(|number| all.supervised(self.conversation_at(number))).sum()
+            Samples::Windows(corpus) => {
+                corpus.training.iter().map(|pool| pool.windows(self.seq_len)).sum()
             }
+            Samples::Records(_, order) => order.per_epoch(),
         }
-    }
-
-    fn conversation_at(&self, number: u64) -> u64 {
-        let per_epoch = self.samples_per_epoch();
-        Permutation::new(per_epoch, self.order.with(number / per_epoch)).at(number % per_epoch)
     }
 
     /// A short last window counts, so that a small split is still measured.
     pub fn held_out_samples(&self, part: HeldOut) -> u64 {
         match &self.samples {
-            Samples::Windows(pools) => {
-                pools[part as usize].tokens().saturating_sub(1).div_ceil(self.seq_len as u64)
-            }
-            Samples::Conversations(all) => all.count(part as usize),
+            Samples::Windows(corpus) => corpus.held_out[part as usize - 1]
+                .tokens()
+                .saturating_sub(1)
+                .div_ceil(self.seq_len as u64),
+            Samples::Records(all, _) => all.count(part as usize),
         }
     }
 
@@ -226,49 +231,22 @@ impl Dataset {
         share: Range<u64>,
     ) -> impl Iterator<Item = Result<Sample>> {
         self.spread(part, limit, share).map(move |place| match &self.samples {
-            Samples::Windows(pools) => {
-                Ok(Sample::from_window(&pools[part as usize].window_in_order(place, self.seq_len)))
-            }
-            Samples::Conversations(all) => all.sample(&self.codec, part as usize, place),
+            Samples::Windows(corpus) => Ok(Sample::from_window(
+                &corpus.held_out[part as usize - 1].window_in_order(place, self.seq_len),
+            )),
+            Samples::Records(all, _) => all.sample(&self.codec, part as usize, place),
         })
     }
 
-    /// Held-out conversations without their last answer. Text has none.
+    /// Held-out conversations without their last answer, or sources. Text and tables have none.
     pub fn questions(&self, part: HeldOut, limit: u64) -> impl Iterator<Item = Result<Question>> {
-        self.spread(part, Some(limit), 0..limit).map_while(move |place| match &self.samples {
-            Samples::Windows(_) => None,
-            Samples::Conversations(all) => Some(all.question(&self.codec, part as usize, place)),
-        })
-    }
-}
-
-/// Never ends. A sample depends only on the seed and its place in the stream.
-pub struct TrainingStream<'a> {
-    dataset: &'a Dataset,
-    epoch: Option<(u64, Epoch<'a>)>,
-}
-
-impl TrainingStream<'_> {
-    /// Pictures are decoded on all cores.
-    pub fn batch(&mut self, numbers: Range<u64>) -> Result<Vec<Sample>> {
-        let Dataset { samples, codec, seq_len, order } = self.dataset;
-        let per_epoch = self.dataset.samples_per_epoch();
-        match samples {
-            Samples::Conversations(all) => {
-                let sample = |number| all.sample(codec, 0, self.dataset.conversation_at(number));
-                numbers.into_par_iter().map(sample).collect()
-            }
-            Samples::Windows(pools) => {
-                let window = |number: u64| {
-                    let epoch = number / per_epoch;
-                    self.epoch.take_if(|(current, _)| *current != epoch);
-                    let fresh = || (epoch, Epoch::new(&pools[0], *seq_len, order.with(epoch)));
-                    Sample::from_window(
-                        &self.epoch.get_or_insert_with(fresh).1.window(number % per_epoch),
-                    )
-                };
-                Ok(numbers.map(window).collect())
-            }
+        match &self.samples {
+            Samples::Windows(_) => Box::new(std::iter::empty()),
+            Samples::Records(all, _) => all.questions(
+                &self.codec,
+                part as usize,
+                self.spread(part, Some(limit), 0..limit).collect(),
+            ),
         }
     }
 }

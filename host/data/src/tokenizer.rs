@@ -11,7 +11,7 @@ use crate::tokenizer_files::tokenizer_json;
 
 pub struct TextCodec {
     spec: Tokenizer,
-    /// Absent for bytes.
+    /// Absent for bytes, and for a table, which is not text.
     pipeline: Option<tokenizers::Tokenizer>,
 }
 
@@ -24,6 +24,7 @@ impl TextCodec {
         }
         let size = match spec.codec {
             Codec::Bytes => 256,
+            Codec::Table(ref table) => table.row_end().saturating_add(2),
             Codec::HuggingFace { .. } => {
                 let pipeline: tokenizers::Tokenizer = guarded(|| tokenizer_json(spec).parse())?;
                 let is_moved =

@@ -5,13 +5,16 @@ use serde_json::{Map, Value, json};
 
 use crate::TextCodec;
 
-/// `tokenizer.json` and `tokenizer_config.json`, by name.
-pub fn tokenizer_files(codec: &TextCodec) -> [(&'static str, String); 2] {
+/// `tokenizer.json` and `tokenizer_config.json`, by name; for a table, `columns.json`.
+pub fn tokenizer_files(codec: &TextCodec) -> Vec<(&'static str, String)> {
+    if let Codec::Table(table) = &codec.spec().codec {
+        return vec![("columns.json", format!("{:#}\n", json!(table)))];
+    }
     // The generic class follows tokenizer.json, where a family's own class may rebuild it.
     let mut config = json!({ "tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": false });
     config["model_input_names"] = json!(["input_ids", "attention_mask"]);
     codec.special_tokens().into_iter().for_each(|(name, token)| config[name] = token.into());
-    [
+    vec![
         ("tokenizer.json", tokenizer_json(codec.spec())),
         ("tokenizer_config.json", format!("{config:#}\n")),
     ]
@@ -20,7 +23,7 @@ pub fn tokenizer_files(codec: &TextCodec) -> [(&'static str, String); 2] {
 pub(crate) fn tokenizer_json(spec: &Tokenizer) -> String {
     let pipeline = match &spec.codec {
         Codec::HuggingFace { pipeline } => pipeline,
-        Codec::Bytes => &bytes_pipeline(),
+        Codec::Bytes | Codec::Table(_) => &bytes_pipeline(),
     };
     let mut file = json!({ "version": "1.0", "added_tokens": spec.added_tokens });
     for stage in ["normalizer", "pre_tokenizer", "post_processor", "decoder", "model"] {

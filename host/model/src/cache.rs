@@ -1,16 +1,44 @@
 //! The keys and values of the tokens so far, for generation.
 
 use candle_core::{Result, Tensor};
+use recipec_ops::Var;
 
 #[derive(Default)]
 pub struct KvCache {
-    pub(crate) layers: Vec<[GrowingRows; 2]>,
+    pub(crate) layers: Vec<BlockCache>,
+    /// The tokens that the encoder has read.
+    pub(crate) source_len: usize,
+}
+
+/// Keys and values.
+#[derive(Default)]
+pub(crate) struct BlockCache {
+    pub own: [GrowingRows; 2],
+    pub source: Option<[Var; 2]>,
 }
 
 impl KvCache {
     /// The number of tokens that it holds.
     pub fn tokens(&self) -> usize {
-        self.layers.first().map_or(0, |[keys, _]| keys.len)
+        self.layers.first().map_or(0, |layer| layer.own[0].len)
+    }
+
+    /// A copy that can go on differently.
+    pub fn fork(&self) -> Result<Self> {
+        let copy = |rows: &GrowingRows| {
+            rows.buffer
+                .as_ref()
+                .map(Tensor::copy)
+                .transpose()
+                .map(|buffer| GrowingRows { buffer, len: rows.len })
+        };
+        let layer = |BlockCache { own: [keys, values], source }: &BlockCache| {
+            Ok(BlockCache { own: [copy(keys)?, copy(values)?], source: source.clone() })
+        };
+        Ok(Self {
+            layers: self.layers.iter().map(layer).collect::<Result<_>>()?,
+            source_len: self.source_len,
+        })
     }
 }
 

@@ -1,11 +1,16 @@
 //! Models assembled from the building blocks of a plan, and their weights on disk. No model
 //! family is named here.
 
+mod attention;
 mod block;
 mod cache;
-mod decoder;
+mod connector;
+mod experts;
+mod mlp;
 mod network;
+mod positions;
 mod rows;
+mod stack;
 pub mod stored;
 pub mod tensor_file;
 mod vision;
@@ -13,6 +18,7 @@ mod visits;
 mod weights;
 
 pub use cache::KvCache;
-pub use network::{Learning, Network};
+pub use experts::Balance;
+pub use network::{Learning, Losses, Network};
 pub use visits::{Host, Resident, Visit};
 pub use weights::{Weights, initial_value};

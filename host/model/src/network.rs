@@ -1,15 +1,20 @@
 //! A whole model: its loss on a batch, and its logits for the next token.
 
+use std::sync::Arc;
+
 use candle_core::{DType, Result, Tensor};
 use recipec_data::Sample;
-use recipec_ops::{Backend, LossShape, Tape, Var};
+use recipec_ops::{Backend, Layer, LossShape, Tape, Var};
 use recipec_plan::random::Key;
-use recipec_plan::schema::Model;
+use recipec_plan::schema::{Experts, Model};
 
-use crate::decoder::Decoder;
+use crate::block::Surroundings;
+use crate::cache::BlockCache;
+use crate::experts::Tally;
 use crate::rows::Rows;
+use crate::stack::Stack;
 use crate::vision::Vision;
-use crate::{Host, KvCache, Weights};
+use crate::{Balance, Host, KvCache, Weights};
 
 /// What a training pass needs beyond a measuring one.
 #[derive(Clone, Copy)]
@@ -22,54 +27,94 @@ pub struct Learning<'a> {
     pub recompute: bool,
 }
 
+pub struct Losses {
+    /// Of each supervised token, still on the device.
+    pub tokens: Tensor,
+    /// With experts, when training.
+    pub balance: Option<Balance>,
+}
+
 pub struct Network {
     vision: Option<Vision>,
-    decoder: Decoder,
+    encoder: Option<Stack>,
+    decoder: Stack,
+    /// When tied, it shares the embedding's value and gradient, so the two cannot drift apart.
+    head: Layer,
+    head_scale: Option<f64>,
+    experts: Option<Experts>,
+}
+
+/// A batch's rows in each part.
+struct Batch<'b> {
+    samples: &'b [Sample],
+    tiles: Option<Rows>,
+    sources: Option<Rows>,
+    tokens: Rows,
 }
 
 impl Network {
     pub fn new(model: &Model, weights: &Weights) -> Result<Self> {
-        let parts = model.vision.as_ref().zip(model.connector.as_ref());
-        let vision = parts.map(|(vision, connector)| Vision::new(vision, connector, weights));
-        Ok(Self { vision: vision.transpose()?, decoder: Decoder::new(&model.decoder, weights)? })
+        let (decoder, eyes) = (&model.decoder, model.vision.as_ref().zip(model.connector.as_ref()));
+        Ok(Self {
+            vision: eyes
+                .map(|(vision, connector)| Vision::new(vision, connector, weights))
+                .transpose()?,
+            encoder: model
+                .encoder
+                .as_ref()
+                .map(|encoder| Stack::encoder(encoder, weights))
+                .transpose()?,
+            decoder: Stack::decoder(decoder, weights)?,
+            head: weights.layer(if decoder.tied_head {
+                "decoder.embedding"
+            } else {
+                "decoder.head"
+            })?,
+            head_scale: decoder.head_scale,
+            experts: decoder.blocks.mlp.experts,
+        })
     }
 
-    /// The loss of each supervised token, if there is one, still on the device. With `learning`,
-    /// dropout is on and the gradients are added to the parameters' buffers.
+    /// `None` if no token is supervised. With `learning`, dropout is on and the gradients are
+    /// added to the parameters' buffers.
     pub fn losses(
         &self,
         backend: &Backend,
         host: &dyn Host,
-        batch: &[Sample],
+        samples: &[Sample],
         learning: Option<Learning>,
-    ) -> Result<Option<Tensor>> {
-        let all_labels = batch.iter().flat_map(|sample| &sample.labels);
+    ) -> Result<Option<Losses>> {
+        let all_labels = samples.iter().flat_map(|sample| &sample.labels);
         let (supervised, labels): (Vec<u32>, Vec<u32>) =
             (0..).zip(all_labels).filter_map(|(row, label)| Some((row, (*label)?))).unzip();
         if labels.is_empty() {
             return Ok(None);
         }
-        let lengths: Vec<_> = batch.iter().map(|sample| sample.tokens.len()).collect();
-        let rows = self.decoder.with_rotation(Rows::of_sequences(&lengths, learning));
-        let tile_rows = self.vision.as_ref().map(|vision| vision.rows(batch, learning));
+        let lengths: Vec<_> = samples.iter().map(|sample| sample.tokens.len()).collect();
+        let mut batch = self.batch(samples, Rows::of_sequences(&lengths, learning), learning);
+        batch.tokens.tally = self.experts.zip(learning).map(|(experts, learning)| {
+            let sizes = samples.iter().map(|sample| [sample.tokens.len(), sample.supervised()]);
+            Arc::new(Tally::new(experts, sizes.collect(), learning.gradient_scale))
+        });
 
         let mut tape =
             if learning.is_some() { Tape::training(backend) } else { Tape::inference(backend) };
-        let mut x = self.embed(&mut tape, batch, tile_rows.as_ref(), host)?;
-        x = self.decoder.forward(&mut tape, x, &rows, host, None)?;
-        if supervised.len() < rows.positions.len() {
-            x = tape.select_rows(&x, supervised)?;
-        }
-        x = self.decoder.final_norm(&mut tape, &x)?;
+        let kept = Some(supervised).filter(|rows| rows.len() < batch.tokens.positions.len());
+        let x = self.forward(&mut tape, &batch, host, &mut [], kept)?;
         let shape = LossShape {
             labels: &labels,
             smoothing: learning.map_or(0.0, |learning| learning.label_smoothing),
             gradient_scale: learning.map(|learning| learning.gradient_scale),
         };
-        tape.finish_with_loss(x, &self.decoder.head.weight, &shape).map(Some)
+        let tokens = tape.finish_with_loss(x, &self.head.weight, &shape)?;
+        Ok(Some(Losses {
+            tokens,
+            balance: batch.tokens.tally.as_ref().map(|tally| tally.balance()),
+        }))
     }
 
     /// Appends the tokens of `piece` to the cache, and returns the logits of the token after them.
+    /// Only the first piece has a source.
     pub fn next_logits(
         &self,
         backend: &Backend,
@@ -77,43 +122,61 @@ impl Network {
         piece: &Sample,
         cache: &mut KvCache,
     ) -> Result<Vec<f32>> {
-        let batch = std::slice::from_ref(piece);
-        let rows = self.decoder.with_rotation(Rows::continuing(cache.tokens(), piece.tokens.len()));
-        let tile_rows = self.vision.as_ref().map(|vision| vision.rows(batch, None));
-        let mut tape = Tape::inference(backend);
-        let mut x = self.embed(&mut tape, batch, tile_rows.as_ref(), host)?;
-        x = self.decoder.forward(&mut tape, x, &rows, host, Some(cache))?;
-        x = tape.select_rows(&x, vec![piece.tokens.len() as u32 - 1])?;
-        x = self.decoder.final_norm(&mut tape, &x)?;
-        tape.linear(&x, &self.decoder.head)?.value().squeeze(0)?.to_dtype(DType::F32)?.to_vec1()
+        let rows = Rows::continuing(cache.tokens(), piece.tokens.len());
+        let mut batch = self.batch(std::slice::from_ref(piece), rows, None);
+        cache.source_len += piece.source.len();
+        batch.tokens.attend_to(&[cache.source_len]);
+        cache.layers.resize_with(self.decoder.blocks.len(), Default::default);
+        let (mut tape, last) = (Tape::inference(backend), vec![piece.tokens.len() as u32 - 1]);
+        let x = self.forward(&mut tape, &batch, host, &mut cache.layers, Some(last))?;
+        tape.linear(&x, &self.head)?.value().squeeze(0)?.to_dtype(DType::F32)?.to_vec1()
     }
 
-    /// The tokens' embeddings, with the pictures' features in place of their tokens.
-    fn embed<'a>(
+    fn batch<'b>(
+        &self,
+        samples: &'b [Sample],
+        tokens: Rows,
+        learning: Option<Learning>,
+    ) -> Batch<'b> {
+        let lengths: Vec<_> = samples.iter().map(|sample| sample.source.len()).collect();
+        let encoder = self.encoder.as_ref().filter(|_| !lengths.contains(&0));
+        let mut tokens = self.decoder.place(tokens);
+        tokens.attend_to(&lengths);
+        Batch {
+            samples,
+            tiles: self
+                .vision
+                .as_ref()
+                .map(|vision| vision.rows(samples, learning))
+                .filter(|rows| !rows.sequences.is_empty()),
+            sources: encoder.map(|encoder| encoder.place(Rows::of_sequences(&lengths, learning))),
+            tokens,
+        }
+    }
+
+    /// What the head is given, for the rows that are `kept`.
+    fn forward<'a>(
         &'a self,
         tape: &mut Tape<'a>,
-        batch: &[Sample],
-        tile_rows: Option<&'a Rows>,
+        batch: &'a Batch,
         host: &'a dyn Host,
+        caches: &mut [BlockCache],
+        kept: Option<Vec<u32>>,
     ) -> Result<Var> {
-        let tokens: Vec<_> = batch.iter().flat_map(|sample| &sample.tokens).copied().collect();
-        let mut sources: Vec<u32> = (0..tokens.len() as u32).collect();
-        let text = self.decoder.embed(tape, tokens)?;
-        let Some((vision, rows)) =
-            self.vision.as_ref().zip(tile_rows.filter(|rows| !rows.sequences.is_empty()))
-        else {
-            return Ok(text);
-        };
-        let (mut start, mut feature) = (0, sources.len() as u32);
-        for sample in batch {
-            for &position in &sample.image_positions {
-                sources[start + position] = feature;
-                feature += 1;
-            }
-            start += sample.tokens.len();
+        let joined =
+            |ids: fn(&Sample) -> &Vec<u32>| batch.samples.iter().flat_map(ids).copied().collect();
+        let mut x = self.decoder.embed(tape, joined(|sample| &sample.tokens))?;
+        if let Some((vision, rows)) = self.vision.as_ref().zip(batch.tiles.as_ref()) {
+            x = vision.insert_pictures(tape, &x, batch.samples, rows, host)?;
         }
-        let features = vision.forward(tape, batch, rows, host)?;
-        let both = tape.join_rows(&text, &features)?;
-        tape.select_rows(&both, sources)
+        let mut source = None;
+        if let Some((encoder, rows)) = self.encoder.as_ref().zip(batch.sources.as_ref()) {
+            let embedded = encoder.embed(tape, joined(|sample| &sample.source))?;
+            let around = Surroundings { rows, host, source: None, caches: &mut [] };
+            source = Some(encoder.forward(tape, embedded, around, None)?);
+        }
+        let around = Surroundings { rows: &batch.tokens, host, source: source.as_ref(), caches };
+        x = self.decoder.forward(tape, x, around, kept)?;
+        self.head_scale.map_or(Ok(x.clone()), |scale| tape.scale(&x, scale as f32))
     }
 }

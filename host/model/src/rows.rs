@@ -6,11 +6,19 @@ use recipec_ops::{Dropout, Rotation, SequenceRows};
 use recipec_plan::random::Key;
 
 use crate::Learning;
+use crate::experts::Tally;
 
+#[derive(Default)]
 pub(crate) struct Rows {
     pub sequences: Vec<SequenceRows>,
+    /// Each sequence's rows as queries, and those of its source as keys.
+    pub with_sources: Vec<SequenceRows>,
     pub positions: Vec<u32>,
     pub rotation: Option<Rotation>,
+    /// With relative positions, the bucket of each row of the attention bias.
+    pub buckets: Vec<u32>,
+    /// With experts, when training.
+    pub tally: Option<Arc<Tally>>,
     /// Whether blocks keep only their input for the backward pass.
     pub recompute: bool,
     /// Present when training.
@@ -33,9 +41,9 @@ impl Rows {
         Self {
             sequences: sequences.collect(),
             positions: lengths.iter().flat_map(|&length| 0..length as u32).collect(),
-            rotation: None,
             recompute: learning.is_some_and(|learning| learning.recompute),
             keys: keys.map(|keys| keys.iter().zip(lengths).flat_map(row_keys).collect()),
+            ..Self::default()
         }
     }
 
@@ -44,10 +52,24 @@ impl Rows {
         Self {
             sequences: vec![SequenceRows { queries: 0..length, keys: 0..cached + length }],
             positions: (cached as u32..).take(length).collect(),
-            rotation: None,
-            recompute: false,
-            keys: None,
+            ..Self::default()
         }
+    }
+
+    /// Pairs each sequence with a source of so many rows.
+    pub fn attend_to(&mut self, source_lengths: &[usize]) {
+        let sources = Self::of_sequences(source_lengths, None).sequences;
+        let pair = |(own, source): (&SequenceRows, SequenceRows)| SequenceRows {
+            queries: own.queries.clone(),
+            keys: source.keys,
+        };
+        self.with_sources = self.sequences.iter().zip(sources).map(pair).collect();
+    }
+
+    /// Dropout for a matrix of only some rows.
+    pub fn dropout_of(&self, rows: &[u32], probability: f64, site: Key) -> Option<Dropout> {
+        let keys = self.keys.as_ref().filter(|_| probability > 0.0)?;
+        Dropout::new(probability, &rows.iter().map(|&row| keys[row as usize]).collect(), site)
     }
 
     pub fn dropout(&self, probability: f64, site: Key) -> Option<Dropout> {

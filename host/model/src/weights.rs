@@ -1,16 +1,22 @@
 //! A model's parameters by name.
 
+use std::collections::HashMap;
+
 use candle_core::{Device, Error, Tensor};
 use rayon::prelude::*;
-use recipec_ops::{Layer, Parameter};
+use recipec_ops::{Adapter, Layer, Parameter};
 use recipec_plan::parameters::{self, Init, ParameterSpec};
 use recipec_plan::random::Key;
-use recipec_plan::schema::Model;
+use recipec_plan::schema::{Lora, Model};
 
 type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// In the fixed order of [`parameters::list`].
-pub struct Weights(Vec<(ParameterSpec, Parameter)>);
+pub struct Weights {
+    all: Vec<(ParameterSpec, Parameter)>,
+    places: HashMap<String, usize>,
+    lora_scale: f64,
+}
 
 impl Weights {
     /// Takes the parameters from `load`, one at a time.
@@ -21,15 +27,18 @@ impl Weights {
         let loaded = parameters::list(model)
             .into_iter()
             .map(|spec| load(&spec).map(|parameter| (spec, parameter)));
-        loaded.collect::<Result<_, E>>().map(Self)
+        let all = loaded.collect::<Result<Vec<_>, E>>()?;
+        let places =
+            all.iter().enumerate().map(|(place, (spec, _))| (spec.name.clone(), place)).collect();
+        Ok(Self { all, places, lora_scale: model.lora.as_ref().map_or(0.0, Lora::scale) })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &(ParameterSpec, Parameter)> {
-        self.0.iter()
+        self.all.iter()
     }
 
     pub fn find(&self, name: &str) -> Option<Parameter> {
-        self.iter().find(|(spec, _)| spec.name == name).map(|(_, parameter)| parameter.clone())
+        self.places.get(name).map(|&place| self.all[place].1.clone())
     }
 
     /// The number of the block that holds the layer, if the forward pass goes through it.
@@ -39,7 +48,11 @@ impl Weights {
 
     pub(crate) fn optional_layer(&self, name: &str) -> Option<Layer> {
         let weight = self.find(&format!("{name}.weight"))?;
-        Some(Layer { weight, bias: self.find(&format!("{name}.bias")) })
+        let halves = self.find(&format!("{name}.lora_a")).zip(self.find(&format!("{name}.lora_b")));
+        let scale = self.lora_scale as f32;
+        let adapter =
+            halves.map(|(down, up)| Box::new(Adapter { down: down.into(), up: up.into(), scale }));
+        Some(Layer { weight, bias: self.find(&format!("{name}.bias")), adapter })
     }
 
     pub(crate) fn layer(&self, name: &str) -> Result<Layer> {

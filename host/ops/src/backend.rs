@@ -14,6 +14,7 @@ pub enum Op {
     Norm,
     Activation,
     Add,
+    Scaling,
     Dropout,
     Embedding,
     Rotation,

@@ -76,6 +76,10 @@ pub trait Kernels: Send + Sync {
 
     fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor>;
     /// Its own backward pass too.
+    fn scale_rows(&self, x: &Tensor, factors: Factors) -> Result<Tensor>;
+    /// The product of each row of `a` with the same row of `b`, in f32.
+    fn dot_rows(&self, a: &Tensor, b: &Tensor) -> Result<Tensor>;
+    /// Its own backward pass too.
     fn dropout(&self, x: &Tensor, dropout: &Dropout) -> Result<Tensor>;
 
     fn gather_rows(&self, table: &Tensor, rows: &[u32]) -> Result<Tensor>;
@@ -92,7 +96,7 @@ pub trait Kernels: Send + Sync {
         qkv: [&Tensor; 3],
         saved: &[Tensor],
         shape: &AttentionShape,
-    ) -> Result<[Tensor; 3]>;
+    ) -> Result<AttentionGradients>;
 
     /// The cross-entropy of `x · weightᵀ` for each row and, if `shape` asks for gradients, the
     /// gradient of `x`. The logits exist only a chunk of rows at a time.
@@ -115,6 +119,24 @@ pub trait Kernels: Send + Sync {
     fn adamw(&self, state: AdamState, step: &AdamStep) -> Result<()>;
 }
 
+#[derive(Clone, Copy, Debug)]
+pub enum Factors<'a> {
+    Same(f32),
+    EachRow(&'a [f32]),
+}
+
+impl Factors<'_> {
+    pub(crate) fn of_row(self, row: usize) -> f32 {
+        match self {
+            Self::Same(factor) => factor,
+            Self::EachRow(factors) => factors[row],
+        }
+    }
+}
+
+/// Those of the queries, keys and values, and that of the bias if there is one.
+pub type AttentionGradients = ([Tensor; 3], Option<Tensor>);
+
 /// The result of attention, and what else its backward pass wants back.
 pub struct Attended {
     pub output: Tensor,
@@ -133,6 +155,11 @@ pub struct AttentionShape {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+    /// Multiplies the scores.
+    pub scale: f32,
+    /// Added to the scores, with a column for each head. Its middle row is for a query's own
+    /// position, and those below for the keys after it. It reaches across the longest sequence.
+    pub bias: Option<Tensor>,
     pub reach: Reach,
     /// They cover the rows of the queries, and of the keys, in order.
     pub sequences: Vec<SequenceRows>,
@@ -140,8 +167,9 @@ pub struct AttentionShape {
 }
 
 impl AttentionShape {
-    pub(crate) fn scale(&self) -> f32 {
-        (self.head_dim as f32).sqrt().recip()
+    /// The row of the bias for a query and the first key of its sequence.
+    pub(crate) fn first_distance(bias_rows: usize, sequence: &SequenceRows, query: usize) -> usize {
+        bias_rows / 2 - (sequence.keys.len() - sequence.queries.len() + query)
     }
 
     pub(crate) fn heads_per_key(&self) -> usize {

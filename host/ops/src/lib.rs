@@ -24,8 +24,9 @@ pub use comparison::Need;
 use cpu::TunedCpu;
 pub use dropout::Dropout;
 pub use kernels::{
-    AdamState, AdamStep, Attended, AttentionShape, Kernels, LossShape, Reach, SequenceRows,
+    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Factors, Kernels, LossShape,
+    Reach, SequenceRows,
 };
 use portable::Portable;
 pub use rotation::Rotation;
-pub use tape::{Layer, Parameter, Tape, Var};
+pub use tape::{Adapter, Layer, Parameter, Tape, Var};

@@ -3,7 +3,10 @@
 use candle_core::{DType, Device, Result, Tensor};
 use recipec_plan::schema::{Activation, Norm};
 
-use crate::{AdamState, AdamStep, Attended, AttentionShape, Dropout, Kernels, LossShape, Rotation};
+use crate::{
+    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Dropout, Factors, Kernels,
+    LossShape, Rotation,
+};
 
 pub(crate) struct Rounded<Inner>(pub Inner);
 
@@ -13,6 +16,10 @@ fn wide(x: &Tensor) -> Result<Tensor> {
 
 fn wide_option(x: Option<&Tensor>) -> Result<Option<Tensor>> {
     x.map(wide).transpose()
+}
+
+fn wide_bias(shape: &AttentionShape) -> Result<AttentionShape> {
+    Ok(AttentionShape { bias: wide_option(shape.bias.as_ref())?, ..shape.clone() })
 }
 
 fn rounded(x: Tensor) -> Result<Tensor> {
@@ -92,6 +99,14 @@ impl<Inner: Kernels> Kernels for Rounded<Inner> {
         rounded(self.0.add(&wide(a)?, &wide(b)?)?)
     }
 
+    fn scale_rows(&self, x: &Tensor, factors: Factors) -> Result<Tensor> {
+        rounded(self.0.scale_rows(&wide(x)?, factors)?)
+    }
+
+    fn dot_rows(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        self.0.dot_rows(&wide(a)?, &wide(b)?)
+    }
+
     fn dropout(&self, x: &Tensor, dropout: &Dropout) -> Result<Tensor> {
         rounded(self.0.dropout(&wide(x)?, dropout)?)
     }
@@ -110,7 +125,7 @@ impl<Inner: Kernels> Kernels for Rounded<Inner> {
 
     fn attention(&self, [q, k, v]: [&Tensor; 3], shape: &AttentionShape) -> Result<Attended> {
         let Attended { output, saved } =
-            self.0.attention([&wide(q)?, &wide(k)?, &wide(v)?], shape)?;
+            self.0.attention([&wide(q)?, &wide(k)?, &wide(v)?], &wide_bias(shape)?)?;
         Ok(Attended { output: rounded(output)?, saved })
     }
 
@@ -120,10 +135,11 @@ impl<Inner: Kernels> Kernels for Rounded<Inner> {
         [q, k, v]: [&Tensor; 3],
         saved: &[Tensor],
         shape: &AttentionShape,
-    ) -> Result<[Tensor; 3]> {
+    ) -> Result<AttentionGradients> {
         let qkv = [&wide(q)?, &wide(k)?, &wide(v)?];
-        let [dq, dk, dv] = self.0.attention_backward(&wide(dy)?, qkv, saved, shape)?;
-        Ok([rounded(dq)?, rounded(dk)?, rounded(dv)?])
+        let ([dq, dk, dv], dbias) =
+            self.0.attention_backward(&wide(dy)?, qkv, saved, &wide_bias(shape)?)?;
+        Ok(([rounded(dq)?, rounded(dk)?, rounded(dv)?], dbias.map(rounded).transpose()?))
     }
 
     fn head_loss(

@@ -7,7 +7,7 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema};
 use serde_json::Value;
 
-use crate::schema::{Conversations, ImageProcessor, Processor, Reader, Tokenizer};
+use crate::schema::{ImageProcessor, Processor, Tokenizer};
 use crate::wording::brief;
 use crate::{Code, Plan, Problem, Problems, json, validate};
 
@@ -77,11 +77,19 @@ impl Plan {
 
     /// The tokenizer that the data is read with. A valid plan has one.
     pub fn tokenizer(&self) -> crate::Result<&Tokenizer> {
-        let (Reader::Text { tokenizer: id }
-        | Reader::Conversations(Conversations { tokenizer: id, .. })) = &self.data.reader;
+        self.tokenizer_named(self.data.reader.tokenizer(), "data.reader.tokenizer")
+    }
+
+    /// The tokenizer of what the encoder reads, if the plan reads pairs.
+    pub fn source_tokenizer(&self) -> crate::Result<Option<&Tokenizer>> {
+        let id = self.data.reader.pairs().map(|pairs| &pairs.source_tokenizer);
+        id.map(|id| self.tokenizer_named(id, "data.reader.source_tokenizer")).transpose()
+    }
+
+    fn tokenizer_named(&self, id: &str, at: &str) -> crate::Result<&Tokenizer> {
         self.tokenizers.get(id).ok_or_else(|| {
             Problem::error(Code::UnknownReference, format!("the plan has no tokenizer `{id}`"))
-                .at("data.reader.tokenizer")
+                .at(at)
                 .hint(crate::wording::suggestion(id, self.tokenizers.keys()))
                 .into()
         })

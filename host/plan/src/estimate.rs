@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::schema::{MlpKind, Precision, Shard};
+use crate::schema::{MlpKind, Precision, Reader, Shard};
 use crate::wording::byte_size;
 use crate::{Code, Plan, Problem, parameters};
 
@@ -59,14 +59,15 @@ impl Memory {
         let inner_copies = if blocks.mlp.kind == MlpKind::Gated { 3 } else { 2 };
         let per_block = (4 * blocks.width
             + 2 * (attention.heads + attention.kv_heads) * attention.head_dim
-            + inner_copies * blocks.mlp.ffn) as f64;
+            + inner_copies * blocks.mlp.ffn * blocks.mlp.experts.map_or(1, |experts| experts.top_k))
+            as f64;
         let per_token = match plan.train.recompute {
             true => (blocks.layers * blocks.width) as f64 + per_block,
             false => blocks.layers as f64 * per_block,
         };
-        // A conversation may be far shorter than its limit.
+        // Other samples may be far shorter than their limit.
         let seq_len =
-            if plan.data.reader.conversations().is_some() { 1 } else { plan.data.seq_len };
+            if let Reader::Text { .. } = plan.data.reader { plan.data.seq_len } else { 1 };
         let rows = plan.train.micro_batch.min(plan.train.global_batch.div_ceil(ranks));
         Self {
             state: parameters::list(&plan.model).iter().map(bytes).sum(),

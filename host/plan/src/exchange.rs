@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::schema::{
-    Checkpoint, Connector, Data, Decoder, DeepGrey, Eval, Export, Model, Optimizer, Orientation,
-    Parallel, Pretrained, Processor, SpecialTokens, Tokenizer, Train, Vision,
+    Checkpoint, Connector, Data, Decoder, DeepGrey, Encoder, Eval, Export, Model, Optimizer,
+    Orientation, Parallel, Pretrained, Processor, SpecialTokens, Tokenizer, Train, Vision,
 };
 
 /// What a component says about itself, before any input is open.
@@ -73,6 +73,8 @@ pub struct DescribeRequest {
     pub options: Map<String, Value>,
     /// Special tokens that the host adds to the described tokenizer, if it lacks them.
     pub add_tokens: Vec<String>,
+    /// Whether the host also adds a start token and an end token, if it lacks them.
+    pub add_ends: bool,
 }
 
 /// A plugin's answer. The host keeps it.
@@ -94,8 +96,23 @@ pub struct Description {
 pub struct ModelParts {
     pub vision: Option<Vision>,
     pub connector: Option<Connector>,
+    pub encoder: Option<Encoder>,
     pub decoder: Option<Decoder>,
     pub pretrained: Option<Pretrained>,
+    /// How an encoder-decoder's sequences start.
+    pub starts: Option<Starts>,
+    /// For a model that can be exported only with files of its own.
+    pub export: Option<Export>,
+}
+
+/// As the fields of the same meaning in [`crate::schema::Pairs`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Starts {
+    pub prefix: String,
+    pub source: Option<u32>,
+    pub target: u32,
 }
 
 /// The options that ask a model plugin how a finished model is exported.
@@ -149,6 +166,12 @@ pub struct TokenizerHandle {
     pub added: BTreeMap<String, u32>,
     #[serde(default)]
     pub has_chat_template: bool,
+    /// For a table, the tokens of one row.
+    #[serde(default)]
+    pub row_len: Option<usize>,
+    /// For a table, the rows that it was fitted to.
+    #[serde(default)]
+    pub rows: Option<u64>,
 }
 
 /// A recipe's answer: a plan without what only the host may write.

@@ -1,8 +1,9 @@
 //! The plan format: its schema, diagnostics and validation, and what follows from a plan by
 //! arithmetic alone. This crate does no I/O, and guests link it too.
 //!
-//! Only [`schema`], [`exchange`] and [`Problem`] are a public interface, through `recipec-sdk`.
+//! Only [`schema`], [`exchange`], [`cells`] and [`Problem`] are a public interface, through `recipec-sdk`.
 
+pub mod cells;
 mod code;
 mod document;
 pub mod estimate;

@@ -1,7 +1,8 @@
 //! The tensors that a model description implies, and the optimizer's treatment of each.
 
 use crate::schema::{
-    Blocks, Connector, Decoder, MlpKind, Model, Optimizer, Part, Positions, Vision,
+    Attention, Blocks, Connector, Decoder, Encoder, Lora, MlpKind, Model, Optimizer, Part,
+    Positions, Pretrained, Vision,
 };
 
 /// How a fresh parameter is filled.
@@ -23,6 +24,8 @@ pub struct ParameterSpec {
     pub added_rows: usize,
     /// False if it is frozen or takes no part in the loss.
     pub is_trained: bool,
+    /// A half of a LoRA adapter, which no stored model has.
+    pub is_adapter: bool,
     /// Its block, counted over all the blocks that the forward pass goes through.
     pub block: Option<usize>,
 }
@@ -51,6 +54,10 @@ impl ParameterSpec {
         matches(&self.name, pattern)
     }
 
+    pub fn comes_from(&self, pretrained: &Pretrained) -> bool {
+        !self.is_adapter && pretrained.parts.contains(&self.part)
+    }
+
     /// The factor on the learning rate, and the weight decay.
     pub fn lr_scale_and_decay(&self, optimizer: &Optimizer) -> (f64, f64) {
         let usual_decay = if self.shape.len() > 1 { optimizer.weight_decay } else { 0.0 };
@@ -63,13 +70,25 @@ impl ParameterSpec {
 
 /// Every parameter of the model, in the order of the forward pass.
 pub fn list(model: &Model) -> Vec<ParameterSpec> {
-    let mut list = List { specs: Vec::new(), part: Part::Vision, is_used: true, blocks: 0 };
+    let mut list = List {
+        specs: Vec::new(),
+        part: Part::Vision,
+        is_used: true,
+        blocks: 0,
+        lora: model.lora.as_ref(),
+    };
     if let Some((vision, connector)) = model.vision.as_ref().zip(model.connector.as_ref()) {
         list.vision(vision);
-        list.connector(connector, vision.blocks.width, model.decoder.blocks.width);
+        list.connector(connector, vision.feature_width(), model.decoder.blocks.width);
     }
-    list.decoder(&model.decoder);
-    for spec in &mut list.specs {
+    // A shared embedding comes before the encoder, which it feeds.
+    list.begin(Part::Decoder);
+    list.vocabulary("embedding", &model.decoder);
+    if let Some(encoder) = &model.encoder {
+        list.encoder(encoder, model.decoder.init_std);
+    }
+    list.decoder(&model.decoder, model.encoder.as_ref().map(|encoder| encoder.blocks.width));
+    for spec in list.specs.iter_mut().filter(|spec| !spec.is_adapter) {
         spec.is_trained &= !model.frozen.iter().any(|pattern| spec.matches(pattern));
     }
     list.specs
@@ -86,7 +105,8 @@ pub fn count(model: &Model) -> (u64, u64) {
     })
 }
 
-struct List {
+struct List<'a> {
+    lora: Option<&'a Lora>,
     specs: Vec<ParameterSpec>,
     /// These two apply to what is added next.
     part: Part,
@@ -94,7 +114,11 @@ struct List {
     blocks: usize,
 }
 
-impl List {
+impl List<'_> {
+    fn begin(&mut self, part: Part) {
+        (self.part, self.is_used) = (part, true);
+    }
+
     fn push(&mut self, name: &str, shape: &[usize], init: Init) {
         let Self { part, is_used: is_trained, .. } = *self;
         let name = format!("{}.{name}", part.name());
@@ -105,6 +129,7 @@ impl List {
             part,
             added_rows: 0,
             is_trained,
+            is_adapter: false,
             block: None,
         });
     }
@@ -120,13 +145,35 @@ impl List {
         self.layer(name, &shape, Init::Normal { std }, bias);
     }
 
+    /// A projection inside a block, with an adapter if it is a target.
+    fn projection(&mut self, name: &str, [outputs, inputs]: [usize; 2], std: f64, bias: bool) {
+        self.linear(name, [outputs, inputs], std, bias);
+        let whole_name = format!("{}.{name}", self.part.name());
+        let is_target =
+            |lora: &&Lora| lora.targets.iter().any(|target| matches(&whole_name, target));
+        let Some(lora) = self.lora.filter(|lora| self.is_used && is_target(lora)) else { return };
+        let first = self.specs.len();
+        self.push(
+            &format!("{name}.lora_a"),
+            &[lora.rank, inputs],
+            Init::Normal { std: like_pytorch(inputs) },
+        );
+        self.push(&format!("{name}.lora_b"), &[outputs, lora.rank], Init::Constant(0.0));
+        self.specs[first..].iter_mut().for_each(|spec| spec.is_adapter = true);
+    }
+
     fn norm(&mut self, name: &str, blocks: &Blocks) {
         self.layer(name, &[blocks.width], Init::Constant(1.0), blocks.norm.bias);
     }
 
     fn vision(&mut self, vision: &Vision) {
         let (width, patch, std) = (vision.blocks.width, vision.patch_size, vision.init_std);
-        self.layer("patches", &[width, 3, patch, patch], Init::Normal { std }, vision.patch_bias);
+        let shape: &[_] = if vision.channels_last {
+            &[width, 3 * patch * patch]
+        } else {
+            &[width, 3, patch, patch]
+        };
+        self.layer("patches", shape, Init::Normal { std }, vision.patch_bias);
         if vision.class_token {
             self.push("class_token", &[width], Init::Normal { std });
         }
@@ -136,42 +183,79 @@ impl List {
         }
         for layer in 0..vision.blocks.layers {
             self.is_used = layer < vision.used_layers();
-            self.block(layer, &vision.blocks, std);
+            self.block(layer, &vision.blocks, std, None);
         }
         self.is_used = vision.features.final_norm;
-        self.norm("final_norm", &vision.blocks);
+        if !vision.without_final_norm {
+            self.norm("final_norm", &vision.blocks);
+        }
     }
 
-    /// Fresh projections have the variance of PyTorch's `Linear`.
-    fn connector(&mut self, connector: &Connector, vision_width: usize, width: usize) {
-        (self.part, self.is_used) = (Part::Connector, true);
-        let mut project = |name, inputs: usize| {
-            self.linear(
-                name,
-                [width, inputs],
-                (3.0 * inputs as f64).sqrt().recip(),
-                connector.bias,
-            );
-        };
-        project("input", vision_width * connector.merge.pow(2));
+    fn connector(&mut self, connector: &Connector, features: usize, width: usize) {
+        self.begin(Part::Connector);
+        if connector.marks_padding {
+            self.layer("padding", &[2, features], Init::Constant(0.0), false);
+        }
+        let mut project =
+            |name, shape: [usize; 2], bias| self.linear(name, shape, like_pytorch(shape[1]), bias);
+        let mut inputs = features.saturating_mul(connector.merge.pow(2));
+        if let Some(Attention { heads, kv_heads, head_dim, qkv_bias, output_bias, .. }) =
+            connector.pooling
+        {
+            inputs = heads * head_dim;
+            project("pooling.query", [inputs, features], qkv_bias);
+            project("pooling.key", [kv_heads * head_dim, features], qkv_bias);
+            project("pooling.value", [kv_heads * head_dim, features], qkv_bias);
+            project("pooling.output", [inputs, inputs], output_bias);
+        }
+        let inner = connector.gated_ffn.unwrap_or(width);
+        if connector.gated_ffn.is_some() {
+            project("gate", [inner, inputs], connector.bias);
+        }
+        project("input", [inner, inputs], connector.bias);
         if connector.activation.is_some() {
-            project("output", width);
+            project("output", [width, inner], connector.bias);
         }
     }
 
-    fn decoder(&mut self, decoder: &Decoder) {
-        (self.part, self.is_used) = (Part::Decoder, true);
-        self.vocabulary("embedding", decoder);
-        if let Positions::Learned { max_len } = decoder.positions {
-            self.linear("positions", [max_len, decoder.blocks.width], decoder.init_std, false);
+    fn encoder(&mut self, encoder: &Encoder, std: f64) {
+        self.begin(Part::Encoder);
+        if let Some(rows) = encoder.vocab_size {
+            self.linear("embedding", [rows, encoder.blocks.width], std, false);
         }
-        for layer in 0..decoder.blocks.layers {
-            self.block(layer, &decoder.blocks, decoder.init_std);
+        self.stack(&encoder.positions, &encoder.blocks, std, None);
+    }
+
+    fn decoder(&mut self, decoder: &Decoder, source_width: Option<usize>) {
+        self.begin(Part::Decoder);
+        if decoder.input_only_rows > 0 {
+            let shape = [decoder.input_only_rows, decoder.blocks.width];
+            self.linear("input_only_embedding", shape, decoder.init_std, false);
         }
-        self.norm("final_norm", &decoder.blocks);
+        self.stack(&decoder.positions, &decoder.blocks, decoder.init_std, source_width);
         if !decoder.tied_head {
             self.vocabulary("head", decoder);
         }
+    }
+
+    fn stack(
+        &mut self,
+        positions: &Positions,
+        blocks: &Blocks,
+        std: f64,
+        source_width: Option<usize>,
+    ) {
+        match *positions {
+            Positions::Learned { max_len } => {
+                self.linear("positions", [max_len, blocks.width], std, false)
+            }
+            Positions::Relative { buckets, .. } => {
+                self.linear("distances", [buckets, blocks.attention.heads], std, false)
+            }
+            Positions::Rope { .. } => {}
+        }
+        (0..blocks.layers).for_each(|layer| self.block(layer, blocks, std, source_width));
+        self.norm("final_norm", blocks);
     }
 
     fn vocabulary(&mut self, name: &str, decoder: &Decoder) {
@@ -181,30 +265,52 @@ impl List {
         }
     }
 
-    fn block(&mut self, layer: usize, blocks: &Blocks, std: f64) {
+    /// With `source_width`, the block also attends to an encoder of that width.
+    fn block(&mut self, layer: usize, blocks: &Blocks, std: f64, source_width: Option<usize>) {
         let Blocks { width, ref attention, ref mlp, .. } = *blocks;
         let residual_std = std / (2.0 * blocks.layers as f64).sqrt();
         let queries = attention.heads * attention.head_dim;
         let keys = attention.kv_heads * attention.head_dim;
-        let name = |part: &str| format!("blocks.{layer}.{part}");
-
         let first = self.specs.len();
-        self.norm(&name("attention_norm"), blocks);
-        self.linear(&name("attention.query"), [queries, width], std, attention.qkv_bias);
-        self.linear(&name("attention.key"), [keys, width], std, attention.qkv_bias);
-        self.linear(&name("attention.value"), [keys, width], std, attention.qkv_bias);
-        let output = name("attention.output");
-        self.linear(&output, [width, queries], residual_std, attention.output_bias);
 
-        self.norm(&name("mlp_norm"), blocks);
-        if mlp.kind == MlpKind::Gated {
-            self.linear(&name("mlp.gate"), [mlp.ffn, width], std, mlp.bias);
+        for (kind, attended) in [("attention", Some(width)), ("cross_attention", source_width)] {
+            let (name, Some(attended)) = (format!("blocks.{layer}.{kind}"), attended) else {
+                continue;
+            };
+            self.norm(&format!("{name}_norm"), blocks);
+            self.projection(&format!("{name}.query"), [queries, width], std, attention.qkv_bias);
+            self.projection(&format!("{name}.key"), [keys, attended], std, attention.qkv_bias);
+            self.projection(&format!("{name}.value"), [keys, attended], std, attention.qkv_bias);
+            self.projection(
+                &format!("{name}.output"),
+                [width, queries],
+                residual_std,
+                attention.output_bias,
+            );
         }
-        self.linear(&name("mlp.up"), [mlp.ffn, width], std, mlp.bias);
-        self.linear(&name("mlp.down"), [width, mlp.ffn], residual_std, mlp.bias);
+
+        let name = format!("blocks.{layer}.mlp");
+        self.norm(&format!("{name}_norm"), blocks);
+        let mut names = vec![name.clone()];
+        if let Some(experts) = mlp.experts {
+            self.linear(&format!("{name}.router"), [experts.count, width], std, false);
+            names = (0..experts.count).map(|expert| format!("{name}.experts.{expert}")).collect();
+        }
+        for name in names {
+            if mlp.kind == MlpKind::Gated {
+                self.projection(&format!("{name}.gate"), [mlp.ffn, width], std, mlp.bias);
+            }
+            self.projection(&format!("{name}.up"), [mlp.ffn, width], std, mlp.bias);
+            self.projection(&format!("{name}.down"), [width, mlp.ffn], residual_std, mlp.bias);
+        }
         if self.is_used {
             self.specs[first..].iter_mut().for_each(|spec| spec.block = Some(self.blocks));
             self.blocks += 1;
         }
     }
+}
+
+/// The standard deviation of a fresh `Linear` in PyTorch.
+fn like_pytorch(inputs: usize) -> f64 {
+    (3.0 * inputs as f64).sqrt().recip()
 }

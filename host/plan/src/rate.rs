@@ -11,8 +11,43 @@ use crate::{Code, Problem, Problems};
 pub fn total_steps(train: &Train, samples_per_epoch: u64) -> u64 {
     train.steps.unwrap_or_else(|| {
         let samples = train.epochs.unwrap_or(0.0) * samples_per_epoch as f64;
-        round_up(samples / train.global_batch as f64).max(1)
+        let (mut steps, mut done) = (0, 0);
+        while let (batch, Some(until)) = stage_after(train, done)
+            && (done as f64) < samples
+        {
+            let count = round_up((samples.min(until as f64) - done as f64) / batch as f64).max(1);
+            (steps, done) = (steps + count, done + count * batch);
+        }
+        (steps + round_up((samples - done as f64).max(0.0) / train.global_batch as f64)).max(1)
     })
+}
+
+/// The samples that the first `steps` steps take.
+pub fn samples_in(train: &Train, mut steps: u64) -> u64 {
+    let mut done = 0;
+    while steps > 0 {
+        let (batch, until) = stage_after(train, done);
+        let count = until.map_or(steps, |until| (until - done).div_ceil(batch).min(steps));
+        (steps, done) = (steps - count, done + count * batch);
+    }
+    done
+}
+
+/// The global batch of the step that follows `samples` samples.
+pub fn batch_after(train: &Train, samples: u64) -> u64 {
+    stage_after(train, samples).0
+}
+
+/// That batch, and the number of samples from which the next is larger, unless it is full.
+fn stage_after(train: &Train, samples: u64) -> (u64, Option<u64>) {
+    let full = train.global_batch as u64;
+    let Some(ramp) = train.rampup.filter(|ramp| samples < ramp.samples) else {
+        return (full, None);
+    };
+    let (start, increment) = (ramp.start as u64, ramp.increment as u64);
+    let stages = (full.saturating_sub(start) / increment).max(1);
+    let stage = samples * stages / ramp.samples;
+    (full.min(start + increment * stage), Some(((stage + 1) * ramp.samples).div_ceil(stages)))
 }
 
 /// Rounds up, without letting 0.07 × 100 = 7.000000000000001 become 8.

@@ -53,7 +53,12 @@ pub fn expand<'a>(rules: &[TensorRule], specs: &'a [ParameterSpec]) -> Vec<Mappi
 
 /// The name by which the rules know a stored tensor.
 pub fn renamed(stored: &StoredWeights, name: &str) -> String {
+    with_new_prefix(&stored.renames, name)
+}
+
+/// Applies the first pair of an old and a new prefix that fits.
+pub fn with_new_prefix(renames: &[[String; 2]], name: &str) -> String {
     let replace =
         |[old, new]: &[String; 2]| Some(format!("{new}{}", name.strip_prefix(old.as_str())?));
-    stored.renames.iter().find_map(replace).unwrap_or_else(|| name.to_owned())
+    renames.iter().find_map(replace).unwrap_or_else(|| name.to_owned())
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use recipec_data::files::{self, IoContext};
 use recipec_data::inputs::{Binding, Inputs};
 use recipec_data::layout::{PLAN, STATE, WEIGHTS};
-use recipec_data::{Environment, Prepared, digest, read_plan, tokenizer_files};
+use recipec_data::{Environment, Prepared, SourceCodec, digest, read_plan, tokenizer_files};
 use recipec_model::initial_value;
 use recipec_model::tensor_file::{self, TensorFile, damaged};
 use recipec_plan::estimate::Execution;
@@ -93,6 +93,13 @@ impl Checkpoint {
             write(PLAN, &plan)?;
             for (name, text) in tokenizer_files(prepared.dataset.codec()) {
                 write(name, &text)?;
+            }
+            if let Some(sources) =
+                SourceCodec::of(&prepared.plan)?.filter(|_| prepared.plan.tokenizers.len() > 1)
+            {
+                for (name, text) in tokenizer_files(sources.codec()) {
+                    write(&format!("source_{name}"), &text)?;
+                }
             }
             if let Some(processor) = prepared.plan.processor()? {
                 write(

@@ -1,23 +1,23 @@
 //! Measuring a model on held-out data: its loss, and its answers.
 
-use candle_core::Tensor;
 use recipec_data::{Dataset, HeldOut, Sample};
-use recipec_model::Resident;
+use recipec_model::{Losses, Resident};
 use recipec_plan::Result;
 use recipec_plan::schema::Train;
 use serde::Serialize;
 
 use crate::engine::compute;
-use crate::{Generator, Sampling, Trained};
+use crate::{Decoding, Generator, Sampling, Trained};
 
 /// A measurement takes no more samples at once than a training step does.
 pub(crate) fn micro_batch_of(settings: &Train, ranks: usize) -> usize {
     settings.micro_batch.min(settings.global_batch.div_ceil(ranks))
 }
 
-pub(crate) fn total(losses: &[Tensor]) -> candle_core::Result<f64> {
-    let sum =
-        |losses: &Tensor| Ok(losses.to_vec1::<f32>()?.into_iter().map(f64::from).sum::<f64>());
+pub(crate) fn total(losses: &[Losses]) -> candle_core::Result<f64> {
+    let sum = |losses: &Losses| {
+        Ok(losses.tokens.to_vec1::<f32>()?.into_iter().map(f64::from).sum::<f64>())
+    };
     losses.iter().map(sum).sum()
 }
 
@@ -41,7 +41,7 @@ impl Trained {
     }
 }
 
-/// A greedy answer beside the data's own.
+/// An answer or a translation beside the data's own.
 #[derive(Clone, Debug, Serialize)]
 pub struct Answer {
     pub place: String,
@@ -50,14 +50,27 @@ pub struct Answer {
 }
 
 impl Generator<'_> {
-    pub fn answer(&self, dataset: &Dataset, part: HeldOut, limit: u64) -> Result<Vec<Answer>> {
+    /// Without `beams`, answers are greedy and translations take the usual beam search.
+    pub fn answer(
+        &self,
+        dataset: &Dataset,
+        part: HeldOut,
+        limit: u64,
+        beams: Option<usize>,
+    ) -> Result<Vec<Answer>> {
         const GREEDY: Sampling = Sampling { temperature: 0.0, top_k: None, top_p: None, seed: 0 };
+        let decoding =
+            beams.or(self.usual_beams()).map_or(Decoding::Sampled(GREEDY), Decoding::Beams);
         let mut answers = Vec::new();
         for question in dataset.questions(part, limit) {
             let (question, mut given) = (question?, String::new());
-            // Room enough to tell an answer that ends in the right place from one that runs on.
-            let max_tokens = dataset.codec().encode(&question.expected)?.len() + 16;
-            self.generate(question.prompt, max_tokens, &GREEDY, |text| {
+            // Room enough to tell an answer that ends in the right place from one that runs on. A
+            // translation is scored, so its room must not come from the reference.
+            let max_tokens = match question.prompt.source.len() {
+                0 => dataset.codec().encode(&question.expected)?.len() + 16,
+                source => 3 * source + 16,
+            };
+            self.generate(question.prompt, max_tokens, &decoding, |text| {
                 given.push_str(text);
                 Ok(())
             })?;

@@ -1,5 +1,6 @@
 //! The training loop, checkpoints, ranks, evaluation and generation. It runs no recipe or plugin.
 
+mod adapter;
 mod checkpoint;
 mod devices;
 pub mod doctor;
@@ -12,7 +13,7 @@ mod metrics;
 mod ranks;
 mod run;
 mod run_folder;
-mod sampling;
+pub mod scores;
 mod starting_weights;
 mod state;
 mod trained;
@@ -21,12 +22,11 @@ mod trainer;
 pub use devices::Devices;
 pub use engine::out_of_memory;
 pub use evaluate::Answer;
-pub use generate::{Generator, Stop};
+pub use generate::{Decoding, Generator, Sampling, Stop};
 pub use hardware::{Hardware, KernelChoice, check_kernels};
-pub use metrics::StepMetrics;
+pub use metrics::{Routing, StepMetrics};
 pub use ranks::{Place, Report};
 pub use run::{Ending, Observer, Outcome, RunOptions, Start, check_fit, run};
-pub use sampling::Sampling;
 pub use starting_weights::inherited_inputs;
 pub use trained::Trained;
 pub use trainer::{Gradient, Trainer};

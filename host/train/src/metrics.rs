@@ -26,6 +26,29 @@ pub struct StepMetrics {
     pub val_loss: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub test_loss: Option<f64>,
+    #[serde(flatten)]
+    pub routing: Option<Routing>,
+}
+
+/// How evenly the experts were used in a step.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Routing {
+    /// Before it is weighted. An even load gives `top_k`.
+    pub balance_loss: f64,
+    /// For each block, each expert's share of the selections.
+    pub expert_load: Vec<Vec<f64>>,
+}
+
+impl Routing {
+    pub(crate) fn new<'a>(balance_loss: f64, selections: impl Iterator<Item = &'a [f64]>) -> Self {
+        let shares = |counts: &[f64]| {
+            counts
+                .iter()
+                .map(|count| (1e4 * count / counts.iter().sum::<f64>()).round() / 1e4)
+                .collect()
+        };
+        Self { balance_loss, expert_load: selections.map(shares).collect() }
+    }
 }
 
 pub(crate) struct MetricsLog {

@@ -16,15 +16,14 @@ use crate::engine::compute;
 
 /// A checkpoint refers to frozen pretrained weights instead of copying them.
 pub(crate) fn is_saved(model: &Model, spec: &ParameterSpec) -> bool {
-    spec.is_trained
-        || !model.pretrained.iter().any(|pretrained| pretrained.parts.contains(&spec.part))
+    spec.is_trained || !model.pretrained.iter().any(|pretrained| spec.comes_from(pretrained))
 }
 
 /// The pretrained weights that a checkpoint of this model refers to.
 pub(crate) fn referenced(model: &Model) -> Vec<&Pretrained> {
     let specs = parameters::list(model);
     let is_referenced = |pretrained: &&Pretrained| {
-        specs.iter().any(|spec| !spec.is_trained && pretrained.parts.contains(&spec.part))
+        specs.iter().any(|spec| !spec.is_trained && spec.comes_from(pretrained))
     };
     model.pretrained.iter().filter(is_referenced).collect()
 }
@@ -85,13 +84,29 @@ impl StartingWeights {
         Ok(Self { model: model.clone(), seed: plan.train.seed, saved, pretrained })
     }
 
+    /// A weight with its adapter, if it has one, added in.
+    pub fn merged(&self, spec: &ParameterSpec) -> Result<Tensor> {
+        let weight = self.load(spec)?;
+        let Some((lora, layer)) = self.model.lora.as_ref().zip(spec.name.strip_suffix(".weight"))
+        else {
+            return Ok(weight);
+        };
+        let mut halves = parameters::list(&self.model);
+        halves.retain(|half| half.is_adapter && half.matches(layer));
+        let [down, up] = &halves[..] else { return Ok(weight) };
+        let (down, up) = (self.load(down)?, self.load(up)?);
+        compute(|| weight + (up.matmul(&down)? * lora.scale())?)
+    }
+
     /// In f32, on the CPU.
     pub fn load(&self, spec: &ParameterSpec) -> Result<Tensor> {
         if let Some(saved) = self.saved.as_ref().filter(|_| is_saved(&self.model, spec)) {
             return saved.load(&spec.name, &spec.shape);
         }
-        let Some((_, path, origin)) =
-            self.pretrained.iter().find(|(parts, ..)| parts.contains(&spec.part))
+        let Some((_, path, origin)) = self
+            .pretrained
+            .iter()
+            .find(|(parts, ..)| !spec.is_adapter && parts.contains(&spec.part))
         else {
             return compute(|| initial_value(spec, self.seed));
         };
@@ -100,7 +115,7 @@ impl StartingWeights {
             Origin::Run(earlier) => {
                 let same =
                     parameters::list(&earlier.model).into_iter().find(|old| old.name == spec.name);
-                earlier.load(
+                earlier.merged(
                     &same.ok_or_else(|| damaged(path, format!("it has no `{}`", spec.name)))?,
                 )?
             }

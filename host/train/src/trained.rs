@@ -29,8 +29,7 @@ pub struct Trained {
 
 impl Trained {
     /// Loads a checkpoint's folder, or the latest checkpoint of a run's. `copies` say where its
-    /// frozen pretrained weights have moved. Without `hardware` it stays on the CPU, with the
-    /// very numbers that were saved.
+    /// frozen pretrained weights have moved. Without `hardware` it stays on the CPU, in f32.
     pub fn load(
         path: &Path,
         copies: &[Binding],

@@ -1,13 +1,16 @@
 //! A model with its optimizer: gradients, updates and measurements. With several ranks, all of
 //! them make each of these calls together.
 
+use std::ops::Range;
+
 use candle_core::Tensor;
 use recipec_data::{Environment, HeldOut, Prepared, Sample};
-use recipec_model::{KvCache, Learning, Network, Weights};
+use recipec_model::{KvCache, Learning, Losses, Network, Weights};
 use recipec_ops::Backend;
 use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::random::Key;
-use recipec_plan::schema::{Optimizer, Train};
+use recipec_plan::rate::batch_after;
+use recipec_plan::schema::{Experts, Optimizer, Train};
 use recipec_plan::{Plan, Result};
 
 use crate::engine::{Engine, compute};
@@ -15,23 +18,26 @@ use crate::evaluate::{micro_batch_of, total};
 use crate::ranks::{Deal, Team};
 use crate::starting_weights::StartingWeights;
 use crate::state::{Kept, Pass, Source, State};
-use crate::{Answer, Generator};
+use crate::{Answer, Generator, Routing};
 
 pub struct Trainer {
     settings: Train,
     optimizer: Optimizer,
+    /// With the number of blocks that have them.
+    experts: Option<(Experts, usize)>,
     pub(crate) state: State,
     weights: Weights,
     network: Network,
 }
 
 /// Of a whole global batch.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Gradient {
-    /// The mean over the supervised tokens.
+    /// The mean over the supervised tokens, with the weighted balancing loss.
     pub loss: f64,
     pub norm: f64,
     pub tokens: u64,
+    pub routing: Option<Routing>,
 }
 
 impl Trainer {
@@ -63,10 +69,12 @@ impl Trainer {
     pub(crate) fn new(plan: &Plan, engine: Engine, source: &Source) -> Result<Self> {
         let state = State::new(engine, &plan.model, source)?;
         let weights = compute(|| state.weights(&plan.model))?;
+        let blocks = &plan.model.decoder.blocks;
         let network = compute(|| Network::new(&plan.model, &weights))?;
         Ok(Self {
             settings: plan.train.clone(),
             optimizer: plan.optimizer.clone(),
+            experts: blocks.mlp.experts.map(|experts| (experts, blocks.layers)),
             state,
             weights,
             network,
@@ -81,9 +89,14 @@ impl Trainer {
         &self.state.engine.team
     }
 
-    /// This rank's share of each global batch.
-    pub(crate) fn deal(&self) -> Deal {
-        Deal::new(self.settings.global_batch as u64, self.settings.micro_batch, self.team().seat())
+    /// From the step that follows `done` samples on: each global batch, and this rank's share of it.
+    pub(crate) fn deals(&self, mut done: u64) -> impl Iterator<Item = (Range<u64>, Deal)> + use<> {
+        let (settings, seat) = (self.settings.clone(), self.team().seat());
+        std::iter::repeat_with(move || {
+            let size = batch_after(&settings, done);
+            done += size;
+            (done - size..done, Deal::new(size, settings.micro_batch, seat))
+        })
     }
 
     fn losses(
@@ -91,7 +104,7 @@ impl Trainer {
         pass: Pass,
         samples: &[Sample],
         learning: Option<Learning>,
-    ) -> Result<Option<Tensor>> {
+    ) -> Result<Option<Losses>> {
         let (state, backend) = (&self.state, &self.state.engine.backend);
         compute(|| state.pass(pass, || self.network.losses(backend, state, samples, learning)))
     }
@@ -109,20 +122,40 @@ impl Trainer {
         let (gradient_scale, label_smoothing) =
             ((supervised as f64).recip() as f32, label_smoothing as f32);
         let step_key = Key::new(seed).named("dropout").with(step);
-        let mut sample_keys = (self.deal().first()..).map(|sample| step_key.with(sample));
         let (passes, mut losses, mut tokens) = (micro_batches.len(), Vec::new(), 0);
         for (number, samples) in (1..).zip(micro_batches) {
             let samples = samples?;
-            let keys: Vec<_> = sample_keys.by_ref().take(samples.len()).collect();
+            let keys: Vec<_> =
+                samples.iter().map(|sample| step_key.with(sample.identity)).collect();
             let learning = Learning { keys: &keys, gradient_scale, label_smoothing, recompute };
             let pass = if number == passes { Pass::Last } else { Pass::Accumulating };
             losses.extend(self.losses(pass, &samples, Some(learning))?);
-            tokens += samples.iter().map(|sample| sample.tokens.len()).sum::<usize>();
+            tokens += samples
+                .iter()
+                .map(|sample| sample.tokens.len() + sample.source.len())
+                .sum::<usize>();
         }
         // Only here does the host wait for the device.
-        let own = compute(|| Ok([self.state.gradient_squares()?, total(&losses)?, tokens as f64]))?;
-        let [squares, loss, tokens] = self.team().sum(own)?;
-        Ok(Gradient { loss: loss / supervised as f64, norm: squares.sqrt(), tokens: tokens as u64 })
+        let mut own = compute(|| {
+            Ok(vec![self.state.gradient_squares()?, total(&losses)?, tokens as f64, 0.0])
+        })?;
+        own.resize(
+            own.len() + self.experts.map_or(0, |(experts, blocks)| experts.count * blocks),
+            0.0,
+        );
+        for balance in losses.iter().filter_map(|losses| losses.balance.as_ref()) {
+            own[3..]
+                .iter_mut()
+                .zip([&balance.loss].into_iter().chain(&balance.selections))
+                .for_each(|(sum, part)| *sum += part);
+        }
+        let sums = self.team().sum(&own)?;
+        let (mut loss, balance_loss) = (sums[1] / supervised as f64, sums[3] / supervised as f64);
+        let routing = self.experts.map(|(experts, _)| {
+            loss += experts.balance * balance_loss;
+            Routing::new(balance_loss, sums[4..].chunks(experts.count))
+        });
+        Ok(Gradient { loss, norm: sums[0].sqrt(), tokens: sums[2] as u64, routing })
     }
 
     /// Clips and applies the accumulated gradient, and clears it.
@@ -150,8 +183,8 @@ impl Trainer {
             loss += compute(|| total(losses.as_slice()))?;
             supervised += samples.iter().map(Sample::supervised).sum::<usize>();
         }
-        let [loss, supervised] = self.team().sum([loss, supervised as f64])?;
-        Ok((supervised > 0.0).then(|| loss / supervised))
+        let sums = self.team().sum(&[loss, supervised as f64])?;
+        Ok((sums[1] > 0.0).then(|| sums[0] / sums[1]))
     }
 
     /// What `eval.answers` asks for. The first rank answers, and the others lend it their weights.
@@ -172,7 +205,7 @@ impl Trainer {
         };
         let Prepared { plan, dataset, .. } = prepared;
         let generator = Generator::new(plan, dataset.codec(), Box::new(next_logits))?;
-        let answers = generator.answer(dataset, HeldOut::Validation, plan.eval.answers)?;
+        let answers = generator.answer(dataset, HeldOut::Validation, plan.eval.answers, None)?;
         team.any(false).map(|_| answers)
     }
 

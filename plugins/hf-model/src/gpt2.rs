@@ -59,6 +59,7 @@ pub fn export(decoder: &Decoder, export: &mut Export) -> Option<Value> {
     let Blocks { layers, width, norm, attention, mlp, residual_dropout, .. } = &decoder.blocks;
     let fits = norm.kind == NormKind::Layer
         && mlp.kind == MlpKind::Plain
+        && mlp.experts.is_none()
         && [norm.bias, attention.qkv_bias, attention.output_bias, mlp.bias] == [true; 4]
         && (attention.kv_heads, attention.head_dim * attention.heads, attention.window)
             == (attention.heads, *width, None);

@@ -4,10 +4,14 @@
 mod config;
 mod gpt2;
 mod llama;
+mod molmo;
 mod multimodal;
+mod t5;
 mod tower;
 
-use recipec_sdk::schema::{Export, Part, Pretrained, StoredWeights, TensorRule};
+use recipec_sdk::schema::{
+    Blocks, Connector, Export, Model, Part, Pretrained, StoredWeights, TensorRule, Vision,
+};
 use recipec_sdk::{
     BoundSource, Code, Description, ExportRequest, ModelParts, PluginContext, Problem, Result,
 };
@@ -15,11 +19,12 @@ use serde_json::Value;
 
 use crate::config::Config;
 
-const FAMILIES: &str = "gpt2, llama, mistral, qwen2, clip, siglip, llava and idefics3";
+const FAMILIES: &str =
+    "gpt2, llama, mistral, mixtral, qwen2, t5, clip, siglip, llava, idefics3 and molmo";
 
 recipec_sdk::plugin! {
     name: "hf-model",
-    summary: "Hugging Face models: GPT-2, Llama, Mistral, Qwen2, CLIP, SigLIP, LLaVA and Idefics3",
+    summary: "Hugging Face models: GPT-2, Llama, Mistral, Mixtral, Qwen2, T5, CLIP, SigLIP, LLaVA, Idefics3, Molmo",
     describe: describe,
 }
 
@@ -54,6 +59,11 @@ fn import(source: &BoundSource) -> Result<ModelParts> {
         "clip" | "siglip" | "clip_vision_model" | "siglip_vision_model" => {
             parts.vision = Some(tower::import_alone(&config, &mut stored));
         }
+        "t5" => t5::import(&config, &mut parts, &mut stored),
+        "molmo" => {
+            molmo::import(&config, &mut parts, &mut stored);
+            parts.export = Some(molmo::export(source, &file)?);
+        }
         "llava" => multimodal::import_llava(&config, &mut parts, &mut stored),
         "idefics3" => multimodal::import_idefics3(&config, &mut parts, &mut stored),
         _ => config.refuse("model_type", &format!("the families are {FAMILIES}")),
@@ -64,6 +74,7 @@ fn import(source: &BoundSource) -> Result<ModelParts> {
     let present = [
         parts.vision.as_ref().map(|_| Part::Vision),
         parts.connector.as_ref().map(|_| Part::Connector),
+        parts.encoder.as_ref().map(|_| Part::Encoder),
         parts.decoder.as_ref().map(|_| Part::Decoder),
     ];
     parts.pretrained =
@@ -101,9 +112,11 @@ fn weight_files(source: &BoundSource) -> Result<Vec<String>> {
 fn export(request: &ExportRequest) -> Option<Export> {
     let mut export = Export::default();
     let decoder = &request.export.decoder;
-    let mut config = match request.export.vision {
-        Some(_) => multimodal::export(request, &mut export)?,
-        None => gpt2::export(decoder, &mut export)
+    let mut config = match (&request.export.vision, &request.export.encoder) {
+        (None, Some(encoder)) => t5::export(encoder, decoder, &mut export)?,
+        _ if !is_plain(&request.export) => return None,
+        (Some(_), _) => multimodal::export(request, &mut export)?,
+        (None, None) => gpt2::export(decoder, &mut export)
             .or_else(|| llama::export_alone(decoder, &mut export))?,
     };
     config["dtype"] = "float32".into();
@@ -111,8 +124,36 @@ fn export(request: &ExportRequest) -> Option<Export> {
         if config.get("text_config").is_some() { &mut config["text_config"] } else { &mut config };
     let special = request.tokenizer.special;
     (text["bos_token_id"], text["eos_token_id"]) = (special.bos.into(), special.eos.into());
+    if request.export.encoder.is_some() {
+        config["pad_token_id"] = special.pad.or(special.eos).into();
+    }
     export.files.insert("config.json".to_owned(), config);
     Some(export)
+}
+
+/// Whether the model has none of the blocks that only T5 and Molmo have.
+fn is_plain(Model { vision, connector, encoder, decoder, .. }: &Model) -> bool {
+    let is_usual = |blocks: &Blocks| {
+        blocks.attention.scale.is_none()
+            && blocks.mlp.dropout == 0.0
+            && blocks.output_dropout == 0.0
+    };
+    let is_usual_tower = |vision: &Vision| {
+        is_usual(&vision.blocks)
+            && !vision.channels_last
+            && !vision.without_final_norm
+            && vision.features.earlier_outputs.is_empty()
+    };
+    let is_usual_connector = |joint: &Connector| {
+        joint.pooling.is_none() && joint.gated_ffn.is_none() && !joint.marks_padding && !joint.adds
+    };
+    encoder.is_none()
+        && is_usual(&decoder.blocks)
+        && decoder.head_scale.is_none()
+        && decoder.input_only_rows == 0
+        && vision.iter().all(is_usual_tower)
+        && connector.iter().all(is_usual_connector)
+        && (vision.is_none() || decoder.blocks.mlp.experts.is_none())
 }
 
 /// A rule for each pair of a stored name and a parameter, under their prefixes.

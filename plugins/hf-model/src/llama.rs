@@ -1,15 +1,15 @@
-//! Llama, and Mistral and Qwen2, which differ from it in their window and their biases.
+//! Llama, and Mistral, Mixtral and Qwen2, which differ from it in window, experts and biases.
 
 use recipec_sdk::schema::{
-    Activation, Attention, Blocks, Decoder, Export, Mlp, MlpKind, Norm, NormKind, Positions,
-    RopeScaling, StoredWeights, TensorRule,
+    Activation, Attention, Blocks, Decoder, Experts, Export, Mlp, MlpKind, Norm, NormKind,
+    Positions, RopeScaling, StoredWeights, TensorRule,
 };
 use serde_json::{Value, json};
 
 use crate::config::{Config, activation_name};
 use crate::{renames, rules};
 
-pub const FAMILIES: [&str; 3] = ["llama", "mistral", "qwen2"];
+pub const FAMILIES: [&str; 4] = ["llama", "mistral", "mixtral", "qwen2"];
 
 /// `body` and `head` are the prefixes of the stored names.
 pub fn tensors(body: &str, head: &str) -> Vec<TensorRule> {
@@ -30,23 +30,37 @@ pub fn tensors(body: &str, head: &str) -> Vec<TensorRule> {
         .collect()
 }
 
+fn tensors_alone(decoder: &Decoder) -> Vec<TensorRule> {
+    let (mut all, stored, own) =
+        (tensors("model.", ""), "model.layers.{n}.block_sparse_moe.", "decoder.blocks.{n}.mlp.");
+    if let Some(experts) = decoder.blocks.mlp.experts {
+        all.extend(rules(stored, own, &[("gate", "router")]));
+        for expert in 0..experts.count.min(1024) {
+            let [stored, own] = [stored, own].map(|prefix| format!("{prefix}experts.{expert}."));
+            all.extend(rules(&stored, &own, &[("w1", "gate"), ("w3", "up"), ("w2", "down")]));
+        }
+    }
+    all
+}
+
 pub fn import_alone(config: &Config, stored: &mut StoredWeights) -> Decoder {
-    stored.tensors = tensors("model.", "");
+    let decoder = import(config);
+    stored.tensors = tensors_alone(&decoder);
     stored.renames = renames([["model.", "model."], ["lm_head.", "lm_head."], ["", "model."]]);
     // Some files hold a copy of a tied head.
     stored.ignore.push("lm_head".to_owned());
-    import(config)
+    decoder
 }
 
 pub fn import(config: &Config) -> Decoder {
     let family = config.text("model_type", "llama");
     let (vocab_size, ffn, kv_heads, max_len) = match family {
-        "mistral" => (32_000, 14_336, Some(8), 131_072),
+        "mistral" | "mixtral" => (32_000, 14_336, Some(8), 131_072),
         "qwen2" => (151_936, 22_016, Some(32), 32_768),
         _ => (32_000, 11_008, None, 2048),
     };
     if !FAMILIES.contains(&family) {
-        config.refuse("model_type", "the language model must be llama, mistral or qwen2");
+        config.refuse("model_type", "the language model must be llama, mistral, mixtral or qwen2");
     }
     let (width, heads) = (config.size("hidden_size", 4096), config.size("num_attention_heads", 32));
     let layers = config.size("num_hidden_layers", 32);
@@ -62,9 +76,20 @@ pub fn import(config: &Config) -> Decoder {
     let activation = config.activation("hidden_act", Activation::Silu);
     let mut mlp = Mlp::new(MlpKind::Gated, config.size("intermediate_size", ffn), activation);
     mlp.bias = family == "llama" && config.flag("mlp_bias", false);
-    let norm = Norm::new(NormKind::Rms, config.number("rms_norm_eps", 1e-6));
+    if family == "mixtral" {
+        config.require("router_jitter_noise", 0.0);
+        let mut experts = Experts::new(
+            config.size("num_local_experts", 8),
+            config.size("num_experts_per_tok", 2),
+        );
+        (experts.renormalise, experts.balance) =
+            (true, config.number("router_aux_loss_coef", 0.001));
+        mlp.experts = Some(experts);
+    }
+    let (eps, base) = if family == "mixtral" { (1e-5, 1e6) } else { (1e-6, 1e4) };
+    let norm = Norm::new(NormKind::Rms, config.number("rms_norm_eps", eps));
 
-    let positions = rope(config, config.size("max_position_embeddings", max_len));
+    let positions = rope(config, base, config.size("max_position_embeddings", max_len));
     let blocks = Blocks::new(layers, width, norm, attention, mlp);
     let mut decoder = Decoder::new(config.size("vocab_size", vocab_size), positions, blocks);
     decoder.tied_head = config.flag("tie_word_embeddings", false);
@@ -78,6 +103,7 @@ fn window(config: &Config, family: &str, layers: usize) -> Option<usize> {
     let size =
         config.get("sliding_window").map_or(Some(4096), |_| config.optional_size("sliding_window"));
     let (key, sliding_layers) = match config.get("layer_types").and_then(Value::as_array) {
+        _ if family == "mixtral" => return config.optional_size("sliding_window"),
         _ if family == "llama"
             || (family == "qwen2" && !config.flag("use_sliding_window", false)) =>
         {
@@ -98,7 +124,7 @@ fn window(config: &Config, family: &str, layers: usize) -> Option<usize> {
     size.filter(|_| sliding_layers > 0)
 }
 
-fn rope(config: &Config, max_len: usize) -> Positions {
+pub fn rope(config: &Config, usual_base: f64, max_len: usize) -> Positions {
     let rope =
         config.section(if config.has("rope_scaling") { "rope_scaling" } else { "rope_parameters" });
     config.require("partial_rotary_factor", 1.0);
@@ -115,14 +141,17 @@ fn rope(config: &Config, max_len: usize) -> Positions {
         RopeScaling::new(rope.number("factor", 8.0), length / high, length / low)
     });
     Positions::scaled_rope(
-        rope.number("rope_theta", config.number("rope_theta", 10_000.0)),
+        rope.number("rope_theta", config.number("rope_theta", usual_base)),
         Some(max_len),
         scaling,
     )
 }
 
 pub fn export_alone(decoder: &Decoder, export: &mut Export) -> Option<Value> {
-    export.tensors = tensors("model.", "");
+    export.tensors = tensors_alone(decoder);
+    if decoder.blocks.mlp.experts.is_some() {
+        export.fused_modules = ["w1", "w2", "w3"].map(str::to_owned).into();
+    }
     self::export(decoder)
 }
 
@@ -135,6 +164,18 @@ pub fn export(decoder: &Decoder) -> Option<Value> {
     }
     let window = attention.window;
     let mut config = match (attention.qkv_bias, attention.output_bias, mlp.bias) {
+        biases if let Some(experts) = mlp.experts => {
+            (biases == (false, false, false) && experts.renormalise).then(|| {
+                json!({
+                    "architectures": ["MixtralForCausalLM"],
+                    "model_type": "mixtral",
+                    "sliding_window": window,
+                    "num_local_experts": experts.count,
+                    "num_experts_per_tok": experts.top_k,
+                    "router_aux_loss_coef": experts.balance,
+                })
+            })?
+        }
         (true, false, false) => json!({
             "architectures": ["Qwen2ForCausalLM"],
             "model_type": "qwen2",

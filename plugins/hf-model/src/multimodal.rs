@@ -99,10 +99,16 @@ pub fn export(request: &ExportRequest, export: &mut Export) -> Option<Value> {
     let (vision, connector, token) =
         (model.vision.as_ref()?, model.connector.as_ref()?, &processor.as_ref()?.token);
     let (kind, mut tower) = tower::export(vision)?;
-    let (features, id) = (vision.features, tokenizer.added.get(token)?);
+    let (features, id) = (&vision.features, tokenizer.added.get(token)?);
     let (mut config, processor) = match connector.activation {
         Some(activation) if connector.merge == 1 && !features.final_norm => {
             export.tensors = llava_tensors();
+            export.module_renames = renames([
+                ["language_model.model.", "model.language_model."],
+                ["language_model.lm_head", "lm_head"],
+                ["multi_modal_projector.", "model.multi_modal_projector."],
+                ["vision_tower.vision_model.", "model.vision_tower."],
+            ]);
             if kind == Kind::Siglip {
                 tower["vision_use_head"] = false.into();
             }

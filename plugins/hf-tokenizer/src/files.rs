@@ -10,6 +10,7 @@ use crate::bad_tokenizer;
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const VOCAB: &str = "vocab.json";
 pub const MERGES: &str = "merges.txt";
+pub const MODEL: &str = ".model";
 pub const CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub const ADDED_TOKENS: &str = "added_tokens.json";
@@ -39,7 +40,9 @@ impl Files {
             for name in names.iter().filter(|name| !name.starts_with('.')) {
                 // A file with the usual name wins over `old-vocab.json` beside it.
                 let is_chosen = |role: &&str| name == role || !names.iter().any(|n| n == role);
-                if let Some(role) = role(name).filter(is_chosen) {
+                let is_needed =
+                    |role: &&str| *role != MODEL || !names.iter().any(|name| name == TOKENIZER);
+                if let Some(role) = role(name).filter(is_chosen).filter(is_needed) {
                     add(role, source, name)?;
                 }
             }
@@ -51,11 +54,15 @@ impl Files {
         self.0.contains_key(role)
     }
 
+    pub fn bytes(&self, role: &str) -> Result<Option<Vec<u8>>> {
+        self.0.get(role).map(|(source, path)| recipec_sdk::read(source, path)).transpose()
+    }
+
     pub fn text(&self, role: &str) -> Result<Option<String>> {
-        let Some((source, path)) = self.0.get(role) else { return Ok(None) };
-        let text = decode(recipec_sdk::read(source, path)?).ok_or_else(|| {
+        let Some(bytes) = self.bytes(role)? else { return Ok(None) };
+        let text = decode(bytes).ok_or_else(|| {
             bad_tokenizer(role, "the file is not Unicode text")
-                .hint("bind a tokenizer.json; SentencePiece models cannot be read")
+                .hint("bind a tokenizer.json, or end a SentencePiece model's name in .model")
         })?;
         Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
     }
@@ -79,6 +86,7 @@ fn role(name: &str) -> Option<&'static str> {
             TOKENIZER,
             VOCAB,
             MERGES,
+            MODEL,
             CONFIG,
             SPECIAL_TOKENS,
             ADDED_TOKENS,

@@ -1,9 +1,13 @@
-//! The `hf-tokenizer` plugin: describes a `tokenizer.json`, or a `vocab.json` with its
-//! `merges.txt`, together with the added and special tokens in the files beside them.
+//! The `hf-tokenizer` plugin: describes a `tokenizer.json`, a `vocab.json` with its `merges.txt`,
+//! or a SentencePiece or YouTokenToMe model, together with the
+//! added and special tokens in the files beside them.
 
 mod files;
 mod pipeline;
+mod protobuf;
+mod sentencepiece;
 mod tokens;
+mod youtokentome;
 
 use recipec_sdk::schema::{Codec, Tokenizer};
 use recipec_sdk::{Code, Description, PluginContext, Problem, Result};
@@ -13,7 +17,7 @@ use crate::pipeline::Pipeline;
 
 recipec_sdk::plugin! {
     name: "hf-tokenizer",
-    summary: "Hugging Face tokenizers: tokenizer.json, or vocab.json and merges.txt",
+    summary: "tokenizer.json, vocab.json and merges.txt, or a SentencePiece or YouTokenToMe .model",
     describe: describe,
 }
 

@@ -1,11 +1,11 @@
 //! The stages that turn text into ids, in the form of `tokenizer.json`.
 
-use recipec_sdk::schema::AddedToken;
+use recipec_sdk::schema::{AddedToken, SpecialTokens};
 use recipec_sdk::{Code, PluginContext, Problem, Result};
 use serde_json::{Map, Value, json};
 
-use crate::bad_tokenizer;
-use crate::files::{CONFIG, Files, MERGES, TOKENIZER, VOCAB};
+use crate::files::{CONFIG, Files, MERGES, MODEL, TOKENIZER, VOCAB};
+use crate::{bad_tokenizer, sentencepiece, youtokentome};
 
 /// `truncation` and `padding` are left out: they would cut and pad whole documents.
 const STAGES: [&str; 5] = ["normalizer", "pre_tokenizer", "model", "post_processor", "decoder"];
@@ -14,18 +14,39 @@ pub struct Pipeline {
     pub stages: Map<String, Value>,
     /// The added tokens that `tokenizer.json` lists.
     pub added: Vec<AddedToken>,
+    /// Those that a `.model` file names.
+    pub special: SpecialTokens,
 }
 
 impl Pipeline {
+    /// In the order of `STAGES`.
+    pub fn new(stages: [Value; 5]) -> Self {
+        let stages = STAGES.map(str::to_owned).into_iter().zip(stages).collect();
+        Self { stages, added: Vec::new(), special: SpecialTokens::default() }
+    }
+
     pub fn read(files: &Files, context: &mut PluginContext) -> Result<Self> {
         if files.has(TOKENIZER) {
             return Self::from_tokenizer_json(files.object(TOKENIZER)?, context);
+        }
+        if let Some(model) = files.bytes(MODEL)? {
+            let model = model.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&model);
+            let is_text = model.first().is_some_and(u8::is_ascii_digit);
+            let read = if is_text { youtokentome::read(model) } else { sentencepiece::read(model) };
+            let hint =
+                "bind a SentencePiece model of the unigram or BPE kind, or a YouTokenToMe model";
+            return Ok(read.map_err(|cause| {
+                bad_tokenizer("tokenizer", format!("the .model file cannot be read: {cause}"))
+                    .hint(hint)
+            })?);
         }
         let missing = match (files.has(VOCAB), files.text(MERGES)?) {
             (true, Some(merges)) => return Self::from_vocab_and_merges(files, &merges),
             (true, None) => "there is a vocab.json but no merges.txt",
             (false, Some(_)) => "there is a merges.txt but no vocab.json",
-            (false, None) => "there is no tokenizer.json, and no vocab.json with merges.txt",
+            (false, None) => {
+                "there is no tokenizer.json, no .model file, and no vocab.json with merges.txt"
+            }
         };
         Err(Problem::error(Code::MissingInput, missing)
             .at("tokenizer")
@@ -51,7 +72,7 @@ impl Pipeline {
         }
         let added: Option<_> = serde_json::from_value(take("added_tokens"))
             .map_err(|error| bad_tokenizer(TOKENIZER, format!("bad `added_tokens`: {error}")))?;
-        Ok(Self { stages, added: added.unwrap_or_default() })
+        Ok(Self { stages, added: added.unwrap_or_default(), special: SpecialTokens::default() })
     }
 
     /// The two files say nothing of the other stages, so these are GPT-2's.
@@ -97,9 +118,7 @@ impl Pipeline {
         });
         let mut model = json!({ "type": "BPE" });
         (model["vocab"], model["merges"]) = (vocab.into(), pairs.into());
-        let stages = [Value::Null, byte_level.clone(), model, Value::Null, byte_level];
-        let stages = STAGES.map(str::to_owned).into_iter().zip(stages).collect();
-        Ok(Self { stages, added: Vec::new() })
+        Ok(Self::new([Value::Null, byte_level.clone(), model, Value::Null, byte_level]))
     }
 
     /// The model's id for a token. A unigram vocabulary is a list of pieces with their scores.

@@ -46,11 +46,11 @@ pub fn resolve(files: &Files, pipeline: &Pipeline) -> Result<Tokens> {
 
     let config = Value::Object(config);
     let mut special = SpecialTokens::default();
-    special.bos = table.special(&config["bos_token"]);
-    special.eos = table.special(&config["eos_token"]);
-    special.unk = table.special(&config["unk_token"]);
+    special.bos = table.special(&config["bos_token"]).or(pipeline.special.bos);
+    special.eos = table.special(&config["eos_token"]).or(pipeline.special.eos);
+    special.unk = table.special(&config["unk_token"]).or(pipeline.special.unk);
     let separator = table.special(&config["sep_token"]);
-    special.pad = table.special(&config["pad_token"]);
+    special.pad = table.special(&config["pad_token"]).or(pipeline.special.pad);
     let extras = ["additional_special_tokens", "extra_special_tokens"].map(|key| &config[key]);
     let extras = extras.into_iter().filter_map(Value::as_array).flatten();
     for entry in [&config["cls_token"], &config["mask_token"]].into_iter().chain(extras) {

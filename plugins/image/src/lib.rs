@@ -1,6 +1,7 @@
-//! The `image` plugin: turns the settings of a CLIP, SigLIP, LLaVA or Idefics3 image processor
-//! into steps.
+//! The `image` plugin: turns the settings of a CLIP, SigLIP, LLaVA, Idefics3 or Molmo image
+//! processor into steps.
 
+mod molmo;
 mod settings;
 
 use recipec_sdk::schema::{
@@ -52,8 +53,15 @@ fn describe(context: &mut PluginContext) -> Result<Description> {
         }
         None => options.config.clone(),
     };
-    apply(&options, &mut config)?;
-    let mut processor = steps(&Settings::read(&config)?)?;
+    let mut processor = if molmo::is_described_by(&config) {
+        molmo::steps(
+            &config,
+            options.tiling.is_some() || options.pad.is_some() || options.tower_only,
+        )?
+    } else {
+        apply(&options, &mut config)?;
+        steps(&Settings::read(&config)?)?
+    };
     processor.orientation = options.orientation.unwrap_or(processor.orientation);
     processor.deep_grey = options.deep_grey.unwrap_or(processor.deep_grey);
     processor.config = config;

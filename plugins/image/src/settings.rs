@@ -4,8 +4,8 @@ use recipec_sdk::schema::Filter;
 use recipec_sdk::{Code, Problem, Result};
 use serde_json::{Map, Value, json};
 
-const OPENAI_MEAN: [f64; 3] = [0.48145466, 0.4578275, 0.40821073];
-const OPENAI_STD: [f64; 3] = [0.26862954, 0.26130258, 0.27577711];
+pub const OPENAI_MEAN: [f64; 3] = [0.48145466, 0.4578275, 0.40821073];
+pub const OPENAI_STD: [f64; 3] = [0.26862954, 0.26130258, 0.27577711];
 /// By Pillow's numbers.
 const FILTERS: [Filter; 6] = [
     Filter::Nearest,
@@ -58,10 +58,10 @@ pub struct Settings {
 pub fn unsupported(key: &str, value: &Value) -> Problem {
     Problem::error(Code::UnsupportedModel, format!("`{key}` = {value} is not supported"))
         .at(format!("preprocessor_config.json: {key}"))
-        .hint("the processors are CLIP's, SigLIP's, LLaVA's and Idefics3's, with square tiles")
+        .hint("the processors are CLIP's, SigLIP's, LLaVA's, Idefics3's and Molmo's, with square tiles")
 }
 
-fn field<T>(
+pub fn field<T>(
     config: &Map<String, Value>,
     key: &str,
     default: T,

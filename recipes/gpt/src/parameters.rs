@@ -1,11 +1,9 @@
-//! What `--set` can change, and the defaults of each size.
+//! What `--set` can change.
 
+use recipec_recipe_common::{MAX, Size, Sizes, Style, Tuning};
 use recipec_sdk::schema::{Activation, MlpKind, NormKind};
 use schemars::JsonSchema;
 use serde::Deserialize;
-
-/// Keeps the products below within a guest's 32 bits.
-const MAX: usize = 1 << 24;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct Parameters {
@@ -13,29 +11,16 @@ pub struct Parameters {
     pub size: Option<Size>,
     /// Defaults for the kinds of block; `gpt2` unless set.
     pub style: Option<Style>,
-    /// The number of blocks.
-    #[schemars(range(min = 1, max = 4096))]
-    pub layers: Option<usize>,
-    /// The width of the residual stream.
-    #[schemars(range(min = 1, max = MAX))]
-    pub width: Option<usize>,
-    /// The MLP's inner width; 4 × width, or about 8/3 × width if gated.
-    #[schemars(range(min = 1, max = MAX))]
-    pub ffn: Option<usize>,
-    /// Attention heads.
-    #[schemars(range(min = 1, max = 4096))]
-    pub heads: Option<usize>,
-    /// Key and value heads; as many as `heads` unless set.
-    #[schemars(range(min = 1, max = 4096))]
-    pub kv_heads: Option<usize>,
+    #[serde(flatten)]
+    pub sizes: Sizes,
     /// Tokens in one sample.
     #[schemars(range(min = 1, max = MAX))]
     pub seq_len: Option<usize>,
     /// Dropout on embeddings, attention and residual branches; 0, or as `model` says, unless set.
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
     pub dropout: Option<f64>,
-    /// Patterns of the pretrained parameters that do not train.
-    pub freeze: Option<Vec<String>>,
+    #[serde(flatten)]
+    pub tuning: Tuning,
     /// LayerNorm or RMSNorm.
     pub norm: Option<NormKind>,
     /// A learned position table, or rotary positions.
@@ -57,7 +42,7 @@ pub struct Parameters {
 }
 
 impl Parameters {
-    /// The parameters that shape a fresh model, and whether each is set.
+    /// The other parameters that shape a fresh model, and whether each is set.
     pub fn of_a_fresh_model(&self) -> Vec<(&'static str, bool)> {
         macro_rules! named {
             ($($field:ident),*) => { vec![$((stringify!($field), self.$field.is_some())),*] };
@@ -65,11 +50,6 @@ impl Parameters {
         named![
             size,
             style,
-            layers,
-            width,
-            ffn,
-            heads,
-            kv_heads,
             norm,
             positions,
             rope_base,
@@ -82,54 +62,9 @@ impl Parameters {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Style {
-    Gpt2,
-    Llama,
-}
-
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum PositionKind {
     Learned,
     Rope,
-}
-
-#[derive(Clone, Copy, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Size {
-    Tiny,
-    Mini,
-    Small,
-    Medium,
-    Large,
-    Xl,
-}
-
-pub struct Preset {
-    pub layers: usize,
-    pub width: usize,
-    pub heads: usize,
-    pub seq_len: usize,
-    pub steps: u64,
-    pub global_batch: usize,
-    pub micro_batch: usize,
-    pub lr: f64,
-}
-
-impl Size {
-    /// `tiny` and `mini` suit a laptop. The rest are the four GPT-2 sizes, with half a million
-    /// tokens a step and about 20 tokens for each weight.
-    pub fn preset(self) -> Preset {
-        let (layers, width, heads, seq_len, steps, global_batch, micro_batch, lr) = match self {
-            Self::Tiny => (2, 64, 4, 128, 1000, 16, 16, 5e-3),
-            Self::Mini => (4, 128, 4, 128, 2000, 32, 32, 2e-3),
-            Self::Small => (12, 768, 12, 1024, 5000, 512, 4, 6e-4),
-            Self::Medium => (24, 1024, 16, 1024, 14_000, 512, 2, 3e-4),
-            Self::Large => (36, 1280, 20, 1024, 30_000, 512, 1, 2.5e-4),
-            Self::Xl => (48, 1600, 25, 1024, 60_000, 512, 1, 2e-4),
-        };
-        Preset { layers, width, heads, seq_len, steps, global_batch, micro_batch, lr }
-    }
 }

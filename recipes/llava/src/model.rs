@@ -1,15 +1,13 @@
 //! Loads a whole model, or joins an image encoder and a language model with a new connector.
 
-use recipec_sdk::schema::{
-    Activation, Attention, Blocks, Connector, Decoder, Mlp, MlpKind, Model, Norm, NormKind, Part,
-    Positions, Pretrained, Vision,
-};
+use recipec_recipe_common::sight::Size;
+use recipec_sdk::schema::{Activation, Connector, Decoder, Model, Part, Pretrained, Vision};
 use recipec_sdk::{
     BoundSource, Code, Problem, ProcessorHandle, RecipeContext, Result, TokenizerHandle,
 };
 use serde_json::{Value, json};
 
-use crate::parameters::{Parameters, Preset, Size};
+use crate::parameters::Parameters;
 
 pub struct Assembled {
     pub model: Model,
@@ -31,23 +29,9 @@ pub fn assemble(context: &mut RecipeContext, set: &Parameters) -> Result<Assembl
         (eyes, language) = (whole.clone(), whole.clone());
     }
     if !language.is_empty() {
-        let sizes = [
-            ("layers", set.layers),
-            ("width", set.width),
-            ("ffn", set.ffn),
-            ("heads", set.heads),
-            ("kv_heads", set.kv_heads),
-        ];
-        context.refuse_unused(
-            &sizes.map(|(name, size)| (name, size.is_some())),
-            "the language model is pretrained",
-        );
-        context.refuse_unused(
-            &[("size", set.size.is_some() && !eyes.is_empty())],
-            "no part starts fresh",
-        );
+        set.sizes.refuse(context, &[("size", set.size.is_some() && !eyes.is_empty())]);
     }
-    let preset = set.size.unwrap_or(Size::Tiny).preset();
+    let size = set.size.unwrap_or(Size::Tiny);
 
     let mut pretrained = Vec::new();
     let (vision, connector, decoder) = match &whole[..] {
@@ -55,25 +39,26 @@ pub fn assemble(context: &mut RecipeContext, set: &Parameters) -> Result<Assembl
         _ => {
             let parts = context.model("hf-model", &whole)?;
             pretrained.extend(parts.pretrained);
-            let connector = parts.connector.ok_or_else(|| {
-                let problem = Problem::error(
-                    Code::UnsupportedInput,
-                    "this is not a whole vision-language model",
-                )
-                .at("model");
-                problem.hint("bind it as `vision` or `language`")
-            })?;
+            let connector =
+                parts.connector.filter(|connector| !connector.marks_padding).ok_or_else(|| {
+                    let problem = Problem::error(
+                        Code::UnsupportedInput,
+                        "this is not a whole vision-language model of LLaVA's kind",
+                    )
+                    .at("model");
+                    problem.hint("bind it as `vision` or `language`; Molmo has the `molmo` recipe")
+                })?;
             (parts.vision, connector, parts.decoder)
         }
     };
-    let vision = vision.unwrap_or_else(|| fresh_vision(&preset));
+    let vision = vision.unwrap_or_else(|| size.vision(context));
     let processor = processor(context, set, &eyes, &vision, whole.is_empty())?;
     let plugin = if language.is_empty() { "bytes" } else { "hf-tokenizer" };
     let tokenizer = context.tokenizer_with(plugin, &language, &[&processor.token])?;
 
     let mut decoder = match decoder {
         Some(decoder) => decoder,
-        None => fresh_decoder(context, set, &preset, tokenizer.vocab_size),
+        None => size.decoder(context, &set.sizes, tokenizer.vocab_size),
     };
     decoder.make_room_for(tokenizer.vocab_size);
     if let Some(dropout) = set.dropout {
@@ -152,37 +137,4 @@ fn processor(
         }),
     };
     context.processor("image", &[], &options)
-}
-
-/// SigLIP's layout.
-fn fresh_vision(preset: &Preset) -> Vision {
-    let mut norm = Norm::new(NormKind::Layer, 1e-6);
-    let mut attention = Attention::new(preset.heads, preset.heads, preset.width / preset.heads);
-    let mut mlp = Mlp::new(MlpKind::Plain, 4 * preset.width, Activation::GeluTanh);
-    (norm.bias, attention.qkv_bias, attention.output_bias, mlp.bias) = (true, true, true, true);
-    let blocks = Blocks::new(preset.layers, preset.width, norm, attention, mlp);
-    let mut vision = Vision::new(preset.image_size, preset.patch_size, blocks);
-    vision.patch_bias = true;
-    vision
-}
-
-/// Llama's layout.
-fn fresh_decoder(
-    context: &mut RecipeContext,
-    set: &Parameters,
-    preset: &Preset,
-    vocab_size: usize,
-) -> Decoder {
-    let (width, heads) = (set.width.unwrap_or(preset.width), set.heads.unwrap_or(preset.heads));
-    let attention =
-        Attention::new(heads, set.kv_heads.unwrap_or(heads), context.head_dim(width, heads));
-    let mlp = Mlp::new(MlpKind::Gated, set.ffn.unwrap_or(2 * width), Activation::Silu);
-    let blocks = Blocks::new(
-        set.layers.unwrap_or(preset.layers),
-        width,
-        Norm::new(NormKind::Rms, 1e-5),
-        attention,
-        mlp,
-    );
-    Decoder::new(vocab_size, Positions::rope(10_000.0), blocks)
 }

@@ -76,7 +76,18 @@ impl RecipeContext {
     ) -> Result<TokenizerHandle> {
         let mut request = request(sources, &Map::new())?;
         request.add_tokens = tokens.iter().map(|&token| token.to_owned()).collect();
-        self.describe(plugin, &request)?.tokenizer.ok_or_else(|| lacks(sources, "tokenizer"))
+        self.tokenizer_for(plugin, &request)
+    }
+
+    /// Like [`Self::tokenizer`], with all that a request can ask.
+    pub fn tokenizer_for(
+        &mut self,
+        plugin: &str,
+        request: &DescribeRequest,
+    ) -> Result<TokenizerHandle> {
+        self.describe(plugin, request)?
+            .tokenizer
+            .ok_or_else(|| lacks(&request.sources, "tokenizer"))
     }
 
     /// Has a plugin describe an image processor. `options` is a struct or map that it defines.

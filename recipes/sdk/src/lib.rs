@@ -44,12 +44,13 @@ mod context;
 mod files;
 
 pub use context::{PluginContext, RecipeContext};
-pub use files::{entries, read, read_object};
+pub use files::{entries, read, read_object, records};
+pub use recipec_plan::exchange::DescribeRequest;
 pub use recipec_plan::exchange::{
     BoundSource, Description, Draft, ExportRequest, InlineFile, ModelParts, ProcessorHandle,
-    TokenizerHandle,
+    Starts, TokenizerHandle,
 };
-pub use recipec_plan::{Code, Problem, Problems, Result, Severity, schema};
+pub use recipec_plan::{Code, Problem, Problems, Result, Severity, cells, schema};
 
 /// Exports a `fn(&mut RecipeContext, P) -> Result<Draft>` as a recipe. `P` is a struct that
 /// derives `Deserialize` and `JsonSchema`; its fields are the recipe's parameters.

@@ -44,7 +44,7 @@ fn describe(manifest: &Manifest) -> String {
     let mut lines =
         vec![format!("{}: {}", manifest.name, manifest.summary), "  --input".to_owned()];
     lines.extend(
-        manifest.inputs.iter().map(|input| format!("    {:<16}{}", input.name, input.summary)),
+        manifest.inputs.iter().map(|input| format!("    {:<18} {}", input.name, input.summary)),
     );
     lines.push("  --set".to_owned());
     for (name, schema) in manifest.parameters["properties"].as_object().into_iter().flatten() {
@@ -53,7 +53,7 @@ fn describe(manifest: &Manifest) -> String {
             choices if choices.is_empty() => choices,
             choices => format!(" [{choices}]"),
         };
-        lines.push(format!("    {name:<16}{about}{choices}"));
+        lines.push(format!("    {name:<18} {about}{choices}"));
     }
     lines.join("\n")
 }

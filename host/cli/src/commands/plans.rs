@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use recipec_compiler::{Arguments, Component};
 use recipec_data::{Cache, Environment, Prepared, files, layout};
-use recipec_plan::rate::total_steps;
+use recipec_plan::rate::{samples_in, total_steps};
+use recipec_plan::schema::Reader;
 use recipec_plan::wording::{grouped, suggestion};
 use recipec_plan::{Code, Problem, Result, parameters};
 use recipec_sandbox::MAX_COMPONENT_BYTES;
@@ -123,17 +124,35 @@ pub(super) fn summary(prepared: &Prepared) -> (String, Value) {
     let ((weights, trained), tokens) = (parameters::count(&plan.model), dataset.training_tokens());
     let steps = total_steps(&plan.train, dataset.samples_per_epoch());
     let (batch, seq_len) = (plan.train.global_batch, plan.data.seq_len);
-    let epochs = steps as f64 * batch as f64 / dataset.samples_per_epoch() as f64;
-    let is_text = plan.data.reader.conversations().is_none();
-    let samples = if is_text {
-        format!("{batch} × {seq_len} tokens")
-    } else {
-        format!("{batch} conversations")
+    let epochs = samples_in(&plan.train, steps) as f64 / dataset.samples_per_epoch() as f64;
+    let samples = match &plan.data.reader {
+        Reader::Text { .. } => format!("{batch} × {seq_len} tokens"),
+        Reader::Conversations(reader) if reader.packing => {
+            format!("{batch} packs of up to {seq_len} tokens")
+        }
+        Reader::Conversations(_) => format!("{batch} conversations"),
+        Reader::Pairs(_) => format!("{batch} pairs"),
+        Reader::Table(reader) => format!(
+            "{batch} {}",
+            if reader.group_by.is_some() { "sequences of rows" } else { "rows" }
+        ),
     };
-    let eyes = if plan.model.vision.is_some() { ", with an image encoder" } else { "" };
+    let extras = [
+        plan.model.vision.as_ref().map(|_| ", with an image encoder".to_owned()),
+        plan.model
+            .encoder
+            .as_ref()
+            .map(|encoder| format!(", with {} encoder layers", encoder.blocks.layers)),
+        decoder
+            .blocks
+            .mlp
+            .experts
+            .map(|experts| format!(", {} of {} experts", experts.top_k, experts.count)),
+    ];
+    let extras: String = extras.into_iter().flatten().collect();
     let text = [
         format!(
-            "  model  {} parameters{}: {} layers of width {}, vocabulary {}{eyes}",
+            "  model  {} parameters{}: {} layers of width {}, vocabulary {}{extras}",
             grouped(weights),
             if trained < weights {
                 format!(" ({} trained)", grouped(trained))

@@ -61,7 +61,7 @@ pub fn run(arguments: &Run, console: &'static Console) -> Result<ExitCode> {
     let status = if outcome.ending == Ending::Interrupted { INTERRUPTED } else { 0 };
     if options.place.rank == 0 {
         console.exit_status_if_unread.store(status, Ordering::Relaxed);
-        announce(&outcome, console)?;
+        announce(&outcome, prepared.plan.data.reader.pairs().is_some(), console)?;
     }
     Ok(status.into())
 }
@@ -102,8 +102,8 @@ fn prepare(arguments: &Run, out: &Path, console: &Console) -> Result<Prepared> {
     Ok(prepared)
 }
 
-fn announce(outcome: &Outcome, console: &Console) -> Result<()> {
-    let (answers, mut value) = describe_answers(&outcome.answers);
+fn announce(outcome: &Outcome, translates: bool, console: &Console) -> Result<()> {
+    let (answers, mut value) = describe_answers(&outcome.answers, translates);
     json!(outcome)
         .as_object()
         .into_iter()

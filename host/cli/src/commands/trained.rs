@@ -3,7 +3,7 @@
 use recipec_data::inputs::Binding;
 use recipec_data::{Cache, Environment, HeldOut};
 use recipec_plan::{Code, Problem, Result};
-use recipec_train::{Answer, Hardware, Trained};
+use recipec_train::{Answer, Hardware, Trained, scores};
 use serde_json::{Value, json};
 
 use crate::arguments::{Eval, Export};
@@ -22,27 +22,38 @@ pub(super) fn load(
 }
 
 pub fn export(arguments: &Export, console: &Console) -> Result<()> {
-    load(&arguments.checkpoint.run, &arguments.checkpoint.inputs, None, console)?
-        .export(&arguments.out)?;
+    let trained = load(&arguments.checkpoint.run, &arguments.checkpoint.inputs, None, console)?;
+    if arguments.adapter {
+        trained.export_adapter(&arguments.out)
+    } else {
+        trained.export(&arguments.out)
+    }?;
     let out = arguments.out.display().to_string();
     console.result(&format!("wrote {out}"), &json!({ "export": out }))
 }
 
 pub fn eval(arguments: &Eval, console: &Console) -> Result<()> {
-    let is_data =
-        |binding: &Binding| ["data", "validation", "test", "images"].contains(&&*binding.name);
+    let is_data = |binding: &Binding| {
+        ["data", "validation", "test", "images", "source", "target"].contains(&&*binding.name)
+    };
     let (data, copies): (Vec<_>, Vec<_>) =
         arguments.checkpoint.inputs.iter().cloned().partition(is_data);
     let has_other_data = data.iter().any(|binding| binding.name != "images");
     let part = if arguments.test && !has_other_data { HeldOut::Test } else { HeldOut::Validation };
     let trained =
         load(&arguments.checkpoint.run, &copies, Some(&arguments.engine.hardware()), console)?;
-    if trained.chat.is_none()
-        && (arguments.answers > 0 || data.iter().any(|binding| binding.name == "images"))
-    {
-        let problem =
-            Problem::error(Code::NoEffect, "this model was trained on text, not on conversations");
-        return Err(problem.hint("leave out `--answers` and `images`").into());
+    let (translates, chats) = (trained.plan.data.reader.pairs().is_some(), trained.chat.is_some());
+    let unused = [
+        ("`--answers`", arguments.answers.is_some() && !(translates || chats)),
+        ("`--beams`", arguments.beams.is_some() && !translates && arguments.answers.is_none()),
+        ("`images`", !chats && data.iter().any(|binding| binding.name == "images")),
+    ];
+    if let Some((what, _)) = unused.into_iter().find(|(_, is_unused)| *is_unused) {
+        let problem = Problem::error(
+            Code::NoEffect,
+            format!("{what} changes nothing for this model and these options"),
+        );
+        return Err(problem.hint("leave it out").into());
     }
     let environment = Environment { cache: &Cache::from_environment()?, progress: console };
     let dataset = console.reporting(|problems| {
@@ -62,16 +73,17 @@ pub fn eval(arguments: &Eval, console: &Console) -> Result<()> {
                 .hint("give data with `--input data=PATH`")
         })?;
     let samples = dataset.measured_samples(part, arguments.max_samples);
-    let answers = trained.generator()?.answer(&dataset, part, arguments.answers)?;
+    let asked = arguments.answers.unwrap_or(if translates { samples } else { 0 });
+    let answers = trained.generator()?.answer(&dataset, part, asked, arguments.beams)?;
     let text = format!("loss {loss:.4}, perplexity {:.2}, over {samples} samples", loss.exp());
-    let (shown, mut value) = describe_answers(&answers);
+    let (shown, mut value) = describe_answers(&answers, translates);
     (value["loss"], value["perplexity"], value["samples"]) =
         (loss.into(), loss.exp().into(), samples.into());
     console.result(&format!("{text}{shown}"), &value)
 }
 
-/// The share of exact answers with the first few, as lines to append and as JSON fields.
-pub(super) fn describe_answers(answers: &[Answer]) -> (String, Value) {
+/// The share of exact answers, or the scores of translations, with the first few, as lines to append and as JSON fields.
+pub(super) fn describe_answers(answers: &[Answer], are_translations: bool) -> (String, Value) {
     if answers.is_empty() {
         return (String::new(), json!({}));
     }
@@ -82,10 +94,21 @@ pub(super) fn describe_answers(answers: &[Answer]) -> (String, Value) {
         false => format!("\n  ✗ {place}: {given:?}, not {expected:?}"),
     };
     let lines: String = answers.iter().take(ANSWERS_SHOWN).map(line).collect();
-    let text = format!(
-        "\n{exact} of {} held-out answers are exact ({:.1}%){lines}",
+    let mut value = json!({ "exact_share": share, "answers": answers });
+    let mut text = format!(
+        "\n{exact} of {} held-out answers are exact ({:.1}%)",
         answers.len(),
         100.0 * share
     );
-    (text, json!({ "exact_share": share, "answers": answers }))
+    if are_translations {
+        let pairs: Vec<_> =
+            answers.iter().map(|answer| [&*answer.given, &*answer.expected]).collect();
+        let (bleu, chrf) = (scores::bleu(&pairs), scores::chrf(&pairs));
+        (value["bleu"], value["chrf"]) = (bleu.into(), chrf.into());
+        text = format!(
+            "\nBLEU {bleu:.1}, chrF {chrf:.1}, over {} held-out translations",
+            answers.len()
+        );
+    }
+    (text + &lines, value)
 }

@@ -1,5 +1,5 @@
-//! Reads a JSON record: LLaVA's and ShareGPT's `conversations`, OpenAI's `messages`, or a
-//! picture with a caption or with questions and answers.
+//! Reads a JSON record: LLaVA's and ShareGPT's `conversations`, OpenAI's `messages`, an
+//! instruction with its response, or a picture with a caption or with questions and answers.
 
 use recipec_plan::schema::Fields;
 use recipec_plan::wording::{brief, listed};
@@ -84,6 +84,8 @@ pub(super) fn read(
         if !inline.is_empty() && !is_embedded {
             pictures = inline;
         }
+    } else if let Some(exchange) = instruction(record).filter(|_| !is_mapped) {
+        turns = exchange?;
     } else if !questions.is_null() && fields.caption.is_none() {
         if !is_mapped && record.get("question").is_some() && record.get("context").is_some() {
             return Err(fault(
@@ -114,7 +116,7 @@ pub(super) fn read(
             keys()
         );
         return Err(fault(
-            "the record has no `conversations`, `messages`, caption or question",
+            "the record has no `conversations`, `messages`, instruction, caption or question",
             hint,
         ));
     }
@@ -122,6 +124,38 @@ pub(super) fn read(
         mark_pictures(&mut turns, pictures.len());
     }
     finish(turns, pictures)
+}
+
+/// Alpaca's and Dolly's columns, or a prompt with its completion.
+fn instruction(record: &Value) -> Option<Result<Vec<Turn>>> {
+    let task = Some(first(record, &["instruction", "prompt"])).filter(|task| !task.is_null())?;
+    let read = || {
+        let optional = |keys| {
+            Some(first(record, keys))
+                .filter(|value| !value.is_null())
+                .map_or(Ok(String::new()), text)
+        };
+        let (system, material) = (optional(&["system"])?, optional(&["input", "context"])?);
+        let response = optional(&["output", "response", "completion"])?;
+        if response.trim().is_empty() {
+            return Err(fault(
+                "an instruction has no response",
+                "give it an `output`, `response` or `completion`",
+            ));
+        }
+        let mut turns =
+            Vec::from_iter((!system.trim().is_empty()).then(|| Turn::new(Role::System, &system)));
+        for earlier in items(&record["history"]) {
+            turns.extend(exchanges(items(&earlier[0]), items(&earlier[1]))?);
+        }
+        let parts = [text(task)?, material];
+        let question =
+            Vec::from_iter(parts.iter().map(|part| part.trim()).filter(|part| !part.is_empty()))
+                .join("\n\n");
+        turns.extend([Turn::new(Role::User, &question), Turn::new(Role::Assistant, &response)]);
+        Ok(turns)
+    };
+    Some(read())
 }
 
 /// Several answers to one question are alternatives, of which the first is taken.

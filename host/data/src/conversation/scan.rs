@@ -17,10 +17,11 @@ use crate::digest::cache_key;
 use crate::faults::Faults;
 use crate::inputs::Inputs;
 use crate::progress::Task;
+use crate::records::{Questions, RecordSet};
 use crate::{Question, Reading, Sample, TextCodec, files};
 
 /// Raise it whenever the same records would give another scan.
-const CACHE_VERSION: u32 = 1;
+const CACHE_VERSION: u32 = 2;
 const RECORDS_PER_ROUND: usize = 1024;
 
 /// What a scan found, kept in the cache.
@@ -38,6 +39,7 @@ struct Scan {
 struct Usable {
     source: u32,
     record: u32,
+    length: u32,
     supervised: u32,
 }
 
@@ -47,7 +49,6 @@ pub(crate) struct Conversations {
     indexes: Vec<Index>,
     /// For training, validation and test: the usable records.
     pools: [Vec<Usable>; 3],
-    training_tokens: u64,
 }
 
 impl Conversations {
@@ -92,11 +93,11 @@ impl Conversations {
             reader,
             plan.processors,
             plan.data.seq_len,
-            plan.model.tokens_per_tile()
+            plan.model.tokens_per_tile(),
+            plan.model.decoder.vocab_size
         ]);
 
-        let mut all =
-            Self { chat, pictures, indexes, pools: Default::default(), training_tokens: 0 };
+        let mut all = Self { chat, pictures, indexes, pools: Default::default() };
         let (mut is_clean, mut trains_on_pictures) = (true, false);
         for (source, part) in roles.into_iter().enumerate() {
             let index = &all.indexes[source];
@@ -185,25 +186,12 @@ impl Conversations {
                     self.pools[part].push(Usable {
                         source: source as u32,
                         record: record as u32,
+                        length,
                         supervised,
                     });
-                    self.training_tokens += if part == 0 { length.into() } else { 0 };
                 }
             }
         }
-    }
-
-    pub fn count(&self, part: usize) -> u64 {
-        self.pools[part].len() as u64
-    }
-
-    /// The supervised tokens of a training sample.
-    pub fn supervised(&self, place: u64) -> u64 {
-        self.pools[0][place as usize].supervised.into()
-    }
-
-    pub fn training_tokens(&self) -> u64 {
-        self.training_tokens
     }
 
     fn with<T>(
@@ -220,24 +208,42 @@ impl Conversations {
             .and_then(|files| make(&conversation, &files));
         Ok(made.map_err(|fault| fault.at(&conversation.place))?)
     }
+}
 
-    pub fn sample(&self, codec: &TextCodec, part: usize, place: u64) -> Result<Sample> {
+impl RecordSet for Conversations {
+    fn count(&self, part: usize) -> u64 {
+        self.pools[part].len() as u64
+    }
+
+    fn lengths(&self, place: u64) -> (u64, u64) {
+        let Usable { length, supervised, .. } = self.pools[0][place as usize];
+        (length.into(), supervised.into())
+    }
+
+    fn sample(&self, codec: &TextCodec, part: usize, place: u64) -> Result<Sample> {
         self.with((part, place), |conversation, files| {
             self.chat.sample(codec, &conversation.turns, files)
         })
     }
 
-    /// A conversation up to its last answer, and that answer.
-    pub fn question(&self, codec: &TextCodec, part: usize, place: u64) -> Result<Question> {
-        self.with((part, place), |Conversation { place, turns, .. }, files| {
-            let (asked, answer) = turns.split_at(turns.len() - 1);
-            let prompt = self.chat.question(codec, asked, &files[..picture_count(asked)])?;
-            Ok(Question {
-                place: place.clone(),
-                prompt,
-                expected: answer[0].text().trim().to_owned(),
+    /// Each conversation up to its last answer, and that answer.
+    fn questions<'a>(
+        &'a self,
+        codec: &'a TextCodec,
+        part: usize,
+        places: Vec<u64>,
+    ) -> Questions<'a> {
+        Box::new(places.into_iter().map(move |place| {
+            self.with((part, place), |Conversation { place, turns, .. }, files| {
+                let (asked, answer) = turns.split_at(turns.len() - 1);
+                let prompt = self.chat.question(codec, asked, &files[..picture_count(asked)])?;
+                Ok(Question {
+                    place: place.clone(),
+                    prompt,
+                    expected: answer[0].text().trim().to_owned(),
+                })
             })
-        })
+        }))
     }
 }
 

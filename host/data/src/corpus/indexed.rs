@@ -146,8 +146,17 @@ impl TokenFile {
         })
     }
 
+    /// The ids of one document, once they have been checked.
+    pub fn document(&self, number: u64) -> impl Iterator<Item = u32> {
+        self.ids(self.document_start(number)..self.document_start(number + 1)).map(|id| id as u32)
+    }
+
+    pub fn document_len(&self, number: u64) -> u64 {
+        self.document_start(number + 1) - self.document_start(number)
+    }
+
     /// Refuses a file that the plan's tokenizer cannot have made. `identity` names its content.
-    pub(super) fn check_ids(&self, identity: &str, reading: &Reading) -> Result<()> {
+    pub(crate) fn check_ids(&self, identity: &str, reading: &Reading) -> Result<()> {
         let (lowest, highest): (i64, i64) = reading.cache.entry(
             "id-ranges",
             &cache_key(identity),
@@ -189,7 +198,7 @@ fn word(bytes: &[u8], offset: usize) -> u64 {
 }
 
 /// Writes a pair in constant memory: the index's three columns wait in temporary files.
-pub(super) struct TokenWriter {
+pub(crate) struct TokenWriter {
     idx_path: PathBuf,
     bin: BufWriter<File>,
     lengths: BufWriter<File>,
@@ -228,6 +237,10 @@ impl TokenWriter {
         self.bytes += (ids.len() * width) as u64;
         self.sequences += 1;
         Ok(())
+    }
+
+    pub fn push_document(&mut self, ids: &[u32]) -> io::Result<()> {
+        self.push_sequence(ids).and_then(|()| self.end_document())
     }
 
     pub fn end_document(&mut self) -> io::Result<()> {

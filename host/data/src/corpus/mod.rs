@@ -1,5 +1,6 @@
 //! Text corpora as streams of tokens, and the windows that pretraining cuts from them.
 
+mod blend;
 mod cutter;
 mod indexed;
 mod listing;
@@ -12,7 +13,8 @@ use recipec_plan::schema::Source;
 use recipec_plan::split::Split;
 use recipec_plan::{Code, Problem, Problems, Result};
 
-pub(crate) use self::indexed::{TokenFile, pair_of};
+pub(crate) use self::blend::Blend;
+pub(crate) use self::indexed::{TokenFile, TokenWriter, pair_of};
 pub use self::listing::corpus_files;
 use self::windows::Span;
 pub(crate) use self::windows::{Epoch, Pool};
@@ -27,6 +29,14 @@ struct Shard {
     has_documents: bool,
 }
 
+pub(crate) struct Corpus {
+    /// One for each source of a blend, or else one for all.
+    pub training: Vec<Pool>,
+    pub blend: Blend,
+    /// Validation and test.
+    pub held_out: [Pool; 2],
+}
+
 /// The training, validation and test text. `parts` names the input of each that has one.
 pub(crate) fn open(
     parts: [Option<&str>; 3],
@@ -34,8 +44,9 @@ pub(crate) fn open(
     inputs: &Inputs,
     reading: &Reading,
     problems: &mut Problems,
-) -> Option<[Pool; 3]> {
-    let mut pools: [Pool; 3] = Default::default();
+) -> Option<Corpus> {
+    let weights = reading.data.weights.as_deref().filter(|_| parts[0].is_some());
+    let (mut pools, mut training): ([Pool; 3], _) = (Default::default(), Vec::new());
     let mut all_read = true;
     for (part, input) in parts.into_iter().enumerate() {
         let Some(input) = input else { continue };
@@ -55,9 +66,19 @@ pub(crate) fn open(
                 };
                 pools.iter_mut().zip(spans).for_each(|(pool, span)| pool.push(span));
             }
+            if part == 0 && weights.is_some() {
+                training.push(std::mem::take(&mut pools[0]));
+            }
         }
     }
-    all_read.then_some(pools)
+    let [pooled, validation, test] = pools;
+    training.extend(weights.is_none().then_some(pooled));
+    let weights = weights.unwrap_or(&[1.0]);
+    (all_read && weights.len() == training.len()).then(|| Corpus {
+        training,
+        blend: Blend::new(weights),
+        held_out: [validation, test],
+    })
 }
 
 /// The tokens of one source. Text is tokenized into the cache, unless it is there already.

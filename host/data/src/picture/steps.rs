@@ -2,9 +2,9 @@
 
 use image::imageops::{crop_imm, replace};
 use image::{Rgb, RgbImage};
-use recipec_plan::schema::{ImageProcessor, ImageStep};
+use recipec_plan::schema::{ImageProcessor, ImageStep, Overlap};
 
-use super::resize;
+use super::{Tiles, overlap, resize};
 
 const MAX_PIXELS: u64 = 1 << 28;
 
@@ -25,7 +25,9 @@ fn size_after(step: ImageStep, (width, height): Size) -> Size {
     let (longer, shorter) = (width.max(height), width.min(height));
     match step {
         ImageStep::Resize(to) => (to.size, to.size),
-        ImageStep::Crop { size } => (size, size),
+        ImageStep::Crop { size } | ImageStep::OverlappingTiles(Overlap { size, .. }) => {
+            (size, size)
+        }
         ImageStep::Pad { .. } => (longer, longer),
         ImageStep::ShortestEdge(to) => {
             oriented((f64::from(to.size) * f64::from(longer) / f64::from(shorter)) as u32, to.size)
@@ -42,6 +44,9 @@ fn size_after(step: ImageStep, (width, height): Size) -> Size {
 
 /// The grid that a picture of some size is cut into, without the work of cutting it.
 pub(crate) fn grid_of(processor: &ImageProcessor, original: Size) -> Result<Grid, String> {
+    if let [ImageStep::OverlappingTiles(overlap)] = &processor.steps[..] {
+        return Ok(Some(overlap::grid_of(overlap, original)));
+    }
     let mut size = original;
     for &step in &processor.steps {
         size = size_after(step, size);
@@ -56,14 +61,17 @@ pub(crate) fn grid_of(processor: &ImageProcessor, original: Size) -> Result<Grid
     Ok(Some((size.1 / tile.size, size.0 / tile.size)).filter(|&grid| grid != (1, 1)))
 }
 
-/// Each tile's numbers by channel, row and column. `grid_of` must have accepted the picture.
-pub(crate) fn tiles_of(processor: &ImageProcessor, mut picture: RgbImage) -> Vec<Vec<f32>> {
+/// `grid_of` must have accepted the picture. A tile gives the decoder `side` rows a side.
+pub(crate) fn tiles_of(processor: &ImageProcessor, mut picture: RgbImage, side: u32) -> Tiles {
     let mut tiles = Vec::new();
     for &step in &processor.steps {
         let size = size_after(step, picture.dimensions());
         picture = match step {
             ImageStep::Resize(to) | ImageStep::ShortestEdge(to) | ImageStep::LongestEdge(to) => {
                 resize(&picture, size, to.filter)
+            }
+            ImageStep::OverlappingTiles(overlap) => {
+                return overlap::tiles_of(processor, &overlap, &picture, side);
             }
             ImageStep::Pad { fill } => centred(&picture, size.0, fill, |spare| spare / 2),
             ImageStep::Crop { size } => {
@@ -83,7 +91,8 @@ pub(crate) fn tiles_of(processor: &ImageProcessor, mut picture: RgbImage) -> Vec
             }
         };
     }
-    tiles.iter().chain([&picture]).map(|tile| normalised(tile, processor)).collect()
+    let numbers = tiles.iter().chain([&picture]).map(|tile| normalised(tile, processor)).collect();
+    Tiles { numbers, ..Tiles::default() }
 }
 
 /// `offset` places the picture, given how much larger the square is.

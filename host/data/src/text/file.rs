@@ -69,7 +69,7 @@ impl<'a> TextFile<'a> {
             return Err(Problem::error(Code::UnsupportedInput, "this is a binary file, not text")
                 .at(path.display())
                 .hint(
-                    "use text, JSON Lines (either may be gzipped) or a Megatron .bin and .idx pair",
+                    "save it as text, JSON Lines or CSV, which may be gzipped; `recipec recipes` says what each input takes",
                 )
                 .into());
         }

@@ -36,9 +36,7 @@ fn wanted<'a>(
     specs: &'a [ParameterSpec],
 ) -> Vec<Mapping<'a>> {
     let mut mappings = expand(&stored.tensors, specs);
-    mappings.retain(|mapping| {
-        mapping.parameters.iter().any(|spec| pretrained.parts.contains(&spec.part))
-    });
+    mappings.retain(|mapping| mapping.parameters.iter().any(|spec| spec.comes_from(pretrained)));
     mappings
 }
 
@@ -106,8 +104,7 @@ fn check_run(pretrained: &Pretrained, pinned: &Pinned, specs: &[ParameterSpec]) 
                 && old.shape[1..] == spec.shape[1..]
         })
     };
-    let Some(spec) =
-        specs.iter().find(|spec| pretrained.parts.contains(&spec.part) && !is_there(spec))
+    let Some(spec) = specs.iter().find(|spec| spec.comes_from(pretrained) && !is_there(spec))
     else {
         return Ok(());
     };

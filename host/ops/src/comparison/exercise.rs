@@ -6,7 +6,8 @@ use recipec_plan::schema::Norm;
 use super::Need;
 use super::draw::Draw;
 use crate::{
-    AdamState, AdamStep, AttentionShape, Backend, Kernels, LossShape, Reach, Rotation, SequenceRows,
+    AdamState, AdamStep, AttentionShape, Backend, Factors, Kernels, LossShape, Reach, Rotation,
+    SequenceRows,
 };
 
 /// Everything that the op returned or wrote to.
@@ -31,6 +32,19 @@ pub(super) fn exercise(
         Need::Add { width } => {
             Ok(vec![kernels.add(&draw.tensor(&[rows, width])?, &draw.tensor(&[rows, width])?)?])
         }
+        Need::Scaling { width } => {
+            let (a, b, factors) = (
+                draw.tensor(&[rows, width])?,
+                draw.tensor(&[rows, width])?,
+                draw.numbers(rows, |x| x),
+            );
+            let same = kernels.scale_rows(&a, Factors::Same(0.3))?;
+            Ok(vec![
+                same,
+                kernels.scale_rows(&a, Factors::EachRow(&factors))?,
+                kernels.dot_rows(&a, &b)?,
+            ])
+        }
         Need::Dropout { width } => {
             let dropout = draw.dropout(rows).ok_or_else(|| Error::msg("no dropout"))?;
             Ok(vec![kernels.dropout(&draw.tensor(&[rows, width])?, &dropout)?])
@@ -52,14 +66,26 @@ pub(super) fn exercise(
             let x = draw.tensor(&[rows, heads * head_dim])?;
             Ok(vec![kernels.rotate(&x, &rotation, false)?, kernels.rotate(&x, &rotation, true)?])
         }
-        Need::Attention { heads, kv_heads, head_dim, reach, has_dropout } => {
-            let sequences = sequences(draw, rows, reach);
+        Need::Attention { heads, kv_heads, head_dim, reach, has_dropout, has_bias } => {
+            let sequences = sequences(draw, rows, reach == Reach::Everything && !has_bias);
+            let longest = sequences.iter().map(|sequence| sequence.keys.len()).max().unwrap_or(1);
+            let bias = has_bias.then(|| draw.tensor(&[2 * longest - 1, heads])).transpose()?;
+            let scale = (head_dim as f32).sqrt().recip();
             let queries = sequences.last().map_or(0, |last| last.queries.end);
             let dropout = draw.dropout(queries).filter(|_| has_dropout);
             attention(
                 kernels,
                 draw,
-                &AttentionShape { heads, kv_heads, head_dim, reach, sequences, dropout },
+                &AttentionShape {
+                    heads,
+                    kv_heads,
+                    head_dim,
+                    scale,
+                    bias,
+                    reach,
+                    sequences,
+                    dropout,
+                },
             )
         }
         Need::HeadLoss { width, vocab } => head_loss(kernels, draw, [rows, width, vocab]),
@@ -110,11 +136,10 @@ fn norm(
     ])
 }
 
-/// A long sequence, a short one, and one with other keys than queries: cached keys if attention
-/// is causal, and otherwise cross-attention.
-fn sequences(draw: &mut Draw, rows: usize, reach: Reach) -> Vec<SequenceRows> {
+/// A long sequence, a short one, and one with other keys than queries: another text's, or cached ones.
+fn sequences(draw: &mut Draw, rows: usize, is_cross: bool) -> Vec<SequenceRows> {
     let (short, last) = (draw.pick(&[1, 2, 17]), draw.pick(&[1, 31, 65]));
-    let last_keys = draw.pick(&[1, 70]) + if reach == Reach::Everything { 0 } else { last };
+    let last_keys = draw.pick(&[1, 70]) + if is_cross { 0 } else { last };
     let (mut queries, mut keys) = (0..0, 0..0);
     let lengths = [(short, short), (last, last_keys), (rows, rows)];
     let place = |(query_rows, key_rows)| {
@@ -137,8 +162,9 @@ fn attention(
     let qkv =
         [&draw.shaped(&wide, |x| x * sharpness)?, &draw.tensor(&narrow)?, &draw.tensor(&narrow)?];
     let attended = kernels.attention(qkv, shape)?;
-    let grads = kernels.attention_backward(&draw.tensor(&wide)?, qkv, &attended.saved, shape)?;
-    Ok(grads.into_iter().chain([attended.output]).collect())
+    let (grads, dbias) =
+        kernels.attention_backward(&draw.tensor(&wide)?, qkv, &attended.saved, shape)?;
+    Ok(grads.into_iter().chain(dbias).chain([attended.output]).collect())
 }
 
 fn head_loss(

@@ -7,6 +7,7 @@ use ndarray::{ArrayView2, ArrayViewMut2, Axis, s};
 use rayon::prelude::*;
 
 use super::matmul::{Store, Threads, matmul};
+use super::rows::add_to;
 use super::simd::{exponentiate, sum_of, vectorised};
 use crate::dropout::RowMask;
 use crate::{AttentionShape, SequenceRows};
@@ -21,7 +22,12 @@ struct Head<'a> {
     q: ArrayView2<'a, f32>,
     k: ArrayView2<'a, f32>,
     v: ArrayView2<'a, f32>,
+    /// By distance; empty without a bias.
+    bias: &'a [f32],
 }
+
+/// The bias of each head, by distance.
+pub(super) type Biases = [Vec<f32>];
 
 /// Some queries, and the keys that any of them can see.
 struct Tile {
@@ -82,6 +88,7 @@ impl<'a> Head<'a> {
     fn new(
         [q, k, v]: [ArrayView2<'a, f32>; 3],
         shape: &'a AttentionShape,
+        biases: &'a Biases,
         sequence: usize,
         index: usize,
     ) -> Self {
@@ -89,7 +96,7 @@ impl<'a> Head<'a> {
         let q = head_of(q, &rows.queries, index, shape.head_dim);
         let [k, v] =
             [k, v].map(|x| head_of(x, &rows.keys, index / shape.heads_per_key(), shape.head_dim));
-        Self { shape, rows, index, q, k, v }
+        Self { shape, rows, index, q, k, v, bias: biases.get(index).map_or(&[], Vec::as_slice) }
     }
 
     fn tiles(&self) -> impl Iterator<Item = Tile> {
@@ -102,6 +109,12 @@ impl<'a> Head<'a> {
         })
     }
 
+    /// Where the bias of the tile's keys starts, for one query.
+    #[inline(always)]
+    fn first_distance(&self, tile: &Tile, query: usize) -> usize {
+        AttentionShape::first_distance(self.bias.len(), self.rows, query) + tile.keys.start
+    }
+
     fn mask(&self, query: usize) -> Option<RowMask> {
         Some(self.shape.dropout.as_ref()?.mask(self.rows.queries.start + query, self.index))
     }
@@ -111,7 +124,7 @@ impl<'a> Head<'a> {
         let mut scores = tile.scratch();
         let (q, k) = (rows_of(self.q, &tile.queries), rows_of(self.k, &tile.keys));
         matmul(tile.view(&mut scores), q, k.t(), Store::Overwrite, Threads::One);
-        let scale = self.shape.scale();
+        let scale = self.shape.scale;
         vectorised(
             #[inline(always)]
             || {
@@ -119,6 +132,10 @@ impl<'a> Head<'a> {
                     let visible = self.shape.visible(self.rows, query);
                     let (start, end) =
                         (visible.start - tile.keys.start, visible.end - tile.keys.start);
+                    if !self.bias.is_empty() {
+                        let bias = &self.bias[self.first_distance(tile, query)..];
+                        row.iter_mut().zip(bias).for_each(|(score, bias)| *score += bias / scale);
+                    }
                     row[..start].fill(0.0);
                     row[end..].fill(0.0);
                     let factor = exponentiate(&mut row[start..end], scale).1.recip();
@@ -145,18 +162,19 @@ impl<'a> Head<'a> {
         matmul(out, tile.view(&mut weights).view(), v, Store::Overwrite, Threads::One);
     }
 
-    /// Writes the tile's rows of `dq`, and adds to `dk` and `dv`.
+    /// Writes the tile's rows of `dq`, and adds to `dk`, `dv` and `dbias`.
     fn backward(
         &self,
         tile: &Tile,
         dy: ArrayView2<f32>,
         [dq, dk, dv]: [&mut ArrayViewMut2<f32>; 3],
+        dbias: &mut [f32],
     ) {
         let (dy, q) = (rows_of(dy, &tile.queries), rows_of(self.q, &tile.queries));
         let (k, v) = (rows_of(self.k, &tile.keys), rows_of(self.v, &tile.keys));
         let (mut weights, mut dscores) = (self.probabilities(tile), tile.scratch());
         matmul(tile.view(&mut dscores), dy, v.t(), Store::Overwrite, Threads::One);
-        let (scale, width) = (self.shape.scale(), tile.keys.len());
+        let (scale, width) = (self.shape.scale, tile.keys.len());
         vectorised(
             #[inline(always)]
             || {
@@ -169,6 +187,10 @@ impl<'a> Head<'a> {
                     let mean = sum_of([weights, dscores], |[weight, dweight]| weight * dweight);
                     for (dscore, weight) in dscores.iter_mut().zip(weights.iter()) {
                         *dscore = weight * (*dscore - mean) * scale;
+                    }
+                    if !dbias.is_empty() {
+                        let sums = dbias[self.first_distance(tile, query)..].iter_mut();
+                        sums.zip(dscores.iter()).for_each(|(sum, dscore)| *sum += dscore / scale);
                     }
                     if let Some(mask) = mask {
                         mask.apply(weights, tile.keys.start);
@@ -184,40 +206,58 @@ impl<'a> Head<'a> {
     }
 }
 
-pub(super) fn forward(out: ArrayViewMut2<f32>, qkv: [ArrayView2<f32>; 3], shape: &AttentionShape) {
+pub(super) fn forward(
+    out: ArrayViewMut2<f32>,
+    qkv: [ArrayView2<f32>; 3],
+    shape: &AttentionShape,
+    biases: &Biases,
+) {
     let outputs = blocks(out, shape.sequences.iter().map(|rows| rows.queries.len()), shape.heads);
     outputs.into_par_iter().enumerate().for_each(|(task, out)| {
-        let head =
-            Head::new(qkv.map(ArrayView2::reborrow), shape, task / shape.heads, task % shape.heads);
+        let head = Head::new(
+            qkv.map(ArrayView2::reborrow),
+            shape,
+            biases,
+            task / shape.heads,
+            task % shape.heads,
+        );
         let tiles: Vec<_> = head.tiles().collect();
         let outputs = pieces(out, 0, tiles.iter().map(|tile| tile.queries.len()));
         tiles.par_iter().zip(outputs).for_each(|(tile, out)| head.forward(tile, out));
     });
 }
 
-/// Adds to `dk` and `dv`. One task owns each key head of each sequence, so its sums have a fixed order.
+/// Adds to `dk` and `dv`, and returns the gradient of `biases`. One task owns each key head of each
+/// sequence, so its sums have a fixed order.
 pub(super) fn backward(
     [dq, dk, dv]: [ArrayViewMut2<f32>; 3],
     dy: ArrayView2<f32>,
     qkv: [ArrayView2<f32>; 3],
     shape: &AttentionShape,
-) {
+    biases: &Biases,
+) -> Vec<Vec<f32>> {
     let AttentionShape { kv_heads, head_dim, .. } = *shape;
     let dq = blocks(dq, shape.sequences.iter().map(|rows| rows.queries.len()), kv_heads);
     let [dk, dv] =
         [dk, dv].map(|x| blocks(x, shape.sequences.iter().map(|rows| rows.keys.len()), kv_heads));
-    (dq, dk, dv).into_par_iter().enumerate().for_each(|(task, (dq, mut dk, mut dv))| {
-        let group = pieces(dq, 1, vec![head_dim; shape.heads_per_key()]);
-        for (index, mut dq) in (task % kv_heads * shape.heads_per_key()..).zip(group) {
-            let head = Head::new(qkv.map(ArrayView2::reborrow), shape, task / kv_heads, index);
-            let dy = head_of(dy, &head.rows.queries, index, head_dim);
-            for tile in head.tiles() {
-                head.backward(
-                    &tile,
-                    dy,
-                    [&mut dq.view_mut(), &mut dk.view_mut(), &mut dv.view_mut()],
-                );
-            }
-        }
-    });
+    let tasks =
+        (dq, dk, dv).into_par_iter().enumerate().flat_map_iter(|(task, (dq, mut dk, mut dv))| {
+            let group = pieces(dq, 1, vec![head_dim; shape.heads_per_key()]);
+            (task % kv_heads * shape.heads_per_key()..).zip(group).map(move |(index, mut dq)| {
+                let head =
+                    Head::new(qkv.map(ArrayView2::reborrow), shape, biases, task / kv_heads, index);
+                let dy = head_of(dy, &head.rows.queries, index, head_dim);
+                let mut dbias = vec![0.0; head.bias.len()];
+                for tile in head.tiles() {
+                    let grads = [&mut dq.view_mut(), &mut dk.view_mut(), &mut dv.view_mut()];
+                    head.backward(&tile, dy, grads, &mut dbias);
+                }
+                dbias
+            })
+        });
+    let mut dbiases: Vec<_> = tasks.collect();
+    for (place, part) in dbiases.split_off(shape.heads).iter().enumerate() {
+        add_to(&mut dbiases[place % shape.heads], part);
+    }
+    dbiases
 }

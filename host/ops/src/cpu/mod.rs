@@ -17,7 +17,10 @@ use recipec_plan::schema::{Activation, Norm};
 use self::matmul::{Store, Threads, matmul};
 use self::rows::{TASK_NUMBERS, add_column_sums, add_partial_sums, add_to, for_each_row, row};
 use self::storage::{matrix, matrix_mut, produce, read, write};
-use crate::{AdamState, AdamStep, Attended, AttentionShape, Dropout, Kernels, LossShape, Rotation};
+use crate::{
+    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Dropout, Factors, Kernels,
+    LossShape, Rotation,
+};
 
 pub struct TunedCpu;
 
@@ -27,6 +30,10 @@ fn like(x: &Tensor, kernel: impl FnOnce(&mut [f32])) -> Result<Tensor> {
         kernel(out);
         Ok(())
     })
+}
+
+fn biases_of(shape: &AttentionShape) -> Result<Vec<Vec<f32>>> {
+    shape.bias.as_ref().map_or(Ok(Vec::new()), |bias| bias.t()?.to_vec2())
 }
 
 fn update(x: &Tensor, kernel: impl FnOnce(&mut [f32])) -> Result<()> {
@@ -174,6 +181,38 @@ impl Kernels for TunedCpu {
         })
     }
 
+    fn scale_rows(&self, x: &Tensor, factors: Factors) -> Result<Tensor> {
+        let (width, input) = (x.dim(1)?, &*read(x)?);
+        like(x, |out| {
+            for_each_row(
+                out,
+                width,
+                #[inline(always)]
+                |index, out| {
+                    let factor = factors.of_row(index);
+                    out.iter_mut()
+                        .zip(row(input, index, width))
+                        .for_each(|(out, x)| *out = x * factor);
+                },
+            );
+        })
+    }
+
+    fn dot_rows(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        let ((rows, width), a, b) = (a.dims2()?, &*read(a)?, &*read(b)?);
+        produce(rows, |out| {
+            for_each_row(
+                out,
+                1,
+                #[inline(always)]
+                |index, out| {
+                    out[0] = simd::sum_of([a, b].map(|x| row(x, index, width)), |[a, b]| a * b);
+                },
+            );
+            Ok(())
+        })
+    }
+
     fn dropout(&self, x: &Tensor, dropout: &Dropout) -> Result<Tensor> {
         let (width, input) = (x.dim(1)?, &*read(x)?);
         like(x, |out| {
@@ -220,7 +259,7 @@ impl Kernels for TunedCpu {
         let output = produce(q.shape(), |out| {
             let (q, k, v) = (read(q)?, read(k)?, read(v)?);
             let qkv = [matrix(&q, wide)?, matrix(&k, narrow)?, matrix(&v, narrow)?];
-            attention::forward(matrix_mut(out, wide)?, qkv, shape);
+            attention::forward(matrix_mut(out, wide)?, qkv, shape, &biases_of(shape)?);
             Ok(())
         })?;
         Ok(Attended { output, saved: Vec::new() })
@@ -232,9 +271,9 @@ impl Kernels for TunedCpu {
         [q, k, v]: [&Tensor; 3],
         _saved: &[Tensor],
         shape: &AttentionShape,
-    ) -> Result<[Tensor; 3]> {
+    ) -> Result<AttentionGradients> {
         let (wide, narrow) = (q.dim(1)?, k.dim(1)?);
-        let (dk, dv) = (k.zeros_like()?, v.zeros_like()?);
+        let (dk, dv, mut dbiases) = (k.zeros_like()?, v.zeros_like()?, Vec::new());
         let dq = produce(q.shape(), |dq| {
             let (dy, q, k, v) = (read(dy)?, read(q)?, read(k)?, read(v)?);
             let qkv = [matrix(&q, wide)?, matrix(&k, narrow)?, matrix(&v, narrow)?];
@@ -242,12 +281,20 @@ impl Kernels for TunedCpu {
                 write(&dv, |dv| {
                     let grads =
                         [matrix_mut(dq, wide)?, matrix_mut(dk, narrow)?, matrix_mut(dv, narrow)?];
-                    attention::backward(grads, matrix(&dy, wide)?, qkv, shape);
+                    dbiases = attention::backward(
+                        grads,
+                        matrix(&dy, wide)?,
+                        qkv,
+                        shape,
+                        &biases_of(shape)?,
+                    );
                     Ok(())
                 })
             })
         })?;
-        Ok([dq, dk, dv])
+        let dbias =
+            shape.bias.as_ref().map(|bias| Tensor::new(dbiases, bias.device())?.t()?.contiguous());
+        Ok(([dq, dk, dv], dbias.transpose()?))
     }
 
     fn head_loss(

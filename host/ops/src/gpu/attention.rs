@@ -14,7 +14,14 @@ const WIDTHS: [usize; 4] = [32, 64, 96, 128];
 const FACTS_BYTES: usize = 16;
 
 /// The width of the kernels that take this head, or why there are none.
-pub(super) fn width_for(head_dim: usize, dtype: DType) -> std::result::Result<usize, String> {
+pub(super) fn width_for(
+    head_dim: usize,
+    has_bias: bool,
+    dtype: DType,
+) -> std::result::Result<usize, String> {
+    if has_bias {
+        return Err("flash attention takes no position bias".to_owned());
+    }
     if dtype != DType::BF16 {
         return Err("flash attention needs `train.precision=bf16`".to_owned());
     }
@@ -112,7 +119,7 @@ impl<D: Driver> TunedGpu<D> {
         let (work, dropout) =
             (self.table(&work(shape, pass)?)?, self.device_dropout(shape.dropout.as_ref())?);
         let sizes = [int(shape.heads)?, int(shape.kv_heads)?, int(shape.head_dim)?, int(window)?];
-        let scale = [Argument::Float(shape.scale())];
+        let scale = [Argument::Float(shape.scale)];
         let arguments =
             [own, &qkv.map(input), &[input(&work)], &sizes, &scale, &dropout.arguments()].concat();
         let blocks = [work.elem_count() / 5 * heads, 1];

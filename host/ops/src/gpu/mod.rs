@@ -18,8 +18,8 @@ use self::launching::{PACK, THREADS, Tables, WARP, count, input, int, output};
 use self::matmul::{Matrix, Store};
 use crate::backend::in_precision;
 use crate::{
-    AdamState, AdamStep, Attended, AttentionShape, Backend, Dropout, Kernels, LossShape, Need,
-    Portable, Rotation,
+    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Backend, Dropout, Factors,
+    Kernels, LossShape, Need, Portable, Rotation,
 };
 
 /// Blocks enough to keep the largest GPU's memory busy.
@@ -146,8 +146,8 @@ impl<D: Driver> TunedGpu<D> {
 
 impl<D: Driver> Kernels for TunedGpu<D> {
     fn lacks(&self, need: &Need) -> Option<String> {
-        let Need::Attention { head_dim, .. } = need else { return None };
-        attention::width_for(*head_dim, self.dtype).err()
+        let Need::Attention { head_dim, has_bias, .. } = need else { return None };
+        attention::width_for(*head_dim, *has_bias, self.dtype).err()
     }
 
     fn input(&self, numbers: Vec<f32>, shape: (usize, usize), _: &Device) -> Result<Tensor> {
@@ -253,6 +253,29 @@ impl<D: Driver> Kernels for TunedGpu<D> {
         Ok(out)
     }
 
+    fn scale_rows(&self, x: &Tensor, factors: Factors) -> Result<Tensor> {
+        let (dims, out) = (x.dims2()?, self.empty(x.shape())?);
+        let (each, same) = match factors {
+            Factors::Same(factor) => (None, factor),
+            Factors::EachRow(factors) => (Some(self.driver.upload(factors)?), 1.0),
+        };
+        let arguments =
+            [output(&out), input(x), In(each.as_ref()), Float(same), count(dims.0), int(dims.1)?];
+        self.launch_packs("scale_rows", dims, &arguments)?;
+        Ok(out)
+    }
+
+    fn dot_rows(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        let (rows, width) = a.dims2()?;
+        let out = self.empty_f32(rows)?;
+        self.launch_threads(
+            "dot_rows",
+            rows * WARP,
+            &[output(&out), input(a), input(b), count(rows), int(width)?],
+        )?;
+        Ok(out)
+    }
+
     fn dropout(&self, x: &Tensor, dropout: &Dropout) -> Result<Tensor> {
         let (dims, dropout) = (x.dims2()?, self.device_dropout(Some(dropout))?);
         let out = self.empty(dims)?;
@@ -302,7 +325,7 @@ impl<D: Driver> Kernels for TunedGpu<D> {
     }
 
     fn attention(&self, qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Attended> {
-        match attention::width_for(shape.head_dim, self.dtype) {
+        match attention::width_for(shape.head_dim, shape.bias.is_some(), self.dtype) {
             Ok(width) => self.flash_forward(qkv, shape, width),
             Err(_) => self.portable.attention(qkv, shape),
         }
@@ -314,9 +337,9 @@ impl<D: Driver> Kernels for TunedGpu<D> {
         qkv: [&Tensor; 3],
         saved: &[Tensor],
         shape: &AttentionShape,
-    ) -> Result<[Tensor; 3]> {
-        match attention::width_for(shape.head_dim, self.dtype) {
-            Ok(width) => self.flash_backward(dy, qkv, saved, shape, width),
+    ) -> Result<AttentionGradients> {
+        match attention::width_for(shape.head_dim, shape.bias.is_some(), self.dtype) {
+            Ok(width) => Ok((self.flash_backward(dy, qkv, saved, shape, width)?, None)),
             Err(_) => self.portable.attention_backward(dy, qkv, saved, shape),
         }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::{D, Result, Tensor};
 
 use super::log_softmax;
-use crate::{AttentionShape, SequenceRows};
+use crate::{AttentionGradients, AttentionShape, SequenceRows};
 
 const TILE_ROWS: usize = 128;
 
@@ -64,9 +64,21 @@ impl<'a> Sequence<'a> {
             (0..keys).map(move |key| if visible.contains(&key) { 0.0 } else { f32::NEG_INFINITY })
         });
         let mask = Tensor::from_vec(mask.collect(), (tile.len(), keys), self.q.device())?;
-        let scores =
-            (tile_of(&self.q, tile)?.matmul(&self.k.t()?)? * f64::from(self.shape.scale()))?;
-        log_softmax(&scores.broadcast_add(&mask)?)?.exp()
+        let scores = (tile_of(&self.q, tile)?.matmul(&self.k.t()?)? * f64::from(self.shape.scale))?;
+        let mut scores = scores.broadcast_add(&mask)?;
+        if let Some(bias) = &self.shape.bias {
+            let picked = bias.index_select(&self.distances(bias, tile)?, 0)?;
+            scores = (picked.t()?.reshape(scores.shape())? + scores)?;
+        }
+        log_softmax(&scores)?.exp()
+    }
+
+    /// The row of the bias for each query and key.
+    fn distances(&self, bias: &Tensor, tile: &Range<usize>) -> Result<Tensor> {
+        let (bias_rows, keys) = (bias.dim(0)?, self.rows.keys.len());
+        let firsts =
+            tile.clone().map(|query| AttentionShape::first_distance(bias_rows, self.rows, query));
+        Tensor::from_iter(firsts.flat_map(|first| (first as u32..).take(keys)), bias.device())
     }
 
     fn dropped(&self, weights: &Tensor, tile: &Range<usize>) -> Result<Tensor> {
@@ -95,7 +107,8 @@ pub(super) fn backward(
     dy: &Tensor,
     qkv: [&Tensor; 3],
     shape: &AttentionShape,
-) -> Result<[Tensor; 3]> {
+) -> Result<AttentionGradients> {
+    let mut dbias = shape.bias.as_ref().map(Tensor::zeros_like).transpose()?;
     let (mut dq, mut dk, mut dv) = (Vec::new(), Vec::new(), Vec::new());
     for rows in &shape.sequences {
         let sequence = Sequence::new(qkv, rows, shape)?;
@@ -107,7 +120,11 @@ pub(super) fn backward(
             let dprobabilities = sequence.dropped(&dy.matmul(&sequence.v.t()?)?, &tile)?;
             let mean = (&probabilities * &dprobabilities)?.sum_keepdim(D::Minus1)?;
             let dscores = (probabilities * dprobabilities.broadcast_sub(&mean)?)?;
-            let dscores = (dscores * f64::from(shape.scale()))?;
+            if let Some(dbias) = &mut dbias {
+                let by_pair = dscores.flatten_from(1)?.t()?.contiguous()?;
+                *dbias = dbias.index_add(&sequence.distances(dbias, &tile)?, &by_pair, 0)?;
+            }
+            let dscores = (dscores * f64::from(shape.scale))?;
             dq.push(join_heads(&dscores.matmul(&sequence.k)?)?);
             dk_sum = (dk_sum + dscores.t()?.matmul(&tile_of(&sequence.q, &tile)?)?)?;
         }
@@ -115,5 +132,5 @@ pub(super) fn backward(
         dk.push(join_heads(&dk_sum.reshape(grouped)?.sum(1)?)?);
         dv.push(join_heads(&dv_sum.reshape(grouped)?.sum(1)?)?);
     }
-    Ok([Tensor::cat(&dq, 0)?, Tensor::cat(&dk, 0)?, Tensor::cat(&dv, 0)?])
+    Ok(([Tensor::cat(&dq, 0)?, Tensor::cat(&dk, 0)?, Tensor::cat(&dv, 0)?], dbias))
 }

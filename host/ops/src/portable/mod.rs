@@ -8,7 +8,10 @@ mod loss;
 use candle_core::{D, DType, Result, Tensor};
 use recipec_plan::schema::{Activation, Norm, NormKind};
 
-use crate::{AdamState, AdamStep, Attended, AttentionShape, Dropout, Kernels, LossShape, Rotation};
+use crate::{
+    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Dropout, Factors, Kernels,
+    LossShape, Rotation,
+};
 
 pub struct Portable;
 
@@ -116,6 +119,19 @@ impl Kernels for Portable {
         a + b
     }
 
+    fn scale_rows(&self, x: &Tensor, factors: Factors) -> Result<Tensor> {
+        match factors {
+            Factors::Same(factor) => x * f64::from(factor),
+            Factors::EachRow(factors) => {
+                x.broadcast_mul(&Tensor::new(factors, x.device())?.unsqueeze(1)?)
+            }
+        }
+    }
+
+    fn dot_rows(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        (a * b)?.sum(1)
+    }
+
     fn dropout(&self, x: &Tensor, dropout: &Dropout) -> Result<Tensor> {
         let (rows, columns) = x.dims2()?;
         let masks = (0..rows).map(|row| dropout.mask(row, 0));
@@ -155,7 +171,7 @@ impl Kernels for Portable {
         qkv: [&Tensor; 3],
         _saved: &[Tensor],
         shape: &AttentionShape,
-    ) -> Result<[Tensor; 3]> {
+    ) -> Result<AttentionGradients> {
         attention::backward(dy, qkv, shape)
     }
 

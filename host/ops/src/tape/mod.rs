@@ -3,6 +3,7 @@
 //! A step keeps only the tensors that its backward pass needs, and is dropped once it has run.
 //! Nothing is recorded for values that no trained parameter feeds.
 
+mod nested;
 mod ops;
 
 use candle_core::{Result, Tensor};
@@ -29,6 +30,21 @@ impl Parameter {
 pub struct Layer {
     pub weight: Parameter,
     pub bias: Option<Parameter>,
+    pub adapter: Option<Box<Adapter>>,
+}
+
+/// Adds `up(scale × down(x))` to a projection.
+#[derive(Clone, Debug)]
+pub struct Adapter {
+    pub down: Layer,
+    pub up: Layer,
+    pub scale: f32,
+}
+
+impl From<Parameter> for Layer {
+    fn from(weight: Parameter) -> Self {
+        Self { weight, bias: None, adapter: None }
+    }
 }
 
 impl Layer {
@@ -40,7 +56,8 @@ impl Layer {
         self.bias.as_ref()?.grad.as_ref()
     }
 
-    pub fn is_trained(&self) -> bool {
+    /// Apart from its adapter.
+    fn is_trained(&self) -> bool {
         self.weight.grad.is_some() || self.bias_grad().is_some()
     }
 }
@@ -124,23 +141,6 @@ impl<'a> Tape<'a> {
             }
         }
         Ok(gradients)
-    }
-
-    /// Runs `block` keeping only its input, and again during the backward pass.
-    pub fn recomputed(
-        &mut self,
-        x: &Var,
-        block: impl Fn(&mut Tape<'a>, &Var) -> Result<Var> + 'a,
-    ) -> Result<Var> {
-        let (backend, x) = (self.backend, x.clone());
-        let value = block(&mut Self::inference(backend), &x)?.value;
-        Ok(self.record(value, true, move |dy, gradients| {
-            let mut inner = Self::training(backend);
-            let input = inner.record(x.value, true, |_, _| Ok(()));
-            let output = block(&mut inner, &input)?;
-            let dx = inner.backward(output.step, dy, 1)?.take(0);
-            dx.map_or(Ok(()), |dx| gradients.add(x.step, dx))
-        }))
     }
 }
 

@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Tensor};
 use recipec_plan::schema::{Activation, Norm};
 
 use super::{Layer, Parameter, Tape, Var};
-use crate::{Attended, AttentionShape, Dropout, LossShape, Op, Rotation};
+use crate::{Attended, AttentionShape, Dropout, Factors, LossShape, Op, Rotation};
 
 impl<'a> Tape<'a> {
     /// A matrix from the host, such as pixels.
@@ -66,7 +66,59 @@ impl<'a> Tape<'a> {
         }))
     }
 
+    /// A matrix of `count` rows, to each of which the rows of `x` with that target are added.
+    pub fn sum_rows(&mut self, x: &Var, targets: Vec<u32>, count: usize) -> Result<Var> {
+        let (kernels, input) = (self.backend.kernels(Op::Embedding), x.step);
+        let sums = Tensor::zeros((count, x.value.dim(1)?), DType::F32, x.value.device())?;
+        kernels.gather_rows_grad(&x.value, &targets, &sums)?;
+        Ok(self.record(sums.to_dtype(x.value.dtype())?, input.is_some(), move |dy, gradients| {
+            gradients.add(input, kernels.gather_rows(&dy, &targets)?)
+        }))
+    }
+
+    pub fn scale(&mut self, x: &Var, factor: f32) -> Result<Var> {
+        let (kernels, input, factor) =
+            (self.backend.kernels(Op::Scaling), x.step, Factors::Same(factor));
+        let value = kernels.scale_rows(&x.value, factor)?;
+        Ok(self.record(value, input.is_some(), move |dy, gradients| {
+            gradients.add(input, kernels.scale_rows(&dy, factor)?)
+        }))
+    }
+
+    /// Scales each row of `x` by a weight that the host has worked out from `scores`.
+    /// `scores_gradient` takes the gradient of the weights back to the numbers of `scores`.
+    pub fn weigh_rows(
+        &mut self,
+        x: &Var,
+        weights: Vec<f32>,
+        scores: &Var,
+        scores_gradient: impl FnOnce(&[f32]) -> Vec<f32> + 'a,
+    ) -> Result<Var> {
+        let (backend, x, scores) = (self.backend, x.clone(), scores.clone());
+        let kernels = backend.kernels(Op::Scaling);
+        let value = kernels.scale_rows(&x.value, Factors::EachRow(&weights))?;
+        Ok(self.record(value, x.step.or(scores.step).is_some(), move |dy, gradients| {
+            gradients.add(x.step, kernels.scale_rows(&dy, Factors::EachRow(&weights))?)?;
+            let dscores = scores_gradient(&kernels.dot_rows(&dy, &x.value)?.to_vec1()?);
+            let dscores = backend.kernels(Op::Embedding).input(
+                dscores,
+                scores.value.dims2()?,
+                backend.device(),
+            )?;
+            gradients.add(scores.step, dscores)
+        }))
+    }
+
     pub fn linear(&mut self, x: &Var, layer: &'a Layer) -> Result<Var> {
+        let plain = self.project(x, layer)?;
+        let Some(adapter) = &layer.adapter else { return Ok(plain) };
+        let narrow = self.project(x, &adapter.down)?;
+        let narrow = self.scale(&narrow, adapter.scale)?;
+        let change = self.project(&narrow, &adapter.up)?;
+        self.add(&plain, &change)
+    }
+
+    fn project(&mut self, x: &Var, layer: &'a Layer) -> Result<Var> {
         let (kernels, input, weight) = (self.backend.kernels(Op::Linear), x.step, &layer.weight);
         let value = kernels.linear(&x.value, &weight.value, layer.bias_value())?;
         // Only the weight's gradient needs the input.
@@ -169,15 +221,28 @@ impl<'a> Tape<'a> {
         }))
     }
 
-    pub fn attention(&mut self, qkv: [Var; 3], shape: AttentionShape) -> Result<Var> {
+    /// `bias` becomes the shape's.
+    pub fn attention(
+        &mut self,
+        qkv: [Var; 3],
+        bias: Option<Var>,
+        mut shape: AttentionShape,
+    ) -> Result<Var> {
+        let bias_step = bias.as_ref().and_then(|bias| bias.step);
+        shape.bias = bias.map(|bias| bias.value);
         let kernels = self.backend.kernels(Op::Attention);
         let Attended { output, saved } =
             kernels.attention(qkv.each_ref().map(Var::value), &shape)?;
-        Ok(self.record(output, qkv.iter().any(|x| x.step.is_some()), move |dy, gradients| {
-            let values = qkv.each_ref().map(Var::value);
-            let grads = kernels.attention_backward(&dy, values, &saved, &shape)?;
-            qkv.iter().zip(grads).try_for_each(|(x, grad)| gradients.add(x.step, grad))
-        }))
+        Ok(self.record(
+            output,
+            bias_step.is_some() || qkv.iter().any(Var::needs_gradient),
+            move |dy, gradients| {
+                let values = qkv.each_ref().map(Var::value);
+                let (grads, dbias) = kernels.attention_backward(&dy, values, &saved, &shape)?;
+                dbias.into_iter().try_for_each(|dbias| gradients.add(bias_step, dbias))?;
+                qkv.iter().zip(grads).try_for_each(|(x, grad)| gradients.add(x.step, grad))
+            },
+        ))
     }
 
     /// Ends the tape with the head and its cross-entropy, and returns each row's loss. If `shape`

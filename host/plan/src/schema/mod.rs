@@ -5,12 +5,14 @@
 //!
 //! Enums are non-exhaustive only for guests: the host must not compile with a case unhandled.
 
+mod blocks;
 mod data;
 mod inputs;
 mod model;
 mod optimizer;
 mod processor;
 mod settings;
+mod table;
 mod tokenizer;
 mod vision;
 mod weights;
@@ -20,12 +22,14 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use blocks::*;
 pub use data::*;
 pub use inputs::*;
 pub use model::*;
 pub use optimizer::*;
 pub use processor::*;
 pub use settings::*;
+pub use table::*;
 pub use tokenizer::*;
 pub use vision::*;
 pub use weights::*;

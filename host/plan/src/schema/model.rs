@@ -1,10 +1,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Connector, Export, MAX_SIZE, Pretrained, Vision, default_init_std};
-
-const MAX_LAYERS: usize = 4096;
-const MAX_HEADS: usize = 4096;
+use super::{Blocks, Connector, Export, MAX_SIZE, Part, Pretrained, Vision, default_init_std};
 
 /// A model, described as building blocks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -16,11 +13,17 @@ pub struct Model {
     /// Joins the image encoder to the decoder.
     #[serde(default)]
     pub connector: Option<Connector>,
+    /// Reads a source text, which each block of the decoder then attends to.
+    #[serde(default)]
+    pub encoder: Option<Encoder>,
     pub decoder: Decoder,
+    /// Low-rank adapters beside some projections.
+    #[serde(default)]
+    pub lora: Option<Lora>,
     /// Where parts get their weights. The others start fresh.
     #[serde(default)]
     pub pretrained: Vec<Pretrained>,
-    /// Patterns of the parameters that are not trained, as in `optimizer.groups`.
+    /// Patterns of the parameters that are not trained, as in `optimizer.groups`. Adapters always train.
     #[serde(default)]
     pub frozen: Vec<String>,
     /// Null if transformers has no such architecture.
@@ -33,7 +36,9 @@ impl Model {
         Self {
             vision: None,
             connector: None,
+            encoder: None,
             decoder,
+            lora: None,
             pretrained: Vec::new(),
             frozen: Vec::new(),
             export: None,
@@ -46,6 +51,68 @@ impl Model {
             vision.positions().saturating_sub(vision.features.drop_first.into())
                 / connector.merge.pow(2)
         })
+    }
+
+    /// The parts that it has.
+    pub fn parts(&self) -> Vec<Part> {
+        let present =
+            [self.vision.is_some(), self.connector.is_some(), self.encoder.is_some(), true];
+        let all = [Part::Vision, Part::Connector, Part::Encoder, Part::Decoder];
+        all.into_iter()
+            .zip(present)
+            .filter_map(|(part, is_there)| is_there.then_some(part))
+            .collect()
+    }
+}
+
+/// Embedding, blocks that see the whole source, and a final norm.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Encoder {
+    /// Rows of its own embedding; null shares the decoder's.
+    #[serde(default)]
+    #[schemars(range(min = 1, max = MAX_SIZE))]
+    pub vocab_size: Option<usize>,
+    pub positions: Positions,
+    /// Dropout on the embeddings.
+    #[serde(default)]
+    #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
+    pub embedding_dropout: f64,
+    pub blocks: Blocks,
+}
+
+impl Encoder {
+    pub fn new(vocab_size: Option<usize>, positions: Positions, blocks: Blocks) -> Self {
+        Self { vocab_size, positions, embedding_dropout: 0.0, blocks }
+    }
+
+    pub fn set_dropout(&mut self, probability: f64) {
+        self.embedding_dropout = probability;
+        self.blocks.set_dropout(probability);
+    }
+}
+
+/// Adds `alpha / rank × lora_b × lora_a` to each targeted weight. `lora_b` starts at zero.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Lora {
+    /// The inner width of each adapter.
+    #[schemars(range(min = 1, max = 65_536))]
+    pub rank: usize,
+    /// Divided by the rank, it scales each adapter's output.
+    #[schemars(range(max = 1e6), extend("exclusiveMinimum" = 0))]
+    pub alpha: f64,
+    /// Patterns of the projections inside blocks that get an adapter, as in `optimizer.groups`.
+    pub targets: Vec<String>,
+}
+
+impl Lora {
+    pub fn new(rank: usize, alpha: f64, targets: Vec<String>) -> Self {
+        Self { rank, alpha, targets }
+    }
+
+    pub fn scale(&self) -> f64 {
+        self.alpha / self.rank as f64
     }
 }
 
@@ -60,6 +127,10 @@ pub struct Decoder {
     #[serde(default)]
     #[schemars(range(max = MAX_SIZE))]
     pub added_rows: usize,
+    /// Rows of a second table, for ids from `vocab_size` on. They are read, and never predicted.
+    #[serde(default)]
+    #[schemars(range(max = MAX_SIZE))]
+    pub input_only_rows: usize,
     /// An id whose embedding learns nothing from being looked up, as with PyTorch's `padding_idx`.
     #[serde(default)]
     pub padding_id: Option<u32>,
@@ -72,6 +143,10 @@ pub struct Decoder {
     /// Whether the head shares the embedding's weights.
     #[serde(default)]
     pub tied_head: bool,
+    /// Multiplies what the head is given; null for 1.
+    #[serde(default)]
+    #[schemars(range(max = 1e6), extend("exclusiveMinimum" = 0))]
+    pub head_scale: Option<f64>,
     /// The standard deviation of fresh weights. Projections into the residual stream divide it
     /// by √(2 × layers).
     #[serde(default = "default_init_std")]
@@ -87,11 +162,13 @@ impl Decoder {
         Self {
             vocab_size,
             added_rows: 0,
+            input_only_rows: 0,
             padding_id: None,
             positions,
             embedding_dropout: 0.0,
             blocks,
             tied_head: false,
+            head_scale: None,
             init_std: default_init_std(),
             family: None,
         }
@@ -100,13 +177,12 @@ impl Decoder {
     /// Sets the dropout on embeddings, attention weights and residual branches.
     pub fn set_dropout(&mut self, probability: f64) {
         self.embedding_dropout = probability;
-        self.blocks.attention.dropout = probability;
-        self.blocks.residual_dropout = probability;
+        self.blocks.set_dropout(probability);
     }
 
     /// Grows the embedding and the head, if they have fewer rows than a tokenizer has ids.
     pub fn make_room_for(&mut self, ids: usize) {
-        let added = ids.saturating_sub(self.vocab_size);
+        let added = ids.saturating_sub(self.vocab_size + self.input_only_rows);
         self.vocab_size += added;
         self.added_rows += added;
     }
@@ -136,6 +212,17 @@ pub enum Positions {
         /// Slows the long wavelengths, for a longer context.
         #[serde(default)]
         scaling: Option<RopeScaling>,
+    },
+    /// A trained bias on attention scores, for each head and each bucket of distances. Near
+    /// distances have a bucket each, and far ones share theirs on a logarithmic scale.
+    #[cfg_attr(target_family = "wasm", non_exhaustive)]
+    Relative {
+        /// An encoder uses half of them for each direction.
+        #[schemars(range(min = 4, max = 4096))]
+        buckets: usize,
+        /// Farther distances all fall in the last bucket.
+        #[schemars(range(min = 1, max = MAX_SIZE))]
+        max_distance: usize,
     },
 }
 
@@ -174,144 +261,15 @@ impl Positions {
         Self::Rope { base, max_len, scaling }
     }
 
+    pub fn relative(buckets: usize, max_distance: usize) -> Self {
+        Self::Relative { buckets, max_distance }
+    }
+
     pub fn max_len(&self) -> Option<usize> {
         match *self {
             Self::Learned { max_len } => Some(max_len),
             Self::Rope { max_len, .. } => max_len,
+            Self::Relative { .. } => None,
         }
     }
-}
-
-/// A stack of pre-norm transformer blocks.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Blocks {
-    /// The number of blocks.
-    #[schemars(range(min = 1, max = MAX_LAYERS))]
-    pub layers: usize,
-    /// The width of the residual stream.
-    #[schemars(range(min = 1, max = MAX_SIZE))]
-    pub width: usize,
-    pub norm: Norm,
-    pub attention: Attention,
-    pub mlp: Mlp,
-    /// Dropout on each branch before it joins the residual stream.
-    #[serde(default)]
-    #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
-    pub residual_dropout: f64,
-}
-
-impl Blocks {
-    pub fn new(layers: usize, width: usize, norm: Norm, attention: Attention, mlp: Mlp) -> Self {
-        Self { layers, width, norm, attention, mlp, residual_dropout: 0.0 }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Norm {
-    /// LayerNorm or RMSNorm.
-    pub kind: NormKind,
-    /// Added to the variance.
-    #[schemars(range(min = 1e-30, max = 1))]
-    pub eps: f64,
-    /// Whether a bias follows the scale.
-    #[serde(default)]
-    pub bias: bool,
-}
-
-impl Norm {
-    pub fn new(kind: NormKind, eps: f64) -> Self {
-        Self { kind, eps, bias: false }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-#[cfg_attr(target_family = "wasm", non_exhaustive)]
-pub enum NormKind {
-    Layer,
-    Rms,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Attention {
-    /// Query heads.
-    #[schemars(range(min = 1, max = MAX_HEADS))]
-    pub heads: usize,
-    /// Key and value heads. Fewer than `heads` gives grouped-query attention.
-    #[schemars(range(min = 1, max = MAX_HEADS))]
-    pub kv_heads: usize,
-    /// The width of one head.
-    #[schemars(range(min = 1, max = MAX_SIZE))]
-    pub head_dim: usize,
-    /// Whether the query, key and value projections have biases.
-    #[serde(default)]
-    pub qkv_bias: bool,
-    /// Whether the output projection has a bias.
-    #[serde(default)]
-    pub output_bias: bool,
-    /// How many tokens a token sees, itself included; null for all before it.
-    #[serde(default)]
-    #[schemars(range(min = 1, max = MAX_SIZE))]
-    pub window: Option<usize>,
-    /// Dropout on the attention weights.
-    #[serde(default)]
-    #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
-    pub dropout: f64,
-}
-
-impl Attention {
-    pub fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
-        Self {
-            heads,
-            kv_heads,
-            head_dim,
-            qkv_bias: false,
-            output_bias: false,
-            window: None,
-            dropout: 0.0,
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Mlp {
-    /// `plain` is down(act(up x)); `gated` is down(act(gate x) × up x).
-    pub kind: MlpKind,
-    /// The inner width.
-    #[schemars(range(min = 1, max = MAX_SIZE))]
-    pub ffn: usize,
-    /// `gelu` is exact; `gelu_tanh` is its tanh approximation.
-    pub activation: Activation,
-    /// Whether the projections have biases.
-    #[serde(default)]
-    pub bias: bool,
-}
-
-impl Mlp {
-    pub fn new(kind: MlpKind, ffn: usize, activation: Activation) -> Self {
-        Self { kind, ffn, activation, bias: false }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-#[cfg_attr(target_family = "wasm", non_exhaustive)]
-pub enum MlpKind {
-    Plain,
-    Gated,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-#[cfg_attr(target_family = "wasm", non_exhaustive)]
-pub enum Activation {
-    Gelu,
-    GeluTanh,
-    QuickGelu,
-    Relu,
-    Silu,
 }

@@ -94,6 +94,31 @@ pub enum ImageStep {
     /// Stretches to a whole number of tiles, cuts them out, and adds the whole picture as a last
     /// tile. It must be the last step.
     Tile(Resampling),
+    /// Gives the whole picture as a first tile, and then a grid of tiles that overlap. Each is
+    /// fitted with its shape kept, in floating point, and padded with black. It must be the only step.
+    OverlappingTiles(Overlap),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Overlap {
+    /// The side of a tile, in pixels.
+    #[schemars(range(min = 1, max = MAX_SIDE))]
+    pub size: u32,
+    /// The side of a patch, in pixels.
+    #[schemars(range(min = 1, max = MAX_SIDE))]
+    pub patch_size: u32,
+    /// The patches before and after a tile's own, which the decoder gets from its neighbours.
+    pub margins: [u32; 2],
+    /// The most tiles in the grid.
+    #[schemars(range(min = 1, max = 256))]
+    pub max_tiles: u32,
+}
+
+impl Overlap {
+    pub fn new(size: u32, patch_size: u32, margins: [u32; 2], max_tiles: u32) -> Self {
+        Self { size, patch_size, margins, max_tiles }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -125,7 +150,8 @@ pub enum Filter {
 }
 
 /// The text that replaces a picture's token in a prompt. `{tokens}` is that token, repeated for
-/// each row that a tile gives the decoder.
+/// each row that a tile gives the decoder. Overlapping tiles give two `whole`s, the picture and the
+/// grid, whose `{tokens}` come in lines that each end in `row_end`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]

@@ -16,6 +16,8 @@ pub struct Train {
     /// Samples in one optimizer step, over all devices.
     #[schemars(range(min = 1, max = MAX_SIZE))]
     pub global_batch: usize,
+    /// Starts with smaller batches.
+    pub rampup: Option<Rampup>,
     /// The most samples that a device works on at once. It changes memory use, not results.
     #[schemars(range(min = 1, max = MAX_SIZE))]
     pub micro_batch: usize,
@@ -37,12 +39,34 @@ impl Default for Train {
             steps: None,
             epochs: None,
             global_batch: 8,
+            rampup: None,
             micro_batch: 8,
             seed: 1234,
             precision: Precision::Auto,
             label_smoothing: 0.0,
             recompute: false,
         }
+    }
+}
+
+/// The global batch grows in equal stages, as with Megatron's `rampup_batch_size`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Rampup {
+    /// The first batch.
+    #[schemars(range(min = 1, max = MAX_SIZE))]
+    pub start: usize,
+    /// What each stage adds.
+    #[schemars(range(min = 1, max = MAX_SIZE))]
+    pub increment: usize,
+    /// The samples after which the batch is full.
+    #[schemars(range(min = 1, max = MAX_STEPS))]
+    pub samples: u64,
+}
+
+impl Rampup {
+    pub fn new(start: usize, increment: usize, samples: u64) -> Self {
+        Self { start, increment, samples }
     }
 }
 
@@ -123,7 +147,7 @@ pub struct Eval {
     /// The most samples in one measurement, spread evenly over the split; null takes them all.
     #[schemars(range(min = 1))]
     pub max_samples: Option<u64>,
-    /// How many validation conversations are answered after the last step, and compared.
+    /// How many validation conversations are answered, or sources translated, after the last step.
     pub answers: u64,
 }
 

@@ -2,7 +2,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::MAX_SIZE;
+use super::{MAX_SIZE, Table};
 
 /// A whole tokenizer. The host implements it natively.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -55,6 +55,8 @@ pub enum Codec {
         /// `tokenizer.json`.
         pipeline: Map<String, Value>,
     },
+    /// Codes the cells of a table, not text.
+    Table(Table),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,7 +1,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Activation, Blocks, MAX_SIZE, default_init_std};
+use super::{Activation, Attention, Blocks, MAX_SIZE, default_init_std};
 
 const MAX_SIDE: usize = 1 << 13;
 
@@ -18,6 +18,10 @@ pub struct Vision {
     /// Whether the patch embedding has a bias.
     #[serde(default)]
     pub patch_bias: bool,
+    /// Whether its weight is a matrix over a patch's rows, columns and channels, in place of a
+    /// convolution's kernel.
+    #[serde(default)]
+    pub channels_last: bool,
     /// Whether a learned token comes before the patches.
     #[serde(default)]
     pub class_token: bool,
@@ -25,6 +29,9 @@ pub struct Vision {
     #[serde(default)]
     pub input_norm: bool,
     pub blocks: Blocks,
+    /// Whether the encoder lacks a final norm, even an unused one.
+    #[serde(default)]
+    pub without_final_norm: bool,
     #[serde(default)]
     pub features: Features,
     /// The standard deviation of fresh weights.
@@ -39,9 +46,11 @@ impl Vision {
             image_size,
             patch_size,
             patch_bias: false,
+            channels_last: false,
             class_token: false,
             input_norm: false,
             blocks,
+            without_final_norm: false,
             features: Features::default(),
             init_std: default_init_std(),
         }
@@ -56,19 +65,27 @@ impl Vision {
         self.patches_per_side().pow(2) + usize::from(self.class_token)
     }
 
+    /// The width of the rows that it gives the connector.
+    pub fn feature_width(&self) -> usize {
+        self.blocks.width.saturating_mul(1 + self.features.earlier_outputs.len())
+    }
+
     pub fn used_layers(&self) -> usize {
         self.blocks.layers.saturating_sub(self.features.skipped_layers)
     }
 }
 
 /// Which output of the encoder is used. Weights that take no part are kept for export only.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Features {
     /// How many of the last blocks are left out.
     #[schemars(range(max = MAX_SIZE))]
     pub skipped_layers: usize,
+    /// Further outputs, each by how many of the last blocks it leaves out. They are laid beside
+    /// the first, in this order.
+    pub earlier_outputs: Vec<usize>,
     /// Whether the final norm is applied.
     pub final_norm: bool,
     /// Whether each tile's first row is dropped.
@@ -83,14 +100,31 @@ pub struct Connector {
     /// Joins each square of this many patches a side into one row.
     #[schemars(range(min = 1, max = 64))]
     pub merge: usize,
+    /// Joins them by attention, with their mean as the query, instead of laying them side by side.
+    pub pooling: Option<Attention>,
+    /// Whether patches that are all padding get one learned row added, and those partly so another.
+    pub marks_padding: bool,
     /// With an activation there are two projections, and without it one.
     pub activation: Option<Activation>,
     /// Whether the projections have biases.
     pub bias: bool,
+    /// Makes the projections a gated MLP of this inner width.
+    #[schemars(range(min = 1, max = MAX_SIZE))]
+    pub gated_ffn: Option<usize>,
+    /// Whether its rows are added to their tokens' embeddings, instead of replacing them.
+    pub adds: bool,
 }
 
 impl Default for Connector {
     fn default() -> Self {
-        Self { merge: 1, activation: None, bias: false }
+        Self {
+            merge: 1,
+            pooling: None,
+            marks_padding: false,
+            activation: None,
+            bias: false,
+            gated_ffn: None,
+            adds: false,
+        }
     }
 }

@@ -29,6 +29,7 @@ impl Pretrained {
 pub enum Part {
     Vision,
     Connector,
+    Encoder,
     Decoder,
 }
 
@@ -38,6 +39,7 @@ impl Part {
         match self {
             Self::Vision => "vision",
             Self::Connector => "connector",
+            Self::Encoder => "encoder",
             Self::Decoder => "decoder",
         }
     }
@@ -84,6 +86,14 @@ impl TensorRule {
 pub struct Export {
     /// The names in `model.safetensors`.
     pub tensors: Vec<TensorRule>,
+    /// Where the loaded model names its modules otherwise: pairs of a prefix of those names and
+    /// what replaces it in an adapter. The first that fits applies.
+    pub module_renames: Vec<[String; 2]>,
+    /// The last name of modules that the loaded model fuses, as it does experts. An adapter covers
+    /// all of them or none.
+    pub fused_modules: Vec<String>,
     /// The content of `config.json` and other JSON files, by plain file name.
     pub files: BTreeMap<String, Value>,
+    /// Files that are written as they are, in place of any other of that name. None is executed.
+    pub copies: BTreeMap<String, String>,
 }

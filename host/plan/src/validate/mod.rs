@@ -2,6 +2,7 @@
 
 mod data;
 mod model;
+mod table;
 mod training;
 mod vision;
 mod weights;
@@ -14,6 +15,7 @@ pub(crate) fn all(plan: &Plan) -> Problems {
     vision::check(plan, &mut problems);
     weights::check(plan, &mut problems);
     data::check(plan, &mut problems);
+    table::check(plan, &mut problems);
     training::check(plan, &mut problems);
     problems
 }

@@ -1,15 +1,103 @@
 //! The model against itself, its tokenizer and the sequence length.
 
-use crate::schema::{Blocks, Positions, Tokenizer};
+use crate::schema::{Attention, Blocks, Model, Positions, Tokenizer};
 use crate::wording::listed;
 use crate::{Code, Plan, Problem, Problems};
 
 pub(super) fn check(plan: &Plan, problems: &mut Problems) {
     let decoder = &plan.model.decoder;
-    check_blocks("model.decoder.blocks", &decoder.blocks, problems);
-    let head_dim = decoder.blocks.attention.head_dim;
-    let seq_len = plan.data.seq_len;
-    match decoder.positions {
+    check_stack("model.decoder", &decoder.positions, &decoder.blocks, plan.data.seq_len, problems);
+    if let Some(encoder) = &plan.model.encoder {
+        check_stack(
+            "model.encoder",
+            &encoder.positions,
+            &encoder.blocks,
+            plan.data.seq_len,
+            problems,
+        );
+    }
+    for (id, tokenizer) in &plan.tokenizers {
+        check_tokenizer(&format!("tokenizers.{id}"), tokenizer, problems);
+    }
+    let own_rows = plan.model.encoder.as_ref().and_then(|encoder| encoder.vocab_size);
+    let embeddings = [
+        (
+            "model.decoder.vocab_size",
+            plan.tokenizer().map(Some),
+            decoder.vocab_size + decoder.input_only_rows,
+        ),
+        (
+            "model.encoder.vocab_size",
+            plan.source_tokenizer(),
+            own_rows.unwrap_or(decoder.vocab_size),
+        ),
+    ];
+    for (at, tokenizer, rows) in embeddings {
+        let ids = problems.recover(tokenizer).flatten().map_or(0, |tokenizer| tokenizer.vocab_size);
+        if ids > rows {
+            let message =
+                format!("the tokenizer has {ids} ids, and the embedding only {rows} rows");
+            problems.push(
+                Problem::error(Code::TokenOutOfRange, message)
+                    .at(at)
+                    .hint(format!("use at least {ids}")),
+            );
+        }
+    }
+    if let Some((at, message, hint)) = mismatch(plan) {
+        problems.push(Problem::error(Code::Conflict, message).at(at).hint(hint));
+    }
+}
+
+/// Blocks that are each in order, and do not go together.
+fn mismatch(plan: &Plan) -> Option<(&'static str, &'static str, &'static str)> {
+    let Model { decoder, encoder, vision, .. } = &plan.model;
+    let encoders =
+        || encoder.iter().map(|part| &part.blocks).chain(vision.iter().map(|part| &part.blocks));
+    let shares_embedding = encoder.as_ref().filter(|encoder| encoder.vocab_size.is_none());
+    if encoder.is_some() != plan.data.reader.pairs().is_some() {
+        Some((
+            "data.reader",
+            "a `model.encoder` and a reader of pairs need each other",
+            "give both or neither; the `translate` recipe trains encoder-decoders",
+        ))
+    } else if shares_embedding.is_some_and(|encoder| encoder.blocks.width != decoder.blocks.width) {
+        Some((
+            "model.encoder.vocab_size",
+            "an encoder of another width cannot share the decoder's embedding",
+            "give it a `vocab_size` of its own",
+        ))
+    } else if encoders()
+        .any(|blocks| blocks.mlp.experts.is_some() || blocks.attention.window.is_some())
+    {
+        Some((
+            "model",
+            "only a decoder has experts or an attention window",
+            "make the encoder's `experts` and `window` null",
+        ))
+    } else if decoder.input_only_rows > 0
+        && (plan.data.reader.conversations().is_none() || decoder.added_rows > 0)
+    {
+        Some((
+            "model.decoder.input_only_rows",
+            "a model with tokens that it cannot predict trains only on conversations, with its own tokenizer",
+            "use the `molmo` recipe",
+        ))
+    } else {
+        None
+    }
+}
+
+fn check_stack(
+    at: &str,
+    positions: &Positions,
+    blocks: &Blocks,
+    seq_len: usize,
+    problems: &mut Problems,
+) {
+    check_blocks(&format!("{at}.blocks"), blocks, problems);
+    let head_dim = blocks.attention.head_dim;
+    match *positions {
         Positions::Learned { max_len } if seq_len > max_len => {
             let message =
                 format!("samples have {seq_len} tokens, and the model {max_len} positions");
@@ -21,7 +109,7 @@ pub(super) fn check(plan: &Plan, problems: &mut Problems) {
             let message = format!("RoPE turns pairs of numbers, and a head has {head_dim}");
             problems.push(
                 Problem::error(Code::NotDivisible, message)
-                    .at("model.decoder.blocks.attention.head_dim")
+                    .at(format!("{at}.blocks.attention.head_dim"))
                     .hint("choose a width and a number of heads that give each head an even width"),
             );
         }
@@ -34,29 +122,33 @@ pub(super) fn check(plan: &Plan, problems: &mut Problems) {
         Positions::Rope { scaling: Some(scaling), .. } if scaling.shortest >= scaling.longest => {
             let problem = Problem::error(Code::Conflict, "`shortest` is not below `longest`");
             problems
-                .push(problem.at("model.decoder.positions.scaling").hint("swap or correct them"));
+                .push(problem.at(format!("{at}.positions.scaling")).hint("swap or correct them"));
         }
-        Positions::Learned { .. } | Positions::Rope { .. } => {}
-    }
-
-    for (id, tokenizer) in &plan.tokenizers {
-        check_tokenizer(&format!("tokenizers.{id}"), tokenizer, problems);
-    }
-    if let Some(tokenizer) = problems.recover(plan.tokenizer())
-        && tokenizer.vocab_size > decoder.vocab_size
-    {
-        let (ids, rows) = (tokenizer.vocab_size, decoder.vocab_size);
-        let message = format!("the tokenizer has {ids} ids, and the embedding only {rows} rows");
-        problems.push(
-            Problem::error(Code::TokenOutOfRange, message)
-                .at("model.decoder.vocab_size")
-                .hint(format!("use at least {ids}")),
-        );
+        Positions::Relative { buckets, max_distance } if max_distance <= buckets / 2 => {
+            let message =
+                format!("half of the {buckets} buckets already reach a distance of {max_distance}");
+            let problem =
+                Problem::error(Code::Conflict, message).at(format!("{at}.positions.max_distance"));
+            problems.push(problem.hint(format!("use more than {}", buckets / 2)));
+        }
+        Positions::Learned { .. } | Positions::Rope { .. } | Positions::Relative { .. } => {}
     }
 }
 
 pub(super) fn check_blocks(at: &str, blocks: &Blocks, problems: &mut Problems) {
-    let attention = &blocks.attention;
+    if let Some(experts) = blocks.mlp.experts.filter(|experts| experts.top_k > experts.count) {
+        let message =
+            format!("a token cannot go to {} of {} experts", experts.top_k, experts.count);
+        problems.push(
+            Problem::error(Code::Conflict, message)
+                .at(format!("{at}.mlp.experts.top_k"))
+                .hint("lower `top_k`, or add `experts`"),
+        );
+    }
+    check_heads(&format!("{at}.attention"), &blocks.attention, problems);
+}
+
+pub(super) fn check_heads(at: &str, attention: &Attention, problems: &mut Problems) {
     let (heads, kv_heads) = (attention.heads, attention.kv_heads);
     if !heads.is_multiple_of(kv_heads) {
         let divisors = (1..=heads).filter(|&n| heads.is_multiple_of(n)).map(|n| n.to_string());
@@ -64,7 +156,7 @@ pub(super) fn check_blocks(at: &str, blocks: &Blocks, problems: &mut Problems) {
             format!("{heads} heads cannot be shared among {kv_heads} key and value heads");
         problems.push(
             Problem::error(Code::NotDivisible, message)
-                .at(format!("{at}.attention.kv_heads"))
+                .at(format!("{at}.kv_heads"))
                 .hint(format!("use one of {}", listed(divisors))),
         );
     }

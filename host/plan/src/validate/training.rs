@@ -2,7 +2,7 @@
 
 use crate::estimate::{Execution, exceeds_memory, parse_byte_size};
 use crate::overrides::ALTERNATIVES;
-use crate::rate::RateCurve;
+use crate::rate::{RateCurve, batch_after, samples_in};
 use crate::schema::{DeviceCount, ScheduleKind};
 use crate::wording::{suggestion, use_multiple};
 use crate::{Code, Plan, Problem, Problems, parameters};
@@ -34,6 +34,30 @@ fn check_alternatives(plan: &Plan, problems: &mut Problems) {
 }
 
 fn check_batch(plan: &Plan, problems: &mut Problems) {
+    let full = plan.train.global_batch;
+    if let Some(ramp) = plan
+        .train
+        .rampup
+        .filter(|ramp| ramp.start >= full || !(full - ramp.start).is_multiple_of(ramp.increment))
+    {
+        let message = format!(
+            "a batch of {} does not grow to {full} in steps of {}",
+            ramp.start, ramp.increment
+        );
+        let problem = Problem::error(Code::NotDivisible, message).at("train.rampup");
+        problems
+            .push(problem.hint("start below `train.global_batch`, by a multiple of `increment`"));
+    }
+    if let Some(last) =
+        plan.train.steps.map(|steps| batch_after(&plan.train, samples_in(&plan.train, steps - 1)))
+        && last < full as u64
+    {
+        let problem = Problem::warning(
+            Code::NoEffect,
+            format!("the run ends at a batch of {last}, and never reaches {full}"),
+        );
+        problems.push(problem.at("train.rampup.samples").hint("lower it, or train for longer"));
+    }
     let DeviceCount::Exactly(devices) = plan.parallel.devices else { return };
     let (global, micro) = (plan.train.global_batch, plan.train.micro_batch);
     if !global.is_multiple_of(micro * devices) {

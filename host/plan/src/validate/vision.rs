@@ -9,8 +9,14 @@ pub(super) fn check(plan: &Plan, problems: &mut Problems) {
         (None, None, None) => {}
         (Some(vision), Some(connector), Some(processor)) => {
             super::model::check_blocks("model.vision.blocks", &vision.blocks, problems);
-            let faults =
-                [encoder_fault(vision, connector), processor_fault(plan, vision, processor)];
+            if let Some(pooling) = &connector.pooling {
+                super::model::check_heads("model.connector.pooling", pooling, problems);
+            }
+            let faults = [
+                encoder_fault(vision, connector),
+                processor_fault(plan, vision, processor)
+                    .or_else(|| overlap_fault(vision, connector, processor)),
+            ];
             for (at, (message, hint)) in ["model.vision", "processors"]
                 .into_iter()
                 .zip(faults)
@@ -32,6 +38,7 @@ pub(super) fn check(plan: &Plan, problems: &mut Problems) {
 
 fn encoder_fault(vision: &Vision, connector: &Connector) -> Option<(String, &'static str)> {
     let (side, merge) = (vision.patches_per_side(), connector.merge);
+    let features = &vision.features;
     let is_grid = vision.class_token == vision.features.drop_first;
     if side == 0 || vision.positions() <= usize::from(vision.features.drop_first) {
         let message = format!(
@@ -51,11 +58,51 @@ fn encoder_fault(vision: &Vision, connector: &Connector) -> Option<(String, &'st
             message,
             "use a `merge` that divides the side, and drop the first row only if it is a class token",
         ))
-    } else if vision.blocks.attention.window.is_some() {
-        Some(("an image encoder has no attention window".into(), "make `window` null"))
+    } else if features
+        .earlier_outputs
+        .iter()
+        .any(|skipped| !(features.skipped_layers..=vision.blocks.layers).contains(skipped))
+    {
+        Some((
+            "an earlier output is not among the blocks that are used".into(),
+            "leave out at least `skipped_layers`, and at most all",
+        ))
+    } else if features.final_norm && vision.without_final_norm {
+        Some(("the final norm is applied, and there is none".into(), "turn one of the two off"))
+    } else if connector.gated_ffn.is_some() && connector.activation.is_none() {
+        Some(("a gated connector has no activation".into(), "give it one"))
+    } else if connector
+        .pooling
+        .as_ref()
+        .is_some_and(|pooling| pooling.window.is_some() || pooling.dropout > 0.0)
+    {
+        Some(("pooling has no window and no dropout".into(), "leave them unset"))
     } else {
         None
     }
+}
+
+fn overlap_fault(
+    vision: &Vision,
+    connector: &Connector,
+    processor: &ImageProcessor,
+) -> Option<(String, &'static str)> {
+    let [ImageStep::OverlappingTiles(overlap)] = processor.steps[..] else {
+        let message = "only overlapping tiles tell the connector of their padding";
+        return connector.marks_padding.then(|| (message.into(), "turn `marks_padding` off"));
+    };
+    let ([before, after], side) =
+        (overlap.margins.map(|margin| margin as usize), vision.patches_per_side());
+    let fits = overlap.patch_size as usize == vision.patch_size
+        && side * vision.patch_size == vision.image_size
+        && vision.class_token == vision.features.drop_first
+        && before.saturating_add(after) < side
+        && [before, after].iter().all(|margin| margin.is_multiple_of(connector.merge));
+    let message = format!(
+        "margins of {before} and {after} patches of {} pixels do not fit the encoder's tiles",
+        overlap.patch_size
+    );
+    (!fits).then_some((message, "use the encoder's patch size, and margins that `merge` divides and that leave some of a tile"))
 }
 
 fn processor_fault(
@@ -67,6 +114,9 @@ fn processor_fault(
         processor.steps.split_last().map_or((None, &[][..]), |(last, rest)| (Some(last), rest));
     let side = match last {
         Some(ImageStep::Resize(to) | ImageStep::Tile(to)) => Some(to.size as usize),
+        Some(ImageStep::OverlappingTiles(overlap)) => {
+            earlier.is_empty().then_some(overlap.size as usize)
+        }
         Some(&ImageStep::Crop { size }) => Some(size as usize),
         Some(ImageStep::ShortestEdge(_) | ImageStep::LongestEdge(_) | ImageStep::Pad { .. })
         | None => None,
@@ -74,7 +124,9 @@ fn processor_fault(
     let prompt = &processor.prompt;
     let has_token = plan.tokenizer().map(|tokenizer| tokenizer.added_id(&prompt.token).is_some());
     if side != Some(vision.image_size)
-        || earlier.iter().any(|step| matches!(step, ImageStep::Tile(_)))
+        || earlier
+            .iter()
+            .any(|step| matches!(step, ImageStep::Tile(_) | ImageStep::OverlappingTiles(_)))
     {
         let message = format!(
             "the steps do not end in squares of {} pixels, the encoder's size",

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::parameters::{self, ParameterSpec};
-use crate::schema::TensorRule;
+use crate::schema::{Model, TensorRule};
 use crate::wording::{listed, suggestion};
 use crate::{Code, Plan, Problem, Problems, tensor_map};
 
@@ -31,13 +31,13 @@ pub(super) fn check(plan: &Plan, problems: &mut Problems) {
         }
         taken.extend(&pretrained.parts);
         if let Some(stored) = &pretrained.stored {
-            let wanted = |spec: &ParameterSpec| pretrained.parts.contains(&spec.part);
+            let wanted = |spec: &ParameterSpec| spec.comes_from(pretrained);
             check_coverage(&stored.tensors, &specs, wanted, &at, problems);
         }
     }
 
     for (index, pattern) in model.frozen.iter().enumerate() {
-        let problem = match specs.iter().find(|spec| spec.matches(pattern)) {
+        let problem = match specs.iter().find(|spec| !spec.is_adapter && spec.matches(pattern)) {
             None => {
                 Problem::error(Code::UnknownReference, format!("no parameter matches `{pattern}`"))
                     .hint(suggestion(pattern, specs.iter().map(|spec| &spec.name)))
@@ -52,19 +52,47 @@ pub(super) fn check(plan: &Plan, problems: &mut Problems) {
         problems.push(problem.at(format!("model.frozen[{index}]")));
     }
 
+    check_lora(model, &specs, problems);
+
     let Some(export) = &model.export else { return };
-    check_coverage(&export.tensors, &specs, |_| true, "model.export", problems);
+    check_coverage(&export.tensors, &specs, |spec| !spec.is_adapter, "model.export", problems);
     let is_plain = |name: &str| {
-        name.strip_suffix(".json").is_some_and(|stem| {
-            !stem.is_empty() && stem.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
+        name.split_once('.').is_some_and(|(stem, ending)| {
+            ["json", "py", "txt"].contains(&ending)
+                && !stem.is_empty()
+                && stem.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
         })
     };
-    for name in export.files.keys().filter(|name| !is_plain(name)) {
+    for name in export.files.keys().chain(export.copies.keys()).filter(|name| !is_plain(name)) {
         let problem =
             Problem::error(Code::AccessDenied, format!("an export cannot write `{name}`"));
         problems
             .push(problem.at("model.export.files").hint("use a plain name such as config.json"));
     }
+}
+
+fn check_lora(model: &Model, specs: &[ParameterSpec], problems: &mut Problems) {
+    let Some(lora) = &model.lora else { return };
+    let adapters = || specs.iter().filter(|spec| spec.is_adapter);
+    let unmatched = lora.targets.iter().find(|target| !adapters().any(|spec| spec.matches(target)));
+    let is_fresh = |spec: &&ParameterSpec| {
+        !model.pretrained.iter().any(|weights| weights.parts.contains(&spec.part))
+    };
+    let problem = if let Some(target) =
+        unmatched.map(String::as_str).or(lora.targets.is_empty().then_some(""))
+    {
+        Problem::error(Code::UnknownReference, format!("no projection inside a block matches `{target}`"))
+            .hint("use patterns such as `decoder`, `decoder.*.attention` or `decoder.*.query`; the projections are query, key, value, output, gate, up and down")
+    } else if let Some(spec) = adapters().find(is_fresh) {
+        Problem::error(
+            Code::Conflict,
+            format!("the {} has no pretrained weights to adapt", spec.part.name()),
+        )
+        .hint("target only pretrained parts")
+    } else {
+        return;
+    };
+    problems.push(problem.at("model.lora.targets"));
 }
 
 fn check_coverage(

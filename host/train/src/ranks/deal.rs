@@ -18,11 +18,6 @@ impl Deal {
         Self { own, micro_batch, passes: start(1).div_ceil(micro_batch) }
     }
 
-    /// The number, in the whole batch, of this rank's first sample.
-    pub fn first(&self) -> u64 {
-        self.own.start
-    }
-
     /// The samples of each pass, where the batch's first has the number `offset`.
     pub fn micro_batches(&self, offset: u64) -> impl Iterator<Item = Range<u64>> + use<> {
         let Self { own, micro_batch, passes } = self.clone();

@@ -164,10 +164,12 @@ impl Team {
     }
 
     /// The sums over all ranks, with the same bits on each.
-    pub fn sum<const N: usize>(&self, own: [f64; N]) -> Result<[f64; N]> {
+    pub fn sum(&self, own: &[f64]) -> Result<Vec<f64>> {
         // JSON has no way to write a number that is not finite.
-        let all = self.exchange(Vec::from(own.map(f64::to_bits)))?;
-        Ok(std::array::from_fn(|place| all.iter().map(|bits| f64::from_bits(bits[place])).sum()))
+        let all = self.exchange(Vec::from_iter(own.iter().copied().map(f64::to_bits)))?;
+        Ok((0..own.len())
+            .map(|place| all.iter().map(|bits| f64::from_bits(bits[place])).sum())
+            .collect())
     }
 
     pub fn any(&self, own: bool) -> Result<bool> {

@@ -2,6 +2,7 @@
 
 mod opening;
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,7 +18,7 @@ pub use self::opening::check_fit;
 use crate::checkpoint::{Checkpoint, Position};
 use crate::devices::Unit;
 use crate::metrics::MetricsLog;
-use crate::ranks::Team;
+use crate::ranks::{Deal, Team};
 use crate::run_folder::{RunFolder, checkpoint_path};
 use crate::{Answer, Gradient, Hardware, Place, Report, StepMetrics, Trainer};
 
@@ -123,11 +124,10 @@ impl Run<'_> {
                 device,
                 execution,
             });
-            let (mut samples, deal) = (prepared.dataset.training(), self.trainer.deal());
-            let firsts = (self.position.samples..).step_by(prepared.plan.train.global_batch);
-            let shares = firsts
-                .zip(resumed_at..last_step)
-                .flat_map(move |(first, _)| deal.micro_batches(first));
+            let mut samples = prepared.dataset.training();
+            let deals =
+                self.trainer.deals(self.position.samples).take((last_step - resumed_at) as usize);
+            let shares = deals.flat_map(|(batch, deal)| deal.micro_batches(batch.start));
             let batches = shares.map(move |numbers| samples.batch(numbers));
             metrics =
                 std::thread::scope(|scope| self.train(prefetch(scope, batches), log, last_step))?;
@@ -160,10 +160,12 @@ impl Run<'_> {
         let plan = &self.prepared.plan;
         let interrupted = (self.options.watch_interruptions)()?;
         let (mut step_started, mut last_save) = (Instant::now(), Instant::now());
-        for step in self.position.step + 1..=last_step {
+        for (step, deal) in
+            (self.position.step + 1..=last_step).zip(self.trainer.deals(self.position.samples))
+        {
             let is_due = |every: Option<u64>| every.is_some_and(|every| step.is_multiple_of(every));
 
-            let mut metrics = self.learn(&mut micro_batches, step, step_started)?;
+            let mut metrics = self.learn(&mut micro_batches, deal, step, step_started)?;
             if is_due(plan.eval.every) || step == self.total_steps {
                 metrics.val_loss = self.measure(HeldOut::Validation, plan.eval.max_samples)?;
             }
@@ -195,15 +197,14 @@ impl Run<'_> {
     fn learn(
         &mut self,
         micro_batches: &mut impl Iterator<Item = Result<Vec<Sample>>>,
+        (samples, deal): (Range<u64>, Deal),
         step: u64,
         started: Instant,
     ) -> Result<StepMetrics> {
-        let Prepared { plan, dataset, .. } = self.prepared;
-        let samples = self.position.samples..self.position.samples + plan.train.global_batch as u64;
+        let dataset = &self.prepared.dataset;
         let ended = || Err(Problem::error(Code::Internal, "the batches ended early").into());
-        let own = (0..self.trainer.deal().passes as usize)
-            .map(|_| micro_batches.next().unwrap_or_else(ended));
-        let Gradient { loss, norm: grad_norm, tokens: step_tokens } =
+        let own = (0..deal.passes as usize).map(|_| micro_batches.next().unwrap_or_else(ended));
+        let Gradient { loss, norm: grad_norm, tokens: step_tokens, routing } =
             self.trainer.backward(own, dataset.supervised_in(samples.clone()), step)?;
         self.require_finite(loss.is_finite(), &format!("the loss of step {step} is {loss}"))?;
         self.require_finite(
@@ -227,6 +228,7 @@ impl Run<'_> {
             tokens_per_s,
             val_loss: None,
             test_loss: None,
+            routing,
         })
     }
 

@@ -20,9 +20,14 @@ pub struct Chat {
     template: Template,
     /// Written after each answer, if the template itself puts no special token there.
     added_end: Option<String>,
+    /// White space that the template puts before an answer and not in a prompt. The model must
+    /// learn to write it.
+    lead: String,
     processor: Option<ImageProcessor>,
     tokens_per_tile: usize,
     seq_len: usize,
+    /// Higher ids can be read, and not predicted.
+    head_rows: u32,
 }
 
 /// A conversation's ids, and which of them are supervised.
@@ -67,8 +72,17 @@ impl Chat {
         let image_token = processor.as_ref().map(|processor| &*processor.prompt.token);
         let template = Template::new(&source, codec.special_tokens(), image_token)?;
         let (tokens_per_tile, seq_len) = (plan.model.tokens_per_tile(), plan.data.seq_len);
-        let mut chat =
-            Self { reader, source, template, added_end: None, processor, tokens_per_tile, seq_len };
+        let mut chat = Self {
+            reader,
+            source,
+            template,
+            added_end: None,
+            lead: String::new(),
+            processor,
+            tokens_per_tile,
+            seq_len,
+            head_rows: plan.model.decoder.vocab_size as u32,
+        };
 
         let unusable = |message: &str| {
             let problem = Problem::error(Code::BadTemplate, message).at("data.reader.template");
@@ -79,6 +93,11 @@ impl Chat {
         {
             return Err(unusable("the model's chat template leaves questions out").into());
         }
+        let (asked, (whole, answers)) =
+            (chat.render(&probe()[..1], true), chat.render_with_answers(&probe(), &[], false)?);
+        let lead =
+            answers.first().and_then(|answer| whole[..answer.start].strip_prefix(&asked.ok()?));
+        chat.lead = lead.filter(|lead| lead.trim().is_empty()).unwrap_or_default().to_owned();
         // LLaVA-1.5's published template is such a one, although it was trained with the token.
         if chat.reader.end_of_turn.is_none() && chat.end_of_turn_id(codec)?.is_none() {
             let eos = codec.special_tokens().into_iter().find(|(name, _)| *name == "eos_token");
@@ -210,10 +229,14 @@ impl Chat {
     ) -> Sample {
         if let Some(processor) = &self.processor {
             let id = self.image_id(codec);
-            sample.tiles = pictures
-                .into_iter()
-                .flat_map(|picture| picture::tiles_of(processor, picture))
-                .collect();
+            for picture in pictures {
+                let tiles =
+                    picture::tiles_of(processor, picture, self.tokens_per_tile.isqrt() as u32);
+                let before = (sample.tiles.len() * self.tokens_per_tile) as u32;
+                sample.image_rows.extend(tiles.rows.iter().map(|row| before + row));
+                sample.tiles.extend(tiles.numbers);
+                sample.filled.extend(tiles.filled);
+            }
             sample.image_positions =
                 (0..sample.tokens.len()).filter(|&at| Some(sample.tokens[at]) == id).collect();
         }
@@ -234,16 +257,27 @@ impl Chat {
                 format!("{what}: it has {length} tokens, and `data.seq_len` is {}", self.seq_len);
             fault(
                 message,
-                "raise the length with `--set seq_len=N`, or use fewer picture tokens: `--set tiling=false`",
+                if grids.iter().any(Option::is_some) {
+                    "raise the length with `--set seq_len=N`, or use fewer tiles: `tiling=false` or a lower `max_crops`"
+                } else {
+                    "raise the length with `--set seq_len=N`"
+                },
             )
         };
-        let tiles: u32 =
-            grids.iter().map(|grid| grid.map_or(1, |(rows, columns)| rows * columns + 1)).sum();
-        let read = &encoded.ids[..self.seq_len.min(length.saturating_sub(1))];
-        if read.iter().filter(|&&id| Some(id) == image_id).count()
-            != tiles as usize * self.tokens_per_tile
-        {
+        let unread = &encoded.ids[self.seq_len.min(length.saturating_sub(1))..];
+        if unread.iter().any(|&id| Some(id) == image_id) {
             return Err(too_long("the end of a sample cuts through a picture"));
+        }
+        if encoded
+            .ids
+            .iter()
+            .zip(&encoded.supervised)
+            .any(|(&id, &supervised)| supervised && id >= self.head_rows)
+        {
+            return Err(fault(
+                "an answer holds a token that the model cannot write",
+                "remove the picture's tokens from it",
+            ));
         }
         encoded.is_truncated =
             encoded.supervised.iter().skip(self.seq_len + 1).any(|&supervised| supervised);
@@ -269,6 +303,16 @@ impl Chat {
     ) -> Result<Encoded, Problem> {
         let (text, answers) = self.render_with_answers(turns, grids, false)?;
         let mut tokens = codec.encode_with_spans(&text).map_err(only)?;
+        if let Some((ImageProcessor { prompt, .. }, id)) =
+            self.processor.as_ref().zip(self.image_id(codec))
+            && tokens.iter().filter(|token| token.0 == id).count()
+                != text.matches(&prompt.token).count()
+        {
+            return Err(fault(
+                "the tokenizer does not keep a picture's tokens apart",
+                "use the model's own tokenizer",
+            ));
+        }
         if let Some(bos) =
             codec.leading_id().filter(|&bos| tokens.first().is_none_or(|(id, _)| *id != bos))
         {
@@ -276,6 +320,7 @@ impl Chat {
         }
         let mut supervised = vec![false; tokens.len()];
         for Range { start, mut end } in answers {
+            let start = text[..start].strip_suffix(&self.lead).map_or(start, str::len);
             if let Some(mark) =
                 self.reader.end_of_turn.as_deref().filter(|mark| text[end..].starts_with(mark))
             {

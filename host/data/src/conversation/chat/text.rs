@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use recipec_plan::Problem;
-use recipec_plan::schema::ImageProcessor;
+use recipec_plan::schema::{ImageProcessor, ImageStep};
 
 use super::Chat;
 use crate::conversation::messages::fault;
 use crate::conversation::{Role, Turn};
-use crate::picture::Grid;
+use crate::picture::{Grid, kept_lines};
 
 /// Private-use characters that bracket each answer while the template is rendered. That finds
 /// the answers in any template, wherever else their words occur.
@@ -78,7 +78,7 @@ impl Chat {
     }
 
     fn expand_pictures(&self, text: &str, grids: &[Grid]) -> Result<String, Problem> {
-        let Some(ImageProcessor { prompt, .. }) = &self.processor else {
+        let Some(ImageProcessor { prompt, steps, .. }) = &self.processor else {
             return Ok(text.to_owned());
         };
         let pieces: Vec<_> = text.split(&prompt.token).collect();
@@ -90,6 +90,19 @@ impl Chat {
         let tokens = prompt.token.repeat(self.tokens_per_tile);
         let mut expanded = pieces[0].to_owned();
         for (grid, piece) in grids.iter().zip(&pieces[1..]) {
+            if let ([ImageStep::OverlappingTiles(overlap)], Some((rows, columns))) =
+                (&steps[..], *grid)
+            {
+                let side = self.tokens_per_tile.isqrt();
+                let kept =
+                    [rows, columns].map(|tiles| kept_lines(overlap, tiles, side as u32).len());
+                for [lines, length] in [[side, side], kept] {
+                    let line = prompt.token.repeat(length) + &prompt.row_end;
+                    expanded.push_str(&prompt.whole.replace("{tokens}", &line.repeat(lines)));
+                }
+                expanded.push_str(piece);
+                continue;
+            }
             if let Some((rows, columns)) = *grid {
                 for row in 1..=rows {
                     let tile =

@@ -97,7 +97,7 @@ DEVICE void attend(bf16* out, bf16* remainder, float* log_sums, const Attention&
   for (int key = first; key < end; key += TILE) {
     finish_fetches();
     fetch(v, own.key_head(own.v, kv_head), key);
-    Fragments<TILE> weights = dot_rows(q, k);
+    Fragments<TILE> weights = cross_rows(q, k);
     finish_fetches();
     if (key + TILE < end) fetch(k, own.key_head(own.k, kv_head), key + TILE);
 
@@ -159,11 +159,11 @@ DEVICE void differentiate_queries(bf16* dq, float* means, const bf16* dy_rows, c
   for (int key = first; key < end; key += TILE) {
     finish_fetches();
     fetch(k, own.key_head(own.k, kv_head), key);
-    Fragments<TILE> grads = dot_rows(dy, v);
+    Fragments<TILE> grads = cross_rows(dy, v);
     finish_fetches();
     if (key + TILE < end) fetch(v, own.key_head(own.v, kv_head), key + TILE);
 
-    Fragments<TILE> scores = dot_rows(q, k);
+    Fragments<TILE> scores = cross_rows(q, k);
     own.finish_scores<false>(scores, own.start, key);
     own.drop(grads, masks, key);
     EACH_HELD(group, i, TILE) {
@@ -209,14 +209,14 @@ DEVICE void differentiate_keys(bf16* dk, bf16* dv, const bf16* dy_rows, const fl
       facts[threadIdx.x] = query < own.queries ? QueryFacts{own.mask(query, head), log_sums[slot], means[slot]}
                                                : QueryFacts{0, infinity(), 0};
     }
-    Fragments<TILE> weights = dot_rows(k, q);
+    Fragments<TILE> weights = cross_rows(k, q);
     finish_fetches();
     if (const int next = round + 1; next < rounds) {
       fetch(alternating_q[next % 2], own.query_head(own.q, first_head + next / per_head), first + next % per_head * TILE);
     }
 
     own.finish_scores<true>(weights, query_start, own.start);
-    Fragments<TILE> grads = dot_rows(v, dy);
+    Fragments<TILE> grads = cross_rows(v, dy);
     EACH_HELD(group, i, TILE) {
       const QueryFacts query = facts[held_column(group, i)];
       const float kept = own.dropout.row_keys ? own.dropout.factor(query.mask, own.start + held_row(i / 2)) : 1;

@@ -9,6 +9,30 @@ KERNEL(add, 256, real* out, const real* a, const real* b, count numbers) {
   store(out + start, left, sum);
 }
 
+KERNEL(scale_rows, 256, real* out, const real* x, const float* factors, float factor, count rows,
+       int width) {
+  const auto [row, column] = place_in_rows(width);
+  if (row >= rows) return;
+  if (factors) factor *= factors[row];
+  Pack pack = load(x + row * width + column, width - column);
+  EACH(i) pack.at[i] *= factor;
+  store(out + row * width + column, width - column, pack);
+}
+
+// This one has a warp for each row.
+KERNEL(dot_rows, 256, float* out, const real* a, const real* b, count rows, int width) {
+  const count row = thread_number() / WARP;
+  if (row >= rows) return;
+  float sum = 0;
+  for (int column = lane_number() * PACK; column < width; column += WARP * PACK) {
+    const count start = row * width + column;
+    const Pack left = load(a + start, width - column), right = load(b + start, width - column);
+    EACH(i) sum += left.at[i] * right.at[i];
+  }
+  sum = lanes_sum(sum);
+  if (lane_number() == 0) out[row] = sum;
+}
+
 KERNEL(drop_out, 256, real* out, const real* x, count rows, int width, DROPOUT_PARAMETERS) {
   const auto [row, column] = place_in_rows(width);
   if (row >= rows) return;

@@ -55,7 +55,7 @@ DEVICE void finish_fetches() {
 
 // The product of each row of `a` with each row of `b`.
 template <int WIDTH>
-DEVICE Fragments<TILE> dot_rows(const Tile<WIDTH>& a, const Tile<WIDTH>& b) {
+DEVICE Fragments<TILE> cross_rows(const Tile<WIDTH>& a, const Tile<WIDTH>& b) {
   const int lane = lane_number();
   Fragments<TILE> dots{};
   UNROLL for (int column = 0; column < WIDTH; column += 16) {

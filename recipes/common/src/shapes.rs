@@ -1,4 +1,4 @@
-//! The embedded sample: pictures of one coloured shape, each with its caption. No two are alike,
+//! An embedded sample: pictures of one coloured shape, each with its caption. No two are alike,
 //! so the validation split holds only unseen pictures.
 
 use base64::Engine;
@@ -32,12 +32,8 @@ pub fn records() -> String {
     (0..PICTURES).map(|index| record(index * 2227 % count)).collect()
 }
 
-fn record(mut number: usize) -> String {
-    let mut digit = |base: usize| {
-        let digit = number % base;
-        number /= base;
-        digit
-    };
+fn record(number: usize) -> String {
+    let mut digit = crate::digits_of(number);
     let ((colour, bgr), (shape, covers)) =
         (COLOURS[digit(COLOURS.len())], SHAPES[digit(SHAPES.len())]);
     let (radius, x, y) = (8 + digit(5) as i32, 13 + digit(7) as i32, 13 + digit(7) as i32);

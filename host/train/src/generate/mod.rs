@@ -1,12 +1,18 @@
-//! Continuing a text, or answering a question.
+//! Continuing a text, answering a question, translating, and making up rows.
 
-use recipec_data::{Chat, Detokenizer, Sample, TextCodec};
+mod beams;
+mod rows;
+mod sampling;
+
+use recipec_data::{Chat, Detokenizer, Sample, SourceCodec, TextCodec};
 use recipec_model::KvCache;
-use recipec_plan::schema::Positions;
+use recipec_plan::schema::{Positions, Reader};
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
 use serde::Serialize;
 
-use crate::Sampling;
+pub use self::sampling::Sampling;
+
+const USUAL_BEAMS: usize = 4;
 
 /// Appends tokens to the cache, and gives the logits of the token after them.
 type NextLogits<'a> = Box<dyn Fn(&Sample, &mut KvCache) -> Result<Vec<f32>> + 'a>;
@@ -14,10 +20,19 @@ type NextLogits<'a> = Box<dyn Fn(&Sample, &mut KvCache) -> Result<Vec<f32>> + 'a
 pub struct Generator<'a> {
     codec: &'a TextCodec,
     chat: Option<Chat>,
+    sources: Option<SourceCodec>,
+    reader: Reader,
     next_logits: NextLogits<'a>,
     end_ids: Vec<u32>,
     /// The most tokens that the model sees at once.
     context: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Decoding {
+    Sampled(Sampling),
+    /// Beam search of this width.
+    Beams(usize),
 }
 
 /// Why generation ended.
@@ -39,16 +54,38 @@ impl<'a> Generator<'a> {
         end_ids.extend(codec.spec().special.eos.filter(|eos| !end_ids.contains(eos)));
         let context = match plan.model.decoder.positions {
             Positions::Learned { max_len } => max_len,
-            Positions::Rope { max_len, .. } => plan.data.seq_len.max(max_len.unwrap_or(0)),
+            ref other => plan.data.seq_len.max(other.max_len().unwrap_or(0)),
         };
-        Ok(Self { codec, chat, next_logits, end_ids, context })
+        let (sources, reader) = (SourceCodec::of(plan)?, plan.data.reader.clone());
+        Ok(Self { codec, chat, sources, reader, next_logits, end_ids, context })
     }
 
     pub(crate) fn end_ids(&self) -> &[u32] {
         &self.end_ids
     }
 
-    /// What `generate` continues: a question in the model's template, or else the text as it is.
+    /// Whether what it writes replies to the prompt, instead of continuing it.
+    pub fn replies(&self) -> bool {
+        self.chat.is_some() || self.sources.is_some()
+    }
+
+    /// Translations are searched for, unless the user says otherwise.
+    pub fn usual_beams(&self) -> Option<usize> {
+        self.sources.as_ref().map(|_| USUAL_BEAMS)
+    }
+
+    /// The logits of the tokens, without the rows that pad the vocabulary.
+    fn logits(&self, piece: &Sample, cache: &mut KvCache) -> Result<Vec<f32>> {
+        let mut logits = (self.next_logits)(piece, cache)?;
+        logits.truncate(self.codec.spec().vocab_size);
+        if !logits.iter().all(|logit| logit.is_finite()) {
+            let problem = Problem::error(Code::NonFinite, "the model's output is not finite");
+            return Err(problem.hint("its training diverged: use an earlier checkpoint").into());
+        }
+        Ok(logits)
+    }
+
+    /// What `generate` continues: a source to translate, a question in the model's template, or else the text as it is.
     /// `pictures` are names and file contents. An empty text starts a new document.
     pub fn prompt(
         &self,
@@ -89,6 +126,9 @@ impl<'a> Generator<'a> {
                 .hint("leave out `--image`")
                 .into());
         }
+        if let Some(sources) = &self.sources {
+            return sources.prompt(text, problems);
+        }
         let special = self.codec.spec().special;
         let mut ids = self.codec.encode(text)?;
         if let Some(bos) = self.codec.leading_id().filter(|bos| ids.first() != Some(bos)) {
@@ -115,16 +155,25 @@ impl<'a> Generator<'a> {
         &self,
         prompt: Sample,
         max_tokens: usize,
-        sampling: &Sampling,
+        decoding: &Decoding,
         mut emit: impl FnMut(&str) -> Result<()>,
     ) -> Result<(usize, Stop)> {
         let mut text = Detokenizer::after(self.codec, &prompt.tokens);
+        let room = self.context + 1 - prompt.tokens.len().min(self.context);
+        let mut found = Vec::new().into_iter();
+        let (sampling, max_tokens) = match *decoding {
+            Decoding::Sampled(sampling) => (Some(sampling), max_tokens),
+            Decoding::Beams(width) => {
+                found = self.search(&prompt, max_tokens.min(room), width)?.into_iter();
+                (None, found.len())
+            }
+        };
         let (mut window, mut unread) = (prompt.tokens.clone(), prompt);
         let mut cache = KvCache::default();
         let mut generated = max_tokens;
         for count in 0..max_tokens {
             if window.len() > self.context {
-                if self.chat.is_some() {
+                if self.replies() {
                     generated = count;
                     break;
                 }
@@ -132,16 +181,10 @@ impl<'a> Generator<'a> {
                 window.drain(..window.len() - self.context.div_ceil(2));
                 (cache, unread) = (KvCache::default(), Sample::of_tokens(window.clone()));
             }
-            let logits = (self.next_logits)(&unread, &mut cache)?;
-            // The rows that pad the vocabulary are no tokens.
-            let logits = &logits[..self.codec.spec().vocab_size];
-            if !logits.iter().all(|logit| logit.is_finite()) {
-                let problem = Problem::error(Code::NonFinite, "the model's output is not finite");
-                return Err(problem
-                    .hint("its training diverged: use an earlier checkpoint")
-                    .into());
-            }
-            let id = sampling.choose(logits, count as u64);
+            let id = match sampling {
+                Some(sampling) => sampling.choose(&self.logits(&unread, &mut cache)?, count as u64),
+                None => found.next().unwrap_or_default(),
+            };
             if self.end_ids.contains(&id) {
                 // An ordinary token may hold the last of the answer, before the line end.
                 let last = if self.codec.is_special(id) { String::new() } else { text.push(id)? };

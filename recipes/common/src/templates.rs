@@ -1,8 +1,15 @@
-//! LLaVA's two prompt formats, as chat templates. `IMAGE` stands for the picture's token.
+//! Prompt formats, as chat templates. `IMAGE` stands for the picture's token.
 
 use recipec_sdk::schema::Conversations;
 
-use crate::parameters::Template;
+#[derive(Clone, Copy, serde::Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Template {
+    Model,
+    Plain,
+    V1,
+    Molmo,
+}
 
 /// The picture, the caption and a line end. The question is left out.
 const PLAIN: &str = r#"
@@ -29,11 +36,24 @@ const V1: &str = r#"
 {%- endfor -%}
 {%- if add_generation_prompt -%}ASSISTANT:{%- endif -%}"#;
 
+/// Pictures come first, wherever they are marked. A system message joins the first question.
+const MOLMO: &str = r#"
+{{- bos_token or eos_token -}}
+{%- for turn in messages -%}{%- for part in turn.content if part.type == "image" -%}IMAGE{%- endfor -%}{%- endfor -%}
+{%- for turn in messages -%}
+  {%- if turn.role != "assistant" and (loop.first or loop.previtem.role == "assistant") -%}{{- " User:" -}}{%- endif -%}
+  {%- if turn.role == "assistant" -%}{{- " Assistant:" -}}{%- endif -%}
+  {{- " " ~ turn.content | selectattr("type", "equalto", "text") | map(attribute="text") | join("") | trim -}}
+  {%- if turn.role == "assistant" -%}{{- eos_token -}}{%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{- " Assistant:" -}}{%- endif -%}"#;
+
 pub fn choose(template: Template, image_token: &str, reader: &mut Conversations) {
     let (text, end_of_turn) = match template {
         Template::Model => return,
         Template::Plain => (PLAIN, Some("\n".to_owned())),
         Template::V1 => (V1, None),
+        Template::Molmo => (MOLMO, None),
     };
     (reader.template, reader.end_of_turn) =
         (Some(text.trim().replace("IMAGE", image_token)), end_of_turn);

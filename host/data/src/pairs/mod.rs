@@ -1,0 +1,254 @@
+//! Parallel corpora: each source with its target.
+
+mod side;
+
+use recipec_plan::schema;
+use recipec_plan::split::Split;
+use recipec_plan::wording::grouped;
+use recipec_plan::{Code, Plan, Problem, Problems, Result};
+
+use self::side::Side;
+use crate::faults::Faults;
+use crate::inputs::Inputs;
+use crate::records::{Questions, RecordSet};
+use crate::{Question, Reading, Sample, TextCodec, files};
+
+/// Turns a text into what an encoder-decoder starts from.
+pub struct SourceCodec {
+    codec: TextCodec,
+    reader: schema::Pairs,
+    seq_len: u64,
+}
+
+impl SourceCodec {
+    /// `None` for a plan that does not read pairs.
+    pub fn of(plan: &Plan) -> Result<Option<Self>> {
+        let Some((tokenizer, reader)) =
+            plan.source_tokenizer()?.zip(plan.data.reader.pairs().cloned())
+        else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
+            codec: TextCodec::new(tokenizer)?,
+            reader,
+            seq_len: plan.data.seq_len as u64,
+        }))
+    }
+
+    pub fn codec(&self) -> &TextCodec {
+        &self.codec
+    }
+
+    /// The ids of text that fit in a source, and in a target.
+    fn room(&self) -> [u64; 2] {
+        [1 + u64::from(self.reader.source_start.is_some()), 1]
+            .map(|frame| self.seq_len.saturating_sub(frame))
+    }
+
+    fn start_with(&self, source: Vec<u32>) -> Sample {
+        Sample { source, ..Sample::of_tokens(vec![self.reader.target_start]) }
+    }
+
+    pub fn prompt(&self, text: &str, problems: &mut Problems) -> Result<Sample> {
+        if text.trim().is_empty() {
+            let problem = Problem::error(Code::InvalidValue, "there is nothing to translate");
+            return Err(problem
+                .hint("give a source with `--prompt`, or a file of them with `--prompts`")
+                .into());
+        }
+        let mut ids = self.codec.encode(&format!("{}{}", self.reader.prefix, text.trim()))?;
+        let room = self.room()[0] as usize;
+        if ids.len() > room {
+            let message = format!(
+                "the source has {} tokens, and the model reads {room}: its end is left out",
+                ids.len()
+            );
+            problems.push(
+                Problem::warning(Code::SequenceTooLong, message)
+                    .hint("translate a sentence at a time"),
+            );
+            ids.truncate(room);
+        }
+        Ok(self.start_with(
+            self.reader
+                .source_start
+                .into_iter()
+                .chain(ids)
+                .chain(self.codec.spec().special.eos)
+                .collect(),
+        ))
+    }
+}
+
+pub(crate) struct Pairs {
+    sources: SourceCodec,
+    /// Sources and targets.
+    files: Vec<[Side; 2]>,
+    /// For training, validation and test: the file and line of each usable pair.
+    pools: [Vec<(u32, u32)>; 3],
+}
+
+impl Pairs {
+    /// `parts` names the input of the sources of each split that has one.
+    pub fn open(
+        sources: SourceCodec,
+        parts: [Option<&str>; 3],
+        split: Split,
+        inputs: &Inputs,
+        reading: &Reading,
+        problems: &mut Problems,
+    ) -> Option<Self> {
+        let reader = sources.reader.clone();
+        let (mut all, mut found) =
+            (Self { sources, files: Vec::new(), pools: Default::default() }, Problems::default());
+        for (part, names) in parts.into_iter().zip(reader.inputs()).enumerate() {
+            let (Some(source), Some(target)) = names else { continue };
+            for (source, target) in inputs.0.get(source)?.iter().zip(inputs.0.get(target)?) {
+                if source.digest() == target.digest() {
+                    let problem = Problem::warning(
+                        Code::Conflict,
+                        "the sources and the targets are the same text",
+                    );
+                    found.push(
+                        problem.at(source.path().display()).hint(
+                            "unless the model is to copy, bind the translations as the targets",
+                        ),
+                    );
+                }
+                let sources = found.recover(Side::open(
+                    source,
+                    &reader.prefix,
+                    &Reading { codec: &all.sources.codec, ..*reading },
+                ));
+                let Some(sides) = sources.zip(found.recover(Side::open(target, "", reading)))
+                else {
+                    continue;
+                };
+                let usable = all.usable_lines(&sides, reading, &mut found);
+                let ranges = split
+                    .ranges(usable.len() as u64)
+                    .map(|range| range.start as usize..range.end as usize);
+                let shares: Vec<_> = if part == 0 {
+                    ranges.into_iter().enumerate().collect()
+                } else {
+                    vec![(part, 0..usable.len())]
+                };
+                for (part, range) in shares {
+                    all.pools[part]
+                        .extend(usable[range].iter().map(|&line| (all.files.len() as u32, line)));
+                }
+                all.files.push(sides.into());
+            }
+        }
+        let is_clean = !found.has_errors();
+        problems.extend(found);
+        is_clean.then_some(all)
+    }
+
+    fn usable_lines(
+        &self,
+        (source, target): &(Side, Side),
+        reading: &Reading,
+        problems: &mut Problems,
+    ) -> Vec<u32> {
+        let place = || format!("{}\n{}", source.path().display(), target.path().display());
+        if source.lines() != target.lines() {
+            let message = format!(
+                "there are {} sources and {} targets",
+                grouped(source.lines()),
+                grouped(target.lines())
+            );
+            let hint = "line N of one file must translate line N of the other; binarising drops empty lines, which shifts the rest";
+            problems.push(Problem::error(Code::Conflict, message).at(place()).hint(hint));
+            return Vec::new();
+        }
+        let (mut usable, mut faults, mut cut, room) =
+            (Vec::new(), Faults::default(), 0, self.sources.room());
+        for line in 0..source.lines() {
+            match [source.len(line), target.len(line)] {
+                [0, 0] => {}
+                lengths @ ([0, _] | [_, 0]) => {
+                    let empty = if lengths[0] == 0 { source } else { target };
+                    let fault = Problem::error(Code::BadSample, "one side of a pair is empty")
+                        .hint("fill it in, or remove the line from both files");
+                    faults.add(fault.at(format!("{}:{}", empty.path().display(), line + 1)));
+                }
+                lengths => {
+                    cut += u64::from(lengths[0] > room[0] || lengths[1] > room[1]);
+                    usable.push(line as u32);
+                }
+            }
+        }
+        problems.extend(faults.report(reading.data.on_bad_sample));
+        if cut > 0 {
+            let message = format!(
+                "{} of {} pairs lose the end of a side",
+                grouped(cut),
+                grouped(usable.len() as u64)
+            );
+            problems.push(
+                Problem::warning(Code::Truncated, message)
+                    .at(place())
+                    .hint("raise the length with `--set seq_len=N`"),
+            );
+        }
+        usable
+    }
+
+    fn pair(&self, part: usize, place: u64) -> (&[Side; 2], u64) {
+        let (file, line) = self.pools[part][place as usize];
+        (&self.files[file as usize], line.into())
+    }
+
+    fn source(&self, side: &Side, line: u64) -> Vec<u32> {
+        side.framed(line, self.sources.reader.source_start, self.sources.room()[0])
+    }
+}
+
+impl RecordSet for Pairs {
+    fn count(&self, part: usize) -> u64 {
+        self.pools[part].len() as u64
+    }
+
+    fn lengths(&self, place: u64) -> (u64, u64) {
+        let (([source, target], line), room) = (self.pair(0, place), self.sources.room());
+        let supervised = target.len(line).min(room[1]) + 1;
+        (source.len(line).min(room[0]) + self.sources.seq_len - room[0] + supervised, supervised)
+    }
+
+    fn sample(&self, _: &TextCodec, part: usize, place: u64) -> Result<Sample> {
+        let ([source, target], line) = self.pair(part, place);
+        let window =
+            target.framed(line, Some(self.sources.reader.target_start), self.sources.room()[1]);
+        Ok(Sample { source: self.source(source, line), ..Sample::from_window(&window) })
+    }
+
+    fn questions<'a>(
+        &'a self,
+        codec: &'a TextCodec,
+        part: usize,
+        places: Vec<u64>,
+    ) -> Questions<'a> {
+        let pairs: Vec<_> = places.iter().map(|&place| self.pools[part][place as usize]).collect();
+        let mut questions = Vec::new();
+        for of_file in pairs.chunk_by(|a, b| a.0 == b.0) {
+            let ([source, target], lines) = (
+                &self.files[of_file[0].0 as usize],
+                Vec::from_iter(of_file.iter().map(|pair| u64::from(pair.1))),
+            );
+            let question = |(&line, expected): (&u64, String)| {
+                let place = format!("{}:{}", files::name_of(&source.path()), line + 1);
+                Ok(Question {
+                    place,
+                    prompt: self.sources.start_with(self.source(source, line)),
+                    expected,
+                })
+            };
+            match target.texts(codec, &lines) {
+                Ok(texts) => questions.extend(lines.iter().zip(texts).map(question)),
+                Err(problems) => questions.push(Err(problems)),
+            }
+        }
+        Box::new(questions.into_iter())
+    }
+}

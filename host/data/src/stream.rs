@@ -1,0 +1,70 @@
+//! The training samples of every epoch in turn.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+use recipec_plan::Result;
+
+use crate::corpus::Epoch;
+use crate::dataset::Samples;
+use crate::{Dataset, Sample};
+
+/// Never ends. A sample depends only on the seed and its place in the stream.
+pub struct TrainingStream<'a> {
+    dataset: &'a Dataset,
+    /// For each corpus of a blend, the epoch that it is in.
+    epochs: Vec<Option<(u64, Epoch<'a>)>>,
+}
+
+impl Dataset {
+    pub fn training(&self) -> TrainingStream<'_> {
+        TrainingStream { dataset: self, epochs: Vec::new() }
+    }
+
+    /// The supervised tokens in some samples of that stream, known without loading them.
+    pub fn supervised_in(&self, samples: Range<u64>) -> u64 {
+        match &self.samples {
+            Samples::Windows(_) => (samples.end - samples.start) * self.seq_len as u64,
+            Samples::Records(all, order) => order
+                .records_of(&**all, samples)
+                .into_iter()
+                .map(|(_, place)| all.lengths(place).1)
+                .sum(),
+        }
+    }
+}
+
+impl TrainingStream<'_> {
+    /// A packed sample gives each of its conversations. Pictures are decoded on all cores.
+    pub fn batch(&mut self, numbers: Range<u64>) -> Result<Vec<Sample>> {
+        let Dataset { samples, codec, seq_len, order } = self.dataset;
+        match samples {
+            Samples::Records(all, order) => {
+                let sample =
+                    |(identity, place)| Ok(Sample { identity, ..all.sample(codec, 0, place)? });
+                order.records_of(&**all, numbers).into_par_iter().map(sample).collect()
+            }
+            Samples::Windows(corpus) => {
+                self.epochs.resize_with(corpus.training.len(), || None);
+                let window = |identity: u64| {
+                    let (source, number) = corpus.blend.at(identity);
+                    let (pool, current) = (&corpus.training[source], &mut self.epochs[source]);
+                    let (epoch, place) =
+                        (number / pool.windows(*seq_len), number % pool.windows(*seq_len));
+                    current.take_if(|(known, _)| *known != epoch);
+                    let fresh = || {
+                        (
+                            epoch,
+                            Epoch::new(pool, *seq_len, order.with(epoch ^ (source as u64) << 40)),
+                        )
+                    };
+                    Sample {
+                        identity,
+                        ..Sample::from_window(&current.get_or_insert_with(fresh).1.window(place))
+                    }
+                };
+                Ok(numbers.map(window).collect())
+            }
+        }
+    }
+}

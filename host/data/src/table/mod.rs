@@ -1,0 +1,275 @@
+//! Tables: each row, or each group of rows, as a sequence of its cells' ids.
+
+mod coder;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::Path;
+
+use recipec_plan::random::Key;
+use recipec_plan::schema::{self, Table};
+use recipec_plan::split::Split;
+use recipec_plan::wording::listed;
+use recipec_plan::{Code, Problem, Problems, Result, cells};
+use serde_json::json;
+
+pub use self::coder::ColumnCoder;
+use crate::corpus::{TokenFile, TokenWriter};
+use crate::digest::cache_key;
+use crate::faults::Faults;
+use crate::files::{self, IoContext};
+use crate::inputs::{Inputs, Pinned};
+use crate::permutation::Permutation;
+use crate::progress::Task;
+use crate::records::{Questions, RecordSet};
+use crate::text::{self, TextInput, encoding_named};
+use crate::{Reading, Sample, TextCodec};
+
+/// Raise it whenever the same input would give other cache files.
+const CACHE_VERSION: u32 = 1;
+
+/// The sorted names of a folder's tables.
+pub fn table_files(folder: &Path) -> Result<Vec<String>> {
+    let mut names = files::names_below(folder)?;
+    names.retain(|name| !name.contains('/') && cells::is_table(name));
+    if names.is_empty() {
+        let problem = Problem::error(Code::EmptyData, "the folder holds no .csv or .tsv file");
+        return Err(problem.at(folder.display()).hint("bind a table by its name").into());
+    }
+    Ok(names)
+}
+
+/// One source's rows, coded.
+struct Coded {
+    /// A document for each row.
+    rows: TokenFile,
+    /// The rows, with those of each group together.
+    order: Vec<u32>,
+}
+
+/// Some of a group's rows that fit in a sample.
+struct Piece {
+    source: u32,
+    rows: Range<u32>,
+    /// How many of them the piece before has taught already. They are only read.
+    repeated: u32,
+    starts_group: bool,
+    ends_group: bool,
+}
+
+pub(crate) struct Tables {
+    sources: Vec<Coded>,
+    pools: [Vec<Piece>; 3],
+    row_len: u64,
+    row_end: u32,
+}
+
+/// Writes each row's ids and, beside them, the number of its group.
+fn code(
+    pinned: &Pinned,
+    (table, reader): (&Table, &schema::Rows),
+    entry: &Path,
+    reading: &Reading,
+) -> Result<()> {
+    let (inputs, coders) = (TextInput::all_of(pinned)?, ColumnCoder::all_of(table));
+    let task =
+        Task::begin(reading.progress, "coding rows", inputs.iter().map(TextInput::bytes).sum());
+    let create = |name, ids| TokenWriter::create(&entry.join(name), ids).or_cannot("write", entry);
+    let (mut coded, mut grouped) =
+        (create("rows", table.row_end())?, create("groups", usize::MAX)?);
+    let (mut groups, mut count, mut faults) = (HashMap::new(), 0, Faults::default());
+    for input in &inputs {
+        let mut rows = text::Rows::new(
+            input.open(encoding_named(&reading.data.encoding)?, |bytes| task.advance(bytes))?,
+        )?;
+        let place_of = |name: &String| {
+            rows.header.iter().position(|known| known == name).ok_or_else(|| {
+                let problem =
+                    Problem::error(Code::MissingKey, format!("the table has no column `{name}`"));
+                problem
+                    .at(input.path.display())
+                    .hint(format!("its columns are {}", listed(&rows.header)))
+            })
+        };
+        let places = table
+            .columns
+            .iter()
+            .map(|column| place_of(&column.name))
+            .collect::<Result<Vec<_>, _>>()?;
+        let (key, width) = (reader.group_by.as_ref().map(place_of).transpose()?, rows.header.len());
+        let mut surplus_of_ragged = 0;
+        while let Some(text::Row { line, cells }) = rows.next_row()? {
+            surplus_of_ragged += if cells.len() == width { -1 } else { 1 };
+            let encode = |(coder, &place): (&ColumnCoder, &usize)| {
+                coder.encode(&cells[place]).map_err(|cause| {
+                    format!("a cell of `{}` {cause}: `{}`", coder.column.name, cells[place])
+                })
+            };
+            let ids = match cells.len() == width {
+                true => coders.iter().zip(&places).map(encode).collect::<Result<Vec<_>, _>>(),
+                false => Err(format!(
+                    "a row has another number of cells than the header: {}, not {width}",
+                    cells.len()
+                )),
+            };
+            let fault = |message| {
+                Problem::error(Code::BadSample, message)
+                    .at(format!("{}:{line}", input.path.display()))
+            };
+            let Ok(ids) = ids.map_err(|message| {
+                faults.add(fault(message).hint(if cells.len() == width {
+                    "a model knows only the values that its tables had when it was built"
+                } else {
+                    "correct the row; quote a cell that holds the delimiter"
+                }))
+            }) else {
+                continue;
+            };
+            let next = groups.len() as u32;
+            let group = key.map_or(count, |key| *groups.entry(cells[key].clone()).or_insert(next));
+            coded
+                .push_document(&ids.concat())
+                .and_then(|()| grouped.push_document(&[group]))
+                .or_cannot("write", entry)?;
+            count += 1;
+        }
+        if surplus_of_ragged > 0 {
+            let message = format!(
+                "most rows do not have the {width} cells of the first line, {}",
+                listed(&rows.header)
+            );
+            let problem = Problem::error(Code::UnsupportedInput, message).at(input.path.display());
+            return Err(problem.hint("remove any title or comment above the header").into());
+        }
+    }
+    coded.finish().and_then(|()| grouped.finish()).or_cannot("write", entry)?;
+    files::write_value(&entry.join("faults.json"), &faults)
+}
+
+impl Tables {
+    /// `parts` names the input of each split that has one.
+    pub fn open(
+        described: (&Table, &schema::Rows),
+        parts: [Option<&str>; 3],
+        split: Split,
+        inputs: &Inputs,
+        reading: &Reading,
+        problems: &mut Problems,
+    ) -> Option<Self> {
+        let (row_len, row_end) = (described.0.row_len() as u64, described.0.row_end() as u32);
+        let mut all = Self { sources: Vec::new(), pools: Default::default(), row_len, row_end };
+        for (part, input) in parts.into_iter().enumerate() {
+            let Some(input) = input else { continue };
+            for pinned in inputs.0.get(input)? {
+                let key = json!([
+                    CACHE_VERSION,
+                    pinned.digest(),
+                    reading.codec.digest(),
+                    described.1.group_by,
+                    reading.data.encoding
+                ]);
+                let open = |entry: &Path| {
+                    let faults: Faults = files::read_value(&entry.join("faults.json"))?;
+                    Ok((
+                        TokenFile::open(&entry.join("rows"))?,
+                        TokenFile::open(&entry.join("groups"))?,
+                        faults,
+                    ))
+                };
+                let produce = |entry: &Path| code(pinned, described, entry, reading);
+                let (rows, groups, faults) = problems.recover(reading.cache.entry(
+                    "tables",
+                    &cache_key(&key.to_string()),
+                    produce,
+                    open,
+                ))?;
+                problems.extend(faults.report(reading.data.on_bad_sample));
+                let groups: Vec<_> =
+                    groups.ids(0..groups.tokens()).map(|group| group as u64).collect();
+                all.add(
+                    rows,
+                    &groups,
+                    (part, split),
+                    (reading.data.seq_len as u64 / row_len).max(1) as u32,
+                );
+            }
+        }
+        Some(all)
+    }
+
+    /// Tables are often sorted, so their groups are shuffled before they are split.
+    fn add(
+        &mut self,
+        rows: TokenFile,
+        groups: &[u64],
+        (part, split): (usize, Split),
+        rows_per_sample: u32,
+    ) {
+        let count = groups.iter().max().map_or(0, |last| last + 1);
+        let (shuffle, ranges) =
+            (Permutation::new(count, Key::new(0).named("table")), split.ranges(count));
+        let mut order = Vec::from_iter(0..groups.len() as u32);
+        order.sort_by_key(|&row| groups[row as usize]);
+        let mut start = 0;
+        for (number, group) in
+            (0..).zip(order.chunk_by(|&a, &b| groups[a as usize] == groups[b as usize]))
+        {
+            let share =
+                ranges.iter().position(|range| range.contains(&shuffle.at(number))).unwrap_or(0);
+            let (source, end) = (self.sources.len() as u32, start + group.len() as u32);
+            // A long group goes on from the later half of the piece before, as generation does.
+            let piece = |first: u32, repeated| {
+                let rows = first..end.min(first.saturating_add(rows_per_sample));
+                Piece {
+                    source,
+                    repeated,
+                    starts_group: first == start,
+                    ends_group: rows.end == end,
+                    rows,
+                }
+            };
+            let next = |last: &Piece| {
+                (!last.ends_group)
+                    .then(|| piece(last.rows.end - rows_per_sample / 2, rows_per_sample / 2))
+            };
+            self.pools[if part == 0 { share } else { part }]
+                .extend(std::iter::successors(Some(piece(start, 0)), next));
+            start = end;
+        }
+        self.sources.push(Coded { rows, order });
+    }
+}
+
+impl RecordSet for Tables {
+    fn count(&self, part: usize) -> u64 {
+        self.pools[part].len() as u64
+    }
+
+    fn lengths(&self, place: u64) -> (u64, u64) {
+        let Piece { rows, repeated, .. } = &self.pools[0][place as usize];
+        (
+            rows.len() as u64 * self.row_len,
+            u64::from(rows.end - rows.start - repeated) * self.row_len,
+        )
+    }
+
+    /// The end token stands before a group and after it, and a row's end between its rows.
+    fn sample(&self, _: &TextCodec, part: usize, place: u64) -> Result<Sample> {
+        let Piece { source, rows, repeated, starts_group, ends_group } =
+            &self.pools[part][place as usize];
+        let (Coded { rows: file, order }, mark) =
+            (&self.sources[*source as usize], |is_edge: bool| self.row_end + u32::from(is_edge));
+        let mut window = vec![mark(*starts_group)];
+        for row in rows.clone() {
+            window.extend(file.document(order[row as usize].into()));
+            window.push(mark(*ends_group && row + 1 == rows.end));
+        }
+        let mut sample = Sample::from_window(&window);
+        sample.labels[..*repeated as usize * self.row_len as usize].fill(None);
+        Ok(sample)
+    }
+
+    fn questions<'a>(&'a self, _: &'a TextCodec, _: usize, _: Vec<u64>) -> Questions<'a> {
+        Box::new(std::iter::empty())
+    }
+}

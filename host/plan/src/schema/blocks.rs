@@ -1,0 +1,191 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::MAX_SIZE;
+
+const MAX_LAYERS: usize = 4096;
+const MAX_HEADS: usize = 4096;
+
+/// A stack of pre-norm transformer blocks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Blocks {
+    /// The number of blocks.
+    #[schemars(range(min = 1, max = MAX_LAYERS))]
+    pub layers: usize,
+    /// The width of the residual stream.
+    #[schemars(range(min = 1, max = MAX_SIZE))]
+    pub width: usize,
+    pub norm: Norm,
+    pub attention: Attention,
+    pub mlp: Mlp,
+    /// Dropout on each branch before it joins the residual stream.
+    #[serde(default)]
+    #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
+    pub residual_dropout: f64,
+    /// Dropout after the final norm.
+    #[serde(default)]
+    #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
+    pub output_dropout: f64,
+}
+
+impl Blocks {
+    pub fn new(layers: usize, width: usize, norm: Norm, attention: Attention, mlp: Mlp) -> Self {
+        Self { layers, width, norm, attention, mlp, residual_dropout: 0.0, output_dropout: 0.0 }
+    }
+
+    /// Sets the dropout on attention weights and residual branches, and wherever else there is some.
+    pub fn set_dropout(&mut self, probability: f64) {
+        (self.attention.dropout, self.residual_dropout) = (probability, probability);
+        for other in [&mut self.mlp.dropout, &mut self.output_dropout] {
+            if *other > 0.0 {
+                *other = probability;
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Norm {
+    /// LayerNorm or RMSNorm.
+    pub kind: NormKind,
+    /// Added to the variance.
+    #[schemars(range(min = 1e-30, max = 1))]
+    pub eps: f64,
+    /// Whether a bias follows the scale.
+    #[serde(default)]
+    pub bias: bool,
+}
+
+impl Norm {
+    pub fn new(kind: NormKind, eps: f64) -> Self {
+        Self { kind, eps, bias: false }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum NormKind {
+    Layer,
+    Rms,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Attention {
+    /// Query heads.
+    #[schemars(range(min = 1, max = MAX_HEADS))]
+    pub heads: usize,
+    /// Key and value heads. Fewer than `heads` gives grouped-query attention.
+    #[schemars(range(min = 1, max = MAX_HEADS))]
+    pub kv_heads: usize,
+    /// The width of one head.
+    #[schemars(range(min = 1, max = MAX_SIZE))]
+    pub head_dim: usize,
+    /// Whether the query, key and value projections have biases.
+    #[serde(default)]
+    pub qkv_bias: bool,
+    /// Whether the output projection has a bias.
+    #[serde(default)]
+    pub output_bias: bool,
+    /// How many tokens a token sees, itself included; null for all before it.
+    #[serde(default)]
+    #[schemars(range(min = 1, max = MAX_SIZE))]
+    pub window: Option<usize>,
+    /// Multiplies the scores; null for 1 / √`head_dim`.
+    #[serde(default)]
+    #[schemars(range(max = 1e6), extend("exclusiveMinimum" = 0))]
+    pub scale: Option<f64>,
+    /// Dropout on the attention weights.
+    #[serde(default)]
+    #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
+    pub dropout: f64,
+}
+
+impl Attention {
+    pub fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
+        Self {
+            heads,
+            kv_heads,
+            head_dim,
+            qkv_bias: false,
+            output_bias: false,
+            window: None,
+            scale: None,
+            dropout: 0.0,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Mlp {
+    /// `plain` is down(act(up x)); `gated` is down(act(gate x) × up x).
+    pub kind: MlpKind,
+    /// The inner width.
+    #[schemars(range(min = 1, max = MAX_SIZE))]
+    pub ffn: usize,
+    /// `gelu` is exact; `gelu_tanh` is its tanh approximation.
+    pub activation: Activation,
+    /// Whether the projections have biases.
+    #[serde(default)]
+    pub bias: bool,
+    /// Dropout after the activation.
+    #[serde(default)]
+    #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
+    pub dropout: f64,
+    /// Makes several such MLPs, and a router that chooses among them for each token.
+    #[serde(default)]
+    pub experts: Option<Experts>,
+}
+
+impl Mlp {
+    pub fn new(kind: MlpKind, ffn: usize, activation: Activation) -> Self {
+        Self { kind, ffn, activation, bias: false, dropout: 0.0, experts: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Experts {
+    /// How many each block has.
+    #[schemars(range(min = 2, max = 1024))]
+    pub count: usize,
+    /// How many each token goes to.
+    #[schemars(range(min = 1, max = 1024))]
+    pub top_k: usize,
+    /// Whether the chosen experts' probabilities are scaled to sum to 1.
+    #[serde(default)]
+    pub renormalise: bool,
+    /// The weight of the balancing loss, which is taken for each sequence over all blocks.
+    #[serde(default)]
+    #[schemars(range(min = 0, max = 1000))]
+    pub balance: f64,
+}
+
+impl Experts {
+    pub fn new(count: usize, top_k: usize) -> Self {
+        Self { count, top_k, renormalise: false, balance: 0.0 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum MlpKind {
+    Plain,
+    Gated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum Activation {
+    Gelu,
+    GeluTanh,
+    QuickGelu,
+    Relu,
+    Silu,
+}

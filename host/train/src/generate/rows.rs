@@ -1,0 +1,61 @@
+//! Rows of a table. Each token is drawn from those that its column allows, so every row parses.
+
+use recipec_data::{ColumnCoder, Sample};
+use recipec_model::KvCache;
+use recipec_plan::schema::{Codec, Reader};
+use recipec_plan::{Code, Problem, Result};
+
+use super::{Generator, Sampling};
+
+impl Generator<'_> {
+    /// Passes the header to `emit`, and then `count` rows. Groups are numbered from 1.
+    pub fn rows(
+        &self,
+        count: u64,
+        sampling: &Sampling,
+        mut emit: impl FnMut(&[String]) -> Result<()>,
+    ) -> Result<()> {
+        let (Codec::Table(table), Reader::Table(reader)) = (&self.codec.spec().codec, &self.reader)
+        else {
+            let problem = Problem::error(Code::Conflict, "this model was not trained on a table");
+            return Err(problem.at("--rows").hint("leave it out").into());
+        };
+        let (coders, row_end) = (ColumnCoder::all_of(table), table.row_end() as u32);
+        let (group_end, key) = (row_end + 1, reader.group_by.as_ref());
+        emit(&Vec::from_iter(
+            key.into_iter().chain(table.columns.iter().map(|column| &column.name)).cloned(),
+        ))?;
+
+        let (mut window, mut cache, mut draws, mut group) =
+            (vec![group_end], KvCache::default(), 0.., 1_u64);
+        let mut draw = |window: &[u32], cache: &mut KvCache, allowed: &[u32]| -> Result<u32> {
+            let logits =
+                self.logits(&Sample::of_tokens(window[cache.tokens()..].to_vec()), cache)?;
+            let logits: Vec<_> = allowed.iter().map(|&id| logits[id as usize]).collect();
+            Ok(allowed[sampling.choose(&logits, draws.next().unwrap_or_default()) as usize])
+        };
+        for _ in 0..count {
+            if window.len() + table.row_len() > self.context + 1 {
+                // Cached keys hold their positions, so the later rows are read again from the start.
+                let kept_rows = self.context / table.row_len() / 2;
+                window.drain(..window.len() - 1 - kept_rows * table.row_len());
+                cache = KvCache::default();
+            }
+            let mut cells = Vec::from_iter(key.map(|_| group.to_string()));
+            for coder in &coders {
+                let start = window.len();
+                for _ in 0..coder.places() {
+                    window.push(draw(&window, &mut cache, &coder.allowed(&window[start..]))?);
+                }
+                cells.push(coder.decode(&window[start..]));
+            }
+            emit(&cells)?;
+            if key.is_some() && draw(&window, &mut cache, &[row_end, group_end])? == row_end {
+                window.push(row_end);
+            } else {
+                (window, cache, group) = (vec![group_end], KvCache::default(), group + 1);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,133 @@
+//! T5, and its later form with a gated MLP and a head of its own.
+
+use recipec_sdk::schema::{
+    Activation, Attention, Blocks, Decoder, Encoder, Export, Mlp, MlpKind, Norm, NormKind,
+    Positions, StoredWeights, TensorRule,
+};
+use recipec_sdk::{ModelParts, Starts};
+use serde_json::{Value, json};
+
+use crate::config::Config;
+use crate::rules;
+
+const FEED_FORWARDS: [(&str, MlpKind, Activation); 6] = [
+    ("relu", MlpKind::Plain, Activation::Relu),
+    ("gelu", MlpKind::Plain, Activation::Gelu),
+    ("gelu_new", MlpKind::Plain, Activation::GeluTanh),
+    ("gated-gelu", MlpKind::Gated, Activation::GeluTanh),
+    ("gated-relu", MlpKind::Gated, Activation::Relu),
+    ("gated-silu", MlpKind::Gated, Activation::Silu),
+];
+
+fn tensors(mlp: MlpKind) -> Vec<TensorRule> {
+    let mut all: Vec<_> =
+        rules("", "decoder.", &[("shared", "embedding"), ("lm_head", "head")]).collect();
+    for (part, attentions) in [("encoder", 1), ("decoder", 2)] {
+        let outer = [
+            ("final_layer_norm", "final_norm"),
+            ("block.0.layer.0.SelfAttention.relative_attention_bias", "distances"),
+        ];
+        all.extend(rules(&format!("{part}."), &format!("{part}."), &outer));
+        let prefixes = |layer: usize, own: &str| {
+            (format!("{part}.block.{{n}}.layer.{layer}."), format!("{part}.blocks.{{n}}.{own}"))
+        };
+        let kinds = [("SelfAttention", "attention"), ("EncDecAttention", "cross_attention")];
+        for (layer, (module, own)) in kinds.into_iter().take(attentions).enumerate() {
+            let (stored, own) = prefixes(layer, own);
+            all.extend(rules(&stored, &own, &[("layer_norm", "_norm")]));
+            all.extend(rules(
+                &format!("{stored}{module}."),
+                &own,
+                &[("q", ".query"), ("k", ".key"), ("v", ".value"), ("o", ".output")],
+            ));
+        }
+        let (stored, own) = prefixes(attentions, "mlp");
+        let up = if mlp == MlpKind::Gated { "wi_1" } else { "wi" };
+        all.extend(rules(&stored, &own, &[("layer_norm", "_norm")]));
+        all.extend(rules(
+            &format!("{stored}DenseReluDense."),
+            &own,
+            &[("wi_0", ".gate"), (up, ".up"), ("wo", ".down")],
+        ));
+    }
+    all
+}
+
+fn head_scale(width: usize) -> f64 {
+    (width as f64).sqrt().recip()
+}
+
+pub fn import(config: &Config, parts: &mut ModelParts, stored: &mut StoredWeights) {
+    let known = |value: &Value| FEED_FORWARDS.into_iter().find(|(name, ..)| value == name);
+    let (_, kind, activation) = config
+        .read("feed_forward_proj", "relu, gelu or their gated forms", known)
+        .unwrap_or(FEED_FORWARDS[0]);
+    let (width, heads, dropout) = (
+        config.size("d_model", 512),
+        config.size("num_heads", 8),
+        config.number("dropout_rate", 0.1),
+    );
+    let mut attention = Attention::new(heads, heads, config.size("d_kv", 64));
+    let mut mlp = Mlp::new(kind, config.size("d_ff", 2048), activation);
+    (attention.scale, mlp.dropout) = (Some(1.0), dropout);
+    let norm = Norm::new(NormKind::Rms, config.number("layer_norm_epsilon", 1e-6));
+    let mut blocks = Blocks::new(config.size("num_layers", 6), width, norm, attention, mlp);
+    blocks.output_dropout = dropout;
+    let positions = Positions::relative(
+        config.size("relative_attention_num_buckets", 32),
+        config.size("relative_attention_max_distance", 128),
+    );
+
+    let mut encoder = Encoder::new(None, positions.clone(), blocks.clone());
+    blocks.layers = config.size("num_decoder_layers", blocks.layers);
+    let mut decoder = Decoder::new(config.size("vocab_size", 32_128), positions, blocks);
+    encoder.set_dropout(dropout);
+    decoder.set_dropout(dropout);
+    // transformers 5 saves every T5 as tied, and tells the two forms apart by the scale.
+    decoder.tied_head =
+        config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", true));
+    decoder.head_scale = decoder.tied_head.then(|| head_scale(width));
+    let mut starts = Starts::default();
+    starts.target =
+        config.number("decoder_start_token_id", config.number("pad_token_id", 0.0)) as u32;
+    (parts.encoder, parts.decoder, parts.starts) = (Some(encoder), Some(decoder), Some(starts));
+
+    stored.tensors = tensors(kind);
+    stored.ignore = ["*.embed_tokens", "lm_head", "*.EncDecAttention.relative_attention_bias"]
+        .map(str::to_owned)
+        .into();
+}
+
+pub fn export(encoder: &Encoder, decoder: &Decoder, export: &mut Export) -> Option<Value> {
+    let Positions::Relative { buckets, max_distance, .. } = decoder.positions else { return None };
+    let Blocks { layers, width, norm, attention, mlp, .. } = &decoder.blocks;
+    let mut like_the_decoder = encoder.blocks.clone();
+    like_the_decoder.layers = *layers;
+    let fits = like_the_decoder == decoder.blocks
+        && (encoder.vocab_size, &encoder.positions) == (None, &decoder.positions)
+        && norm.kind == NormKind::Rms
+        && [norm.bias, attention.qkv_bias, attention.output_bias, mlp.bias] == [false; 4]
+        && (attention.kv_heads, attention.scale) == (attention.heads, Some(1.0))
+        && decoder.head_scale == decoder.tied_head.then(|| head_scale(*width));
+    let (feed_forward, ..) =
+        FEED_FORWARDS.iter().find(|form| fits && (form.1, form.2) == (mlp.kind, mlp.activation))?;
+    export.tensors = tensors(mlp.kind);
+    Some(json!({
+        "architectures": ["T5ForConditionalGeneration"],
+        "model_type": "t5",
+        "is_encoder_decoder": true,
+        "vocab_size": decoder.vocab_size,
+        "d_model": width,
+        "d_kv": attention.head_dim,
+        "d_ff": mlp.ffn,
+        "num_layers": encoder.blocks.layers,
+        "num_decoder_layers": layers,
+        "num_heads": attention.heads,
+        "relative_attention_num_buckets": buckets,
+        "relative_attention_max_distance": max_distance,
+        "dropout_rate": decoder.blocks.residual_dropout,
+        "layer_norm_epsilon": norm.eps,
+        "feed_forward_proj": feed_forward,
+        "tie_word_embeddings": decoder.tied_head,
+    }))
+}

@@ -1,0 +1,27 @@
+//! What the built-in recipes share: parameters, fresh blocks, templates and embedded samples.
+
+mod fresh;
+mod pretraining;
+mod settings;
+pub mod shapes;
+pub mod sight;
+pub mod sums;
+pub mod templates;
+mod tuning;
+
+pub use fresh::{Shape, Sizes, Style};
+pub use pretraining::{Preset, Size, on_text, text_tokenizer};
+pub use settings::{Pace, conversations, embed, held_out, usual_draft};
+pub use tuning::{Rates, Tuning, pretrained_decoder};
+
+/// Keeps products of sizes within a guest's 32 bits.
+pub const MAX: usize = 1 << 24;
+
+/// The digits of `number` in mixed bases, from the lowest. Samples pick their words by them.
+pub fn digits_of(mut number: usize) -> impl FnMut(usize) -> usize {
+    move |base| {
+        let digit = number % base;
+        number /= base;
+        digit
+    }
+}

@@ -1,0 +1,93 @@
+//! The `finetune` recipe: teaches a language model to answer, whole or through LoRA adapters.
+
+use recipec_recipe_common::templates::{self, Template};
+use recipec_recipe_common::{
+    MAX, Pace, Size, Sizes, Style, Tuning, conversations, embed, pretrained_decoder, sums,
+    text_tokenizer, usual_draft,
+};
+use recipec_sdk::schema::{Conversations, Decoder, Model, Positions};
+use recipec_sdk::{Code, Draft, Problem, RecipeContext, Result};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+recipec_sdk::recipe! {
+    name: "finetune",
+    summary: "Fine-tune a language model on chats or instructions, whole or with LoRA",
+    inputs: {
+        "data": "Records with `messages`, `conversations` or `instruction`; a sample if unbound",
+        "model": "A pretrained language model or an earlier run; a fresh one if unbound",
+        "validation": "Validation data, in place of 5% of `data`",
+        "test": "Test data, measured after the last step",
+    },
+    build: build,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Parameters {
+    /// The model's own chat template, or `v1` if it has none; `molmo` is the shortest.
+    template: Option<Template>,
+    /// Whether a sample is as many conversations as fit in `seq_len`; not unless set.
+    packing: Option<bool>,
+    /// The most tokens in one sample; 2048 unless set.
+    #[schemars(range(min = 1, max = MAX))]
+    seq_len: Option<usize>,
+    /// Dropout; as the model says unless set.
+    #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
+    dropout: Option<f64>,
+    #[serde(flatten)]
+    tuning: Tuning,
+    /// The size of a fresh model; `mini` with data, `tiny` without.
+    size: Option<Size>,
+    #[serde(flatten)]
+    sizes: Sizes,
+}
+
+fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
+    let (preset, is_pretrained) = (
+        set.size.unwrap_or(Size::usual(context, "data")).preset(),
+        context.bound("model").is_some(),
+    );
+    let tokenizer = text_tokenizer(context)?;
+    let mut model = if is_pretrained {
+        set.sizes.refuse(context, &[("size", set.size.is_some())]);
+        pretrained_decoder(context, tokenizer.vocab_size, set.dropout)?
+    } else {
+        let blocks = set.sizes.blocks(context, preset.shape, Style::Llama);
+        let mut decoder = Decoder::new(tokenizer.vocab_size, Positions::rope(10_000.0), blocks);
+        decoder.set_dropout(set.dropout.unwrap_or(0.0));
+        Model::new(decoder)
+    };
+    set.tuning.apply(context, &mut model, &[]);
+    model.export = context.export("hf-model", &model, &tokenizer, None)?;
+
+    let mut reader = Conversations::new(tokenizer.id);
+    let usual_template = match tokenizer.has_chat_template {
+        true => Template::Model,
+        false if is_pretrained => Template::V1,
+        false => Template::Molmo,
+    };
+    if let Some(Template::Plain) = set.template {
+        let problem = Problem::error(
+            Code::InvalidValue,
+            "`plain` leaves the question out, and suits only captions",
+        );
+        context.report(problem.at("template").hint("use `model`, `v1` or `molmo`"));
+    }
+    templates::choose(set.template.unwrap_or(usual_template), "<image>", &mut reader);
+    reader.packing = set.packing.unwrap_or(false);
+
+    let (global_batch, micro_batch) = if reader.packing { (4, 1) } else { (16, 4) };
+    let lr = if model.lora.is_some() { 2e-4 } else { 2e-5 };
+    let pace =
+        if is_pretrained { Pace::one_epoch(global_batch, micro_batch, lr) } else { preset.pace };
+    let data = conversations(context, reader, &model, set.seq_len)?;
+    let mut draft = usual_draft(model, data, pace);
+    if is_pretrained {
+        (draft.optimizer.betas, draft.optimizer.weight_decay) = ([0.9, 0.999], 0.0);
+    }
+    if context.bound("data").is_none() {
+        embed(&mut draft, "data", "sums.jsonl", sums::instructions());
+        draft.eval.answers = 48;
+    }
+    Ok(draft)
+}
