@@ -1,0 +1,97 @@
+"""Check the memory that `explain` estimates against the peak resident size of a run on the CPU.
+
+Downloads GPT-2's tokenizer, SmolVLM-256M-Instruct, t5-small and SmolLM2-135M-Instruct.
+"""
+
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import harness
+from harness import Recipec, Report
+
+TOLERANCE = 0.15
+PHOTOS = 6
+SETTINGS = {"train.steps": 3, "eval.max_samples": 4, "eval.answers": 0}
+SMOLVLM = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
+COMMON = Path(__file__).resolve().parents[1] / "common"
+# A child's peak starts from its parent's, and this process holds torch. A small one goes between.
+METER = f"""
+import sys
+sys.path.insert(0, {str(COMMON)!r})
+from processes import execute
+ended = execute(sys.argv[1:], {{}})
+print(ended.peak_mib)
+sys.exit(ended.status and f"{{ended.stderr}}recipec ended with {{ended.status}}")
+"""
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: str
+    inputs: Mapping[str, object]
+    settings: Mapping[str, object]
+    batch: int
+
+
+def write_photo_records(recipec: Recipec, data: Path) -> Path:
+    records = json.loads((data / "coco" / "llava.json").read_text())
+    one_each = {record["image"]: record for record in records}
+    return recipec.write_records("photos.jsonl", list(one_each.values())[:PHOTOS])
+
+
+def case_of(name: str, recipec: Recipec, data: Path) -> Case:
+    inputs: dict[str, object]
+    if name == "gpt2":
+        text = data / "text" / "tinyshakespeare.txt"
+        inputs = {"data": text, "tokenizer": "hf:openai-community/gpt2"}
+        return Case("gpt", inputs, {"size": "small", "seq_len": 1024}, batch=1)
+    if name == "t5-small":
+        source, target = (data / "parallel" / f"newstest2019.{side}" for side in ("en", "de"))
+        inputs = {"model": "hf:google-t5/t5-small", "source": source, "target": target}
+        return Case("translate", inputs, {"prefix": "translate English to German: "}, batch=16)
+    if name == "smollm2-lora":
+        dolly = data / "chat" / "dolly_3000.jsonl"
+        inputs = {"model": "hf:HuggingFaceTB/SmolLM2-135M-Instruct", "data": dolly}
+        return Case("finetune", inputs, {"lora_rank": 8, "data.on_bad_sample": "skip"}, batch=4)
+    records, images = write_photo_records(recipec, data), data / "coco" / "images"
+    inputs = {"model": SMOLVLM, "data": records, "validation": records, "images": images}
+    if name == "smolvlm":
+        return Case("llava", inputs, {"tiling": "false"}, batch=2)
+    return Case("llava", inputs, {"tiling": "true", "freeze": "vision"}, batch=1)
+
+
+def measure(report: Report, name: str, recipec: Recipec, case: Case) -> None:
+    batches = {"train.global_batch": case.batch, "train.micro_batch": case.batch}
+    choices = harness.choices(case.inputs, {**SETTINGS, **batches, **case.settings})
+    recipec("build", case.recipe, *choices, "--out", "plan.json")
+    recipec("fetch", "plan.json")
+    (costs,) = recipec("explain", "plan.json")
+    estimate = costs["memory"]["cpu"]["peak"] / 2**20
+    run = [recipec.binary, "run", "plan.json", "--devices", "cpu", "--out", "run"]
+    peak = float(recipec.execute(sys.executable, "-c", METER, *run))
+    error = estimate / peak - 1
+    report.check(
+        abs(error) <= TOLERANCE,
+        f"{name}: {estimate:,.0f} MiB estimated against {peak:,.0f} measured, "
+        f"{error:+.1%} (bound {TOLERANCE:.0%})",
+    )
+
+
+def main() -> None:
+    names = ["gpt2", "smolvlm", "smolvlm-tiling", "t5-small", "smollm2-lora"]
+    parser = harness.parser(__doc__, data=True)
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    args = parser.parse_args()
+
+    report = Report()
+    for name in args.only:
+        with report.case(name, args.recipec) as recipec:
+            measure(report, name, recipec, case_of(name, recipec, args.data))
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()
