@@ -1,0 +1,105 @@
+"""What passes between the host and a recipe or plugin."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Required, Self, TypedDict
+
+from .schema import (
+    Checkpoint,
+    Data,
+    Decoder,
+    Eval,
+    Json,
+    Model,
+    Optimizer,
+    SpecialTokens,
+    Tokenizer,
+    Train,
+)
+
+
+@dataclass(frozen=True)
+class _FromHost:
+    @classmethod
+    def of(cls, value: Mapping[str, Any]) -> Self:
+        """Skips the keys that later releases add."""
+        return cls(**{each.name: value[each.name] for each in fields(cls) if each.name in value})
+
+
+@dataclass(frozen=True)
+class Source(_FromHost):
+    """One thing that the user bound to an input. Its path stays with the host."""
+
+    id: str
+    # `file`, `folder` (a hub repository too), `megatron` or `run`.
+    kind: str
+    input: str = ""
+    # A file's name; empty for other kinds.
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class TokenizerHandle(_FromHost):
+    """A tokenizer's id in the plan, and the facts that a recipe needs."""
+
+    id: str
+    vocab_size: int
+    special: SpecialTokens = field(default_factory=lambda: SpecialTokens())
+    # The ids of the tokens that `add_tokens` named.
+    added: dict[str, int] = field(default_factory=dict)
+    has_chat_template: bool = False
+    # For a table: the tokens of one row, and the rows that it was fitted to.
+    row_len: int | None = None
+    rows: int | None = None
+
+
+@dataclass(frozen=True)
+class ProcessorHandle(_FromHost):
+    """An image processor's id in the plan, and the facts that a recipe needs."""
+
+    id: str
+    # The token that stands for a picture.
+    token: str
+    config: Json = field(default_factory=dict)
+    orientation: str | None = None
+    deep_grey: str | None = None
+
+
+class ModelParts(TypedDict, total=False):
+    """The parts that a stored model has, for a recipe to join and edit."""
+
+    vision: Json
+    connector: Json
+    encoder: Json
+    decoder: Decoder
+    pretrained: Json
+    starts: Json
+    export: Json
+
+
+class InlineFile(TypedDict):
+    name: str
+    text: str
+
+
+class Draft(TypedDict, total=False):
+    """A recipe's answer: a plan without what only the host may write."""
+
+    model: Required[Model]
+    data: Required[Data]
+    train: Train
+    optimizer: Optimizer
+    parallel: Json
+    eval: Eval
+    checkpoint: Checkpoint
+    # Small generated files for inputs that the user left unbound.
+    inline: dict[str, list[InlineFile]]
+
+
+class Description(TypedDict, total=False):
+    """A plugin's answer."""
+
+    tokenizer: Tokenizer
+    processor: Json
+    model: ModelParts
+    export: Json | None
