@@ -12,7 +12,7 @@ fn samples(scratch: &Scratch, arguments: &str) -> Vec<Sample> {
 }
 
 /// The text that the bytes tokenizer gives the model, with ⟦⟧ around what is supervised.
-fn shown(sample: &Sample) -> String {
+pub fn shown(sample: &Sample) -> String {
     let ids = sample.tokens.iter().copied().chain(*sample.labels.last().unwrap());
     let supervised = [false].into_iter().chain(sample.labels.iter().map(Option::is_some));
     let text = |(id, is_supervised): (u32, bool)| {
@@ -30,7 +30,7 @@ fn shown(sample: &Sample) -> String {
         .replace(&"▣".repeat(16), "▣")
 }
 
-fn shard(scratch: &Scratch, name: &str, members: &[(&str, &[u8])]) {
+pub fn shard(scratch: &Scratch, name: &str, members: &[(&str, &[u8])]) {
     let mut archive = tar::Builder::new(Vec::new());
     for (name, bytes) in members {
         let mut header = tar::Header::new_ustar();

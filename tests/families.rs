@@ -86,7 +86,7 @@ fn losses_and_all_gradients_match_transformers() {
             let trainer = scratch
                 .with_environment(|environment| Trainer::fresh(&prepared, backend, environment))
                 .unwrap();
-            assert_close(&[backward(&trainer, &samples(&prepared), 1).0], &[loss], TOLERANCE);
+            assert_close(&[backward(&trainer, &samples(&prepared), 1).loss], &[loss], TOLERANCE);
             let ours = lay_out(&stored.tensors, trainer.weights(), |p| {
                 p.grad.clone().map_or(p.value.zeros_like(), Ok)
             });

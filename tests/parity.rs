@@ -42,12 +42,11 @@ pub fn assert_tensors_match(ours: &Tensors, theirs: &Tensors, label: &str) {
     assert_tensors_within(ours, theirs, TOLERANCE, label);
 }
 
-/// A step's loss and gradient norm, from micro-batches of unequal size.
-pub fn backward(trainer: &Trainer, batch: &[Sample], step: u64) -> (f64, f64) {
+/// From micro-batches of unequal size.
+pub fn backward(trainer: &Trainer, batch: &[Sample], step: u64) -> Gradient {
     let supervised = batch.iter().map(Sample::supervised).sum::<usize>() as u64;
     let micro_batches = batch.chunks(2).map(|samples| Ok(samples.to_vec()));
-    let Gradient { loss, norm, .. } = trainer.backward(micro_batches, supervised, step).unwrap();
-    (loss, norm)
+    trainer.backward(micro_batches, supervised, step).unwrap()
 }
 
 pub fn cpu_backends() -> [(&'static str, Backend); 2] {
@@ -110,15 +109,15 @@ impl Fixture {
         let (mut losses, mut norms) = (Vec::new(), Vec::new());
         for (step, windows) in (1..).zip(self.windows()) {
             let batch: Vec<_> = windows.iter().map(|window| Sample::from_window(window)).collect();
-            let (loss, norm) = backward(&trainer, &batch, step);
+            let gradient = backward(&trainer, &batch, step);
             if step == 1 {
                 let gradients =
                     named().map(|(name, parameter)| (name, parameter.grad.clone().unwrap()));
                 assert_tensors_match(&gradients.collect(), &self.group("gradient."), label);
             }
-            trainer.update(step, 1e-2, norm).unwrap();
-            losses.push(loss);
-            norms.push(norm);
+            trainer.update(step, 1e-2, &gradient).unwrap();
+            losses.push(gradient.loss);
+            norms.push(gradient.norm);
         }
         let expected =
             |key: &str| serde_json::from_value::<Vec<f64>>(self.values[key].clone()).unwrap();

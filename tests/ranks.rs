@@ -158,10 +158,11 @@ fn a_signal_to_any_one_process_saves_a_step_that_all_agree_on() {
 #[test]
 fn a_failure_of_all_ranks_is_told_once() {
     let scratch = Scratch::new();
-    scratch.build("--set optimizer.weight_decay=1e9");
+    scratch.build("");
+    scratch.start_diverging();
     let said = scratch.fails(&format!("{THREE_RANKS} --out run"), &["error[non-finite]"]);
     assert_eq!(said.matches("error[").count(), 1, "{said}");
-    scratch.build("");
+    scratch.build("--set train.seed=1");
     let said = scratch.fails(&format!("{THREE_RANKS} --out run"), &["error[different-run]"]);
     assert_eq!(said.matches("error[").count(), 1, "{said}");
 }
@@ -173,19 +174,10 @@ fn running_out_of_memory_names_the_setting() {
         "--set width=256 --set seq_len=512 --set train.global_batch=80 --set train.micro_batch=80",
     );
     for devices in ["cpu", "cpu:2"] {
-        let recipec = scratch.command(&format!("run plan.json --out run --devices {devices}"));
-        let mut limited = Command::new("sh");
-        limited
-            .args(["-c", r#"ulimit -d 400000 && exec "$0" "$@""#])
-            .arg(recipec.get_program())
-            .args(recipec.get_args());
-        limited
-            .current_dir(scratch.path(""))
-            .env("RECIPEC_CACHE", scratch.path(".cache"))
-            .env("RAYON_NUM_THREADS", "2");
-        let output = limited.output().unwrap();
-        let said = String::from_utf8_lossy(&output.stderr);
-        assert_eq!(output.status.code(), Some(1), "{said}");
+        let output = scratch
+            .run_after("ulimit -d 400000", &format!("run plan.json --out run --devices {devices}"));
+        let said = output.stderr;
+        assert_eq!(output.status, Some(1), "{said}");
         assert!(
             said.contains("error[out-of-memory]") && said.contains("`train.micro_batch`"),
             "{said}"

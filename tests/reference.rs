@@ -72,9 +72,12 @@ fn the_plan_page_lists_every_field() {
 
 #[test]
 fn the_errors_page_lists_every_code() {
-    let rows: String = Code::ALL
-        .iter()
-        .map(|code| format!("| `{}` | {} |\n", code.name(), code.meaning()))
-        .collect();
-    assert_current("errors.md", &format!("| Code | Meaning |\n|---|---|\n{rows}"));
+    let scratch = Scratch::new();
+    let section = |code: &Code| {
+        let explained = parse(scratch.ok(&format!("explain {} --json", code.name())).stdout);
+        let text = explained["explanation"].as_str().unwrap();
+        assert!(text.len() > 80, "{} has no long text", code.name());
+        format!("## `{}`\n\n{}\n\n{text}\n", code.name(), code.meaning())
+    };
+    assert_current("errors.md", &Vec::from_iter(Code::ALL.iter().map(section)).join("\n"));
 }

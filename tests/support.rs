@@ -6,7 +6,7 @@ use std::process::Command;
 
 use recipec_data::{Cache, Environment, HeldOut, Prepared, Silent};
 use recipec_plan::Problems;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 /// A model and a run that take milliseconds.
@@ -75,6 +75,33 @@ impl Scratch {
         parse(self.read(name))
     }
 
+    /// Changes a JSON file in place.
+    pub fn edit(&self, name: &str, change: impl FnOnce(&mut Value)) {
+        let mut value = self.json(name);
+        change(&mut value);
+        self.write(name, recipec_plan::json::pretty(&value));
+    }
+
+    /// Compares all that a command prints with `tests/snapshots/NAME.txt`. `UPDATE_EXPECT=1` rewrites it.
+    #[track_caller]
+    pub fn snapshot(&self, name: &str, line: &str) {
+        let Output { status, stdout, stderr } = self.run(line);
+        let built_in = |line: &&str| line.starts_with("note[built-in]");
+        let stderr: String = stderr.split_inclusive('\n').filter(|line| !built_in(line)).collect();
+        let line = Vec::from_iter(line.split_whitespace()).join(" ");
+        let text = format!("$ recipec {line}\n{stderr}{stdout}exit status {}\n", status.unwrap());
+        expect_test::expect_file![repository().join(format!("tests/snapshots/{name}.txt"))]
+            .assert_eq(&text);
+    }
+
+    /// Trains `plan.json` in `run` up to step 2, and gives it a rate that no plan builds with.
+    pub fn start_diverging(&self) {
+        self.ok("run plan.json --out run --stop-after 2");
+        self.edit("run/checkpoints/step-2/state.json", |state| {
+            state["position"]["schedule"]["peak"] = 1e30.into()
+        });
+    }
+
     pub fn list(&self, folder: &str) -> Vec<String> {
         let children = recipec_data::files::children(&self.path(folder)).unwrap();
         children.iter().map(|child| recipec_data::files::name_of(child)).collect()
@@ -95,7 +122,24 @@ impl Scratch {
     }
 
     pub fn run(&self, line: &str) -> Output {
-        let output = self.command(line).output().unwrap();
+        Self::finish(self.command(line))
+    }
+
+    /// After some shell commands, such as `ulimit -d 1000`.
+    pub fn run_after(&self, preamble: &str, line: &str) -> Output {
+        let (recipec, mut shell) = (self.command(line), Command::new("sh"));
+        shell
+            .args(["-c", &format!(r#"{preamble} && exec "$0" "$@""#)])
+            .arg(recipec.get_program())
+            .args(recipec.get_args());
+        shell
+            .current_dir(self.path(""))
+            .envs(recipec.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        Self::finish(shell)
+    }
+
+    fn finish(mut command: Command) -> Output {
+        let output = command.output().unwrap();
         let [stdout, stderr] =
             [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         Output { status: output.status.code(), stdout, stderr }
@@ -113,7 +157,7 @@ impl Scratch {
     pub fn fails(&self, line: &str, expected: &[&str]) -> String {
         let Output { status, stderr, .. } = self.run(line);
         assert_eq!(status, Some(1), "recipec {line}\n{stderr}");
-        for text in expected.iter().chain(&["  hint: "]) {
+        for text in expected.iter().chain(&["= hint: "]) {
             assert!(stderr.contains(text), "recipec {line}\nlacks `{text}`:\n{stderr}");
         }
         stderr
@@ -145,6 +189,17 @@ impl Scratch {
         let text = String::from_utf8(self.read(&format!("{run}/metrics.jsonl"))).unwrap();
         text.lines().filter_map(|line| parse(line)[field].as_f64()).collect()
     }
+}
+
+pub fn json_lines(records: impl IntoIterator<Item = Value>) -> String {
+    records.into_iter().map(|record| format!("{record}\n")).collect()
+}
+
+/// A question and its answer, with any pictures.
+pub fn chat(question: &str, answer: &str, images: &[&str]) -> Value {
+    let messages = [("user", question), ("assistant", answer)]
+        .map(|(role, content)| json!({ "role": role, "content": content }));
+    json!({ "messages": messages, "images": images })
 }
 
 /// All the tokens of a held-out split, in order.

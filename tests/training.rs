@@ -94,9 +94,8 @@ fn an_extended_run_keeps_its_schedule() {
 #[test]
 fn a_non_finite_loss_stops_the_run_and_keeps_the_last_checkpoint() {
     let scratch = Scratch::new();
-    // The decay multiplies each weight by about -1e6 a step.
-    scratch
-        .build("--set optimizer.weight_decay=1e9 --set checkpoint.every=2 --set checkpoint.keep=1");
+    scratch.build("--set checkpoint.every=2 --set checkpoint.keep=1");
+    scratch.start_diverging();
     scratch.fails("run plan.json --out run", &["error[non-finite]", "run/checkpoints/step-2"]);
     assert_eq!(scratch.list("run/checkpoints"), ["step-2"]);
     scratch.ok("run plan.json --out run --stop-after 2");

@@ -47,9 +47,9 @@ fn train(scratch: &Scratch, prepared: &Prepared, backend: Backend) -> Vec<f64> {
         .unwrap();
     let step = |step: u64| {
         let batch = prepared.dataset.training().batch(3 * step..3 * step + 3).unwrap();
-        let (loss, norm) = backward(&trainer, &batch, step);
-        trainer.update(step, 1e-3, norm).unwrap();
-        [loss, norm]
+        let gradient = backward(&trainer, &batch, step);
+        trainer.update(step, 1e-3, &gradient).unwrap();
+        [gradient.loss, gradient.norm]
     };
     (1..=3).flat_map(step).collect()
 }

@@ -7,6 +7,7 @@ use std::io::Write;
 use std::sync::OnceLock;
 
 use mimalloc::MiMalloc;
+use recipec_data::confinement::charge;
 
 #[global_allocator]
 static ALLOCATOR: Explaining = Explaining;
@@ -29,24 +30,29 @@ fn checked(pointer: *mut u8) -> *mut u8 {
     pointer
 }
 
-// SAFETY: each call goes to mimalloc unchanged, and `checked` allocates nothing.
+// SAFETY: each call goes to mimalloc unchanged. `checked` allocates nothing, and `charge` only on its
+// way out of the process, before mimalloc is entered.
 unsafe impl GlobalAlloc for Explaining {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        charge(layout.size() as isize);
         // SAFETY: the caller's promises are those that mimalloc needs.
         checked(unsafe { MiMalloc.alloc(layout) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        charge(layout.size() as isize);
         // SAFETY: as for `alloc`.
         checked(unsafe { MiMalloc.alloc_zeroed(layout) })
     }
 
     unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        charge(size as isize - layout.size() as isize);
         // SAFETY: as for `alloc`.
         checked(unsafe { MiMalloc.realloc(pointer, layout, size) })
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        charge(-(layout.size() as isize));
         // SAFETY: as for `alloc`.
         unsafe { MiMalloc.dealloc(pointer, layout) }
     }

@@ -4,10 +4,12 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, value_parser};
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use recipec_data::inputs::Binding;
 use recipec_plan::overrides::Setting;
 use recipec_train::{Devices, Hardware, KernelChoice};
+
+use crate::sandboxing::Sandboxing;
 
 const EXAMPLE: &str = "Example:
   recipec build gpt.wasm --input data=corpus.txt
@@ -31,6 +33,10 @@ pub enum Command {
     Build(Build),
     /// Validate a plan against its inputs
     Check(Check),
+    /// Show what a plan will cost, what a recipe asks for, or what an error's code means
+    Explain(Explain),
+    /// Show how two plans or runs differ
+    Diff(Diff),
     /// Train a plan or a recipe, or resume its run
     Run(Run),
     /// Download and verify all that a plan needs, and fill the caches
@@ -43,6 +49,8 @@ pub enum Command {
     Export(Export),
     /// List the built-in recipes with their inputs and parameters
     Recipes(Recipes),
+    /// Start a recipe or plugin of your own
+    New(New),
     /// Turn a core WebAssembly module into a component
     Pack(Pack),
     /// Show the devices and libraries, and test every kernel on them
@@ -70,6 +78,47 @@ pub struct Build {
     pub out: PathBuf,
     #[command(flatten)]
     pub choices: Choices,
+    #[command(flatten)]
+    pub sandboxing: Sandboxing,
+}
+
+#[derive(Args)]
+pub struct Explain {
+    /// A plan or run; a recipe, which `--input` or `--set` also builds; a model's folder or
+    /// hf:ORG/REPO, which needs no weights; or a diagnostic's code
+    #[arg(value_name = "PLAN|RECIPE|MODEL|CODE")]
+    pub subject: PathBuf,
+    #[command(flatten)]
+    pub choices: Choices,
+    #[command(flatten)]
+    pub sandboxing: Sandboxing,
+}
+
+#[derive(Args)]
+pub struct Diff {
+    /// A plan, a run folder or a checkpoint
+    pub a: PathBuf,
+    /// Another
+    pub b: PathBuf,
+}
+
+#[derive(Args)]
+pub struct New {
+    /// A new or empty folder, whose name the project takes
+    #[arg(value_name = "NAME")]
+    pub folder: PathBuf,
+    /// What it is written in
+    #[arg(long)]
+    pub lang: Language,
+    /// Make a plugin instead of a recipe
+    #[arg(long)]
+    pub plugin: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Language {
+    Rust,
+    Python,
 }
 
 #[derive(Args)]
@@ -95,6 +144,8 @@ pub struct Run {
     pub engine: Engine,
     #[command(flatten)]
     pub choices: Choices,
+    #[command(flatten)]
+    pub sandboxing: Sandboxing,
 }
 
 #[derive(Args)]

@@ -9,12 +9,16 @@ use indicatif::{ProgressBar, ProgressStyle};
 use recipec_data::files::IoContext;
 use recipec_data::{Amount, Progress};
 use recipec_plan::wording::printable;
-use recipec_plan::{Problem, Problems, Result, Severity};
+use recipec_plan::{Code, Problem, Problems, Result, Severity};
 use serde_json::{Value, json};
+
+use crate::diagnostics::{self, Origins};
 
 /// Smaller tasks end before anyone could read about them.
 const ANNOUNCE_FROM_BYTES: u64 = 16 << 20;
 const ANNOUNCE_FROM_RECORDS: u64 = 5000;
+/// Pictures make even these slow, and a bar leaves nothing behind.
+const BAR_FROM_RECORDS: u64 = 100;
 
 pub struct Console {
     pub json: bool,
@@ -23,6 +27,7 @@ pub struct Console {
     /// Set while another process says the same things. Errors are still shown.
     is_quiet: AtomicBool,
     bar: Mutex<Option<ProgressBar>>,
+    origins: Mutex<Origins>,
 }
 
 impl Console {
@@ -32,6 +37,7 @@ impl Console {
             exit_status_if_unread: AtomicU8::new(0),
             is_quiet: false.into(),
             bar: Mutex::default(),
+            origins: Mutex::default(),
         }
     }
 
@@ -43,8 +49,7 @@ impl Console {
         self.is_quiet.load(Ordering::Relaxed)
     }
 
-    /// How a status or a problem is printed.
-    pub fn line(&self, text: &str, value: &Value) -> String {
+    fn line(&self, text: &str, value: &Value) -> String {
         if self.json { value.to_string() } else { printable(text) }
     }
 
@@ -65,6 +70,11 @@ impl Console {
         self.write(&if self.json { format!("{value}\n") } else { format!("{text}\n") })
     }
 
+    /// A result that quotes a plan, a component or data. It is for reading, wherever it goes.
+    pub fn report_result(&self, text: &str, value: &Value) -> Result<()> {
+        self.result(&printable(text), value)
+    }
+
     /// A line on stderr, above the bar if there is one.
     pub fn status(&self, text: &str, value: &Value) {
         if !self.is_quiet() {
@@ -83,8 +93,31 @@ impl Console {
 
     pub fn problem(&self, problem: &Problem) {
         if problem.severity == Severity::Error || !self.is_quiet() {
-            self.print(self.line(&problem.to_string(), &json!(problem)));
+            self.print(self.shown(problem));
         }
+    }
+
+    pub fn shown(&self, problem: &Problem) -> String {
+        if self.json {
+            return json!(problem).to_string();
+        }
+        let is_coloured = io::stderr().is_terminal()
+            && std::env::var_os("NO_COLOR").is_none_or(|set| set.is_empty());
+        diagnostics::render(problem, &self.origins(), is_coloured)
+    }
+
+    /// What diagnostics can point into.
+    pub fn origins(&self) -> MutexGuard<'_, Origins> {
+        self.origins.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn report_failure(&self, problems: &Problems) {
+        self.report(problems);
+        let mut errors = problems.iter().filter(|problem| problem.severity == Severity::Error);
+        let explained =
+            errors.find(|error| Code::named(&error.code).is_some()).filter(|_| !self.json);
+        explained
+            .inspect(|error| self.print(format!("for more, run `recipec explain {}`", error.code)));
     }
 
     pub fn report(&self, problems: &Problems) {
@@ -126,13 +159,13 @@ impl Progress for Console {
             Amount::Bytes(bytes @ ANNOUNCE_FROM_BYTES..) => {
                 self.show_bar(bytes, 0, "{msg} [{wide_bar}] {bytes}/{total_bytes}, {eta} left")
             }
-            Amount::Records(records @ ANNOUNCE_FROM_RECORDS..) => {
+            Amount::Records(records @ BAR_FROM_RECORDS..) => {
                 self.show_bar(records, 0, "{msg} [{wide_bar}] {pos}/{len}, {eta} left")
             }
             Amount::Bytes(_) | Amount::Records(_) => return,
         }
         let shown = self.bar().as_ref().map(|bar| bar.set_message(printable(task)));
-        if shown.is_none() {
+        if shown.is_none() && !matches!(total, Amount::Records(..ANNOUNCE_FROM_RECORDS)) {
             self.status(task, &json!({ "event": "task", "task": task }));
         }
     }

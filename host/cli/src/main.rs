@@ -5,6 +5,8 @@ mod arguments;
 mod builtins;
 mod commands;
 mod console;
+mod diagnostics;
+mod sandboxing;
 mod signals;
 mod supervisor;
 mod training_display;
@@ -14,6 +16,7 @@ use std::process::ExitCode;
 use std::sync::Mutex;
 
 use clap::Parser;
+use recipec_data::confinement;
 use recipec_plan::{Code, Problem, Result};
 
 use crate::arguments::{Arguments, Command};
@@ -23,8 +26,17 @@ fn main() -> ExitCode {
     let arguments = Arguments::parse();
     // Threads that watch other ranks report to it, and last as long as the process.
     let console: &'static Console = Box::leak(Box::new(Console::new(arguments.json)));
+    let mut exhausted = recipec_train::out_of_memory("the system has no more memory to give");
+    if !matches!(arguments.command, Command::Run(_)) {
+        exhausted = exhausted.hint("free some memory, or use a larger machine");
+    }
+    allocator::explain_exhaustion(console.shown(&exhausted));
+    confinement::enforce(|problem| {
+        console.problem(&problem);
+        signal_hook::low_level::exit(1)
+    });
     reporting_panics(|| execute(arguments.command, console)).unwrap_or_else(|problems| {
-        console.report(&problems);
+        console.report_failure(&problems);
         ExitCode::FAILURE
     })
 }
@@ -34,6 +46,9 @@ fn execute(command: Command, console: &'static Console) -> Result<ExitCode> {
         Command::Run(arguments) => return commands::run(&arguments, console),
         Command::Build(arguments) => commands::build(&arguments, console),
         Command::Check(arguments) => commands::check(&arguments, console),
+        Command::Explain(arguments) => commands::explain(&arguments, console),
+        Command::Diff(arguments) => commands::diff(&arguments, console),
+        Command::New(arguments) => commands::new(&arguments, console),
         Command::Fetch(arguments) => commands::fetch(&arguments, console),
         Command::Eval(arguments) => commands::eval(&arguments, console),
         Command::Export(arguments) => commands::export(&arguments, console),

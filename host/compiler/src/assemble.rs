@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 use crate::Arguments;
 use crate::grants::{Grant, RecipeHost};
 
-const HOST_SECTIONS: [&str; 5] = ["format", "recipe", "inputs", "tokenizers", "processors"];
+const HOST_SECTIONS: [&str; 6] =
+    ["format", "recipe", "inputs", "skipped", "tokenizers", "processors"];
 const MAX_INLINE_BYTES: usize = 4 << 20;
 
 pub(crate) struct Draft {

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use recipec_data::files::{self, IoContext};
 use recipec_data::inputs::{Binding, Folder, Location};
-use recipec_data::{Silent, table_files};
-use recipec_plan::exchange::{BoundSource, Manifest};
+use recipec_data::{Cache, Silent, digest};
+use recipec_plan::exchange::{BoundSource, InputDeclaration, Manifest};
 use recipec_plan::wording::suggestion;
 use recipec_plan::{Code, Problem, Problems, Result};
 use recipec_sandbox::{GuestFile, GuestRecords, Host, Reply};
@@ -54,6 +54,10 @@ impl Grant {
 
     /// The file on disk. From now on the plan pins it.
     fn resolve_file(&self, path: &str) -> Result<PathBuf> {
+        self.find_file(path).inspect(|_| _ = self.opened().insert(path.to_owned()))
+    }
+
+    fn find_file(&self, path: &str) -> Result<PathBuf> {
         let (folder, name) = self.resolve(path)?;
         let file = folder.local(&name, &Silent)?;
         if !file.is_file() {
@@ -62,7 +66,6 @@ impl Grant {
                 .hint("bind a folder that holds it")
                 .into());
         }
-        self.opened().insert(path.to_owned());
         Ok(file)
     }
 }
@@ -70,6 +73,24 @@ impl Grant {
 fn denied(message: String) -> Problems {
     let hint = "a component can read only the sources that its request lists";
     Problem::error(Code::AccessDenied, message).hint(hint).into()
+}
+
+/// The hub repositories that the manifest names, for inputs that the user left unbound.
+fn defaults(manifest: &Manifest, bindings: &[Binding], problems: &mut Problems) -> Vec<Binding> {
+    let unbound = manifest
+        .inputs
+        .iter()
+        .filter(|input| !bindings.iter().any(|bound| bound.name == input.name));
+    let bind = |InputDeclaration { name, default, .. }: &InputDeclaration| {
+        let source = default.as_ref()?;
+        let note = Problem::note(
+            Code::DefaultInput,
+            format!("`{name}` is not bound, so the recipe's `{source}` is used"),
+        );
+        problems.push(note.hint(format!("choose another with `--input {name}=SOURCE`")));
+        Some(Binding { name: name.clone(), source: source.into() })
+    };
+    unbound.filter_map(bind).collect()
 }
 
 #[derive(Default)]
@@ -88,7 +109,8 @@ impl Grants {
             .rfind(|setting| setting.key == "data.encoding")
             .map_or("utf-8", |setting| &setting.text);
         let mut grants = Self::default();
-        for Binding { name, source } in *bindings {
+        let bindings = [bindings, &defaults(manifest, bindings, problems)[..]].concat();
+        for Binding { name, source } in &bindings {
             if !declared().any(|input| input == name) {
                 let message = format!("the recipe has no input `{name}`");
                 problems.push(
@@ -125,16 +147,16 @@ impl Grants {
         inputs
     }
 
-    /// The size of the files that are bound, and of the tables in the folders.
-    pub fn local_bytes(&self) -> u64 {
-        let paths = |grant: &Arc<Grant>| match &grant.location {
-            Location::File(file) => vec![file.clone()],
-            Location::Folder(Folder::Local(folder)) => {
-                table_files(folder).into_iter().flatten().map(|name| folder.join(name)).collect()
-            }
-            _ => Vec::new(),
+    /// Where the sources lie, and how their text is read.
+    pub fn identity(&self) -> String {
+        let place = |grant: &Arc<Grant>| {
+            (files::resolved(&grant.location.path()).ok(), grant.encoding.clone())
         };
-        self.0.iter().flat_map(paths).filter_map(|path| Some(path.metadata().ok()?.len())).sum()
+        format!("{:?}", Vec::from_iter(self.0.iter().map(place)))
+    }
+
+    pub fn digest_of(&self, source: &str, path: &str, cache: &Cache) -> Result<String> {
+        digest::of_file(&self.find(source)?.find_file(path)?, cache, &Silent)
     }
 
     /// What a plugin may read, when a recipe passes it `sources`.

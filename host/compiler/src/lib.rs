@@ -4,8 +4,10 @@ mod assemble;
 mod descriptions;
 mod grants;
 mod manifest;
+mod memo;
 mod plugins;
 mod records;
+mod stored_model;
 mod verify;
 
 use std::path::Path;
@@ -21,6 +23,7 @@ use recipec_sandbox::{Limits, Role, Sandbox};
 
 use crate::grants::{Grants, RecipeHost};
 use crate::plugins::Plugins;
+pub use crate::stored_model::stored_model;
 pub use crate::verify::{evaluation_data, verify};
 
 /// A component's bytes, and what messages call it.
@@ -36,16 +39,19 @@ pub struct Arguments<'a> {
     pub settings: &'a [Setting],
     /// Where the plan will lie. Its paths are relative to this.
     pub folder: &'a Path,
+    pub limits: Limits,
 }
 
-/// What a recipe says about itself.
+/// What a recipe or plugin says about itself.
 pub fn read_manifest(
-    recipe: &Component,
+    component: &Component,
     cache: &Cache,
+    limits: Limits,
     problems: &mut Problems,
-) -> Result<Manifest> {
-    let sandbox = Sandbox::new(cache.root(), problems)?;
-    manifest::read(&sandbox.load(&recipe.name, &recipe.bytes, Role::Recipe)?)
+) -> Result<(Role, Manifest)> {
+    let sandbox = Sandbox::new(cache.root(), limits, problems)?;
+    let guest = sandbox.load_either(&component.name, &component.bytes)?;
+    Ok((guest.role(), manifest::read(&guest, limits)?))
 }
 
 /// Runs a recipe and checks its plan against the data. Warnings are added to `problems`; a
@@ -57,17 +63,18 @@ pub fn compile(
     environment: Environment,
     problems: &mut Problems,
 ) -> Result<Prepared> {
-    let sandbox = Sandbox::new(environment.cache.root(), problems)?;
+    let sandbox = Sandbox::new(environment.cache.root(), arguments.limits, problems)?;
     let guest = sandbox.load(&recipe.name, &recipe.bytes, Role::Recipe)?;
-    let manifest = manifest::read(&guest)?;
+    let manifest = manifest::read(&guest, arguments.limits)?;
 
     let mut request = BuildRequest::default();
     request.parameters = overrides::parameters(arguments.settings, &manifest.parameters, problems);
     let (grants, all_found) = Grants::bind(&manifest, arguments, problems);
     request.inputs = grants.by_input();
 
-    let host = Arc::new(RecipeHost { grants, plugins: Plugins::new(sandbox, plugins) });
-    let reply = guest.call(serde_json::json!(request).to_string(), host.clone(), Limits::default());
+    let plugins = Plugins::new(sandbox, environment.cache, plugins, &manifest.plugins);
+    let host = Arc::new(RecipeHost { grants, plugins });
+    let reply = guest.call(serde_json::json!(request).to_string(), host.clone(), arguments.limits);
     problems.extend(reply.problems);
 
     let provenance = Provenance {

@@ -1,25 +1,28 @@
 //! Calls plugins for a recipe, and keeps what they describe.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use recipec_data::inputs::Location;
-use recipec_data::{digest, layout, read_plan};
+use recipec_data::{Cache, digest, layout, read_plan};
 use recipec_plan::exchange::{DescribeRequest, Description};
-use recipec_plan::wording::suggestion;
+use recipec_plan::wording::{byte_size, suggestion};
 use recipec_plan::{Code, Problem, Problems, Result, json};
-use recipec_sandbox::{Limits, Role, Sandbox};
+use recipec_sandbox::{Role, Sandbox, failure};
 
 use crate::descriptions::{self, Descriptions};
 use crate::grants::Grants;
+use crate::memo::Memo;
 use crate::{Component, manifest};
 
-/// A plugin that fits itself to data reads all of it, which a gzipped file makes ten times as much.
-const FUEL_PER_BYTE: u64 = 5000;
+const MOST_ADDED_TOKENS: usize = 1000;
 
 pub(crate) struct Plugins {
     sandbox: Sandbox,
+    cache: Cache,
     available: Vec<Component>,
+    /// Those that the recipe's manifest names.
+    declared: Vec<String>,
     used: Mutex<Used>,
 }
 
@@ -27,11 +30,24 @@ pub(crate) struct Plugins {
 struct Used {
     digests: BTreeMap<String, String>,
     descriptions: Descriptions,
+    /// The length of each reply, by its digest.
+    replies: BTreeMap<String, u64>,
 }
 
 impl Plugins {
-    pub fn new(sandbox: Sandbox, available: Vec<Component>) -> Self {
-        Self { sandbox, available, used: Mutex::default() }
+    pub fn new(
+        sandbox: Sandbox,
+        cache: &Cache,
+        available: Vec<Component>,
+        declared: &[String],
+    ) -> Self {
+        Self {
+            sandbox,
+            cache: cache.clone(),
+            available,
+            declared: declared.to_vec(),
+            used: Mutex::default(),
+        }
     }
 
     fn used(&self) -> MutexGuard<'_, Used> {
@@ -55,12 +71,28 @@ impl Plugins {
         grants: &Grants,
         problems: &mut Problems,
     ) -> Result<String> {
-        let parsed: DescribeRequest = serde_json::from_str(request).map_err(|error| {
-            Problem::error(
-                Code::GuestFailed,
-                format!("the request to `{name}` is not valid: {error}"),
-            )
-        })?;
+        if !self.declared.iter().any(|declared| declared == name) {
+            let message =
+                format!("the recipe calls the plugin `{name}`, which its manifest does not name");
+            return Err(Problem::error(Code::AccessDenied, message)
+                .hint("add it to the recipe's `plugins`")
+                .into());
+        }
+        let mut found = Problems::default();
+        let value = json::parse(request, name, &mut found);
+        let parsed: DescribeRequest =
+            serde_json::from_value(found.require(value)?).map_err(|error| {
+                Problem::error(
+                    Code::GuestFailed,
+                    format!("the request to `{name}` is not valid: {error}"),
+                )
+            })?;
+        if parsed.add_tokens.len() > MOST_ADDED_TOKENS {
+            let message = format!("the recipe asks to add over {MOST_ADDED_TOKENS} tokens");
+            return Err(Problem::error(Code::GuestLimit, message)
+                .hint("put them in the tokenizer's files")
+                .into());
+        }
         let grants = grants.narrowed_to(&parsed.sources)?;
         let description = match &grants.0[..] {
             [grant] if let Location::Checkpoint(folder) = &grant.location => {
@@ -76,6 +108,17 @@ impl Plugins {
         Ok(serde_json::json!(self.used().descriptions.keep(description, &parsed)).to_string())
     }
 
+    /// The host keeps what plugins describe, so the limit holds for all replies together.
+    fn count_reply(&self, text: &str) -> Result<()> {
+        let (mut used, most) = (self.used(), self.sandbox.limits.reply_bytes);
+        used.replies.insert(digest::of_bytes(text.as_bytes()), text.len() as u64);
+        let message =
+            format!("the plugins' replies went past their limit of {}", byte_size(most as f64));
+        let problem = Problem::error(Code::GuestLimit, message)
+            .hint("if you expect them to need more, raise `--max-reply`");
+        if used.replies.values().sum::<u64>() > most { Err(problem.into()) } else { Ok(()) }
+    }
+
     fn call(
         &self,
         name: &str,
@@ -84,22 +127,25 @@ impl Plugins {
         problems: &mut Problems,
     ) -> Result<Description> {
         let plugin = self.available.iter().find(|plugin| plugin.name == name).ok_or_else(|| {
+            let known = suggestion(name, self.available.iter().map(|plugin| &plugin.name));
             Problem::error(Code::UnknownComponent, format!("there is no plugin `{name}`"))
-                .hint(suggestion(name, self.available.iter().map(|plugin| &plugin.name)))
+                .hint(format!("add it with `--plugin {name}=FILE`; {known}"))
         })?;
-        let guest = self.sandbox.load(name, &plugin.bytes, Role::Plugin)?;
-        manifest::read(&guest)?;
-        self.used().digests.insert(name.to_owned(), digest::of_bytes(&plugin.bytes));
-
-        let mut limits = Limits::default();
-        limits.fuel += FUEL_PER_BYTE * grants.local_bytes();
-        let reply = guest.call(request.to_owned(), Arc::new(grants), limits);
+        let digest = digest::of_bytes(&plugin.bytes);
+        self.used().digests.insert(name.to_owned(), digest.clone());
+        let limits = self.sandbox.limits;
+        let reply = Memo::new(grants, &self.cache, &digest, request).reply(|host| {
+            let guest = self.sandbox.load(name, &plugin.bytes, Role::Plugin)?;
+            manifest::read(&guest, limits)?;
+            Ok(guest.call(request.to_owned(), host, limits))
+        })?;
+        reply.value.iter().try_for_each(|text| self.count_reply(text))?;
         let mut found = reply.problems;
         let description = reply.value.and_then(|text| {
             descriptions::parse(json::parse(&text, name, &mut found)?, &mut found)
         });
         if description.is_none() && !found.has_errors() {
-            found.push(guest.failure("its description is not valid"));
+            found.push(failure(name, "its description is not valid"));
         }
         let description = found.require(description)?;
         problems.extend(found);

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 const MOST_RECORDS: u32 = 10_000;
+const BATCH_BYTES: usize = 4 << 20;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -35,10 +36,15 @@ struct Stream<Next>(Next);
 
 impl<Next: FnMut() -> Result<Option<Value>> + Send> GuestRecords for Stream<Next> {
     fn next(&mut self, limit: u32) -> Result<Option<String>> {
-        let records =
-            std::iter::from_fn(|| self.0().transpose()).take(limit.clamp(1, MOST_RECORDS) as usize);
-        let batch = records.collect::<Result<Vec<_>>>()?;
-        Ok((!batch.is_empty()).then(|| Value::from(batch).to_string()))
+        let mut batch = String::new();
+        for _ in 0..limit.clamp(1, MOST_RECORDS) {
+            let Some(record) = self.0()? else { break };
+            batch += &format!("{}{record}", if batch.is_empty() { '[' } else { ',' });
+            if batch.len() >= BATCH_BYTES {
+                break;
+            }
+        }
+        Ok((!batch.is_empty()).then(|| batch + "]"))
     }
 }
 
@@ -51,15 +57,14 @@ pub(crate) fn open(
         Problem::error(Code::InvalidValue, format!("bad options for reading records: {error}"))
     })?;
     let encoding = encoding_named(encoding.as_deref().unwrap_or(usual_encoding))?;
-    let (file, path) =
-        (TextFile::open(path, &files::name_of(path), encoding, |_| {})?, path.to_owned());
+    let file = TextFile::open(path, &files::name_of(path), encoding, |_| {})?;
     Ok(match format {
         Format::Json => {
-            let mut records = Records::new(file);
+            let mut records = Records::new(file)?;
             Box::new(Stream(move || {
                 Ok(records
                     .next_record()?
-                    .map(|record| record.parse(&path))
+                    .map(|record| record.parse())
                     .transpose()?
                     .map(Value::from))
             }))

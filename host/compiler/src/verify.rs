@@ -4,6 +4,7 @@ use std::path::Path;
 
 use recipec_data::inputs::{Binding, Inputs, Location, Pinned};
 use recipec_data::{Dataset, Environment, Prepared, files, read_json};
+use recipec_plan::estimate::{Job, stated_memory};
 use recipec_plan::overrides::{self, Setting};
 use recipec_plan::schema::{Pairs, Reader};
 use recipec_plan::split::PARTS;
@@ -37,13 +38,19 @@ pub fn verify(
 
 /// Checks a plan against its weights and its data.
 pub(crate) fn prepare(
-    plan: Plan,
+    mut plan: Plan,
     mut inputs: Inputs,
     environment: Environment,
     problems: &mut Problems,
 ) -> Option<Prepared> {
     recipec_model::stored::check(&plan.model, &inputs, environment.progress, problems);
     let dataset = Dataset::open(&plan, &mut inputs, environment, problems)?;
+    plan.skipped = dataset.skipped().to_vec();
+    if let Ok(Some(available)) = stated_memory(&plan.parallel) {
+        let heaviest = dataset.heaviest(&plan.train);
+        let job = Job::new(&plan.model, (&plan.train, &plan.parallel), true, &heaviest);
+        problems.extend(job.misfit(available).map(|problem| problem.at("parallel.memory")));
+    }
     Some(Prepared { plan, inputs, dataset })
 }
 
@@ -90,6 +97,7 @@ pub fn evaluation_data(
     }
 
     let (mut plan, mut inputs) = (plan.clone(), Inputs::default());
+    plan.data.scan_samples = None;
     let kind = serde_json::json!(plan.data.reader)["kind"].as_str().unwrap_or_default().to_owned();
     for Binding { name, source } in &data {
         let location = Location::find(source)?;

@@ -2,20 +2,23 @@
 //! what one accepts the others do.
 
 use std::ops::Range;
+use std::sync::Mutex;
 
 use recipec_plan::random::Key;
 use recipec_plan::rate::{RateCurve, total_steps};
-use recipec_plan::schema::{Codec, Reader};
+use recipec_plan::schema::{Codec, Reader, Skipped};
 use recipec_plan::split::{PARTS, Split};
 use recipec_plan::wording::grouped;
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
 
 use crate::conversation::Conversations;
 use crate::corpus::{self, Corpus, Pool};
+use crate::faults::Kind;
 use crate::inputs::Inputs;
+use crate::late_faults::LateFaults;
 use crate::order::Order;
 use crate::pairs::Pairs;
-use crate::records::RecordSet;
+use crate::records::{Questions, RecordSet};
 use crate::table::Tables;
 use crate::text::encoding_named;
 use crate::{Chat, Environment, Question, Reading, Sample, SourceCodec, TextCodec};
@@ -25,6 +28,9 @@ pub struct Dataset {
     pub(crate) samples: Samples,
     pub(crate) seq_len: usize,
     pub(crate) order: Key,
+    /// Present after a sampled scan.
+    pub(crate) late_faults: Option<LateFaults>,
+    skipped: Vec<Skipped>,
 }
 
 pub(crate) enum Samples {
@@ -36,6 +42,17 @@ pub(crate) enum Samples {
 pub enum HeldOut {
     Validation = 1,
     Test = 2,
+}
+
+fn as_recorded(
+    digest: &str,
+    Kind { first, count, places }: Kind,
+    inputs: &Inputs,
+) -> Option<Skipped> {
+    let (input, source) = inputs.0.iter().find_map(|(input, sources)| {
+        Some((input.clone(), sources.iter().position(|pinned| pinned.digest() == digest)?))
+    })?;
+    Some(Skipped { input, source, reason: first.message, count, places })
 }
 
 impl Dataset {
@@ -85,7 +102,8 @@ impl Dataset {
                     .try_for_each(|pinned| pinned.fetch(input, cache, progress)),
             )?;
         }
-        let reading = Reading { data, codec: &codec, cache, progress };
+        let skipped = Mutex::default();
+        let reading = Reading { data, codec: &codec, cache, progress, skipped: &skipped };
         let order = Key::new(plan.train.seed).named("order");
         let ordered = |records: Box<dyn RecordSet>| {
             let order = Order::new(plan, &*records, order);
@@ -111,7 +129,21 @@ impl Dataset {
                 ordered(Box::new(Pairs::open(sources, parts, split, inputs, &reading, problems)?))
             }
         };
-        Some(Self { codec, samples, seq_len: data.seq_len, order })
+        let skipped = skipped.into_inner().unwrap_or_default().into_iter();
+        Some(Self {
+            codec,
+            samples,
+            seq_len: data.seq_len,
+            order,
+            late_faults: data.scan_samples.map(|_| LateFaults::default()),
+            skipped: skipped
+                .filter_map(|(digest, kind)| as_recorded(&digest, kind, inputs))
+                .collect(),
+        })
+    }
+
+    pub fn skipped(&self) -> &[Skipped] {
+        &self.skipped
     }
 
     fn lack_of_training_data(&self) -> Option<Problem> {
@@ -174,7 +206,7 @@ impl Dataset {
     pub fn training_tokens(&self) -> u64 {
         match &self.samples {
             Samples::Windows(corpus) => corpus.training.iter().map(Pool::tokens).sum(),
-            Samples::Records(all, _) => (0..all.count(0)).map(|place| all.lengths(place).0).sum(),
+            Samples::Records(..) => self.extents().map(|(extent, _)| extent.load.length()).sum(),
         }
     }
 
@@ -230,23 +262,25 @@ impl Dataset {
         limit: Option<u64>,
         share: Range<u64>,
     ) -> impl Iterator<Item = Result<Sample>> {
-        self.spread(part, limit, share).map(move |place| match &self.samples {
+        let samples = self.spread(part, limit, share).map(move |place| match &self.samples {
             Samples::Windows(corpus) => Ok(Sample::from_window(
                 &corpus.held_out[part as usize - 1].window_in_order(place, self.seq_len),
             )),
             Samples::Records(all, _) => all.sample(&self.codec, part as usize, place),
-        })
+        });
+        samples.filter_map(|sample| self.tolerating(sample))
     }
 
     /// Held-out conversations without their last answer, or sources. Text and tables have none.
     pub fn questions(&self, part: HeldOut, limit: u64) -> impl Iterator<Item = Result<Question>> {
-        match &self.samples {
+        let questions: Questions = match &self.samples {
             Samples::Windows(_) => Box::new(std::iter::empty()),
             Samples::Records(all, _) => all.questions(
                 &self.codec,
                 part as usize,
                 self.spread(part, Some(limit), 0..limit).collect(),
             ),
-        }
+        };
+        questions.filter_map(|question| self.tolerating(question))
     }
 }

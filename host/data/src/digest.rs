@@ -32,7 +32,7 @@ pub fn rolled_up<'a>(parts: impl IntoIterator<Item = (&'a str, &'a str)>) -> Str
 }
 
 /// A file name that stands for everything in `description`.
-pub(crate) fn cache_key(description: &str) -> String {
+pub fn cache_key(description: &str) -> String {
     format!("{:x}", Sha256::digest(description))
 }
 

@@ -29,6 +29,9 @@ impl<T> IoContext<T> for io::Result<T> {
                     "check its permissions"
                 }
                 ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "free some disk space",
+                ErrorKind::FileTooLarge => {
+                    "raise `ulimit -f`, or use a file system for large files"
+                }
                 ErrorKind::IsADirectory => "name a file, not a folder",
                 ErrorKind::InvalidData | ErrorKind::InvalidInput | ErrorKind::UnexpectedEof => {
                     "it is damaged, or not the kind of file that is needed here"
@@ -41,15 +44,21 @@ impl<T> IoContext<T> for io::Result<T> {
     }
 }
 
-/// A whole file, unless it is larger than `limit` bytes.
-pub fn read_limited(path: &Path, limit: u64) -> Result<Vec<u8>> {
+/// At most `count` bytes of a file.
+pub fn read_start(path: &Path, count: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)
-        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
+        .and_then(|file| file.take(count).read_to_end(&mut bytes))
         .or_cannot("read", path)?;
+    Ok(bytes)
+}
+
+/// A whole file, unless it is larger than `limit` bytes.
+pub fn read_limited(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let bytes = read_start(path, limit + 1)?;
     if bytes.len() as u64 > limit {
         let message = format!("the file is larger than the limit of {}", byte_size(limit as f64));
-        let problem = Problem::error(Code::UnsupportedInput, message).at(path.display());
+        let problem = Problem::error(Code::TooLarge, message).at(path.display());
         return Err(problem.hint("check that it is the file you meant").into());
     }
     Ok(bytes)
@@ -95,7 +104,7 @@ pub(crate) fn names_below(root: &Path) -> Result<Vec<String>> {
 }
 
 /// Reads a JSON file of the cache.
-pub(crate) fn read_value<T: DeserializeOwned>(path: &Path) -> Result<T> {
+pub fn read_value<T: DeserializeOwned>(path: &Path) -> Result<T> {
     fs::read(path).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)).or_cannot("read", path)
 }
 
@@ -130,6 +139,15 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
         Ok(())
     };
     write().or_cannot("write", path)
+}
+
+/// Refuses a place that is anything but absent or an empty folder.
+pub fn require_vacant(path: &Path) -> Result<()> {
+    if path.exists() && !(path.is_dir() && children(path)?.is_empty()) {
+        let problem = Problem::error(Code::OutputInUse, "this exists already, and is not replaced");
+        return Err(problem.at(path.display()).hint("name a new or empty folder").into());
+    }
+    Ok(())
 }
 
 /// Fills a temporary folder, flushes it to disk, and only then gives it the name `path`.

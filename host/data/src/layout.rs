@@ -7,6 +7,7 @@ use recipec_plan::Result;
 use crate::files;
 
 pub const CHECKPOINTS: &str = "checkpoints";
+pub const METRICS: &str = "metrics.jsonl";
 pub const PLAN: &str = "plan.json";
 pub const STATE: &str = "state.json";
 pub const WEIGHTS: &str = "model.safetensors";

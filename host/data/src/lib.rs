@@ -2,20 +2,25 @@
 
 mod batch;
 mod cache;
+pub mod confinement;
 mod conversation;
 mod corpus;
 mod dataset;
 pub mod digest;
+mod extents;
 mod faults;
 pub mod files;
 mod hub;
 pub mod inputs;
+mod late_faults;
 pub mod layout;
 mod order;
 mod pairs;
 mod permutation;
 pub mod picture;
 mod prepared;
+mod preview;
+pub mod probes;
 mod progress;
 mod records;
 mod stream;
@@ -29,8 +34,10 @@ pub use cache::Cache;
 pub use conversation::{Chat, conversation_files};
 pub use corpus::corpus_files;
 pub use dataset::{Dataset, HeldOut};
+pub use extents::Extent;
 pub use pairs::SourceCodec;
 pub use prepared::{Prepared, read_json, read_plan};
+pub use preview::{Passage, Preview};
 pub use progress::{Amount, Progress, Silent};
 pub use stream::TrainingStream;
 pub use table::{ColumnCoder, table_files};
@@ -50,4 +57,6 @@ struct Reading<'a> {
     codec: &'a TextCodec,
     cache: &'a Cache,
     progress: &'a dyn Progress,
+    /// What is left out, after the digest of its source.
+    skipped: &'a std::sync::Mutex<Vec<(String, faults::Kind)>>,
 }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use recipec_plan::Plan;
+use recipec_plan::estimate::Load;
 use recipec_plan::random::Key;
 
 use crate::permutation::Permutation;
@@ -25,7 +26,7 @@ fn pack(records: &dyn RecordSet, room: u64, key: Key) -> Vec<Vec<u64>> {
         (Permutation::new(records.count(0), key), Vec::<(u64, Vec<u64>)>::new());
     for place in (0..records.count(0)).map(|place| shuffle.at(place)) {
         let (length, first_open) =
-            (records.lengths(place).0, packs.len().saturating_sub(OPEN_PACKS));
+            (records.extent(place).load.tokens, packs.len().saturating_sub(OPEN_PACKS));
         match packs[first_open..]
             .iter_mut()
             .filter(|(used, _)| used + length <= room)
@@ -67,11 +68,29 @@ impl Order {
         let size = self.batch * self.bucket_batches;
         let mut places: Vec<_> =
             (number * size..(number + 1) * size).map(|at| self.shuffled(at)).collect();
-        places.sort_by_cached_key(|&place| records.lengths(place));
+        places.sort_by_cached_key(|&place| {
+            let load = records.extent(place).load;
+            (load.length(), load.supervised)
+        });
         let batches = Permutation::new(self.bucket_batches, self.key.named("buckets").with(number));
         (0..size)
             .map(|at| places[(batches.at(at / self.batch) * self.batch + at % self.batch) as usize])
             .collect()
+    }
+
+    /// Of each of the first `count` samples.
+    pub fn loads(&self, records: &dyn RecordSet, count: u64) -> Vec<Load> {
+        let load = |place: u64| records.extent(place).load;
+        let Some(packs) = &self.packs else {
+            return self
+                .records_of(records, 0..count)
+                .into_iter()
+                .map(|(_, place)| load(place))
+                .collect();
+        };
+        let of_pack =
+            |number| packs[self.shuffled(number) as usize].iter().map(|&place| load(place)).sum();
+        (0..count).map(of_pack).collect()
     }
 
     /// Each record of these samples, after a number that no other in the step has.

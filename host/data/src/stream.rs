@@ -21,14 +21,15 @@ impl Dataset {
         TrainingStream { dataset: self, epochs: Vec::new() }
     }
 
-    /// The supervised tokens in some samples of that stream, known without loading them.
+    /// The supervised tokens in some samples of that stream, known without loading them. After a
+    /// sampled scan it is a guess.
     pub fn supervised_in(&self, samples: Range<u64>) -> u64 {
         match &self.samples {
             Samples::Windows(_) => (samples.end - samples.start) * self.seq_len as u64,
             Samples::Records(all, order) => order
                 .records_of(&**all, samples)
                 .into_iter()
-                .map(|(_, place)| all.lengths(place).1)
+                .map(|(_, place)| all.extent(place).load.supervised)
                 .sum(),
         }
     }
@@ -37,12 +38,15 @@ impl Dataset {
 impl TrainingStream<'_> {
     /// A packed sample gives each of its conversations. Pictures are decoded on all cores.
     pub fn batch(&mut self, numbers: Range<u64>) -> Result<Vec<Sample>> {
-        let Dataset { samples, codec, seq_len, order } = self.dataset;
+        let dataset @ Dataset { samples, codec, seq_len, order, .. } = self.dataset;
         match samples {
             Samples::Records(all, order) => {
-                let sample =
-                    |(identity, place)| Ok(Sample { identity, ..all.sample(codec, 0, place)? });
-                order.records_of(&**all, numbers).into_par_iter().map(sample).collect()
+                let sample = |(identity, place)| {
+                    dataset.tolerating(
+                        all.sample(codec, 0, place).map(|sample| Sample { identity, ..sample }),
+                    )
+                };
+                order.records_of(&**all, numbers).into_par_iter().filter_map(sample).collect()
             }
             Samples::Windows(corpus) => {
                 self.epochs.resize_with(corpus.training.len(), || None);

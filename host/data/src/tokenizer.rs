@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use recipec_plan::schema::{AddedToken, Codec, Tokenizer};
 use recipec_plan::{Code, Problem, Problems, Result};
 
+use crate::confinement::{Confinement, Program};
 use crate::digest;
 use crate::tokenizer_files::tokenizer_json;
 
@@ -26,7 +27,9 @@ impl TextCodec {
             Codec::Bytes => 256,
             Codec::Table(ref table) => table.row_end().saturating_add(2),
             Codec::HuggingFace { .. } => {
-                let pipeline: tokenizers::Tokenizer = guarded(|| tokenizer_json(spec).parse())?;
+                let text = tokenizer_json(spec);
+                let _confinement = Confinement::of(Program::Tokenizer, text.len() / 10);
+                let pipeline: tokenizers::Tokenizer = guarded(|| text.parse())?;
                 let is_moved =
                     |token: &&AddedToken| pipeline.token_to_id(&token.content) != Some(token.id);
                 if let Some(AddedToken { id, content, .. }) =
@@ -89,6 +92,7 @@ impl TextCodec {
 
     /// The ids of `text` alone, without BOS or EOS.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let _confinement = Confinement::of(Program::Tokenizer, text.len());
         match &self.pipeline {
             Some(pipeline) => Ok(guarded(|| pipeline.encode_fast(text, false))?.get_ids().to_vec()),
             None => Ok(self.encode_bytes(text.as_bytes()).map(|(id, _)| id).collect()),
@@ -100,6 +104,7 @@ impl TextCodec {
         let Some(pipeline) = &self.pipeline else {
             return Ok(self.encode_bytes(text.as_bytes()).collect());
         };
+        let _confinement = Confinement::of(Program::Tokenizer, text.len());
         let encoding = guarded(|| pipeline.encode(text, false))?;
         let spans = encoding.get_offsets().iter().map(|&(start, end)| start..end);
         Ok(encoding.get_ids().iter().copied().zip(spans).collect())
@@ -123,6 +128,7 @@ impl TextCodec {
     /// The text of `ids`, special tokens included. Broken characters become U+FFFD.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         if let Some(pipeline) = &self.pipeline {
+            let _confinement = Confinement::of(Program::Tokenizer, ids.len());
             return guarded(|| pipeline.decode(ids, false));
         }
         let mut bytes = Vec::new();

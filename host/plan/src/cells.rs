@@ -5,9 +5,7 @@ const MISSING: [&str; 9] = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?",
 
 /// Whether a file in a folder is one of its tables.
 pub fn is_table(name: &str) -> bool {
-    let name = name.to_lowercase();
-    !name.starts_with('.')
-        && [".csv", ".tsv"].iter().any(|ending| name.trim_end_matches(".gz").ends_with(ending))
+    !name.starts_with('.') && ["csv", "tsv", "parquet"].contains(&&*crate::file_ending(name))
 }
 
 pub fn is_missing(cell: &str) -> bool {

@@ -43,9 +43,10 @@ codes! {
     MissingInput "missing-input" "An input is not bound, or its file does not exist.",
     ChangedInput "changed-input" "An input's content differs from what the plan pins.",
     UnsupportedInput "unsupported-input" "An input is of a kind that cannot be read here.",
-    SkippedFiles "skipped-files" "A folder holds files that are not read.",
+    SkippedFiles "skipped-files" "A folder holds files, or a table a title, that are not read.",
     BadEncoding "bad-encoding" "A text file is not in the expected encoding.",
     BadSample "bad-sample" "A record cannot be used.",
+    TooLarge "too-large" "A plan, a record, or the work of a template or tokenizer is beyond a stated limit.",
     BadTokenFile "bad-token-file" "A Megatron `.bin` or `.idx` file is damaged or incomplete.",
     BadTokenizer "bad-tokenizer" "A tokenizer cannot be loaded, or disagrees with its description.",
     BadTemplate "bad-template" "A chat template is missing, broken, or never ends an answer.",
@@ -56,11 +57,13 @@ codes! {
     Truncated "truncated" "Samples are longer than `data.seq_len`, and lose their end.",
     EmptyData "empty-data" "A corpus or split holds too few tokens.",
     EmbeddedSample "embedded-sample" "The recipe's embedded sample stands in for an unbound input.",
+    DefaultInput "default-input" "The hub repository that the recipe names stands in for an unbound input.",
     BuiltIn "built-in" "A name selected a built-in recipe.",
     NotAComponent "not-a-component" "A file is not a recipe or plugin component.",
     UnknownComponent "unknown-component" "No recipe or plugin has that name.",
     GuestFailed "guest-failed" "A recipe or plugin crashed, or broke the interface.",
     GuestLimit "guest-limit" "A recipe or plugin used up a sandbox limit.",
+    GuestLog "guest-log" "A recipe or plugin printed something.",
     AccessDenied "access-denied" "A recipe, plugin or plan asked for something outside its inputs.",
     UnsupportedDevice "unsupported-device" "This build or machine cannot use the devices asked for.",
     PortableForm "portable-form" "No tuned kernel covers an op of this plan, so it runs in its slower portable form.",
@@ -69,12 +72,19 @@ codes! {
     RankFailed "rank-failed" "One process of a run on several devices ended, or could not join the others.",
     Stalled "stalled" "A run on several devices made no progress for `parallel.stall_seconds`.",
     OutOfMemory "out-of-memory" "The plan needs more memory than there is.",
+    DiskFull "disk-full" "The run's checkpoints need more disk space than is free.",
     OutputInUse "output-in-use" "The output holds something else, or another process is using it.",
     DifferentRun "different-run" "The run folder belongs to a different plan.",
     BadCheckpoint "bad-checkpoint" "A checkpoint is missing or damaged.",
     NonFinite "non-finite" "The loss or the gradient stopped being a finite number.",
     Io "io" "The system refused to read or write a file.",
     Internal "internal" "A bug in recipec.",
+}
+
+impl Code {
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|code| code.name() == name)
+    }
 }
 
 impl From<Code> for String {

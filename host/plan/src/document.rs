@@ -53,6 +53,11 @@ impl Plan {
             .map_err(|error| problems.push(Problem::error(Code::InvalidValue, error.to_string())))
             .ok()?;
 
+        if let Some(problem) = validate::oversized(&plan.model) {
+            problems.push(problem);
+            return None;
+        }
+
         // A rejected field now holds its default, which the user did not write.
         let follows_from_repair = |problem: &Problem| {
             let places = misshapen.iter().filter_map(|rejected| rejected.at.as_deref());

@@ -23,6 +23,9 @@ pub struct Manifest {
     /// The inputs that a user may bind.
     #[serde(default)]
     pub inputs: Vec<InputDeclaration>,
+    /// The plugins that a recipe may call.
+    #[serde(default)]
+    pub plugins: Vec<String>,
     /// A JSON Schema of the object of parameters, without `$ref`.
     #[serde(default)]
     pub parameters: Value,
@@ -34,6 +37,9 @@ pub struct InputDeclaration {
     pub name: String,
     #[serde(default)]
     pub summary: String,
+    /// An `hf:ORG/REPO[@REVISION]` that is bound if the user binds nothing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub default: Option<String>,
 }
 
 /// A bound source as a guest sees it: no host path.

@@ -1,12 +1,13 @@
-//! What makes two plans the same run.
+//! How two plans differ, and what makes them the same run.
 
+use serde::Serialize;
 use serde_json::Value;
 
 use crate::wording::brief;
-use crate::{Plan, json};
+use crate::{Plan, file_ending, json};
 
 /// Settings that say how a run is executed, not what it computes.
-pub const EXECUTION_SETTINGS: [&str; 8] = [
+pub const EXECUTION_SETTINGS: [&str; 9] = [
     "parallel",
     "eval",
     "checkpoint",
@@ -15,54 +16,108 @@ pub const EXECUTION_SETTINGS: [&str; 8] = [
     "train.precision",
     "train.steps",
     "train.epochs",
+    "data.max_bad_samples",
 ];
+const RECORDS: [&str; 3] = ["recipe", "skipped", "model.export"];
 
-pub(crate) fn is_execution_setting(path: &str) -> bool {
-    EXECUTION_SETTINGS.iter().any(|setting| {
-        path.strip_prefix(setting).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+fn is_within(path: &str, sections: &[&str]) -> bool {
+    sections.iter().any(|section| {
+        path.strip_prefix(section)
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
     })
 }
 
-/// A line for each field that makes `new` another run than `old`.
-///
+pub(crate) fn is_execution_setting(path: &str) -> bool {
+    is_within(path, &EXECUTION_SETTINGS)
+}
+
+/// What a difference changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Effect {
+    /// What is computed, so the plans are two runs.
+    Results,
+    Execution,
+    /// Provenance, and where the inputs lie.
+    Record,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Difference {
+    pub field: String,
+    pub effect: Effect,
+    /// Both as short text.
+    pub old: String,
+    pub new: String,
+}
+
+impl std::fmt::Display for Difference {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.old == self.new {
+            true => write!(f, "{} differs", self.field),
+            false => write!(f, "{}: {} → {}", self.field, self.old, self.new),
+        }
+    }
+}
+
 /// Plans are compared as this release reads them, not by a stored hash, so that a field which a
 /// later release adds cannot change a run's identity.
+pub fn all_differences(old: &Plan, new: &Plan) -> Vec<Difference> {
+    let mut found = Vec::new();
+    compare(&old.to_json(), &new.to_json(), "", &mut found);
+    found
+}
+
+/// A line for each field that makes `new` another run than `old`.
 pub fn differences(old: &Plan, new: &Plan) -> Vec<String> {
-    let mut lines = Vec::new();
-    compare(&old.to_json(), &new.to_json(), "", &mut lines);
-    lines
+    let all = all_differences(old, new).into_iter();
+    all.filter(|found| found.effect == Effect::Results).map(|found| found.to_string()).collect()
 }
 
-fn is_incidental(path: &str) -> bool {
-    let is_location = path.starts_with("inputs.")
-        && path.contains("].")
-        && !path.ends_with("].digest")
-        && !path.ends_with("].text");
-    path == "recipe" || path == "model.export" || is_location || is_execution_setting(path)
-}
-
-fn compare(old: &Value, new: &Value, path: &str, lines: &mut Vec<String>) {
-    // A file's ending decides how it is read.
-    let ending = |name: &Value| {
-        Some(name.as_str()?.trim_end_matches(".gz").rsplit_once('.')?.1.to_lowercase())
+fn effect_of(path: &str, old: &Value, new: &Value) -> Effect {
+    let ending = |name: &Value| name.as_str().map(file_ending);
+    let is_content = match path.split_once("].").filter(|_| path.starts_with("inputs.")) {
+        Some((_, "digest" | "text")) => true,
+        Some((_, "name")) => ending(old) != ending(new),
+        Some(_) => false,
+        None => !is_within(path, &RECORDS),
     };
-    let is_read_otherwise = path.ends_with("].name") && ending(old) != ending(new);
-    if old == new || (is_incidental(path) && !is_read_otherwise) {
-        return;
+    match is_content {
+        _ if is_execution_setting(path) => Effect::Execution,
+        true => Effect::Results,
+        false => Effect::Record,
     }
+}
+
+fn compare(old: &Value, new: &Value, path: &str, found: &mut Vec<Difference>) {
+    // A vocabulary, or a map of tensors, would differ in thousands of places.
+    let is_whole = [".codec", ".added_tokens", ".stored", "model.export"]
+        .iter()
+        .any(|ending| path.ends_with(ending));
     match (old, new) {
-        _ if path.starts_with("tokenizers.") => lines.push(format!("{path} differs")),
-        (Value::Object(before), Value::Object(after)) => {
+        _ if old == new => {}
+        (Value::Object(before), Value::Object(after)) if !is_whole => {
             let added = after.keys().filter(|key| !before.contains_key(*key));
             for key in before.keys().chain(added) {
-                compare(&old[key], &new[key], &json::child_path(path, key), lines);
+                compare(&old[key], &new[key], &json::child_path(path, key), found);
             }
         }
-        (Value::Array(before), Value::Array(after)) if before.len() == after.len() => {
+        (Value::Array(before), Value::Array(after)) if !is_whole && before.len() == after.len() => {
             for (index, (old, new)) in before.iter().zip(after).enumerate() {
-                compare(old, new, &format!("{path}[{index}]"), lines);
+                compare(old, new, &format!("{path}[{index}]"), found);
             }
         }
-        _ => lines.push(format!("{path}: {} → {}", brief(old), brief(new))),
+        _ => {
+            let shown = |value: &Value| {
+                if is_whole && !value.is_null() { "…".into() } else { brief(value) }
+            };
+            let effect = effect_of(path, old, new);
+            found.push(Difference {
+                field: path.to_owned(),
+                effect,
+                old: shown(old),
+                new: shown(new),
+            });
+        }
     }
 }

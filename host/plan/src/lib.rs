@@ -25,3 +25,11 @@ pub use code::Code;
 pub use document::{FORMAT, json_schema, schema_of};
 pub use problem::{Problem, Problems, Result, Severity};
 pub use schema::Plan;
+pub use validate::oversized;
+
+/// What says how a file is read: its ending in lower case, before any for compression.
+pub fn file_ending(name: &str) -> String {
+    let name = name.to_lowercase();
+    let plain = name.trim_end_matches(".gz").trim_end_matches(".zst");
+    plain.rsplit_once('.').map_or("", |(_, ending)| ending).to_owned()
+}

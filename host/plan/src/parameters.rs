@@ -58,6 +58,11 @@ impl ParameterSpec {
         !self.is_adapter && pretrained.parts.contains(&self.part)
     }
 
+    /// A checkpoint refers to frozen pretrained weights instead of copying them.
+    pub fn is_saved(&self, model: &Model) -> bool {
+        self.is_trained || !model.pretrained.iter().any(|pretrained| self.comes_from(pretrained))
+    }
+
     /// The factor on the learning rate, and the weight decay.
     pub fn lr_scale_and_decay(&self, optimizer: &Optimizer) -> (f64, f64) {
         let usual_decay = if self.shape.len() > 1 { optimizer.weight_decay } else { 0.0 };

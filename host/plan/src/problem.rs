@@ -8,6 +8,8 @@ use crate::wording::printable;
 
 pub type Result<T, E = Problems> = std::result::Result<T, E>;
 
+const MOST_PROBLEMS: usize = 200;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Severity {
@@ -29,11 +31,22 @@ pub struct Problem {
     pub at: Option<String>,
     /// How to fix it.
     pub hint: Option<String>,
+    /// The start of the record at `at`, which only the host's readers give.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub excerpt: Option<Box<str>>,
 }
 
 impl Problem {
     pub fn new(severity: Severity, code: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { severity, code: code.into(), message: message.into(), at: None, hint: None }
+        Self {
+            severity,
+            code: code.into(),
+            message: message.into(),
+            at: None,
+            hint: None,
+            excerpt: None,
+        }
     }
 
     pub fn error(code: impl Into<String>, message: impl Into<String>) -> Self {
@@ -51,6 +64,11 @@ impl Problem {
     pub fn at(mut self, place: impl fmt::Display) -> Self {
         self.at = Some(place.to_string()).filter(|place| !place.is_empty());
         self
+    }
+
+    /// The same problem, as one that does not fail the command.
+    pub fn into_warning(self) -> Self {
+        Self { severity: Severity::Warning, ..self }
     }
 
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
@@ -86,9 +104,16 @@ pub struct Problems(Vec<Problem>);
 impl Problems {
     /// Adds a problem, unless two checks found the very same one.
     pub fn push(&mut self, problem: Problem) {
-        if !self.0.contains(&problem) {
+        let is_surplus = self.0.len() >= MOST_PROBLEMS
+            && (problem.severity != Severity::Error || self.has_errors());
+        if !is_surplus && !self.0.contains(&problem) {
             self.0.push(problem);
         }
+    }
+
+    /// Whether looking for more would tell nobody anything.
+    pub(crate) fn is_full(&self) -> bool {
+        self.0.len() >= MOST_PROBLEMS && self.has_errors()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Problem> {

@@ -38,7 +38,8 @@ pub fn listed(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
 
 /// The known name that `name` most probably misspells.
 pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let name = name.to_lowercase();
+    // Comparing takes the product of the lengths.
+    let name = Some(name).filter(|name| name.len() <= 256)?.to_lowercase();
     let scored = known.into_iter().map(|other| (strsim::jaro_winkler(&name, other), other));
     let (score, best) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
     (score >= 0.85).then_some(best)
@@ -71,7 +72,11 @@ pub fn grouped(number: u64) -> String {
 
 pub fn byte_size(bytes: f64) -> String {
     const MIB: f64 = 1024.0 * 1024.0;
-    if bytes < 1024.0 * MIB {
+    if bytes < MIB {
+        format!("{:.0} KiB", (bytes / 1024.0).ceil())
+    } else if bytes >= MIB * MIB {
+        format!("{:.1} TiB", bytes / MIB / MIB)
+    } else if bytes < 1024.0 * MIB {
         format!("{:.0} MiB", bytes / MIB)
     } else {
         format!("{:.1} GiB", bytes / MIB / 1024.0)

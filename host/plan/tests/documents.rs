@@ -69,9 +69,12 @@ fn arbitrary(schema: &Value, rng: &mut StdRng) -> Value {
         Some("boolean") => rng.random::<bool>().into(),
         Some("integer") => {
             let widest = if schema["format"] == "uint64" { u64::MAX } else { 1000 };
-            let range =
-                schema["minimum"].as_u64().unwrap()..=schema["maximum"].as_u64().unwrap_or(widest);
-            rng.random_range(range).into()
+            let Some(least) = schema["minimum"].as_u64() else { return rng.random::<i64>().into() };
+            // Layers and experts multiply.
+            let most = schema["maximum"]
+                .as_u64()
+                .map_or(widest, |most| if most <= 4096 { most.min(least + 20) } else { most });
+            rng.random_range(least..=most).into()
         }
         Some("number") => {
             let above_minimum =
@@ -179,7 +182,7 @@ fn one_mistake_gives_one_problem() {
         ("train.steps=0", "invalid-value train.steps"),
         ("train.steps=1.5", "wrong-type train.steps"),
         ("train.steps=null", "missing-key train"),
-        ("optimizer.lr=nan", "wrong-type optimizer.lr"),
+        ("optimizer.lr=nan", "invalid-value optimizer.lr"),
         ("optimizer.betas=[0.9]", "invalid-value optimizer.betas"),
         ("optimizer.betas=[0.9,1]", "invalid-value optimizer.betas[1]"),
         ("optimizer.betas=[0.9,", "invalid-json optimizer.betas"),
@@ -188,7 +191,9 @@ fn one_mistake_gives_one_problem() {
         ("train.lr=1", "unknown-key train.lr"),
         ("model.decoder.vocab_size=1", "unknown-key model.decoder.vocab_size"),
         ("parallel.memory=lots", "invalid-value parallel.memory"),
-        ("parallel.memory=0.01MB", "out-of-memory parallel.memory"),
+        ("optimizer.lr=1e30", "invalid-value optimizer.lr"),
+        ("optimizer.lr=inf", "invalid-value optimizer.lr"),
+        ("optimizer.weight_decay=1e9", "invalid-value optimizer.weight_decay"),
         ("data.validation=held", "unknown-reference data.validation"),
     ] {
         assert_eq!(faults(minimal(), &[setting]), [expected], "{setting}");

@@ -5,13 +5,19 @@ use std::sync::Arc;
 use recipec_plan::{Code, Problem, Problems, Severity};
 use wasmtime::component::{Resource, ResourceTable};
 
-use self::recipe::recipec::abi::{inputs, plugins, types};
-use crate::limits::{Exceeded, Limits, Meter};
+use self::recipe::recipec::abi::{inputs, log, plugins, types};
+use crate::limits::{Exceeded, Limits};
+use crate::meter::Meter;
 use crate::{GuestFile, GuestRecords, Host, Reply};
 
 const MAX_READ_BYTES: u32 = 16 << 20;
 const MAX_OPEN_FILES: usize = 64;
 const MAX_PROBLEMS: usize = 200;
+const MAX_PROBLEM_BYTES: usize = 16 << 10;
+/// What the host's work counts as, in bytes that are only copied.
+const ENTRY_BYTES: usize = 1000;
+const HEAD_BYTES: usize = 1 << 18;
+const PARSING_COST: usize = 10;
 
 pub struct OpenFile(Box<dyn GuestFile>);
 pub struct OpenRecords(Box<dyn GuestRecords>);
@@ -35,6 +41,7 @@ pub(crate) mod plugin {
         imports: { default: trappable },
         with: {
             "recipec:abi/types": crate::bindings::recipe::recipec::abi::types,
+            "recipec:abi/log": crate::bindings::recipe::recipec::abi::log,
             "recipec:abi/inputs": crate::bindings::recipe::recipec::abi::inputs,
         },
     });
@@ -45,6 +52,7 @@ pub(crate) struct State {
     table: ResourceTable,
     open_files: usize,
     pub meter: Meter,
+    pub random_draws: u64,
 }
 
 /// The outer error traps the guest; the inner one is handed to it.
@@ -52,12 +60,18 @@ type Answer<T> = wasmtime::Result<Result<T, types::Problem>>;
 
 impl State {
     pub fn new(host: Arc<dyn Host>, limits: Limits) -> Self {
-        Self { host, table: ResourceTable::new(), open_files: 0, meter: Meter::new(limits) }
+        Self {
+            host,
+            table: ResourceTable::new(),
+            open_files: 0,
+            meter: Meter::new(limits),
+            random_draws: 0,
+        }
     }
 
     fn hold<T: Send + 'static>(&mut self, opened: Result<T, Problems>) -> Answer<Resource<T>> {
         if self.open_files == MAX_OPEN_FILES {
-            return Err(Exceeded(format!("{MAX_OPEN_FILES} open files")).into());
+            return Err(Exceeded::fixed(format!("{MAX_OPEN_FILES} open files")).into());
         }
         self.open_files += usize::from(opened.is_ok());
         match opened {
@@ -77,13 +91,19 @@ impl types::Host for State {}
 
 impl inputs::Host for State {
     fn entries(&mut self, source: String, path: String) -> Answer<Vec<String>> {
-        self.meter.host_call()?;
-        Ok(self.host.entries(&source, &path).map_err(lower_first))
+        self.meter.file_call()?;
+        let names = self.host.entries(&source, &path);
+        let bytes = names.iter().flatten().map(|name| name.len() + ENTRY_BYTES).sum::<usize>();
+        self.meter.transfer(source.len() + path.len() + bytes)?;
+        Ok(names.map_err(lower_first))
     }
 
     fn open(&mut self, source: String, path: String) -> Answer<Resource<OpenFile>> {
-        self.meter.host_call()?;
-        self.hold(self.host.open(&source, &path).map(OpenFile))
+        self.meter.file_call()?;
+        self.meter.transfer(source.len() + path.len())?;
+        let file = self.host.open(&source, &path);
+        self.meter.credit(source, &path, file.as_ref().map_or(0, |file| file.size()));
+        self.hold(file.map(OpenFile))
     }
 
     fn open_records(
@@ -92,7 +112,10 @@ impl inputs::Host for State {
         path: String,
         options: String,
     ) -> Answer<Resource<OpenRecords>> {
-        self.meter.host_call()?;
+        self.meter.file_call()?;
+        let bytes = self.host.open(&source, &path).map_or(0, |file| file.size());
+        self.meter.credit(source.clone(), &path, bytes);
+        self.meter.transfer(source.len() + path.len() + options.len() + HEAD_BYTES)?;
         self.hold(self.host.open_records(&source, &path, &options).map(OpenRecords))
     }
 }
@@ -106,9 +129,11 @@ impl inputs::HostFile for State {
     fn read(&mut self, file: Resource<OpenFile>, offset: u64, len: u32) -> Answer<Vec<u8>> {
         self.meter.host_call()?;
         if len > MAX_READ_BYTES {
-            return Err(Exceeded(format!("{} MiB in one read", MAX_READ_BYTES >> 20)).into());
+            return Err(Exceeded::fixed(format!("{} MiB in one read", MAX_READ_BYTES >> 20)).into());
         }
-        Ok(self.table.get_mut(&file)?.0.read(offset, len).map_err(lower_first))
+        let bytes = self.table.get_mut(&file)?.0.read(offset, len);
+        self.meter.transfer(bytes.as_ref().map_or(0, Vec::len))?;
+        Ok(bytes.map_err(lower_first))
     }
 
     fn drop(&mut self, file: Resource<OpenFile>) -> wasmtime::Result<()> {
@@ -119,7 +144,10 @@ impl inputs::HostFile for State {
 impl inputs::HostRecords for State {
     fn next(&mut self, records: Resource<OpenRecords>, limit: u32) -> Answer<Option<String>> {
         self.meter.host_call()?;
-        Ok(self.table.get_mut(&records)?.0.next(limit).map_err(lower_first))
+        let batch = self.table.get_mut(&records)?.0.next(limit);
+        self.meter
+            .transfer(PARSING_COST * batch.iter().flatten().map(String::len).sum::<usize>())?;
+        Ok(batch.map_err(lower_first))
     }
 
     fn drop(&mut self, records: Resource<OpenRecords>) -> wasmtime::Result<()> {
@@ -127,9 +155,17 @@ impl inputs::HostRecords for State {
     }
 }
 
+impl log::Host for State {
+    fn write(&mut self, text: String) -> wasmtime::Result<()> {
+        self.meter.host_call()?;
+        self.meter.write_log(text.bytes())
+    }
+}
+
 impl plugins::Host for State {
     fn describe(&mut self, plugin: String, request: String) -> wasmtime::Result<types::Reply> {
         self.meter.plugin_call()?;
+        self.meter.transfer(PARSING_COST * (plugin.len() + request.len()))?;
         let Reply { value, problems } = self.host.describe(&plugin, &request);
         Ok(types::Reply { value, problems: problems.into_iter().map(lower).collect() })
     }
@@ -158,10 +194,16 @@ fn lower(problem: Problem) -> types::Problem {
 
 pub(crate) fn lift(reply: types::Reply) -> wasmtime::Result<Reply> {
     if reply.problems.len() > MAX_PROBLEMS {
-        return Err(Exceeded(format!("{MAX_PROBLEMS} problems in one reply")).into());
+        return Err(Exceeded::fixed(format!("{MAX_PROBLEMS} problems in one reply")).into());
     }
     let mut problems = Problems::default();
     for raw in reply.problems {
+        let texts = [&raw.code, &raw.message].into_iter().chain(&raw.at).chain(&raw.hint);
+        if texts.map(String::len).sum::<usize>() > MAX_PROBLEM_BYTES {
+            return Err(
+                Exceeded::fixed(format!("{} KiB in one problem", MAX_PROBLEM_BYTES >> 10)).into()
+            );
+        }
         let mut problem = Problem::new(SEVERITIES[raw.severity as usize].0, raw.code, raw.message);
         (problem.at, problem.hint) = (raw.at, raw.hint);
         problems.push(problem);

@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use recipec_plan::wording::grouped;
-use recipec_plan::{Code, Problem, Result};
+use recipec_plan::{Code, Problem, Problems, Result};
 use wasmtime::component::{Component, HasSelf, Linker};
-use wasmtime::{Store, Trap};
+use wasmtime::{Store, Trap, UpdateDeadline};
 
 use crate::bindings::plugin::{Plugin, PluginPre};
 use crate::bindings::recipe::{Recipe, RecipePre};
 use crate::bindings::{State, lift};
 use crate::limits::Exceeded;
-use crate::{Host, Limits, Reply, Role};
+use crate::{Host, Limits, Reply, Role, TICKS_PER_SECOND, wasi};
 
 pub struct Guest {
     name: String,
@@ -23,10 +22,17 @@ enum Linked {
     Plugin(PluginPre<State>),
 }
 
+/// The error for a guest that broke the interface.
+pub fn failure(guest: &str, cause: impl std::fmt::Display) -> Problem {
+    Problem::error(Code::GuestFailed, format!("`{guest}` failed: {cause}"))
+        .hint("this is a fault in that component; report it to its author")
+}
+
 impl Guest {
     /// Fails if the component imports anything beyond its world, or lacks its exports.
     pub(crate) fn link(name: &str, component: &Component, role: Role) -> wasmtime::Result<Self> {
         let mut linker = Linker::new(component.engine());
+        wasi::link(&mut linker, component)?;
         let linked = match role {
             Role::Recipe => {
                 Recipe::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
@@ -40,24 +46,32 @@ impl Guest {
         Ok(Self { name: name.to_owned(), linked })
     }
 
+    pub fn role(&self) -> Role {
+        if let Linked::Recipe(_) = self.linked { Role::Recipe } else { Role::Plugin }
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }
 
     pub fn manifest(&self, host: Arc<dyn Host>, limits: Limits) -> Result<String> {
-        self.with_store(host, limits, |store| match &self.linked {
+        let mut printed = Problems::default();
+        let manifest = self.with_store(host, limits, &mut printed, |store| match &self.linked {
             Linked::Recipe(pre) => {
                 pre.instantiate(&mut *store)?.recipec_abi_builder().call_manifest(store)
             }
             Linked::Plugin(pre) => {
                 pre.instantiate(&mut *store)?.recipec_abi_describer().call_manifest(store)
             }
-        })
+        });
+        let manifest = printed.recover(manifest);
+        printed.require(manifest)
     }
 
     /// Calls a recipe's `build` or a plugin's `describe`. A reply without a value has an error.
     pub fn call(&self, request: String, host: Arc<dyn Host>, limits: Limits) -> Reply {
-        let outcome = self.with_store(host, limits, |store| {
+        let mut problems = Problems::default();
+        let outcome = self.with_store(host, limits, &mut problems, |store| {
             lift(match &self.linked {
                 Linked::Recipe(pre) => pre
                     .instantiate(&mut *store)?
@@ -69,23 +83,23 @@ impl Guest {
                     .call_describe(store, &request)?,
             })
         });
-        let mut reply = outcome.unwrap_or_else(|problems| Reply { value: None, problems });
-        if reply.value.is_none() && !reply.problems.has_errors() {
-            reply.problems.push(self.failure("it returned neither a value nor an error"));
+        let reply = problems.recover(outcome).unwrap_or_default();
+        problems.extend(reply.problems);
+        if reply.value.is_none() && !problems.has_errors() {
+            problems.push(self.failure("it returned neither a value nor an error"));
         }
-        reply
+        Reply { value: reply.value, problems }
     }
 
-    /// The error for a guest that broke the interface.
     pub fn failure(&self, cause: impl std::fmt::Display) -> Problem {
-        Problem::error(Code::GuestFailed, format!("`{}` failed: {cause}", self.name))
-            .hint("this is a fault in that component; report it to its author")
+        failure(&self.name, cause)
     }
 
     fn with_store<T>(
         &self,
         host: Arc<dyn Host>,
         limits: Limits,
+        printed: &mut Problems,
         call: impl FnOnce(&mut Store<State>) -> wasmtime::Result<T>,
     ) -> Result<T> {
         let engine = match &self.linked {
@@ -94,20 +108,44 @@ impl Guest {
         };
         let mut store = Store::new(engine, State::new(host, limits));
         store.limiter(|state| &mut state.meter);
-        store.set_hostcall_fuel(limits.reply_bytes);
+        store.set_hostcall_fuel(limits.reply_bytes as usize);
+        // It is called only while the guest runs, so a slow download counts as one tick.
+        let (mut ticks, mut fuel_given) = (0, limits.fuel);
+        store.set_epoch_deadline(1);
+        store.epoch_deadline_callback(move |mut store| {
+            let Limits { fuel, seconds, .. } = store.data().meter.limits;
+            let earned = fuel - std::mem::replace(&mut fuel_given, fuel);
+            store.set_fuel(store.get_fuel()?.saturating_add(earned))?;
+            ticks += 1;
+            match ticks > seconds.saturating_mul(TICKS_PER_SECOND) {
+                true => Err(Exceeded::count(seconds, "s", "--max-seconds").into()),
+                false => Ok(UpdateDeadline::Continue(1)),
+            }
+        });
         let outcome = store.set_fuel(limits.fuel).and_then(|()| call(&mut store));
-        outcome.map_err(|error| self.explain(&error, limits).into())
+        let log = String::from_utf8_lossy(&store.data().meter.log);
+        if !log.trim().is_empty() {
+            printed.push(Problem::note(
+                Code::GuestLog,
+                format!("`{}` printed:\n{}", self.name, log.trim_end()),
+            ));
+        }
+        outcome.map_err(|error| self.explain(&error, store.data().meter.limits).into())
     }
 
     fn explain(&self, error: &wasmtime::Error, limits: Limits) -> Problem {
-        let limit = match (error.downcast_ref::<Exceeded>(), error.downcast_ref::<Trap>()) {
-            (Some(exceeded), _) => exceeded.to_string(),
-            (_, Some(Trap::OutOfFuel)) => format!("{} units of fuel", grouped(limits.fuel)),
-            (_, Some(Trap::StackOverflow)) => "512 KiB of stack".to_owned(),
+        let cause = error.root_cause().to_string();
+        let exceeded = match (error.downcast_ref::<Exceeded>(), error.downcast_ref::<Trap>()) {
+            (Some(exceeded), _) => exceeded.clone(),
+            (_, Some(Trap::OutOfFuel)) => Exceeded::fuel(&limits),
+            (_, Some(Trap::StackOverflow)) => Exceeded::fixed("512 KiB of stack".to_owned()),
             (_, Some(Trap::UnreachableCodeReached)) => return self.failure("it panicked"),
-            _ => return self.failure(error.root_cause()),
+            // wasmtime has no public type for this error.
+            _ if cause.contains("fuel allocated for hostcalls") => {
+                Exceeded::bytes(limits.reply_bytes, "in one reply", "--max-reply")
+            }
+            _ => return self.failure(cause),
         };
-        Problem::error(Code::GuestLimit, format!("`{}` went past its limit of {limit}", self.name))
-            .hint("check that its inputs are the files it expects; if so, report it to its author")
+        exceeded.by(&self.name)
     }
 }

@@ -3,20 +3,29 @@
 //! A guest has no clock, randomness, files or network. All that it can reach is its [`Host`].
 
 mod bindings;
+mod compile;
 mod compile_cache;
 mod guest;
 mod limits;
+mod meter;
 mod pack;
+mod wasi;
 
 use std::path::Path;
+use std::time::Duration;
 
+use recipec_plan::wording::listed;
 use recipec_plan::{Code, Problem, Problems, Result};
 use wasmtime::component::Component;
 use wasmtime::{Config, Engine};
 
-pub use guest::Guest;
-pub use limits::{Limits, MAX_COMPONENT_BYTES};
+pub use guest::{Guest, failure};
+pub use limits::Limits;
 pub use pack::pack;
+
+use crate::limits::Exceeded;
+
+const TICKS_PER_SECOND: u64 = 10;
 
 /// What a guest may ask for. Sources are named by the ids in its request.
 pub trait Host: Send + Sync {
@@ -57,28 +66,44 @@ pub enum Role {
 #[derive(Clone)]
 pub struct Sandbox {
     engine: Engine,
+    pub limits: Limits,
 }
 
 impl Sandbox {
     /// Compiled components are kept in a private folder under `cache`.
-    pub fn new(cache: &Path, problems: &mut Problems) -> Result<Self> {
+    pub fn new(cache: &Path, limits: Limits, problems: &mut Problems) -> Result<Self> {
         let mut config = Config::new();
         config
             .consume_fuel(true)
+            .epoch_interruption(true)
             .cranelift_nan_canonicalization(true)
             .relaxed_simd_deterministic(true)
             .cache(compile_cache::open(cache).map_err(|problem| problems.push(problem)).ok());
         let engine = Engine::new(&config).map_err(|error| {
             Problem::error(Code::Internal, format!("cannot start the sandbox: {error:#}"))
         })?;
-        Ok(Self { engine })
+        let weak = engine.weak();
+        std::thread::spawn(move || {
+            while weak.upgrade().map(|engine| engine.increment_epoch()).is_some() {
+                std::thread::sleep(Duration::from_millis(1000 / TICKS_PER_SECOND));
+            }
+        });
+        Ok(Self { engine, limits })
     }
 
     /// Compiles a component. `name` is what messages call it.
     pub fn load(&self, name: &str, bytes: &[u8], role: Role) -> Result<Guest> {
-        let refuse = |message: String, hint: &str| {
-            Problems::from(Problem::error(Code::NotAComponent, message).at(name).hint(hint))
-        };
+        link(name, &self.compile(name, bytes)?, role)
+    }
+
+    /// In the role that its exports show.
+    pub fn load_either(&self, name: &str, bytes: &[u8]) -> Result<Guest> {
+        let component = self.compile(name, bytes)?;
+        link(name, &component, Role::Plugin).or_else(|_| link(name, &component, Role::Recipe))
+    }
+
+    fn compile(&self, name: &str, bytes: &[u8]) -> Result<Component> {
+        let refuse = |message, hint| not_a_component(name, message, hint);
         let remake = "`recipec recipes` lists the built-in recipes";
         match bytes {
             [0, b'a', b's', b'm', _, _, 1, 0, ..] => {}
@@ -88,14 +113,40 @@ impl Sandbox {
             }
             _ => return Err(refuse("this file is not a WebAssembly component".into(), remake)),
         }
-        let component = Component::from_binary(&self.engine, bytes).map_err(|error| {
-            refuse(format!("the component is damaged: {error:#}"), "copy or build it again")
-        })?;
-        Guest::link(name, &component, role).map_err(|error| {
-            let world = if role == Role::Recipe { "recipe" } else { "plugin" };
-            let hint =
-                format!("build it for the `{world}` world of recipec:abi, with no other import");
-            refuse(format!("this component is not a {world}: {error:#}"), &hint)
-        })
+        let component =
+            compile::compile(&self.engine, bytes, &self.limits).map_err(|error| match error
+                .downcast_ref::<Exceeded>()
+            {
+                Some(exceeded) => exceeded.by(name).into(),
+                None => {
+                    refuse(format!("the component is damaged: {error:#}"), "copy or build it again")
+                }
+            })?;
+        let shape = component.component_type();
+        let imports = shape.imports(&self.engine).map(|(import, _)| import);
+        let forbidden: Vec<_> = imports
+            .filter(|import| {
+                !import.starts_with("recipec:abi/") && wasi::interface_of(import).is_none()
+            })
+            .collect();
+        if !forbidden.is_empty() {
+            let message =
+                format!("`{name}` imports {}, which the sandbox does not offer", listed(forbidden));
+            let hint = "a component may import only recipec:abi, and WASI 0.2's command-line world";
+            return Err(Problem::error(Code::AccessDenied, message).hint(hint).into());
+        }
+        Ok(component)
     }
+}
+
+fn not_a_component(name: &str, message: String, hint: &str) -> Problems {
+    Problem::error(Code::NotAComponent, message).at(name).hint(hint).into()
+}
+
+fn link(name: &str, component: &Component, role: Role) -> Result<Guest> {
+    Guest::link(name, component, role).map_err(|error| {
+        let world = if role == Role::Recipe { "recipe" } else { "plugin" };
+        let hint = format!("build it for the `{world}` world of recipec:abi");
+        not_a_component(name, format!("this component is not a {world}: {error:#}"), &hint)
+    })
 }

@@ -59,8 +59,8 @@ fn recipe(imports: &str, body: &str) -> Vec<u8> {
 
 fn outcome(component: &[u8], role: Role) -> String {
     let cache = tempfile::tempdir().unwrap();
-    let sandbox = Sandbox::new(cache.path(), &mut Problems::default()).unwrap();
-    let limits = Limits { fuel: 10_000_000, memory_bytes: 4 << 20, ..Limits::default() };
+    let limits = Limits { fuel: 10_000_000, memory_bytes: 4 << 20, ..Limits::USUAL };
+    let sandbox = Sandbox::new(cache.path(), Limits::USUAL, &mut Problems::default()).unwrap();
     match sandbox.load("guest", component, role) {
         Ok(guest) => guest.call("{}".into(), Arc::new(NoInputs), limits).problems.to_string(),
         Err(problems) => problems.to_string(),
@@ -86,8 +86,7 @@ fn each_limit_is_named() {
 fn only_a_component_of_the_right_world_loads() {
     let with_clock = recipe(r#"(import "clock" (func (result u64)))"#, "");
     for (bytes, role, expected) in [
-        (&with_clock[..], Role::Recipe, "`clock`"),
-        (&recipe("", ""), Role::Plugin, "this component is not a plugin"),
+        (&recipe("", "")[..], Role::Plugin, "this component is not a plugin"),
         (&with_clock[..60], Role::Recipe, "the component is damaged"),
         (&wat::parse_str("(module)").unwrap(), Role::Recipe, "recipec pack"),
         (b"", Role::Recipe, "not a WebAssembly component"),

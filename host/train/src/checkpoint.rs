@@ -20,10 +20,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::Trainer;
 use crate::engine::{Engine, compute};
-use crate::starting_weights::{StartingWeights, is_saved, referenced};
+use crate::starting_weights::{StartingWeights, referenced};
 use crate::state::Kept;
 
-const MOMENTS: &str = "optimizer.safetensors";
+pub(crate) const MOMENTS: &str = "optimizer.safetensors";
 const MOMENT_KINDS: [Kept; 2] = [Kept::FirstMoment, Kept::SecondMoment];
 
 /// How far a run has come. With the seed, it fixes all that comes next.
@@ -52,6 +52,28 @@ pub(crate) struct Checkpoint {
     is_verified: bool,
 }
 
+/// The plan, and the files of its tokenizers and processor, for a checkpoint in `folder`.
+pub(crate) fn small_files(prepared: &Prepared, folder: &Path) -> Result<Vec<(String, String)>> {
+    let Prepared { plan, dataset, .. } = prepared;
+    let mut texts = vec![(PLAN.to_owned(), prepared.plan_text(folder)?)];
+    let sources = SourceCodec::of(plan)?.filter(|_| plan.tokenizers.len() > 1);
+    let codecs = [("", dataset.codec())]
+        .into_iter()
+        .chain(sources.iter().map(|sources| ("source_", sources.codec())));
+    for (prefix, codec) in codecs {
+        texts.extend(
+            tokenizer_files(codec)
+                .into_iter()
+                .map(|(name, text)| (format!("{prefix}{name}"), text)),
+        );
+    }
+    if let Some(processor) = plan.processor()? {
+        let config = json::pretty(&serde_json::json!(processor.config));
+        texts.push(("preprocessor_config.json".to_owned(), config));
+    }
+    Ok(texts)
+}
+
 impl Checkpoint {
     /// All ranks call this together. The first writes what the others send it, a bucket at a time.
     pub fn save(
@@ -69,7 +91,7 @@ impl Checkpoint {
         if !team.is_first() {
             return weights.chain(moments).try_for_each(|tensor| tensor.map(drop));
         }
-        let plan = prepared.plan_text(folder)?;
+        let small_files = small_files(prepared, folder)?;
         files::create_folder_atomically(folder, |staging| {
             let write = |name: &str, text: &str| {
                 fs::write(staging.join(name), text).or_cannot("write", folder)
@@ -77,7 +99,7 @@ impl Checkpoint {
             let shape = |kept: Kept, spec: &ParameterSpec| (kept.name(spec), spec.shape.clone());
             // What is neither trained nor pretrained still has its first value, unrounded.
             let mut idle = parameters::list(model);
-            idle.retain(|spec| !spec.is_trained && is_saved(model, spec));
+            idle.retain(|spec| !spec.is_trained && spec.is_saved(model));
             let shapes = state.trained().chain(&idle).map(|spec| shape(Kept::Weight, spec));
             let first_values =
                 idle.iter().map(|spec| compute(|| initial_value(spec, prepared.plan.train.seed)));
@@ -90,23 +112,7 @@ impl Checkpoint {
                 .into_iter()
                 .flat_map(|kept| state.trained().map(move |spec| shape(kept, spec)));
             tensor_file::write(&staging.join(MOMENTS), &Vec::from_iter(shapes), moments)?;
-            write(PLAN, &plan)?;
-            for (name, text) in tokenizer_files(prepared.dataset.codec()) {
-                write(name, &text)?;
-            }
-            if let Some(sources) =
-                SourceCodec::of(&prepared.plan)?.filter(|_| prepared.plan.tokenizers.len() > 1)
-            {
-                for (name, text) in tokenizer_files(sources.codec()) {
-                    write(&format!("source_{name}"), &text)?;
-                }
-            }
-            if let Some(processor) = prepared.plan.processor()? {
-                write(
-                    "preprocessor_config.json",
-                    &json::pretty(&serde_json::json!(processor.config)),
-                )?;
-            }
+            small_files.iter().try_for_each(|(name, text)| write(name, text))?;
             let digest = |name: &str| {
                 Ok((name.to_owned(), digest::hash(&staging.join(name), &|_| team.progress())?))
             };

@@ -70,9 +70,8 @@ fn unsupported(message: impl Into<String>, hint: impl Into<String>) -> Problem {
 }
 
 fn as_warning(mut problem: Problem, consequence: &str) -> Problem {
-    problem.severity = recipec_plan::Severity::Warning;
     problem.message = format!("{consequence}: {}", problem.message);
-    problem
+    problem.into_warning()
 }
 
 impl Machine {

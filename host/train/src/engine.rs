@@ -2,9 +2,9 @@
 
 use candle_core::{Error, Tensor};
 use recipec_ops::{Backend, Collective, Collectives, Pending, faulty_collective};
-use recipec_plan::estimate::Execution;
+use recipec_plan::estimate::{Execution, Job};
 use recipec_plan::schema::{Precision, Shard};
-use recipec_plan::{Code, Plan, Problem, Problems, Result};
+use recipec_plan::{Code, Problem, Problems, Result};
 
 use crate::Place;
 use crate::devices::Unit;
@@ -36,7 +36,7 @@ impl Engine {
         unit: &Unit,
         team: Team,
         place: &Place,
-        plan: &Plan,
+        job: Job,
     ) -> Result<Self> {
         if place.ranks == 1 {
             return Ok(Self::alone(backend));
@@ -44,11 +44,6 @@ impl Engine {
         let memories = team.exchange(unit.memory_bytes(place.local_ranks))?;
         let least =
             memories.into_iter().flatten().min().map_or(f64::INFINITY, |bytes| bytes as f64);
-        let execution = Execution {
-            ranks: place.ranks,
-            shard: plan.parallel.shard,
-            precision: precision_of(&backend),
-        };
         let collectives = match unit {
             Unit::Cpu => team.socket_collectives(),
             Unit::Gpu(_, gpu) => {
@@ -70,12 +65,7 @@ impl Engine {
                 .hint("test the links between the GPUs, for example with NCCL_P2P_DISABLE=1")
                 .into());
         }
-        Ok(Self {
-            backend,
-            team,
-            execution: execution.with_settled_shard(plan, least),
-            collectives,
-        })
+        Ok(Self { backend, team, execution: job.settled(least).execution, collectives })
     }
 
     pub fn start(

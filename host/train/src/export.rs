@@ -27,10 +27,7 @@ fn no_adapter(reason: String) -> Problems {
 }
 
 fn write(out: &Path, texts: &Texts, file: &str, tensors: Tensors) -> Result<()> {
-    if out.exists() && !(out.is_dir() && files::children(out)?.is_empty()) {
-        let problem = Problem::error(Code::OutputInUse, "this exists already, and is not replaced");
-        return Err(problem.at(out.display()).hint("name a new or empty folder").into());
-    }
+    files::require_vacant(out)?;
     let shapes: Vec<_> =
         tensors.iter().map(|(name, tensor)| (name.clone(), tensor.dims().to_vec())).collect();
     files::create_folder_atomically(&files::resolved(out)?, |staging| {

@@ -2,7 +2,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use recipec_data::files::IoContext;
 use recipec_plan::Result;
@@ -44,11 +44,21 @@ impl Routing {
         let shares = |counts: &[f64]| {
             counts
                 .iter()
-                .map(|count| (1e4 * count / counts.iter().sum::<f64>()).round() / 1e4)
+                .map(|count| (1e4 * count / counts.iter().sum::<f64>().max(1.0)).round() / 1e4)
                 .collect()
         };
         Self { balance_loss, expert_load: selections.map(shares).collect() }
     }
+}
+
+/// The steps that a run has logged. A line that is still being written is left out.
+pub fn read_metrics(run: &Path) -> Result<Vec<StepMetrics>> {
+    let path = run.join(recipec_data::layout::METRICS);
+    if !path.is_file() {
+        return Ok(Vec::new());
+    }
+    let lines = BufReader::new(File::open(&path).or_cannot("read", &path)?).lines();
+    Ok(lines.map_while(|line| serde_json::from_str(&line.ok()?).ok()).collect())
 }
 
 pub(crate) struct MetricsLog {

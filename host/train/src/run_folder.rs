@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use recipec_data::files::{self, IoContext};
 use recipec_data::layout::{self, CHECKPOINTS, PLAN, saved_steps};
 use recipec_data::{Prepared, read_plan};
-use recipec_plan::{Code, Plan, Problem, Problems, Result, Severity, identity};
+use recipec_plan::{Code, Plan, Problem, Problems, Result, identity};
 
 use crate::checkpoint::Checkpoint;
 use crate::metrics::MetricsLog;
+use crate::rehearsal::rehearse_saving;
 
 const ANOTHER_FOLDER: &str = "choose another folder with `--out`";
 
@@ -63,7 +64,8 @@ impl RunFolder {
             let aside = names.find(|name| !name.exists()).unwrap_or_default();
             fs::rename(&folder, aside).or_cannot("rename", &folder)?;
         }
-        MetricsLog::resume(self.path.join("metrics.jsonl"), done)
+        rehearse_saving(prepared, &self.path)?;
+        MetricsLog::resume(self.path.join(layout::METRICS), done)
     }
 
     /// Removes all but the latest `keep` checkpoints.
@@ -106,9 +108,8 @@ pub(crate) fn load_latest<T>(
             }
             break;
         };
-        problems.extend(failures.into_iter().map(|mut problem| {
-            problem.severity = Severity::Warning;
-            problem.hint(format!("the checkpoint of step {step} is used instead"))
+        problems.extend(failures.into_iter().map(|problem| {
+            problem.into_warning().hint(format!("the checkpoint of step {step} is used instead"))
         }));
         return Ok(Some(loaded));
     }

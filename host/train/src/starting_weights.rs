@@ -14,11 +14,6 @@ use recipec_plan::{Code, Plan, Problem, Result};
 use crate::checkpoint::Checkpoint;
 use crate::engine::compute;
 
-/// A checkpoint refers to frozen pretrained weights instead of copying them.
-pub(crate) fn is_saved(model: &Model, spec: &ParameterSpec) -> bool {
-    spec.is_trained || !model.pretrained.iter().any(|pretrained| spec.comes_from(pretrained))
-}
-
 /// The pretrained weights that a checkpoint of this model refers to.
 pub(crate) fn referenced(model: &Model) -> Vec<&Pretrained> {
     let specs = parameters::list(model);
@@ -100,7 +95,7 @@ impl StartingWeights {
 
     /// In f32, on the CPU.
     pub fn load(&self, spec: &ParameterSpec) -> Result<Tensor> {
-        if let Some(saved) = self.saved.as_ref().filter(|_| is_saved(&self.model, spec)) {
+        if let Some(saved) = self.saved.as_ref().filter(|_| spec.is_saved(&self.model)) {
             return saved.load(&spec.name, &spec.shape);
         }
         let Some((_, path, origin)) = self

@@ -8,9 +8,11 @@ use recipec_data::inputs::Binding;
 use recipec_data::{Chat, Environment, Sample, TextCodec, layout};
 use recipec_model::{KvCache, Network, Resident, Weights};
 use recipec_ops::{Backend, Parameter};
-use recipec_plan::{Code, Plan, Problem, Problems, Result};
+use recipec_plan::wording::byte_size;
+use recipec_plan::{Code, Plan, Problem, Problems, Result, parameters};
 
 use crate::checkpoint::Checkpoint;
+use crate::devices::Unit;
 use crate::engine::compute;
 use crate::run_folder::load_latest;
 use crate::{Generator, Hardware};
@@ -27,6 +29,21 @@ pub struct Trained {
     pub(crate) network: Network,
 }
 
+/// A small checkpoint can describe a vast model, by adding rows to its embedding.
+fn require_room_for(plan: &Plan) -> Result<()> {
+    let largest =
+        parameters::list(&plan.model).iter().map(|spec| spec.elements()).max().unwrap_or(0);
+    let (needed, available) =
+        (largest as f64 * 4.0, Unit::Cpu.memory_bytes(1).unwrap_or(u64::MAX) as f64);
+    let message = format!(
+        "one tensor takes {}, and this machine has {}",
+        byte_size(needed),
+        byte_size(available)
+    );
+    let problem = Problem::error(Code::OutOfMemory, message).hint("use a larger machine");
+    if needed > available { Err(problem.into()) } else { Ok(()) }
+}
+
 impl Trained {
     /// Loads a checkpoint's folder, or the latest checkpoint of a run's. `copies` say where its
     /// frozen pretrained weights have moved. Without `hardware` it stays on the CPU, in f32.
@@ -40,6 +57,7 @@ impl Trained {
         let remarks = RefCell::new(Problems::default());
         let load = |checkpoint: Checkpoint| {
             let (plan, source) = checkpoint.load(copies, environment)?;
+            require_room_for(&plan)?;
             let backend = match hardware {
                 Some(hardware) => hardware.open_one(&plan, &mut remarks.borrow_mut())?,
                 None => Backend::portable(Device::Cpu, DType::F32),

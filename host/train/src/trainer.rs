@@ -38,6 +38,8 @@ pub struct Gradient {
     pub norm: f64,
     pub tokens: u64,
     pub routing: Option<Routing>,
+    /// What the accumulated numbers are yet to be multiplied by.
+    correction: f64,
 }
 
 impl Trainer {
@@ -109,20 +111,21 @@ impl Trainer {
         compute(|| state.pass(pass, || self.network.losses(backend, state, samples, learning)))
     }
 
-    /// Accumulates the gradient of a global batch with `supervised` tokens in all, from this
-    /// rank's micro-batches. They come one at a time, because a whole batch of pictures may not fit
-    /// in memory.
+    /// Accumulates the gradient of a global batch from this rank's micro-batches. They come one at a
+    /// time, because a whole batch of pictures may not fit in memory. So the batch's supervised
+    /// tokens must be `expected`, and a wrong guess is made up for afterwards.
     pub fn backward(
         &self,
         micro_batches: impl ExactSizeIterator<Item = Result<Vec<Sample>>>,
-        supervised: u64,
+        expected: u64,
         step: u64,
     ) -> Result<Gradient> {
         let Train { seed, label_smoothing, recompute, .. } = self.settings;
         let (gradient_scale, label_smoothing) =
-            ((supervised as f64).recip() as f32, label_smoothing as f32);
+            ((expected as f64).recip() as f32, label_smoothing as f32);
         let step_key = Key::new(seed).named("dropout").with(step);
-        let (passes, mut losses, mut tokens) = (micro_batches.len(), Vec::new(), 0);
+        let (passes, mut losses, mut tokens, mut supervised) =
+            (micro_batches.len(), Vec::new(), 0, 0);
         for (number, samples) in (1..).zip(micro_batches) {
             let samples = samples?;
             let keys: Vec<_> =
@@ -134,33 +137,51 @@ impl Trainer {
                 .iter()
                 .map(|sample| sample.tokens.len() + sample.source.len())
                 .sum::<usize>();
+            supervised += samples.iter().map(Sample::supervised).sum::<usize>();
         }
         // Only here does the host wait for the device.
         let mut own = compute(|| {
-            Ok(vec![self.state.gradient_squares()?, total(&losses)?, tokens as f64, 0.0])
+            Ok(vec![
+                self.state.gradient_squares()?,
+                total(&losses)?,
+                tokens as f64,
+                supervised as f64,
+                0.0,
+            ])
         })?;
         own.resize(
             own.len() + self.experts.map_or(0, |(experts, blocks)| experts.count * blocks),
             0.0,
         );
         for balance in losses.iter().filter_map(|losses| losses.balance.as_ref()) {
-            own[3..]
+            own[4..]
                 .iter_mut()
                 .zip([&balance.loss].into_iter().chain(&balance.selections))
                 .for_each(|(sum, part)| *sum += part);
         }
         let sums = self.team().sum(&own)?;
-        let (mut loss, balance_loss) = (sums[1] / supervised as f64, sums[3] / supervised as f64);
+        let supervised = sums[3].max(1.0);
+        let (mut loss, balance_loss) = (sums[1] / supervised, sums[4] / supervised);
         let routing = self.experts.map(|(experts, _)| {
             loss += experts.balance * balance_loss;
-            Routing::new(balance_loss, sums[4..].chunks(experts.count))
+            Routing::new(balance_loss, sums[5..].chunks(experts.count))
         });
-        Ok(Gradient { loss, norm: sums[0].sqrt(), tokens: sums[2] as u64, routing })
+        let correction = expected as f64 / supervised;
+        Ok(Gradient {
+            loss,
+            norm: sums[0].sqrt() * correction,
+            tokens: sums[2] as u64,
+            routing,
+            correction,
+        })
     }
 
     /// Clips and applies the accumulated gradient, and clears it.
-    pub fn update(&self, step: u64, lr: f64, gradient_norm: f64) -> Result<()> {
-        compute(|| self.state.update(&self.optimizer, step, lr, gradient_norm))
+    pub fn update(&self, step: u64, lr: f64, gradient: &Gradient) -> Result<()> {
+        // PyTorch adds the same small number.
+        let clipping =
+            self.optimizer.clip.map_or(1.0, |clip| (clip / (gradient.norm + 1e-6)).min(1.0));
+        compute(|| self.state.update(&self.optimizer, step, lr, clipping * gradient.correction))
     }
 
     /// The mean loss without dropout or smoothing, if there is anything to measure.

@@ -100,13 +100,8 @@ fn weight_files(source: &BoundSource) -> Result<Vec<String>> {
             return Ok(shards);
         }
     }
-    Err(Problem::error(
-        Code::MissingInput,
-        "there is no model.safetensors or pytorch_model.bin, whole or in shards",
-    )
-    .at(&source.input)
-    .hint("copy the weights too")
-    .into())
+    // The model can still be costed. The host refuses to train it.
+    Ok(Vec::new())
 }
 
 fn export(request: &ExportRequest) -> Option<Export> {

@@ -174,16 +174,9 @@ pub fn export(source: &BoundSource, config: &Value) -> Result<Export> {
     export.tensors = tensors();
     export.files.entry("config.json".to_owned()).or_insert(config.clone())["torch_dtype"] =
         "float32".into();
-    let is_module = |name: &str| {
-        name.strip_suffix(".py").is_some_and(|stem| {
-            !stem.is_empty()
-                && stem.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
-        })
-    };
-    for name in recipec_sdk::entries(source, "")?
-        .into_iter()
-        .filter(|name| is_module(name) || COPIED.contains(&&**name))
-    {
+    for name in recipec_sdk::entries(source, "")?.into_iter().filter(|name| {
+        (name.ends_with(".py") && Export::can_hold(name)) || COPIED.contains(&&**name)
+    }) {
         let text = String::from_utf8_lossy(&recipec_sdk::read(source, &name)?).into_owned();
         export.copies.insert(name, text);
     }

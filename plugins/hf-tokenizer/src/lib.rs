@@ -21,7 +21,7 @@ recipec_sdk::plugin! {
     describe: describe,
 }
 
-fn describe(context: &mut PluginContext) -> Result<Description> {
+pub fn describe(context: &mut PluginContext) -> Result<Description> {
     let files = Files::find(context.sources())?;
     let pipeline = Pipeline::read(&files, context)?;
     let tokens = tokens::resolve(&files, &pipeline)?;

@@ -19,11 +19,13 @@ recipec_sdk::recipe! {
         "validation": "Validation data, in place of 5% of `data`",
         "test": "Test data, measured after the last step",
     },
+    plugins: ["bytes", "hf-model", "hf-tokenizer"],
+    export_if: feature = "component",
     build: build,
 }
 
 #[derive(Deserialize, JsonSchema)]
-struct Parameters {
+pub struct Parameters {
     /// The model's own chat template, or `v1` if it has none; `molmo` is the shortest.
     template: Option<Template>,
     /// Whether a sample is as many conversations as fit in `seq_len`; not unless set.
@@ -42,7 +44,8 @@ struct Parameters {
     sizes: Sizes,
 }
 
-fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
+/// The recipe's draft, for another recipe to edit.
+pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     let (preset, is_pretrained) = (
         set.size.unwrap_or(Size::usual(context, "data")).preset(),
         context.bound("model").is_some(),

@@ -6,7 +6,7 @@ mod parameters;
 use recipec_recipe_common::{Size, on_text, pretrained_decoder, text_tokenizer};
 use recipec_sdk::{Draft, RecipeContext, Result};
 
-use crate::parameters::Parameters;
+pub use crate::parameters::Parameters;
 
 recipec_sdk::recipe! {
     name: "gpt",
@@ -18,10 +18,13 @@ recipec_sdk::recipe! {
         "validation": "Validation data, in place of 5% of `data`",
         "test": "Test data, measured after the last step",
     },
+    plugins: ["bytes", "hf-model", "hf-tokenizer"],
+    export_if: feature = "component",
     build: build,
 }
 
-fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
+/// The recipe's draft, for another recipe to edit.
+pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     let preset = set.size.unwrap_or(Size::usual(context, "data")).preset();
     let tokenizer = text_tokenizer(context)?;
     let mut model = if context.bound("model").is_some() {

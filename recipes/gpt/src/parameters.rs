@@ -8,42 +8,42 @@ use serde::Deserialize;
 #[derive(Deserialize, JsonSchema)]
 pub struct Parameters {
     /// Defaults for the model, batch and rate; `mini` with data, `tiny` without.
-    pub size: Option<Size>,
+    pub(crate) size: Option<Size>,
     /// Defaults for the kinds of block; `gpt2` unless set.
-    pub style: Option<Style>,
+    pub(crate) style: Option<Style>,
     #[serde(flatten)]
-    pub sizes: Sizes,
+    pub(crate) sizes: Sizes,
     /// Tokens in one sample.
     #[schemars(range(min = 1, max = MAX))]
-    pub seq_len: Option<usize>,
+    pub(crate) seq_len: Option<usize>,
     /// Dropout on embeddings, attention and residual branches; 0, or as `model` says, unless set.
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
-    pub dropout: Option<f64>,
+    pub(crate) dropout: Option<f64>,
     #[serde(flatten)]
-    pub tuning: Tuning,
+    pub(crate) tuning: Tuning,
     /// LayerNorm or RMSNorm.
-    pub norm: Option<NormKind>,
+    pub(crate) norm: Option<NormKind>,
     /// A learned position table, or rotary positions.
-    pub positions: Option<PositionKind>,
+    pub(crate) positions: Option<PositionKind>,
     /// The base of rotary positions; 10000 unless set.
     #[schemars(range(min = 1, max = 1e30))]
-    pub rope_base: Option<f64>,
+    pub(crate) rope_base: Option<f64>,
     /// A plain or a gated MLP.
-    pub mlp: Option<MlpKind>,
+    pub(crate) mlp: Option<MlpKind>,
     /// The MLP's activation.
-    pub activation: Option<Activation>,
+    pub(crate) activation: Option<Activation>,
     /// Whether projections and LayerNorms have biases.
-    pub bias: Option<bool>,
+    pub(crate) bias: Option<bool>,
     /// Whether the head shares the embedding's weights.
-    pub tied_head: Option<bool>,
+    pub(crate) tied_head: Option<bool>,
     /// The vocabulary is padded to a multiple of this; 128 unless set.
     #[schemars(range(min = 1, max = MAX))]
-    pub vocab_multiple: Option<usize>,
+    pub(crate) vocab_multiple: Option<usize>,
 }
 
 impl Parameters {
     /// The other parameters that shape a fresh model, and whether each is set.
-    pub fn of_a_fresh_model(&self) -> Vec<(&'static str, bool)> {
+    pub(crate) fn of_a_fresh_model(&self) -> Vec<(&'static str, bool)> {
         macro_rules! named {
             ($($field:ident),*) => { vec![$((stringify!($field), self.$field.is_some())),*] };
         }

@@ -9,7 +9,7 @@ use recipec_sdk::schema::{Conversations, Part};
 use recipec_sdk::{Draft, RecipeContext, Result};
 
 use crate::model::Assembled;
-use crate::parameters::Parameters;
+pub use crate::parameters::Parameters;
 
 recipec_sdk::recipe! {
     name: "llava",
@@ -23,10 +23,13 @@ recipec_sdk::recipe! {
         "validation": "Validation data, in place of 5% of `data`",
         "test": "Test data, measured after the last step",
     },
+    plugins: ["bytes", "hf-model", "hf-tokenizer", "image"],
+    export_if: feature = "component",
     build: build,
 }
 
-fn build(context: &mut RecipeContext, parameters: Parameters) -> Result<Draft> {
+/// The recipe's draft, for another recipe to edit.
+pub fn build(context: &mut RecipeContext, parameters: Parameters) -> Result<Draft> {
     let Assembled { mut model, tokenizer, processor } = model::assemble(context, &parameters)?;
     let stage = parameters.stage.unwrap_or(if context.bound("model").is_some() { 2 } else { 1 });
     let is_fresh = !model.pretrained.iter().any(|weights| weights.parts.contains(&Part::Decoder));

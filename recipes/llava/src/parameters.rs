@@ -11,29 +11,29 @@ use serde::Deserialize;
 pub struct Parameters {
     /// 1 trains the connector, and 2 the language model too; 2 with `model`, else 1.
     #[schemars(range(min = 1, max = 2))]
-    pub stage: Option<u32>,
+    pub(crate) stage: Option<u32>,
     #[serde(flatten)]
-    pub tuning: Tuning,
+    pub(crate) tuning: Tuning,
     /// `plain` to align a new connector; else the model's own, or `v1` if it has none.
-    pub template: Option<Template>,
+    pub(crate) template: Option<Template>,
     /// Whether an Idefics3 model cuts pictures into tiles; as its processor says unless set.
-    pub tiling: Option<bool>,
+    pub(crate) tiling: Option<bool>,
     /// Whether to centre pictures on a square instead of cropping or stretching them.
-    pub pad: Option<bool>,
+    pub(crate) pad: Option<bool>,
     /// Whether pictures are turned as their EXIF data says; `upright` unless set.
-    pub orientation: Option<Orientation>,
+    pub(crate) orientation: Option<Orientation>,
     /// How 16-bit grey pictures become 8-bit; `clip`, as in Pillow, unless set.
-    pub deep_grey: Option<DeepGrey>,
+    pub(crate) deep_grey: Option<DeepGrey>,
     /// The most tokens in one sample; 2048 unless set.
     #[schemars(range(min = 1, max = MAX))]
-    pub seq_len: Option<usize>,
+    pub(crate) seq_len: Option<usize>,
     /// Dropout in the language model; as its config says unless set.
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
-    pub dropout: Option<f64>,
+    pub(crate) dropout: Option<f64>,
     #[serde(flatten)]
-    pub rates: Rates,
+    pub(crate) rates: Rates,
     /// The size of the parts that start fresh; `tiny` unless set.
-    pub size: Option<Size>,
+    pub(crate) size: Option<Size>,
     #[serde(flatten)]
-    pub sizes: Sizes,
+    pub(crate) sizes: Sizes,
 }

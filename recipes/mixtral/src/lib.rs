@@ -18,11 +18,13 @@ recipec_sdk::recipe! {
         "validation": "Validation data, in place of 5% of `data`",
         "test": "Test data, measured after the last step",
     },
+    plugins: ["bytes", "hf-model", "hf-tokenizer"],
+    export_if: feature = "component",
     build: build,
 }
 
 #[derive(Deserialize, JsonSchema)]
-struct Parameters {
+pub struct Parameters {
     /// Defaults for the model, batch and rate; `mini` with data, `tiny` without.
     size: Option<Size>,
     #[serde(flatten)]
@@ -48,7 +50,8 @@ struct Parameters {
     tuning: Tuning,
 }
 
-fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
+/// The recipe's draft, for another recipe to edit.
+pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     let preset = set.size.unwrap_or(Size::usual(context, "data")).preset();
     let tokenizer = text_tokenizer(context)?;
     let mut model = if context.bound("model").is_some() {

@@ -25,11 +25,13 @@ recipec_sdk::recipe! {
         "validation": "Validation data, in place of 5% of `data`",
         "test": "Test data, measured after the last step",
     },
+    plugins: ["bytes", "hf-model", "hf-tokenizer", "image"],
+    export_if: feature = "component",
     build: build,
 }
 
 #[derive(Deserialize, JsonSchema)]
-struct Parameters {
+pub struct Parameters {
     /// The most tokens in one sample; 2048 unless set.
     #[schemars(range(min = 1, max = MAX))]
     seq_len: Option<usize>,
@@ -53,7 +55,8 @@ struct Parameters {
     sizes: Sizes,
 }
 
-fn build(context: &mut RecipeContext, mut set: Parameters) -> Result<Draft> {
+/// The recipe's draft, for another recipe to edit.
+pub fn build(context: &mut RecipeContext, mut set: Parameters) -> Result<Draft> {
     let (is_pretrained, has_data) =
         (context.bound("model").is_some(), context.bound("data").is_some());
     let plugin = if is_pretrained { "hf-tokenizer" } else { "bytes" };

@@ -10,9 +10,11 @@ pub use self::plugin::exports::recipec::abi::describer::Guest as Describer;
 pub use self::recipe::exports::recipec::abi::builder::Guest as Builder;
 use self::recipe::recipec::abi::types;
 pub use self::recipe::recipec::abi::types::Reply;
-pub(crate) use self::recipe::recipec::abi::{inputs, plugins};
+#[cfg(target_family = "wasm")]
+pub(crate) use self::recipe::recipec::abi::{inputs, log, plugins};
 use crate::{
-    Code, Description, Draft, PluginContext, Problem, Problems, RecipeContext, Result, Severity,
+    Code, Description, Draft, PluginContext, Problem, Problems, Recipe, RecipeContext, Result,
+    Severity, host,
 };
 
 #[allow(unsafe_code)]
@@ -36,6 +38,7 @@ pub mod plugin {
         default_bindings_module: "::recipec_sdk::abi::plugin",
         with: {
             "recipec:abi/types@1.0.0": crate::abi::recipe::recipec::abi::types,
+            "recipec:abi/log@1.0.0": crate::abi::recipe::recipec::abi::log,
             "recipec:abi/inputs@1.0.0": crate::abi::recipe::recipec::abi::inputs,
         },
     });
@@ -51,19 +54,44 @@ pub fn plugin_manifest(name: &str, summary: &str) -> String {
     to_json(&manifest(name, summary))
 }
 
+/// An input's name and summary, and its default if it has one.
+pub type Input = (&'static str, &'static str, &'static [&'static str]);
+
+pub const fn declare(
+    [name, summary]: [&'static str; 2],
+    bases: &'static [Recipe],
+    inputs: &'static [Input],
+    plugins: &'static [&'static str],
+) -> Recipe {
+    Recipe { name, summary, bases, inputs, plugins }
+}
+
+impl Recipe {
+    /// Its own inputs replace those of the same name that it extends.
+    pub(crate) fn manifest(&self) -> Manifest {
+        let mut manifest = manifest(self.name, self.summary);
+        for base in self.bases.iter().map(Self::manifest) {
+            manifest.inputs.extend(base.inputs);
+            manifest.plugins.extend(base.plugins);
+        }
+        for &(name, summary, default) in self.inputs {
+            let mut input = InputDeclaration::default();
+            (input.name, input.summary) = (name.into(), summary.into());
+            input.default = default.first().map(|&source| source.into());
+            manifest.inputs.retain(|inherited| inherited.name != name);
+            manifest.inputs.push(input);
+        }
+        manifest.plugins.extend(self.plugins.iter().map(|&plugin| plugin.into()));
+        manifest
+    }
+}
+
 pub fn recipe_manifest<P: JsonSchema>(
-    name: &str,
-    summary: &str,
-    inputs: &[(&str, &str)],
+    recipe: &Recipe,
     _build: fn(&mut RecipeContext, P) -> Result<Draft>,
 ) -> String {
-    let mut manifest = manifest(name, summary);
+    let mut manifest = recipe.manifest();
     manifest.parameters = schema_of::<P>();
-    for &(name, summary) in inputs {
-        let mut input = InputDeclaration::default();
-        (input.name, input.summary) = (name.into(), summary.into());
-        manifest.inputs.push(input);
-    }
     to_json(&manifest)
 }
 
@@ -71,6 +99,7 @@ pub fn build<P: DeserializeOwned>(
     request: &str,
     build: fn(&mut RecipeContext, P) -> Result<Draft>,
 ) -> Reply {
+    host::log_panics();
     let mut context = RecipeContext::default();
     let draft = from_json(request).and_then(|request: BuildRequest| {
         context.inputs = request.inputs;
@@ -80,6 +109,7 @@ pub fn build<P: DeserializeOwned>(
 }
 
 pub fn describe(request: &str, describe: fn(&mut PluginContext) -> Result<Description>) -> Reply {
+    host::log_panics();
     let mut context = PluginContext::default();
     let description = from_json(request).and_then(|request: DescribeRequest| {
         (context.sources, context.options) = (request.sources, request.options);
@@ -114,6 +144,7 @@ fn lower(problem: Problem) -> types::Problem {
     types::Problem { severity, code, message, at, hint }
 }
 
+#[cfg(target_family = "wasm")]
 pub(crate) fn lift(raw: types::Problem) -> Problem {
     let severity = match raw.severity {
         types::Severity::Error => Severity::Error,

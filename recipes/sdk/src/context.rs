@@ -8,9 +8,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::abi::{from_json, lift, plugins, to_json};
+use crate::abi::{from_json, to_json};
 use crate::{
     BoundSource, Code, ModelParts, Problem, Problems, ProcessorHandle, Result, TokenizerHandle,
+    host,
 };
 
 /// A recipe's view of the build.
@@ -126,9 +127,7 @@ impl RecipeContext {
     }
 
     fn describe(&mut self, plugin: &str, request: &DescribeRequest) -> Result<Handles> {
-        let reply = plugins::describe(plugin, &to_json(request));
-        self.problems.extend(reply.problems.into_iter().map(lift));
-        from_json(&reply.value.ok_or_else(|| std::mem::take(&mut self.problems))?)
+        host::describe(plugin, request, &mut self.problems)
     }
 }
 

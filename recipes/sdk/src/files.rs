@@ -1,30 +1,18 @@
 //! Reading bound sources.
 
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
-use crate::abi::{from_json, inputs, lift};
-use crate::{BoundSource, Code, Problem, Result};
-
-const READ_BYTES: u32 = 1 << 20;
-const RECORDS_AT_ONCE: u32 = 4096;
+use crate::{BoundSource, Code, Problem, Result, host};
 
 /// The sorted names in a folder of a source (`""` is the source itself). Folders end in `/`.
 pub fn entries(source: &BoundSource, path: &str) -> Result<Vec<String>> {
-    Ok(inputs::entries(&source.id, path).map_err(lift)?)
+    host::entries(source, path)
 }
 
 /// A whole file of a source (`""` is the source itself).
 pub fn read(source: &BoundSource, path: &str) -> Result<Vec<u8>> {
-    let file = inputs::open(&source.id, path).map_err(lift)?;
-    let mut bytes = Vec::new();
-    loop {
-        let piece = file.read(bytes.len() as u64, READ_BYTES).map_err(lift)?;
-        bytes.extend_from_slice(&piece);
-        if piece.len() < READ_BYTES as usize {
-            return Ok(bytes);
-        }
-    }
+    host::read(source, path)
 }
 
 /// Streams a file through the host's reader of a `format`: `json` gives objects, `lines` strings,
@@ -34,18 +22,7 @@ pub fn records<T: DeserializeOwned>(
     path: &str,
     format: &str,
 ) -> Result<impl Iterator<Item = Result<T>> + use<T>> {
-    let records = inputs::open_records(&source.id, path, &json!({ "format": format }).to_string())
-        .map_err(lift)?;
-    let batch = move || match records
-        .next(RECORDS_AT_ONCE)
-        .map_err(|problem| lift(problem).into())
-        .transpose()?
-        .and_then(|text| from_json::<Vec<T>>(&text))
-    {
-        Ok(batch) => Some(batch.into_iter().map(Ok).collect()),
-        Err(problems) => Some(vec![Err(problems)]),
-    };
-    Ok(std::iter::from_fn(batch).flatten())
+    host::records(source, path, format)
 }
 
 /// The JSON object in a file of a folder, or `None` if there is no such file.

@@ -34,40 +34,98 @@
 //!     name: "small-rope",
 //!     summary: "A small byte-level decoder",
 //!     inputs: { "data": "Text to train on" },
+//!     plugins: ["bytes"],
 //!     build: build,
 //! }
+//!
+//! let draft = recipec_sdk::testing::Bench::new()
+//!     .file("data", "corpus.txt", "Some text")
+//!     .build(&RECIPE, build, serde_json::json!({ "layers": 3 }));
+//! assert_eq!(draft.unwrap().model.decoder.blocks.layers, 3);
+//! ```
+//!
+//! A draft is only data. Even its free-form parts take JSON and nothing else:
+//!
+//! ```
+//! let mut export = recipec_sdk::schema::Export::default();
+//! let lowercase = |text: &str| text.to_lowercase();
+//! export.files.insert("config.json".into(), serde_json::json!({ "clean": lowercase("A") }));
+//! ```
+//!
+//! So a live object, such as the function itself, does not compile:
+//!
+//! ```compile_fail,E0277
+//! let mut export = recipec_sdk::schema::Export::default();
+//! let lowercase = |text: &str| text.to_lowercase();
+//! export.files.insert("config.json".into(), serde_json::json!({ "clean": lowercase }));
 //! ```
 
 #[doc(hidden)]
 pub mod abi;
 mod context;
 mod files;
+#[cfg_attr(not(target_family = "wasm"), path = "stand_in.rs")]
+mod host;
+#[cfg(not(target_family = "wasm"))]
+pub mod testing;
 
 pub use context::{PluginContext, RecipeContext};
 pub use files::{entries, read, read_object, records};
-pub use recipec_plan::exchange::DescribeRequest;
 pub use recipec_plan::exchange::{
-    BoundSource, Description, Draft, ExportRequest, InlineFile, ModelParts, ProcessorHandle,
-    Starts, TokenizerHandle,
+    BoundSource, DescribeRequest, Description, Draft, ExportRequest, Handles, InlineFile,
+    ModelParts, ProcessorHandle, Starts, TokenizerHandle,
 };
 pub use recipec_plan::{Code, Problem, Problems, Result, Severity, cells, schema};
 
+/// Shows a line to the user, as a note.
+pub fn log(line: impl std::fmt::Display) {
+    host::log(&line.to_string());
+}
+
+/// What a recipe asks for. [`recipe!`] defines it as the constant `RECIPE`.
+#[derive(Clone, Copy, Debug)]
+pub struct Recipe {
+    name: &'static str,
+    summary: &'static str,
+    bases: &'static [Recipe],
+    inputs: &'static [abi::Input],
+    plugins: &'static [&'static str],
+}
+
 /// Exports a `fn(&mut RecipeContext, P) -> Result<Draft>` as a recipe. `P` is a struct that
 /// derives `Deserialize` and `JsonSchema`; its fields are the recipe's parameters.
+///
+/// All between `summary` and `build` is optional:
+///
+/// - `extends` takes over the inputs and plugins of another crate's `RECIPE`.
+/// - An input may end in `= "hf:ORG/REPO"`, which is bound if the user binds nothing.
+/// - `plugins` are all that it may call.
+/// - `export_if` is a `cfg` condition, for a crate that other recipes use as a library.
 #[macro_export]
 macro_rules! recipe {
     (
         name: $name:literal,
         summary: $summary:literal,
-        inputs: { $($input:literal: $about:literal),* $(,)? },
+        $(extends: $base:path,)?
+        $(inputs: { $($input:literal: $about:literal $(= $default:literal)?),* $(,)? },)?
+        $(plugins: [$($plugin:literal),* $(,)?],)?
+        $(export_if: $condition:meta,)?
         build: $build:path $(,)?
     ) => {
+        /// The inputs and plugins that this recipe asks for.
+        pub const RECIPE: $crate::Recipe = $crate::abi::declare(
+            [$name, $summary],
+            &[$($base)?],
+            &[$($(($input, $about, &[$($default)?])),*)?],
+            &[$($($plugin),*)?],
+        );
+
         #[doc(hidden)]
         pub struct ExportedRecipe;
 
         impl $crate::abi::Builder for ExportedRecipe {
             fn manifest() -> String {
-                $crate::abi::recipe_manifest($name, $summary, &[$(($input, $about)),*], $build)
+                $crate::abi::recipe_manifest(&RECIPE, $build)
             }
 
             fn build(request: String) -> $crate::abi::Reply {
@@ -75,7 +133,7 @@ macro_rules! recipe {
             }
         }
 
-        #[cfg(target_family = "wasm")]
+        #[cfg(all(target_family = "wasm" $(, $condition)?))]
         #[allow(unsafe_code)]
         const _: () = {
             $crate::abi::recipe::export_recipe!(ExportedRecipe);

@@ -23,11 +23,13 @@ recipec_sdk::recipe! {
         "validation": "Validation rows, in place of 5% of `data`",
         "test": "Test rows, measured after the last step",
     },
+    plugins: ["hf-model", "tabular"],
+    export_if: feature = "component",
     build: build,
 }
 
 #[derive(Deserialize, JsonSchema)]
-struct Parameters {
+pub struct Parameters {
     /// By a column's name, how it is coded: {"price": {"type": "float", "base": 32}}.
     columns: Option<BTreeMap<String, Column>>,
     /// A key column. Its rows form one sequence, in the file's order.
@@ -78,7 +80,8 @@ enum Transform {
     Robust,
 }
 
-fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
+/// The recipe's draft, for another recipe to edit.
+pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     let preset = set.size.unwrap_or(Size::usual(context, "data")).preset();
     let sample = if context.bound("data").is_none() { sample::rows() } else { Vec::new() };
     let mut request = DescribeRequest::default();

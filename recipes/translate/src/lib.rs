@@ -9,7 +9,8 @@ use recipec_recipe_common::{Pace, embed, held_out, usual_draft};
 use recipec_sdk::schema::{Data, Pairs, Reader, ScheduleKind};
 use recipec_sdk::{Code, Draft, Problem, RecipeContext, Result};
 
-use crate::parameters::{Parameters, Size};
+pub use crate::parameters::Parameters;
+use crate::parameters::Size;
 
 recipec_sdk::recipe! {
     name: "translate",
@@ -25,10 +26,13 @@ recipec_sdk::recipe! {
         "test_source": "Test sources, measured after the last step",
         "test_target": "Their translations",
     },
+    plugins: ["bpe", "hf-model", "hf-tokenizer"],
+    export_if: feature = "component",
     build: build,
 }
 
-fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
+/// The recipe's draft, for another recipe to edit.
+pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     let (has_data, is_pretrained) =
         (context.bound("source").is_some(), context.bound("model").is_some());
     if has_data != context.bound("target").is_some() {

@@ -2,16 +2,18 @@
 
 use std::path::Path;
 
-use recipec_data::{Cache, files};
+use recipec_data::files;
 use recipec_plan::Result;
-use recipec_plan::exchange::Manifest;
-use recipec_sandbox::MAX_COMPONENT_BYTES;
+use recipec_sandbox::Limits;
 use serde_json::json;
 
+use super::explain::explain_component;
 use super::{WASM_MAGIC, require_replaceable};
 use crate::arguments::{Pack, Recipes};
 use crate::builtins;
 use crate::console::Console;
+
+const MAX_MODULE_BYTES: u64 = 1 << 30;
 
 pub fn recipes(arguments: &Recipes, console: &Console) -> Result<()> {
     for recipe in builtins::recipes() {
@@ -19,16 +21,13 @@ pub fn recipes(arguments: &Recipes, console: &Console) -> Result<()> {
             write_component(&folder.join(format!("{}.wasm", recipe.name)), &recipe.bytes, console)?;
             continue;
         }
-        let cache = Cache::from_environment()?;
-        let manifest = console
-            .reporting(|problems| recipec_compiler::read_manifest(&recipe, &cache, problems))?;
-        console.result(&describe(&manifest), &json!(manifest))?;
+        explain_component(&recipe, Limits::USUAL, console)?;
     }
     Ok(())
 }
 
 pub fn pack(arguments: &Pack, console: &Console) -> Result<()> {
-    let module = files::read_limited(&arguments.module, MAX_COMPONENT_BYTES)?;
+    let module = files::read_limited(&arguments.module, MAX_MODULE_BYTES)?;
     let component = recipec_sandbox::pack(&arguments.module.display().to_string(), &module)?;
     write_component(&arguments.out, &component, console)
 }
@@ -38,22 +37,4 @@ fn write_component(path: &Path, bytes: &[u8], console: &Console) -> Result<()> {
     files::write_atomically(path, bytes)?;
     let path = path.display().to_string();
     console.result(&format!("wrote {path}"), &json!({ "component": path }))
-}
-
-fn describe(manifest: &Manifest) -> String {
-    let mut lines =
-        vec![format!("{}: {}", manifest.name, manifest.summary), "  --input".to_owned()];
-    lines.extend(
-        manifest.inputs.iter().map(|input| format!("    {:<18} {}", input.name, input.summary)),
-    );
-    lines.push("  --set".to_owned());
-    for (name, schema) in manifest.parameters["properties"].as_object().into_iter().flatten() {
-        let about = schema["description"].as_str().unwrap_or_default().replace('\n', " ");
-        let choices = match recipec_plan::json::choices(schema).join(", ") {
-            choices if choices.is_empty() => choices,
-            choices => format!(" [{choices}]"),
-        };
-        lines.push(format!("    {name:<18} {about}{choices}"));
-    }
-    lines.join("\n")
 }

@@ -1,20 +1,26 @@
 //! One function for each command.
 
 mod components;
+mod diff;
 mod doctor;
+mod explain;
 mod generate;
+mod new;
 mod plans;
 mod run;
 mod trained;
 
-use std::io::Read;
 use std::path::Path;
 
+use recipec_data::files;
 use recipec_plan::{Code, Problem, Result};
 
 pub use self::components::{pack, recipes};
+pub use self::diff::diff;
 pub use self::doctor::doctor;
+pub use self::explain::explain;
 pub use self::generate::generate;
+pub use self::new::new;
 pub use self::plans::{build, check, fetch};
 pub use self::run::run;
 pub use self::trained::{eval, export};
@@ -23,11 +29,7 @@ const WASM_MAGIC: &[u8] = b"\0asm";
 
 /// The first bytes of a regular file; none for anything else.
 fn head_of(path: &Path) -> Vec<u8> {
-    let mut head = Vec::new();
-    if path.is_file() {
-        _ = std::fs::File::open(path).and_then(|file| file.take(4096).read_to_end(&mut head));
-    }
-    head
+    path.is_file().then(|| files::read_start(path, 4096).ok()).flatten().unwrap_or_default()
 }
 
 /// An output replaces only an empty file or one of its own kind, so a slip of `-o` loses nothing.

@@ -8,14 +8,14 @@ use recipec_plan::rate::{samples_in, total_steps};
 use recipec_plan::schema::Reader;
 use recipec_plan::wording::{grouped, suggestion};
 use recipec_plan::{Code, Problem, Result, parameters};
-use recipec_sandbox::MAX_COMPONENT_BYTES;
 use recipec_train::inherited_inputs;
 use serde_json::{Value, json};
 
-use super::require_replaceable;
+use super::{WASM_MAGIC, head_of, require_replaceable};
 use crate::arguments::{Build, Check, Choices};
 use crate::builtins;
 use crate::console::Console;
+use crate::sandboxing::Sandboxing;
 
 pub fn build(arguments: &Build, console: &Console) -> Result<()> {
     let out = &arguments.out;
@@ -29,7 +29,13 @@ pub fn build(arguments: &Build, console: &Console) -> Result<()> {
             Problem::error(Code::OutputInUse, "this plan belongs to a run, so it is not replaced");
         return Err(problem.at(out.display()).hint("choose another name with `-o`").into());
     }
-    let prepared = compile(&arguments.recipe, &arguments.choices, files::parent(out), console)?;
+    let prepared = compile(
+        &arguments.recipe,
+        &arguments.choices,
+        &arguments.sandboxing,
+        files::parent(out),
+        console,
+    )?;
     files::write_atomically(out, prepared.plan_text(files::parent(out))?.as_bytes())?;
     let (text, mut value) = summary(&prepared);
     value["plan"] = out.display().to_string().into();
@@ -52,27 +58,37 @@ pub fn fetch(arguments: &Check, console: &Console) -> Result<()> {
 pub(super) fn compile(
     recipe: &Path,
     choices: &Choices,
+    sandboxing: &Sandboxing,
     folder: &Path,
     console: &Console,
 ) -> Result<Prepared> {
-    let recipe = find_recipe(recipe, console)?;
-    let arguments = Arguments { inputs: &choices.inputs, settings: &choices.settings, folder };
+    let (recipe, plugins) = (find_recipe(recipe, sandboxing, console)?, sandboxing.plugins()?);
+    console.origins().settings.clone_from(&choices.settings);
+    let arguments = Arguments {
+        inputs: &choices.inputs,
+        settings: &choices.settings,
+        folder,
+        limits: sandboxing.limits(),
+    };
     let environment = Environment { cache: &Cache::from_environment()?, progress: console };
     console
         .reporting(|problems| {
-            recipec_compiler::compile(
-                &recipe,
-                builtins::plugins(),
-                &arguments,
-                environment,
-                problems,
-            )
+            recipec_compiler::compile(&recipe, plugins, &arguments, environment, problems)
         })
+        .and_then(|prepared| sandboxing.require_all_used(&prepared.plan.recipe).map(|()| prepared))
         .and_then(|prepared| with_earlier_runs_verified(prepared, environment))
 }
 
+/// The file of a plan that is named by itself, or by its run or checkpoint.
+pub(super) fn plan_file(plan: &Path, console: &Console) -> PathBuf {
+    let path = if plan.is_dir() { plan.join(layout::PLAN) } else { plan.to_owned() };
+    console.origins().point_into(&path);
+    path
+}
+
 pub(super) fn verify(plan: &Path, choices: &Choices, console: &Console) -> Result<Prepared> {
-    let path: PathBuf = if plan.is_dir() { plan.join(layout::PLAN) } else { plan.to_owned() };
+    let path = plan_file(plan, console);
+    console.origins().settings.clone_from(&choices.settings);
     let environment = Environment { cache: &Cache::from_environment()?, progress: console };
     console
         .reporting(|problems| {
@@ -92,14 +108,24 @@ fn with_earlier_runs_verified(prepared: Prepared, environment: Environment) -> R
 }
 
 /// The built-in that `path` names, unless a file does.
-pub(super) fn builtin_named(path: &Path) -> Option<Component> {
+fn builtin_named(path: &Path) -> Option<Component> {
     let name = path.to_str().filter(|_| !path.is_file())?;
     builtins::recipes()
         .into_iter()
         .find(|recipe| recipe.name == name.strip_suffix(".wasm").unwrap_or(name))
 }
 
-fn find_recipe(path: &Path, console: &Console) -> Result<Component> {
+pub(super) fn is_recipe(path: &Path) -> bool {
+    (builtin_named(path).is_some() && !layout::is_run(path))
+        || path.extension().is_some_and(|ending| ending == "wasm")
+        || head_of(path).starts_with(WASM_MAGIC)
+}
+
+pub(super) fn find_recipe(
+    path: &Path,
+    sandboxing: &Sandboxing,
+    console: &Console,
+) -> Result<Component> {
     let name = path.display().to_string();
     if let Some(recipe) = builtin_named(path) {
         let message =
@@ -115,7 +141,7 @@ fn find_recipe(path: &Path, console: &Console) -> Result<Component> {
         );
         return Err(problem.hint(suggestion(name.trim_end_matches(".wasm"), known)).into());
     }
-    Ok(Component { name, bytes: files::read_limited(path, MAX_COMPONENT_BYTES)? })
+    sandboxing.read(name, path)
 }
 
 pub(super) fn summary(prepared: &Prepared) -> (String, Value) {
@@ -163,7 +189,11 @@ pub(super) fn summary(prepared: &Prepared) -> (String, Value) {
             decoder.blocks.width,
             grouped(decoder.vocab_size as u64)
         ),
-        format!("  data   {} training tokens", grouped(tokens)),
+        format!(
+            "  data   {}{} training tokens",
+            if dataset.is_sampled() { "about " } else { "" },
+            grouped(tokens)
+        ),
         format!("  run    {} steps of {samples}, {epochs:.1} epochs", grouped(steps)),
     ];
     (

@@ -7,17 +7,16 @@ use std::sync::atomic::Ordering;
 
 use recipec_data::{Cache, Environment, Prepared, files, layout};
 use recipec_plan::{Code, Problem, Result};
-use recipec_train::{Ending, Outcome, Place, RunOptions, check_fit, out_of_memory};
+use recipec_train::{Ending, Outcome, Place, RunOptions, check_fit};
 use serde_json::json;
 
-use super::plans::{builtin_named, compile, summary, verify};
+use super::plans::{compile, is_recipe, summary, verify};
 use super::trained::describe_answers;
-use super::{WASM_MAGIC, head_of};
 use crate::arguments::Run;
 use crate::console::Console;
 use crate::signals::{self, INTERRUPTED};
+use crate::supervisor;
 use crate::training_display::TrainingDisplay;
-use crate::{allocator, supervisor};
 
 pub fn run(arguments: &Run, console: &'static Console) -> Result<ExitCode> {
     let (place, hardware) = (Place::from_environment()?, arguments.engine.hardware());
@@ -33,14 +32,12 @@ pub fn run(arguments: &Run, console: &'static Console) -> Result<ExitCode> {
     if place.ranks == 1 {
         let ranks = hardware.devices.ranks_to_start()?;
         if ranks > 1 {
-            check_fit(&prepared.plan, &hardware.devices, &Place::first_of(ranks))?;
+            check_fit(&prepared, &hardware.devices, &Place::first_of(ranks))?;
             prepared.inputs.fetch(environment)?;
             drop(prepared);
             return supervisor::supervise(ranks);
         }
     }
-    let exhausted = out_of_memory("the system has no more memory to give");
-    allocator::explain_exhaustion(console.line(&exhausted.to_string(), &json!(exhausted)));
     let options = RunOptions {
         out: &out,
         environment,
@@ -89,12 +86,12 @@ fn run_folder(arguments: &Run) -> Result<PathBuf> {
 
 fn prepare(arguments: &Run, out: &Path, console: &Console) -> Result<Prepared> {
     let target = &arguments.target;
-    let is_recipe = (builtin_named(target).is_some() && !layout::is_run(target))
-        || target.extension().is_some_and(|ending| ending == "wasm")
-        || head_of(target).starts_with(WASM_MAGIC);
-    let prepared = match is_recipe {
-        true => compile(target, &arguments.choices, out, console)?,
-        false => verify(target, &arguments.choices, console)?,
+    let prepared = match is_recipe(target) {
+        true => compile(target, &arguments.choices, &arguments.sandboxing, out, console)?,
+        false => arguments
+            .sandboxing
+            .require_unused()
+            .and_then(|()| verify(target, &arguments.choices, console))?,
     };
     let (text, mut value) = summary(&prepared);
     value["event"] = "plan".into();

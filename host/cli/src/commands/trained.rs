@@ -2,6 +2,7 @@
 
 use recipec_data::inputs::Binding;
 use recipec_data::{Cache, Environment, HeldOut};
+use recipec_plan::wording::listed;
 use recipec_plan::{Code, Problem, Result};
 use recipec_train::{Answer, Hardware, Trained, scores};
 use serde_json::{Value, json};
@@ -28,6 +29,15 @@ pub fn export(arguments: &Export, console: &Console) -> Result<()> {
     } else {
         trained.export(&arguments.out)
     }?;
+    let copies = trained.plan.model.export.iter().flat_map(|export| export.copies.keys());
+    let code: Vec<_> = copies.filter(|name| !arguments.adapter && name.ends_with(".py")).collect();
+    if !code.is_empty() {
+        let note = Problem::note(
+            Code::UnsupportedModel,
+            format!("the export holds the plan's Python code, unchecked: {}", listed(code)),
+        );
+        console.problem(&note.hint("read it before you load the model with `trust_remote_code`"));
+    }
     let out = arguments.out.display().to_string();
     console.result(&format!("wrote {out}"), &json!({ "export": out }))
 }
@@ -75,6 +85,7 @@ pub fn eval(arguments: &Eval, console: &Console) -> Result<()> {
     let samples = dataset.measured_samples(part, arguments.max_samples);
     let asked = arguments.answers.unwrap_or(if translates { samples } else { 0 });
     let answers = trained.generator()?.answer(&dataset, part, asked, arguments.beams)?;
+    dataset.take_late_faults().iter().for_each(|fault| console.problem(fault));
     let text = format!("loss {loss:.4}, perplexity {:.2}, over {samples} samples", loss.exp());
     let (shown, mut value) = describe_answers(&answers, translates);
     (value["loss"], value["perplexity"], value["samples"]) =

@@ -15,7 +15,7 @@ const SPLITS: [&str; 2] = [".nv-meta/split.yaml", ".nv-meta/split.json"];
 const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_SHARDS: usize = 1 << 20;
 
-pub(super) struct Energon {
+pub(crate) struct Energon {
     /// For training, validation and test.
     pub shards: [Vec<String>; 3],
     /// Samples to leave out, as `shard.tar/key`.

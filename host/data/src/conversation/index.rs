@@ -6,7 +6,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
-use recipec_plan::schema::{Fields, Source};
+use recipec_plan::schema::Fields;
 use recipec_plan::{Code, Problem, Problems, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -22,7 +22,7 @@ use crate::progress::Task;
 use crate::text::{Layout, Records, TextFile, TextInput, encoding_named};
 
 /// Raise it whenever the same input would give other cache files.
-const CACHE_VERSION: u32 = 1;
+const CACHE_VERSION: u32 = 2;
 
 fn is_shard(name: &str) -> bool {
     name.ends_with(".tar")
@@ -36,15 +36,18 @@ pub fn conversation_files(folder: &Path) -> Result<Vec<String>> {
     let mut names = files::names_below(folder)?;
     // Tools that write shards leave JSON files of statistics beside them.
     let has_shards = names.iter().any(|name| is_shard(name));
-    names.retain(|name| {
-        if has_shards { is_shard(name) } else { Layout::of_name(name) == Some(Layout::Records) }
-    });
+    if has_shards {
+        names.retain(|name| is_shard(name));
+    } else {
+        let is_wanted = Layout::chooser(&names, &[Layout::Records]);
+        names.retain(|name| is_wanted(name));
+    }
     if names.is_empty() {
         let problem = Problem::error(Code::EmptyData, "the folder holds no conversations")
             .at(folder.display());
         return Err(problem
             .hint(
-                "bind JSON files, WebDataset shards or an Energon folder; pictures go to `images`",
+                "bind JSON, CSV or Parquet files, WebDataset shards or an Energon folder; pictures go to `images`",
             )
             .into());
     }
@@ -63,6 +66,7 @@ pub(super) struct Index {
     pub summary: Summary,
     /// The source's folder, or its one file.
     pub root: PathBuf,
+    pub source: Pinned,
     records: Mmap,
     /// Where each record ends.
     ends: Mmap,
@@ -71,11 +75,9 @@ pub(super) struct Index {
 impl Index {
     pub fn open(pinned: &Pinned, caption_prompt: &str, reading: &Reading) -> Result<Self> {
         let data = reading.data;
-        let name = if let Source::File { name, .. } = pinned.source() { name } else { "" };
         let key = json!([
             CACHE_VERSION,
-            pinned.digest(),
-            name,
+            pinned.cache_identity(),
             data.fields,
             data.encoding,
             caption_prompt
@@ -85,7 +87,14 @@ impl Index {
             let summary: Summary = files::read_value(&entry.join("summary.json"))?;
             let (records, ends) =
                 (files::map(&entry.join("records"))?, files::map(&entry.join("ends"))?);
-            let index = Self { key: key.clone(), summary, root: pinned.path(), records, ends };
+            let index = Self {
+                key: key.clone(),
+                summary,
+                root: pinned.path(),
+                source: pinned.clone(),
+                records,
+                ends,
+            };
             let is_whole = index.ends.len() == 8 * index.len()
                 && index.start(index.len()) == index.records.len();
             is_whole
@@ -185,10 +194,11 @@ impl<'a> Writer<'a> {
             let problem = Problem::error(Code::UnsupportedInput, "this file holds no JSON records")
                 .at(input.path.display());
             return Err(Problems::from(problem.hint(
-                "bind conversations as JSON, JSON Lines or .tar shards; `gpt` trains on text",
+                "bind conversations as JSON, JSON Lines, CSV, Parquet or .tar shards; `gpt` trains on text",
             )));
         }
-        let mut records = Records::new(file);
+        let mut records = Records::new(file)?;
+        self.summary.faults.remark(records.remark());
         while let Some(record) = records.next_record()? {
             let read = |fields| {
                 messages::read(
@@ -198,7 +208,8 @@ impl<'a> Writer<'a> {
                     self.caption_prompt,
                 )
             };
-            let conversation = record.parse(&input.path).and_then(read);
+            let conversation =
+                record.parse().and_then(read).map_err(|fault| record.with_excerpt(fault));
             // A JSON array may be one long line.
             let place = format!("{}:{} (record {})", input.name, record.line, record.number);
             self.push(conversation, place, 0)?;

@@ -11,6 +11,9 @@ use super::{Conversation, Picture, Role, Turn, mark_pictures, picture_count};
 
 type Result<T> = std::result::Result<T, Problem>;
 
+/// About a million tokens.
+const MAX_TEXT_BYTES: usize = 4 << 20;
+
 pub(super) fn fault(message: impl Into<String>, hint: impl Into<String>) -> Problem {
     Problem::error(Code::BadSample, message).hint(hint)
 }
@@ -31,7 +34,7 @@ fn items(value: &Value) -> &[Value] {
 fn text(value: &Value) -> Result<String> {
     match value {
         Value::String(text) => Ok(text.clone()),
-        Value::Number(number) => Ok(number.to_string()),
+        Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
         other => Err(fault(
             format!("a message is not text: {}", brief(other)),
             "give each message a string",
@@ -40,7 +43,7 @@ fn text(value: &Value) -> Result<String> {
 }
 
 fn picture(value: &Value) -> Result<Picture> {
-    let name = value.as_str().or(first(value, &["url", "path"]).as_str());
+    let name = value.as_str().or(first(value, &["bytes", "url", "path"]).as_str());
     let name = name.ok_or_else(|| {
         fault(format!("a picture has no name: {}", brief(value)), "name its file")
     })?;
@@ -212,6 +215,11 @@ fn turn(message: &Value, pictures: &mut Vec<Picture>) -> Result<Turn> {
 /// Drops what cannot be learned from: an answer before any question, as LLaVA does, and
 /// questions after the last answer.
 fn finish(mut turns: Vec<Turn>, mut pictures: Vec<Picture>) -> Result<Conversation> {
+    let bytes: usize = turns.iter().flat_map(|turn| &turn.parts).flatten().map(String::len).sum();
+    if bytes > MAX_TEXT_BYTES {
+        let message = format!("the conversation has over {} MiB of text", MAX_TEXT_BYTES >> 20);
+        return Err(Problem::error(Code::TooLarge, message).hint("divide it into several"));
+    }
     let marked = picture_count(&turns);
     if marked != pictures.len() {
         let message = format!(

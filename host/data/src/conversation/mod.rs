@@ -1,7 +1,7 @@
 //! Conversations with pictures: reading them in any format, and turning them into samples.
 
 mod chat;
-mod energon;
+pub(crate) mod energon;
 mod fields;
 mod index;
 mod messages;

@@ -102,7 +102,7 @@ impl Pictures {
             )
         };
         let folder = self.0.as_ref().ok_or_else(unbound)?;
-        let hint = format!("names are relative to the `images` input, {}", folder.display());
+        let hint = "names are relative to the folder that is bound to `images`";
         match Self::relative(folder, name).map(|name| folder.join(name)) {
             Some(path) if path.is_file() => Ok(path),
             Some(_) => Err(fault(format!("a picture is missing: `{name}`"), hint)),

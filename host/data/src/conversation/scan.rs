@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use rayon::prelude::*;
-use recipec_plan::schema::{OnBadSample, Part};
+use recipec_plan::estimate::Load;
+use recipec_plan::schema::Part;
 use recipec_plan::split::Split;
 use recipec_plan::wording::grouped;
 use recipec_plan::{Code, Plan, Problem, Problems, Result, Severity, parameters};
@@ -18,29 +19,50 @@ use crate::faults::Faults;
 use crate::inputs::Inputs;
 use crate::progress::Task;
 use crate::records::{Questions, RecordSet};
-use crate::{Question, Reading, Sample, TextCodec, files};
+use crate::{Extent, Question, Reading, Sample, TextCodec, files};
 
 /// Raise it whenever the same records would give another scan.
-const CACHE_VERSION: u32 = 2;
+const CACHE_VERSION: u32 = 3;
 const RECORDS_PER_ROUND: usize = 1024;
+
+/// Tokens that are read, supervised and cut off, and tiles.
+type Size = [u32; 4];
 
 /// What a scan found, kept in the cache.
 #[derive(Default, Serialize, Deserialize)]
 struct Scan {
-    /// The tokens of each record, and how many are supervised; none if it cannot be used.
-    lengths: Vec<(u32, u32)>,
+    /// Of each record that was tried; zeros if it cannot be used.
+    sizes: Vec<Size>,
     truncated: u64,
     clipped: u64,
     has_pictures: bool,
     faults: Faults,
 }
 
+/// The records that are tried are spread evenly.
+fn record_tried(number: usize, tried: usize, records: usize) -> usize {
+    (number as u128 * records as u128 / tried as u128) as usize
+}
+
+impl Scan {
+    /// A record that was not tried gets the size of a good one near it.
+    fn size_of_each(&self, records: usize) -> Vec<Size> {
+        let mut good = self.sizes.iter().copied().find(|size| size[0] > 0).unwrap_or_default();
+        let mut sizes = Vec::with_capacity(records);
+        for (number, &size) in self.sizes.iter().enumerate() {
+            good = if size[0] > 0 { size } else { good };
+            sizes.push(size);
+            sizes.resize(record_tried(number + 1, self.sizes.len(), records), good);
+        }
+        sizes
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Usable {
     source: u32,
     record: u32,
-    length: u32,
-    supervised: u32,
+    size: Size,
 }
 
 pub(crate) struct Conversations {
@@ -94,7 +116,8 @@ impl Conversations {
             plan.processors,
             plan.data.seq_len,
             plan.model.tokens_per_tile(),
-            plan.model.decoder.vocab_size
+            plan.model.decoder.vocab_size,
+            plan.data.scan_samples
         ]);
 
         let mut all = Self { chat, pictures, indexes, pools: Default::default() };
@@ -109,9 +132,10 @@ impl Conversations {
                 .cache
                 .entry("scans", &key, produce, |entry| files::read_value(&entry.join("scan.json")));
             let scan: Scan = problems.recover(scan)?;
-            let found = findings(index, &scan, plan.data.on_bad_sample);
+            let found = findings(index, &scan, reading);
             is_clean &= !found.has_errors();
-            trains_on_pictures |= part == 0 && scan.has_pictures;
+            trains_on_pictures |=
+                part == 0 && (scan.has_pictures || scan.sizes.len() < index.len());
             problems.extend(found);
             all.divide(source, part, &scan, split, parts);
         }
@@ -122,34 +146,38 @@ impl Conversations {
     }
 
     fn scan(&self, index: &Index, reading: &Reading) -> Result<Scan> {
+        let tried = reading.data.scan_samples.unwrap_or(u64::MAX).min(index.len() as u64) as usize;
         let task = Task::of_records(
             reading.progress,
             &format!("checking {}", files::name_of(&index.root)),
-            index.len() as u64,
+            tried as u64,
         );
         let try_out = |conversation: &Conversation| {
             let files = self.pictures.load(conversation, &index.root)?;
             let (_, grids) = self.chat.decode(&files)?;
             let encoded = self.chat.encode(reading.codec, &conversation.turns, &grids)?;
+            let [read, supervised, lost] = encoded.lengths();
+            let tiles =
+                grids.iter().map(|grid| 1 + grid.map_or(0, |(rows, columns)| rows * columns));
             Ok((
-                encoded.lengths(),
+                [read, supervised, lost, tiles.sum()],
                 encoded.is_truncated,
                 self.chat.clips_any(&files),
                 !files.is_empty(),
             ))
         };
-        let measure = |record| {
-            let conversation = index.get(record)?;
+        let measure = |number| {
+            let conversation = index.get(record_tried(number, tried, index.len()))?;
             task.advance(1);
             Ok(try_out(&conversation).map_err(|fault: Problem| fault.at(conversation.place)))
         };
         let mut scan = Scan::default();
-        for start in (0..index.len()).step_by(RECORDS_PER_ROUND) {
-            let records = start..index.len().min(start + RECORDS_PER_ROUND);
+        for start in (0..tried).step_by(RECORDS_PER_ROUND) {
+            let records = start..tried.min(start + RECORDS_PER_ROUND);
             for outcome in records.into_par_iter().map(measure).collect::<Result<Vec<_>>>()? {
-                let (length, is_truncated, is_clipped, has_pictures) =
+                let (size, is_truncated, is_clipped, has_pictures) =
                     outcome.map_err(|fault| scan.faults.add(fault)).unwrap_or_default();
-                scan.lengths.push(length);
+                scan.sizes.push(size);
                 scan.truncated += u64::from(is_truncated);
                 scan.clipped += u64::from(is_clipped);
                 scan.has_pictures |= has_pictures;
@@ -180,17 +208,13 @@ impl Conversations {
             }
             _ => vec![(part, own[if own[part].is_empty() { 0 } else { part }].clone())],
         };
+        let sizes = scan.size_of_each(self.indexes[source].len());
         for (part, records) in ranges {
-            for record in records {
-                if let Some(&(length @ 1.., supervised)) = scan.lengths.get(record as usize) {
-                    self.pools[part].push(Usable {
-                        source: source as u32,
-                        record: record as u32,
-                        length,
-                        supervised,
-                    });
-                }
-            }
+            let usable = records.filter_map(|record| {
+                let size = *sizes.get(record as usize).filter(|size| size[0] > 0)?;
+                Some(Usable { source: source as u32, record: record as u32, size })
+            });
+            self.pools[part].extend(usable);
         }
     }
 
@@ -215,9 +239,9 @@ impl RecordSet for Conversations {
         self.pools[part].len() as u64
     }
 
-    fn lengths(&self, place: u64) -> (u64, u64) {
-        let Usable { length, supervised, .. } = self.pools[0][place as usize];
-        (length.into(), supervised.into())
+    fn extent(&self, place: u64) -> Extent {
+        let [tokens, supervised, lost, tiles] = self.pools[0][place as usize].size.map(u64::from);
+        Extent { load: Load { tokens, supervised, source: 0, tiles }, lost }
     }
 
     fn sample(&self, codec: &TextCodec, part: usize, place: u64) -> Result<Sample> {
@@ -265,14 +289,14 @@ fn without_pictures(plan: &Plan) -> Problem {
     .hint("if the records do name pictures, say where with `--set data.fields.image=NAME`")
 }
 
-fn findings(index: &Index, scan: &Scan, policy: OnBadSample) -> Problems {
-    let mut problems = index.summary.faults.report(policy);
-    problems.extend(scan.faults.report(policy));
+fn findings(index: &Index, scan: &Scan, reading: &Reading) -> Problems {
+    let mut problems = index.summary.faults.report(&index.source, reading);
+    problems.extend(scan.faults.report(&index.source, reading));
     if scan.truncated > 0 {
         let message = format!(
             "{} of {} conversations lose part of an answer",
             grouped(scan.truncated),
-            grouped(index.len() as u64)
+            grouped(scan.sizes.len() as u64)
         );
         problems.push(
             Problem::warning(Code::Truncated, message)
@@ -288,7 +312,7 @@ fn findings(index: &Index, scan: &Scan, policy: OnBadSample) -> Problems {
         let problem = Problem::warning(Code::ClippedPicture, message).at(index.root.display());
         problems.push(problem.hint("keep its shades with `--set deep_grey=scale`"));
     }
-    if !problems.has_errors() && scan.lengths.iter().all(|&(length, _)| length == 0) {
+    if !problems.has_errors() && scan.sizes.iter().all(|size| size[0] == 0) {
         let problem = Problem::error(Code::EmptyData, "the source holds no usable conversation");
         problems.push(problem.at(index.root.display()).hint("bind a file with records in it"));
     }

@@ -6,6 +6,7 @@ use recipec_plan::{Code, Problem, Result};
 use serde_json::json;
 
 use super::{MARKER, Role, Turn};
+use crate::confinement::{Confinement, Program};
 
 const FUEL: u64 = 5_000_000;
 const NAME: &str = "chat";
@@ -41,9 +42,12 @@ impl Template {
         });
         environment.add_filter("tojson", |value: Value, _: Kwargs| json!(value).to_string());
         tokens.into_iter().for_each(|(name, token)| environment.add_global(name, token));
+        // Constant expressions are worked out here.
+        let confinement = Confinement::of(Program::Template, 0);
         environment
             .add_template_owned(NAME, without_generation_tags(source))
             .map_err(|error| broken(&error))?;
+        drop(confinement);
 
         let mut template = Self {
             environment,
@@ -79,6 +83,7 @@ impl Template {
             json!({ "role": turn.role, "content": content })
         };
         let messages: Vec<_> = turns.iter().map(message).collect();
+        let _confinement = Confinement::of(Program::Template, 0);
         let template = self.environment.get_template(NAME)?;
         template.render(context! { messages, add_generation_prompt, tools => (), documents => () })
     }

@@ -13,16 +13,17 @@ use crate::text::Layout;
 /// left out, and any others with a warning.
 pub fn corpus_files(folder: &Path, problems: &mut Problems) -> Result<Vec<String>> {
     let (mut used, mut others) = (Vec::new(), Vec::new());
-    for name in files::names_below(folder)? {
+    let names = files::names_below(folder)?;
+    let is_wanted = Layout::chooser(&names, &[Layout::Plain, Layout::Records]);
+    for name in names {
         let is_half = name.ends_with(".bin") || name.ends_with(".idx");
         if is_half {
             Location::find(&folder.join(&name))?;
         }
-        if is_half || Layout::of_name(&name).is_some() { &mut used } else { &mut others }
-            .push(name);
+        if is_half || is_wanted(&name) { &mut used } else { &mut others }.push(name);
     }
-    let hint = "a folder's corpus is its .txt, .md, .jsonl and .json files, gzipped or not, and its \
-                .bin and .idx pairs; bind any other text file by name";
+    let hint = "a folder's corpus is its .parquet files, or else its .txt, .md, .jsonl and .json files, or \
+                else its .csv files, and its .bin and .idx pairs; bind any other text file by name";
     if used.is_empty() {
         let problem = Problem::error(Code::EmptyData, "the folder holds no corpus");
         return Err(problem.at(folder.display()).hint(hint).into());

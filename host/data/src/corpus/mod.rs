@@ -98,10 +98,11 @@ fn shards(pinned: &Pinned, reading: &Reading, problems: &mut Problems) -> Result
         shards.push(Shard { has_documents: file.documents() > 1, file: Arc::new(file) });
     }
     // Texts and records are split differently, so they are kept apart.
-    let (records, texts): (Vec<_>, Vec<_>) =
-        texts.into_iter().partition(|input| Layout::of_name(input.name) == Some(Layout::Records));
+    let (records, texts): (Vec<_>, Vec<_>) = texts.into_iter().partition(|input| {
+        Layout::of_name(input.name).is_some_and(|layout| layout != Layout::Plain)
+    });
     for group in [texts, records].iter().filter(|group| !group.is_empty()) {
-        shards.push(tokenize::cached(group, &pinned.digest(), reading, problems)?);
+        shards.push(tokenize::cached(group, pinned, reading, problems)?);
     }
     if shards.iter().all(|shard| shard.file.tokens() == 0) {
         let problem =

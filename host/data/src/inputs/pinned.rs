@@ -114,6 +114,25 @@ impl Pinned {
         }
     }
 
+    /// What the names of its files are relative to.
+    pub(crate) fn folder(&self) -> PathBuf {
+        match &self.location {
+            Some(Location::Folder(folder) | Location::Checkpoint(folder)) => folder.path(),
+            Some(location) => files::parent(&location.path()).to_owned(),
+            None => PathBuf::new(),
+        }
+    }
+
+    /// Its content and its name, which decides how it is read and is in the places of its faults.
+    pub(crate) fn cache_identity(&self) -> String {
+        match &self.source {
+            Source::File { name, .. } | Source::Inline { name, .. } => {
+                format!("{} {name}", self.digest())
+            }
+            _ => self.digest(),
+        }
+    }
+
     /// The files of a folder that the digest covers.
     pub(crate) fn files(&self) -> &[String] {
         match &self.source {

@@ -2,6 +2,7 @@
 
 mod side;
 
+use recipec_plan::estimate::Load;
 use recipec_plan::schema;
 use recipec_plan::split::Split;
 use recipec_plan::wording::grouped;
@@ -11,7 +12,7 @@ use self::side::Side;
 use crate::faults::Faults;
 use crate::inputs::Inputs;
 use crate::records::{Questions, RecordSet};
-use crate::{Question, Reading, Sample, TextCodec, files};
+use crate::{Extent, Question, Reading, Sample, TextCodec, files};
 
 /// Turns a text into what an encoder-decoder starts from.
 pub struct SourceCodec {
@@ -163,15 +164,16 @@ impl Pairs {
             return Vec::new();
         }
         let (mut usable, mut faults, mut cut, room) =
-            (Vec::new(), Faults::default(), 0, self.sources.room());
+            (Vec::new(), <[Faults; 2]>::default(), 0, self.sources.room());
         for line in 0..source.lines() {
             match [source.len(line), target.len(line)] {
                 [0, 0] => {}
                 lengths @ ([0, _] | [_, 0]) => {
-                    let empty = if lengths[0] == 0 { source } else { target };
+                    let side = usize::from(lengths[0] > 0);
+                    let name = files::name_of(&[source, target][side].path());
                     let fault = Problem::error(Code::BadSample, "one side of a pair is empty")
                         .hint("fill it in, or remove the line from both files");
-                    faults.add(fault.at(format!("{}:{}", empty.path().display(), line + 1)));
+                    faults[side].add(fault.at(format!("{name}:{}", line + 1)));
                 }
                 lengths => {
                     cut += u64::from(lengths[0] > room[0] || lengths[1] > room[1]);
@@ -179,7 +181,9 @@ impl Pairs {
                 }
             }
         }
-        problems.extend(faults.report(reading.data.on_bad_sample));
+        for (faults, side) in faults.iter().zip([source, target]) {
+            problems.extend(faults.report(&side.pinned, reading));
+        }
         if cut > 0 {
             let message = format!(
                 "{} of {} pairs lose the end of a side",
@@ -210,10 +214,14 @@ impl RecordSet for Pairs {
         self.pools[part].len() as u64
     }
 
-    fn lengths(&self, place: u64) -> (u64, u64) {
+    fn extent(&self, place: u64) -> Extent {
         let (([source, target], line), room) = (self.pair(0, place), self.sources.room());
-        let supervised = target.len(line).min(room[1]) + 1;
-        (source.len(line).min(room[0]) + self.sources.seq_len - room[0] + supervised, supervised)
+        let (source, target) = (source.len(line), target.len(line));
+        let framed = source.min(room[0]) + self.sources.seq_len - room[0];
+        Extent {
+            load: Load { source: framed, ..Load::of_text(target.min(room[1]) + 1) },
+            lost: source.saturating_sub(room[0]) + target.saturating_sub(room[1]),
+        }
     }
 
     fn sample(&self, _: &TextCodec, part: usize, place: u64) -> Result<Sample> {

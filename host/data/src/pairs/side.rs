@@ -20,7 +20,7 @@ const CACHE_VERSION: u32 = 1;
 const LINES_PER_ROUND: usize = 1 << 14;
 
 pub(super) struct Side {
-    pinned: Pinned,
+    pub pinned: Pinned,
     encoding: String,
     /// A document for each line.
     file: TokenFile,
@@ -45,8 +45,8 @@ fn lines_of<'a>(
     let file = input
         .ok_or_else(|| refused("a folder cannot be one side of pairs"))?
         .open(encoding_named(encoding)?, advance)?;
-    if file.layout == Layout::Records {
-        return Err(refused("this holds JSON records, not lines of text").into());
+    if file.layout != Layout::Plain {
+        return Err(refused("this holds records or a table, not lines of text").into());
     }
     Lines::new(file)
 }

@@ -2,10 +2,12 @@
 
 use std::io::Cursor;
 
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, Rgb, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Rgb, RgbImage};
 use recipec_plan::schema::{Alpha, DeepGrey, ImageProcessor, Orientation};
+use recipec_plan::wording::grouped;
 
-const MAX_DECODED_BYTES: u64 = 1 << 30;
+/// Pillow refuses more too.
+const MAX_PIXELS: u64 = 178_956_970;
 
 /// The error is the cause, for the caller to place.
 pub fn decode(bytes: &[u8], processor: &ImageProcessor) -> Result<RgbImage, String> {
@@ -14,11 +16,16 @@ pub fn decode(bytes: &[u8], processor: &ImageProcessor) -> Result<RgbImage, Stri
     if format == ImageFormat::Jpeg && is_cut_short(bytes) {
         return Err("the file is cut short".into());
     }
+    let decoder = ImageReader::with_format(Cursor::new(bytes), format).into_decoder();
+    let mut decoder = decoder.map_err(|error| error.to_string())?;
+    let (width, height) = decoder.dimensions();
+    if u64::from(width) * u64::from(height) > MAX_PIXELS {
+        return Err(format!(
+            "its {width} × {height} pixels are over the limit of {}",
+            grouped(MAX_PIXELS)
+        ));
+    }
     let read = || {
-        let mut limits = Limits::default();
-        limits.max_alloc = Some(MAX_DECODED_BYTES);
-        let mut decoder = ImageReader::with_format(Cursor::new(bytes), format).into_decoder()?;
-        limits.reserve(decoder.total_bytes())?;
         let turn = decoder.orientation()?;
         let mut picture = DynamicImage::from_decoder(decoder)?;
         if processor.orientation == Orientation::Upright {

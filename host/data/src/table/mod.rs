@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 
+use recipec_plan::estimate::Load;
 use recipec_plan::random::Key;
 use recipec_plan::schema::{self, Table};
 use recipec_plan::split::Split;
@@ -23,17 +24,18 @@ use crate::permutation::Permutation;
 use crate::progress::Task;
 use crate::records::{Questions, RecordSet};
 use crate::text::{self, TextInput, encoding_named};
-use crate::{Reading, Sample, TextCodec};
+use crate::{Extent, Reading, Sample, TextCodec};
 
 /// Raise it whenever the same input would give other cache files.
-const CACHE_VERSION: u32 = 1;
+const CACHE_VERSION: u32 = 2;
 
 /// The sorted names of a folder's tables.
 pub fn table_files(folder: &Path) -> Result<Vec<String>> {
     let mut names = files::names_below(folder)?;
     names.retain(|name| !name.contains('/') && cells::is_table(name));
     if names.is_empty() {
-        let problem = Problem::error(Code::EmptyData, "the folder holds no .csv or .tsv file");
+        let problem =
+            Problem::error(Code::EmptyData, "the folder holds no .csv, .tsv or .parquet file");
         return Err(problem.at(folder.display()).hint("bind a table by its name").into());
     }
     Ok(names)
@@ -82,6 +84,7 @@ fn code(
         let mut rows = text::Rows::new(
             input.open(encoding_named(&reading.data.encoding)?, |bytes| task.advance(bytes))?,
         )?;
+        faults.remark(rows.remark());
         let place_of = |name: &String| {
             rows.header.iter().position(|known| known == name).ok_or_else(|| {
                 let problem =
@@ -113,8 +116,9 @@ fn code(
                 )),
             };
             let fault = |message| {
-                Problem::error(Code::BadSample, message)
-                    .at(format!("{}:{line}", input.path.display()))
+                let fault =
+                    Problem::error(Code::BadSample, message).at(format!("{}:{line}", input.name));
+                text::with_excerpt(fault, cells.join(",").as_bytes())
             };
             let Ok(ids) = ids.map_err(|message| {
                 faults.add(fault(message).hint(if cells.len() == width {
@@ -163,7 +167,7 @@ impl Tables {
             for pinned in inputs.0.get(input)? {
                 let key = json!([
                     CACHE_VERSION,
-                    pinned.digest(),
+                    pinned.cache_identity(),
                     reading.codec.digest(),
                     described.1.group_by,
                     reading.data.encoding
@@ -183,7 +187,7 @@ impl Tables {
                     produce,
                     open,
                 ))?;
-                problems.extend(faults.report(reading.data.on_bad_sample));
+                problems.extend(faults.report(pinned, reading));
                 let groups: Vec<_> =
                     groups.ids(0..groups.tokens()).map(|group| group as u64).collect();
                 all.add(
@@ -245,12 +249,13 @@ impl RecordSet for Tables {
         self.pools[part].len() as u64
     }
 
-    fn lengths(&self, place: u64) -> (u64, u64) {
+    fn extent(&self, place: u64) -> Extent {
         let Piece { rows, repeated, .. } = &self.pools[0][place as usize];
-        (
-            rows.len() as u64 * self.row_len,
-            u64::from(rows.end - rows.start - repeated) * self.row_len,
-        )
+        let supervised = u64::from(rows.end - rows.start - repeated) * self.row_len;
+        Extent {
+            load: Load { supervised, ..Load::of_text(rows.len() as u64 * self.row_len) },
+            lost: 0,
+        }
     }
 
     /// The end token stands before a group and after it, and a row's end between its rows.

@@ -1,5 +1,6 @@
 //! Opens a text file as UTF-8, whatever its compression, encoding and byte-order mark.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::{Path, PathBuf};
@@ -7,9 +8,10 @@ use std::path::{Path, PathBuf};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
-use recipec_plan::{Code, Problem, Result};
+use recipec_plan::{Code, Problem, Result, file_ending};
 use serde_json::{Map, Value};
 
+use super::parquet::ParquetLines;
 use crate::files::IoContext;
 
 /// How much of a file's start is looked at to tell its layout.
@@ -19,23 +21,46 @@ const HEAD_BYTES: u64 = 1 << 20;
 pub enum Layout {
     /// One long text.
     Plain,
-    /// JSON Lines, or a JSON array of records.
+    /// JSON Lines, a JSON array of records, or Parquet.
     Records,
+    /// CSV, with any delimiter.
+    Table,
 }
 
 impl Layout {
     /// The layout that a file name's ending implies.
     pub fn of_name(name: &str) -> Option<Self> {
-        match name.to_lowercase().trim_end_matches(".gz").rsplit_once('.')?.1 {
+        match &*file_ending(name) {
             "txt" | "text" | "md" => Some(Self::Plain),
-            "jsonl" | "json" | "ndjson" => Some(Self::Records),
+            "jsonl" | "json" | "ndjson" | "parquet" => Some(Self::Records),
+            "csv" | "tsv" => Some(Self::Table),
             _ => None,
+        }
+    }
+
+    /// Tells which of a folder's files are its data. Data sets in Parquet come with a README and
+    /// JSON about them, and others with tables about them.
+    pub(crate) fn chooser(
+        names: &[String],
+        usual: &'static [Self],
+    ) -> impl Fn(&str) -> bool + use<> {
+        let is_parquet = |name: &str| file_ending(name) == "parquet";
+        let is_usual =
+            move |name: &str| Self::of_name(name).is_some_and(|layout| usual.contains(&layout));
+        let has_parquet = names.iter().any(|name| is_parquet(name));
+        let has_usual = names.iter().any(|name| is_usual(name) || file_ending(name) == "bin");
+        move |name| match (has_parquet, has_usual) {
+            (true, _) => is_parquet(name),
+            (_, true) => is_usual(name),
+            _ => Self::of_name(name) == Some(Self::Table),
         }
     }
 }
 
 pub struct TextFile<'a> {
     pub(crate) path: PathBuf,
+    /// Within its source.
+    pub(crate) name: String,
     /// Holds UTF-8 if the file was in its stated encoding. Its readers check that.
     pub(crate) reader: Box<dyn BufRead + Send + 'a>,
     pub(crate) layout: Layout,
@@ -53,6 +78,12 @@ impl<'a> TextFile<'a> {
         advance: impl Fn(u64) + Send + 'a,
     ) -> Result<Self> {
         let file = File::open(path).or_cannot("read", path)?;
+        if ParquetLines::is_for(&file, name) {
+            let lines =
+                ParquetLines::open(file, advance).or_cannot("read this Parquet file", path)?;
+            let file = Self::from_reader(lines, path, name, UTF_8)?;
+            return Ok(Self { layout: Layout::Records, starts_with_record: true, ..file });
+        }
         Self::from_reader(Counted(file, advance), path, name, encoding)
     }
 
@@ -69,7 +100,7 @@ impl<'a> TextFile<'a> {
             return Err(Problem::error(Code::UnsupportedInput, "this is a binary file, not text")
                 .at(path.display())
                 .hint(
-                    "save it as text, JSON Lines or CSV, which may be gzipped; `recipec recipes` says what each input takes",
+                    "save it as Parquet, or as text, JSON Lines or CSV, which may be gzipped; `recipec recipes` says what each input takes",
                 )
                 .into());
         }
@@ -92,7 +123,13 @@ impl<'a> TextFile<'a> {
         let guess = if starts_with_record { Layout::Records } else { Layout::Plain };
         let reader = Box::new(BufReader::with_capacity(1 << 16, Cursor::new(head).chain(reader)));
         let layout = Layout::of_name(name).unwrap_or(guess);
-        Ok(Self { path: path.to_owned(), reader, layout, starts_with_record })
+        Ok(Self {
+            path: path.to_owned(),
+            name: name.to_owned(),
+            reader,
+            layout,
+            starts_with_record,
+        })
     }
 
     /// Passes the text on in pieces of about `size` bytes, with Unix line ends.
@@ -111,7 +148,7 @@ impl<'a> TextFile<'a> {
             let text = if at_end { valid } else { valid.strip_suffix('\r').unwrap_or(valid) };
             line += text.matches('\n').count() as u64;
             if pending.len() - valid.len() > if at_end { 0 } else { 3 } {
-                return Err(not_utf8(&self.path, line).into());
+                return Err(not_utf8(self.path.display(), line).into());
             }
             take(&text.replace("\r\n", "\n").replace('\r', "\n"))?;
             if at_end {
@@ -122,9 +159,9 @@ impl<'a> TextFile<'a> {
     }
 }
 
-pub(crate) fn not_utf8(path: &Path, line: u64) -> Problem {
+pub(crate) fn not_utf8(file: impl Display, line: u64) -> Problem {
     Problem::error(Code::BadEncoding, "this line is not valid UTF-8")
-        .at(format!("{}:{line}", path.display()))
+        .at(format!("{file}:{line}"))
         .hint("save the file as UTF-8, or name its encoding: `--set data.encoding=windows-1252`")
 }
 
@@ -150,6 +187,7 @@ fn transcoded<'a>(
     let mut raw = BufReader::new(raw);
     let mut plain: Box<dyn BufRead + Send> = match raw.fill_buf()? {
         [0x1f, 0x8b, ..] => Box::new(BufReader::new(MultiGzDecoder::new(raw))),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(BufReader::new(zstd::Decoder::with_buffer(raw)?)),
         _ => Box::new(raw),
     };
     let encoding = match plain.fill_buf()? {

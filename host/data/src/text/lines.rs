@@ -8,7 +8,7 @@ use super::TextFile;
 use super::file::not_utf8;
 use crate::files::IoContext;
 
-const MAX_LINE_BYTES: u64 = 64 << 20;
+const MAX_LINE_BYTES: u64 = 4 << 20;
 
 /// Only a line feed ends a line, as in the tools that count and align lines, unless the file has
 /// none and carriage returns instead.
@@ -34,7 +34,7 @@ impl<'a> Lines<'a> {
             0 => Ok(None),
             MAX_LINE_BYTES => {
                 let problem = Problem::error(
-                    Code::BadSample,
+                    Code::TooLarge,
                     format!("a line is longer than {} MiB", MAX_LINE_BYTES >> 20),
                 );
                 Err(problem
@@ -43,7 +43,8 @@ impl<'a> Lines<'a> {
                     .into())
             }
             _ => {
-                let text = std::str::from_utf8(&line).map_err(|_| not_utf8(path, self.number))?;
+                let text = std::str::from_utf8(&line)
+                    .map_err(|_| not_utf8(path.display(), self.number))?;
                 // Joined files bring a byte-order mark each.
                 Ok(Some(text.trim_start_matches('\u{feff}').trim().to_owned()))
             }

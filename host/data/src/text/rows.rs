@@ -1,21 +1,32 @@
-//! The rows of a CSV file, with commas, semicolons, tabs or bars between their cells.
+//! The rows of a table: a CSV file with any usual delimiter, or JSON records with the same fields.
 
-use std::io::BufRead;
+use std::collections::HashSet;
+use std::io::{self, BufRead, Read, Take};
 use std::path::PathBuf;
 
 use recipec_plan::{Code, Problem, Result};
+use serde_json::{Map, Value};
 
-use super::TextFile;
+use super::dialect::{self, Dialect};
 use super::file::not_utf8;
+use super::json_records::JsonRecords;
+use super::{MAX_RECORD_BYTES, TextFile};
 use crate::files::IoContext;
 
-/// Where two are as common in the header, the later one is taken.
-const DELIMITERS: [u8; 4] = *b"|\t;,";
+const MOST_CELLS: usize = 100_000;
 
 pub struct Rows<'a> {
     pub header: Vec<String>,
-    reader: csv::Reader<Box<dyn BufRead + Send + 'a>>,
+    format: Format<'a>,
     path: PathBuf,
+    /// The place and the text of what stands above the header.
+    title: Option<(String, String)>,
+}
+
+enum Format<'a> {
+    Csv(csv::Reader<Take<Box<dyn BufRead + Send + 'a>>>),
+    /// With the first row, which gave the header.
+    Json(JsonRecords<'a>, Option<Row>),
 }
 
 pub struct Row {
@@ -26,60 +37,115 @@ pub struct Row {
 
 impl<'a> Rows<'a> {
     pub fn new(file: TextFile<'a>) -> Result<Self> {
-        let (mut reader, path) = (file.reader, file.path);
-        let head = reader.fill_buf().or_cannot("read", &path)?;
-        let first_line =
-            head.trim_ascii_start().split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default();
-        let unquoted = || first_line.split(|&byte| byte == b'"').step_by(2).flatten();
-        let commonest = DELIMITERS
-            .into_iter()
-            .max_by_key(|mark| unquoted().filter(|byte| *byte == mark).count());
-        // Excel may name the delimiter on a line of its own.
-        let stated = first_line.strip_prefix(b"sep=").and_then(|rest| rest.first().copied());
-        let mut builder = csv::ReaderBuilder::new();
-        builder.delimiter(stated.or(commonest).unwrap_or(b',')).has_headers(false).flexible(true);
-        let mut rows = Self { header: Vec::new(), reader: builder.from_reader(reader), path };
-        if stated.is_some() {
-            rows.next_row()?;
-        }
-        let header = rows.next_row()?.map(|row| row.cells).unwrap_or_default();
-        let repeated =
-            header.iter().enumerate().find(|(place, name)| header[..*place].contains(name));
-        let message = match repeated {
-            _ if header.is_empty() => "the file is empty".to_owned(),
-            _ if file.starts_with_record => "this is JSON, not CSV".to_owned(),
-            Some((_, name)) => format!("two columns are called `{name}`"),
-            None => return Ok(Self { header, ..rows }),
+        let rows = if file.starts_with_record { Self::of_json(file)? } else { Self::of_csv(file)? };
+        let mut names = HashSet::new();
+        let message = match rows.header.iter().find(|name| !names.insert(*name)) {
+            _ if rows.header.is_empty() => "the file is empty".to_owned(),
+            Some(name) => format!("two columns are called `{name}`"),
+            None => return Ok(rows),
         };
         let problem = Problem::error(Code::UnsupportedInput, message).at(rows.path.display());
         Err(problem
-            .hint("bind a CSV file whose first line gives each column a name of its own")
+            .hint("bind a table whose first line gives each column a name of its own")
             .into())
     }
 
-    /// Spreadsheets leave empty rows at the end, and empty cells at the right. Both are passed over.
-    pub fn next_row(&mut self) -> Result<Option<Row>> {
-        let mut record = csv::ByteRecord::new();
-        while self
-            .reader
-            .read_byte_record(&mut record)
-            .map_err(std::io::Error::from)
-            .or_cannot("read", &self.path)?
-        {
-            let line = record.position().map_or(0, csv::Position::line);
-            let text = |cell| std::str::from_utf8(cell).map(|text| text.trim().to_owned());
-            let mut cells: Vec<_> = record
-                .iter()
-                .map(text)
-                .collect::<Result<_, _>>()
-                .map_err(|_| not_utf8(&self.path, line))?;
-            if cells.iter().any(|cell| !cell.is_empty() && cell != "\u{1a}") {
-                while cells.len() > self.header.len()
-                    && cells.pop_if(|cell| cell.is_empty()).is_some()
-                {}
-                return Ok(Some(Row { line, cells }));
-            }
+    fn of_csv(TextFile { mut reader, path, name, .. }: TextFile<'a>) -> Result<Self> {
+        let Dialect { delimiter, is_stated, title_rows } =
+            Dialect::of(reader.fill_buf().or_cannot("read", &path)?);
+        let format = Format::Csv(dialect::reader(delimiter).from_reader(reader.take(0)));
+        let mut rows = Self { header: Vec::new(), format, path, title: None };
+        if is_stated {
+            rows.next_row()?;
         }
-        Ok(None)
+        for _ in 0..title_rows {
+            let title =
+                rows.next_row()?.map(|row| (format!("{name}:{}", row.line), row.cells.join(" ")));
+            rows.title = rows.title.or(title);
+        }
+        rows.header = rows.next_row()?.map(|row| row.cells).unwrap_or_default();
+        Ok(rows)
+    }
+
+    fn of_json(file: TextFile<'a>) -> Result<Self> {
+        let (path, mut records) = (file.path.clone(), JsonRecords::new(file));
+        let (mut header, mut first) = (Vec::new(), None);
+        if let Some(record) = records.next_record()? {
+            let fields = record.parse()?;
+            header.extend(fields.keys().cloned());
+            first = Some(Row { line: record.line, cells: cells_of(fields, &header) });
+        }
+        Ok(Self { header, format: Format::Json(records, first), path, title: None })
+    }
+
+    /// Says what was taken for a title.
+    pub(crate) fn remark(&self) -> Option<Problem> {
+        let (place, text) = self.title.as_ref()?;
+        let message = format!(
+            "this is taken as a title and passed over, and the header as {}",
+            recipec_plan::wording::listed(&self.header)
+        );
+        let note = Problem::note(Code::SkippedFiles, message).at(place);
+        Some(
+            super::with_excerpt(note, text.as_bytes())
+                .hint("if it is the header, quote the cells below it"),
+        )
+    }
+
+    pub fn next_row(&mut self) -> Result<Option<Row>> {
+        match &mut self.format {
+            Format::Json(_, first @ Some(_)) => Ok(first.take()),
+            Format::Json(records, None) => {
+                let row = |record: super::Record| {
+                    Ok(Row { line: record.line, cells: cells_of(record.parse()?, &self.header) })
+                };
+                records.next_record()?.map(row).transpose()
+            }
+            Format::Csv(reader) => next_of_csv(reader, self.header.len(), &self.path),
+        }
+    }
+}
+
+/// An absent field is an empty cell, and one that the header lacks is a cell too many.
+fn cells_of(mut fields: Map<String, Value>, header: &[String]) -> Vec<String> {
+    let text = |value: Value| match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.trim().to_owned(),
+        other => other.to_string(),
+    };
+    let known: Vec<_> =
+        header.iter().map(|name| fields.swap_remove(name).unwrap_or_default()).collect();
+    known.into_iter().chain(fields.into_values()).map(text).collect()
+}
+
+/// Spreadsheets leave empty rows at the end, and empty cells at the right. Both are passed over.
+fn next_of_csv(
+    reader: &mut csv::Reader<Take<impl Read>>,
+    width: usize,
+    path: &std::path::Path,
+) -> Result<Option<Row>> {
+    let mut record = csv::ByteRecord::new();
+    loop {
+        reader.get_mut().set_limit(MAX_RECORD_BYTES as u64);
+        if !reader.read_byte_record(&mut record).map_err(io::Error::from).or_cannot("read", path)? {
+            return Ok(None);
+        }
+        let line = record.position().map_or(0, csv::Position::line);
+        if reader.get_ref().limit() == 0 || record.len() > MOST_CELLS {
+            let message = format!(
+                "a row is longer than {} MiB or {MOST_CELLS} cells",
+                MAX_RECORD_BYTES >> 20
+            );
+            let problem =
+                Problem::error(Code::TooLarge, message).at(format!("{}:{line}", path.display()));
+            return Err(problem.hint("look for a quote that is never closed").into());
+        }
+        let text = |cell| std::str::from_utf8(cell).map(|text| text.trim().replace("\r\n", "\n"));
+        let cells = record.iter().map(text).collect::<Result<Vec<_>, _>>();
+        let mut cells = cells.map_err(|_| not_utf8(path.display(), line))?;
+        if cells.iter().any(|cell| !cell.is_empty() && cell != "\u{1a}") {
+            while cells.len() > width && cells.pop_if(|cell| cell.is_empty()).is_some() {}
+            return Ok(Some(Row { line, cells }));
+        }
     }
 }

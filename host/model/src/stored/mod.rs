@@ -49,6 +49,16 @@ pub fn check(model: &Model, inputs: &Inputs, progress: &dyn Progress, problems: 
             problems.recover(check_run(pretrained, pinned, &specs));
             continue;
         };
+        if stored.files.is_empty() {
+            let message = "there is no model.safetensors or pytorch_model.bin, whole or in shards";
+            let problem = Problem::error(Code::MissingInput, message).at(pinned.path().display());
+            problems.push(
+                problem.hint(
+                    "copy the weights too; `recipec explain FOLDER` costs a model without them",
+                ),
+            );
+            continue;
+        }
         let shapes =
             pinned.folder_with(&stored.files).and_then(|folder| shapes(folder, stored, progress));
         let Some(mut shapes) = problems.recover(shapes) else { continue };

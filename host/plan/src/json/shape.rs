@@ -99,6 +99,12 @@ fn wrong_type(value: &Value, schema: &Value, at: &str) -> Problem {
         })
         .collect();
     expected.dedup();
+    let is_not_finite = |text: &str| text.parse().is_ok_and(|number: f64| !number.is_finite());
+    if let Some(text) = value.as_str().filter(|text| is_not_finite(text)) {
+        let problem =
+            Problem::error(Code::InvalidValue, format!("`{text}` is not a finite number"));
+        return problem.at(at).hint(format!("use {}", expected.join(" or ")));
+    }
     Problem::error(Code::WrongType, format!("{} has the wrong type", brief(value)))
         .at(at)
         .hint(format!("use {}", expected.join(" or ")))
@@ -190,6 +196,10 @@ fn check_object(
     };
     let mut entries_fit = true;
     object.retain(|key, value| {
+        if problems.is_full() {
+            entries_fit = false;
+            return true;
+        }
         let path = child_path(at, key);
         match (properties.get(key), others) {
             (Some(field), _) => check(value, field, &path, problems),
@@ -214,12 +224,17 @@ fn check_array(items: &mut [Value], schema: &Value, at: &str, problems: &mut Pro
     let allowed = count
         .max(schema["minItems"].as_u64().unwrap_or(0))
         .min(schema["maxItems"].as_u64().unwrap_or(u64::MAX));
-    let mut fits = allowed == count;
-    if !fits {
+    if allowed != count {
+        let bound = if schema["minItems"] == schema["maxItems"] { "" } else { "at most " };
         let problem = Problem::error(Code::InvalidValue, format!("the list has {count} items"));
-        problems.push(problem.at(at).hint(format!("give {allowed}")));
+        problems.push(problem.at(at).hint(format!("give {bound}{allowed}")));
+        return false;
     }
+    let mut fits = true;
     for (index, item) in items.iter_mut().enumerate() {
+        if problems.is_full() {
+            return false;
+        }
         fits &= check(item, &schema["items"], &format!("{at}[{index}]"), problems);
     }
     fits

@@ -35,6 +35,19 @@ pub struct Data {
     /// What to do with a record that cannot be used.
     #[serde(default)]
     pub on_bad_sample: OnBadSample,
+    /// Tries only this many conversations of each source before training, spread evenly; null
+    /// tries them all.
+    #[serde(default)]
+    #[schemars(range(min = 1))]
+    pub scan_samples: Option<u64>,
+    /// After such a scan, a bad conversation gets no weight. The run saves and stops once it has
+    /// met more than this many since it last started.
+    #[serde(default = "default_max_bad_samples")]
+    pub max_bad_samples: u64,
+}
+
+fn default_max_bad_samples() -> u64 {
+    100
 }
 
 fn default_split() -> String {
@@ -58,6 +71,8 @@ impl Data {
             fields: Fields::default(),
             encoding: default_encoding(),
             on_bad_sample: OnBadSample::default(),
+            scan_samples: None,
+            max_bad_samples: default_max_bad_samples(),
         }
     }
 

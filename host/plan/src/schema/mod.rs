@@ -37,6 +37,8 @@ pub use weights::*;
 /// Bounds every size, so that the product of two or three cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
 const MAX_STEPS: u64 = 1 << 36;
+/// Each is tried on every parameter.
+const MAX_PATTERNS: usize = 1000;
 
 /// Everything that a training run needs, as data.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -58,6 +60,9 @@ pub struct Plan {
     pub eval: Eval,
     #[serde(default)]
     pub checkpoint: Checkpoint,
+    /// The records that `data.on_bad_sample=skip` leaves out. It is only a record.
+    #[serde(default)]
+    pub skipped: Vec<Skipped>,
     /// Processors by id.
     #[serde(default)]
     pub processors: BTreeMap<String, Processor>,
@@ -71,6 +76,21 @@ pub struct Plan {
 pub enum Processor {
     /// Prepares pictures for the image encoder.
     Image(ImageProcessor),
+}
+
+/// The bad records of one kind in one source.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Skipped {
+    /// The input that holds them.
+    pub input: String,
+    /// Which of its sources, counted from 0.
+    pub source: usize,
+    /// What is wrong with the first.
+    pub reason: String,
+    /// How many there are.
+    pub count: u64,
+    /// The file and line, or the shard and key, of the first 10,000.
+    pub places: Vec<String>,
 }
 
 fn default_init_std() -> f64 {

@@ -1,7 +1,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Blocks, Connector, Export, MAX_SIZE, Part, Pretrained, Vision, default_init_std};
+use super::{
+    Blocks, Connector, Export, MAX_PATTERNS, MAX_SIZE, Part, Pretrained, Vision, default_init_std,
+};
 
 /// A model, described as building blocks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -22,9 +24,11 @@ pub struct Model {
     pub lora: Option<Lora>,
     /// Where parts get their weights. The others start fresh.
     #[serde(default)]
+    #[schemars(length(max = 4))]
     pub pretrained: Vec<Pretrained>,
     /// Patterns of the parameters that are not trained, as in `optimizer.groups`. Adapters always train.
     #[serde(default)]
+    #[schemars(length(max = MAX_PATTERNS))]
     pub frozen: Vec<String>,
     /// Null if transformers has no such architecture.
     #[serde(default)]
@@ -103,6 +107,7 @@ pub struct Lora {
     #[schemars(range(max = 1e6), extend("exclusiveMinimum" = 0))]
     pub alpha: f64,
     /// Patterns of the projections inside blocks that get an adapter, as in `optimizer.groups`.
+    #[schemars(length(max = MAX_PATTERNS))]
     pub targets: Vec<String>,
 }
 

@@ -1,7 +1,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::MAX_STEPS;
+use super::{MAX_PATTERNS, MAX_STEPS};
 
 /// AdamW.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -14,7 +14,7 @@ pub struct Optimizer {
     /// The decay of the first and second moments, each from 0 to below 1.
     pub betas: [f64; 2],
     /// Added to the root of the second moment.
-    #[schemars(range(min = 1e-30))]
+    #[schemars(range(min = 1e-30, max = 1e30))]
     pub eps: f64,
     /// Decoupled weight decay. Norms and biases get none, unless a group says so.
     #[schemars(range(min = 0))]
@@ -23,6 +23,7 @@ pub struct Optimizer {
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub clip: Option<f64>,
     /// Exceptions for some parameters. The first group that matches applies.
+    #[schemars(length(max = MAX_PATTERNS))]
     pub groups: Vec<Group>,
     pub schedule: Schedule,
 }

@@ -85,7 +85,8 @@ pub enum Precision {
 pub struct Parallel {
     /// The number of devices that batches and memory are checked for.
     pub devices: DeviceCount,
-    /// The memory of one device, as `"80GiB"` or `"24GB"`. A plan that needs more is refused.
+    /// The memory of one device, as `"80GiB"` or `"24GB"`. A plan that needs more is refused. The
+    /// device counts as a GPU.
     pub memory: Option<String>,
     /// What is divided among devices: nothing, the optimizer's state, or weights and gradients
     /// too. `auto` is `optimizer` where that leaves room, and otherwise `full`.

@@ -4,6 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::MAX_PATTERNS;
+
 /// Weights that some parts of the model start from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
@@ -52,10 +54,13 @@ pub struct StoredWeights {
     /// Safetensors or PyTorch `.bin` files in the input.
     pub files: Vec<String>,
     /// Pairs of a prefix of stored names and what replaces it. The first that fits applies.
+    #[schemars(length(max = MAX_PATTERNS))]
     pub renames: Vec<[String; 2]>,
     /// Where each parameter is stored, after renaming.
+    #[schemars(length(max = MAX_PATTERNS))]
     pub tensors: Vec<TensorRule>,
     /// Patterns of stored tensors that are not needed. Any other extra tensor is an error.
+    #[schemars(length(max = MAX_PATTERNS))]
     pub ignore: Vec<String>,
 }
 
@@ -85,6 +90,7 @@ impl TensorRule {
 #[non_exhaustive]
 pub struct Export {
     /// The names in `model.safetensors`.
+    #[schemars(length(max = MAX_PATTERNS))]
     pub tensors: Vec<TensorRule>,
     /// Where the loaded model names its modules otherwise: pairs of a prefix of those names and
     /// what replaces it in an adapter. The first that fits applies.
@@ -96,4 +102,41 @@ pub struct Export {
     pub files: BTreeMap<String, Value>,
     /// Files that are written as they are, in place of any other of that name. None is executed.
     pub copies: BTreeMap<String, String>,
+}
+
+const EXPORTED_FILES: [&str; 11] = [
+    "added_tokens.json",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+];
+const CODE_PREFIXES: [&str; 8] = [
+    "config_",
+    "configuration_",
+    "image_preprocessing_",
+    "image_processing_",
+    "modeling_",
+    "preprocessing_",
+    "processing_",
+    "tokenization_",
+];
+
+impl Export {
+    /// Whether a file may have this name. Only those that transformers looks for may:
+    /// Python would run a `sitecustomize.py` unasked.
+    pub fn can_hold(name: &str) -> bool {
+        let is_plain =
+            |stem: &str| stem.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        let is_code = |stem: &str| {
+            is_plain(stem) && CODE_PREFIXES.iter().any(|prefix| stem.starts_with(prefix))
+        };
+        EXPORTED_FILES.contains(&name) || name.strip_suffix(".py").is_some_and(is_code)
+    }
 }

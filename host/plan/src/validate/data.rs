@@ -39,6 +39,21 @@ fn check_reader(plan: &Plan, problems: &mut Problems) {
     }
 }
 
+fn check_scan(plan: &Plan, problems: &mut Problems) {
+    let (code, message) = match plan.data.reader.conversations() {
+        _ if plan.data.scan_samples.is_none() => return,
+        None => {
+            (Code::NoEffect, "training needs this data's tokens, so all of it is read in any case")
+        }
+        Some(reader) if reader.packing => {
+            (Code::Conflict, "`packing` needs the length of every conversation")
+        }
+        Some(_) => return,
+    };
+    let hint = "leave it out; only conversations that are not packed can be sampled";
+    problems.push(Problem::error(code, message).at("data.scan_samples").hint(hint));
+}
+
 fn check_blend(plan: &Plan, weights: &[f64], problems: &mut Problems) {
     let sources = plan.inputs.get(&plan.data.train).map_or(0, Vec::len);
     let (message, hint) = if weights.len() != sources {
@@ -100,6 +115,7 @@ fn check_pairs(plan: &Plan, pairs: &Pairs, problems: &mut Problems) {
 pub(super) fn check(plan: &Plan, problems: &mut Problems) {
     let split = problems.recover(Split::parse(&plan.data.split));
     check_reader(plan, problems);
+    check_scan(plan, problems);
     plan.data.weights.iter().for_each(|weights| check_blend(plan, weights, problems));
     plan.data.reader.pairs().iter().for_each(|pairs| check_pairs(plan, pairs, problems));
     for (part, input) in plan.data.inputs().into_iter().enumerate() {

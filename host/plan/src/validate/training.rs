@@ -1,18 +1,20 @@
-//! Batches, the optimizer, the schedule and memory.
+//! Batches, the optimizer and the schedule.
 
-use crate::estimate::{Execution, exceeds_memory, parse_byte_size};
+use crate::estimate::stated_memory;
 use crate::overrides::ALTERNATIVES;
 use crate::rate::{RateCurve, batch_after, samples_in};
 use crate::schema::{DeviceCount, ScheduleKind};
 use crate::wording::{suggestion, use_multiple};
 use crate::{Code, Plan, Problem, Problems, parameters};
 
+const HIGHEST_RATE: f64 = 10.0;
+
 pub(super) fn check(plan: &Plan, problems: &mut Problems) {
     check_alternatives(plan, problems);
     check_batch(plan, problems);
     check_optimizer(plan, problems);
     check_groups(plan, problems);
-    check_memory(plan, problems);
+    problems.recover(stated_memory(&plan.parallel));
 }
 
 fn check_alternatives(plan: &Plan, problems: &mut Problems) {
@@ -83,6 +85,7 @@ fn check_optimizer(plan: &Plan, problems: &mut Problems) {
             );
         }
     }
+    check_steps_stay_finite(plan, problems);
     let schedule = &optimizer.schedule;
     if let Some(minimum) = schedule.min_lr.filter(|&minimum| minimum > 0.0) {
         let at = "optimizer.schedule.min_lr";
@@ -100,6 +103,35 @@ fn check_optimizer(plan: &Plan, problems: &mut Problems) {
     // A length in epochs is checked once the data has been counted.
     if let Some(steps) = plan.train.steps {
         RateCurve::new(optimizer, steps).check(problems);
+    }
+}
+
+/// AdamW moves a weight by about the rate, and multiplies it by 1 − rate × decay.
+fn check_steps_stay_finite(plan: &Plan, problems: &mut Problems) {
+    let optimizer = &plan.optimizer;
+    let usual = ("optimizer".to_owned(), 1.0, optimizer.weight_decay);
+    let groups = optimizer.groups.iter().enumerate().map(|(index, group)| {
+        let decay = group.weight_decay.unwrap_or(optimizer.weight_decay);
+        (format!("optimizer.groups[{index}]"), group.lr_scale, decay)
+    });
+    for (at, scale, decay) in [usual].into_iter().chain(groups) {
+        let rate = optimizer.lr * scale;
+        let (field, message) = if rate > HIGHEST_RATE {
+            let field = if at == "optimizer" { "lr" } else { "lr_scale" };
+            (field, format!("a rate of {rate:e} would wipe out the weights in one step"))
+        } else if rate * decay > 1.0 {
+            let message = format!(
+                "a decay of {decay} at a rate of {rate:e} would flip the weights' signs in each step"
+            );
+            ("weight_decay", message)
+        } else {
+            continue;
+        };
+        let hint = "rates are usually from 1e-5 to 1e-2, and decays from 0 to 0.1";
+        problems.push(
+            Problem::error(Code::InvalidValue, message).at(format!("{at}.{field}")).hint(hint),
+        );
+        return;
     }
 }
 
@@ -139,22 +171,4 @@ fn check_groups(plan: &Plan, problems: &mut Problems) {
                 .hint("leave some part of the model to train"),
         );
     }
-}
-
-fn check_memory(plan: &Plan, problems: &mut Problems) {
-    let Some(text) = &plan.parallel.memory else { return };
-    let ranks = match plan.parallel.devices {
-        DeviceCount::Exactly(count) => count,
-        DeviceCount::Auto(_) => 1,
-    };
-    let execution =
-        Execution { ranks, shard: plan.parallel.shard, precision: plan.train.precision };
-    let problem = match parse_byte_size(text) {
-        Some(available) => exceeds_memory(plan, execution, available),
-        None => Some(
-            Problem::error(Code::InvalidValue, format!("`{text}` is not a size"))
-                .hint("give a number and a unit, as in 80GiB or 24GB"),
-        ),
-    };
-    problems.extend(problem.map(|problem| problem.at("parallel.memory")));
 }

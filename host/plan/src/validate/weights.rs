@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::parameters::{self, ParameterSpec};
-use crate::schema::{Model, TensorRule};
+use crate::schema::{Export, Model, TensorRule};
 use crate::wording::{listed, suggestion};
 use crate::{Code, Plan, Problem, Problems, tensor_map};
 
@@ -56,18 +56,13 @@ pub(super) fn check(plan: &Plan, problems: &mut Problems) {
 
     let Some(export) = &model.export else { return };
     check_coverage(&export.tensors, &specs, |spec| !spec.is_adapter, "model.export", problems);
-    let is_plain = |name: &str| {
-        name.split_once('.').is_some_and(|(stem, ending)| {
-            ["json", "py", "txt"].contains(&ending)
-                && !stem.is_empty()
-                && stem.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
-        })
-    };
-    for name in export.files.keys().chain(export.copies.keys()).filter(|name| !is_plain(name)) {
+    for name in
+        export.files.keys().chain(export.copies.keys()).filter(|name| !Export::can_hold(name))
+    {
         let problem =
             Problem::error(Code::AccessDenied, format!("an export cannot write `{name}`"));
-        problems
-            .push(problem.at("model.export.files").hint("use a plain name such as config.json"));
+        let hint = "use the names that transformers reads, such as config.json or modeling_NAME.py";
+        problems.push(problem.at("model.export.files").hint(hint));
     }
 }
 

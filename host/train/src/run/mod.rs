@@ -2,6 +2,7 @@
 
 mod opening;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -100,6 +101,8 @@ struct Run<'a> {
     total_steps: u64,
     /// The step of the latest checkpoint, or 0.
     saved_step: u64,
+    /// The bad samples that any rank has met, after a sampled scan.
+    bad_places: BTreeSet<Option<String>>,
 }
 
 impl Run<'_> {
@@ -174,10 +177,11 @@ impl Run<'_> {
             }
             log.iter_mut().try_for_each(|log| log.append(&metrics))?;
             self.observer.stepped(&metrics);
+            let excess = self.tell_bad_samples()?.filter(|_| step < self.total_steps);
 
             // Signals and clocks differ between ranks, and all must decide alike.
-            let is_leaving =
-                self.team.any(step == last_step || interrupted.load(Ordering::Relaxed))?;
+            let is_leaving = excess.is_some()
+                || self.team.any(step == last_step || interrupted.load(Ordering::Relaxed))?;
             let minutes = last_save.elapsed().as_secs_f64() / 60.0;
             let is_overdue = plan.checkpoint.every_minutes.is_some_and(|limit| minutes >= limit);
             if is_leaving || is_due(plan.checkpoint.every) || self.team.any(is_overdue)? {
@@ -186,7 +190,7 @@ impl Run<'_> {
                 last_save = Instant::now();
             }
             if is_leaving {
-                return Ok(Some(metrics));
+                return excess.map_or(Ok(Some(metrics)), |problem| Err(problem.into()));
             }
             step_started = Instant::now();
         }
@@ -204,15 +208,15 @@ impl Run<'_> {
         let dataset = &self.prepared.dataset;
         let ended = || Err(Problem::error(Code::Internal, "the batches ended early").into());
         let own = (0..deal.passes as usize).map(|_| micro_batches.next().unwrap_or_else(ended));
-        let Gradient { loss, norm: grad_norm, tokens: step_tokens, routing } =
-            self.trainer.backward(own, dataset.supervised_in(samples.clone()), step)?;
+        let gradient = self.trainer.backward(own, dataset.supervised_in(samples.clone()), step)?;
+        let Gradient { loss, norm: grad_norm, tokens: step_tokens, .. } = gradient;
         self.require_finite(loss.is_finite(), &format!("the loss of step {step} is {loss}"))?;
         self.require_finite(
             grad_norm.is_finite(),
             &format!("the gradient norm of step {step} is {grad_norm}"),
         )?;
         let lr = self.position.schedule.at(step);
-        self.trainer.update(step, lr, grad_norm)?;
+        self.trainer.update(step, lr, &gradient)?;
 
         self.position.step = step;
         self.position.samples = samples.end;
@@ -228,8 +232,29 @@ impl Run<'_> {
             tokens_per_s,
             val_loss: None,
             test_loss: None,
-            routing,
+            routing: gradient.routing,
         })
+    }
+
+    /// Returns the error for too many of them.
+    fn tell_bad_samples(&mut self) -> Result<Option<Problem>> {
+        let Prepared { plan, dataset, .. } = self.prepared;
+        if dataset.is_sampled() {
+            for fault in self.team.exchange(dataset.take_late_faults())?.into_iter().flatten() {
+                if self.bad_places.insert(fault.at.clone()) {
+                    self.observer.problem(&fault);
+                }
+            }
+        }
+        let (met, most) = (self.bad_places.len() as u64, plan.data.max_bad_samples);
+        let message = format!(
+            "{met} samples were bad, and the limit is {most}, so the run saved and stopped"
+        );
+        let hint =
+            "raise the limit and resume, or build without `data.scan_samples` to find them all";
+        Ok((met > most).then(|| {
+            Problem::error(Code::BadSample, message).at("data.max_bad_samples").hint(hint)
+        }))
     }
 
     fn measure(&self, part: HeldOut, limit: Option<u64>) -> Result<Option<f64>> {

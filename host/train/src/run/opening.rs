@@ -1,8 +1,10 @@
 //! From a plan to a rank that is ready for its next step.
 
+use std::cell::LazyCell;
+
 use recipec_data::{Prepared, digest, files, layout};
 use recipec_ops::Backend;
-use recipec_plan::estimate::{Execution, exceeds_memory};
+use recipec_plan::estimate::{Job, Load};
 use recipec_plan::rate::{RateCurve, total_steps};
 use recipec_plan::schema::DeviceCount;
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
@@ -12,9 +14,13 @@ use crate::checkpoint::{Checkpoint, Position};
 use crate::devices::{Machine, Unit};
 use crate::engine::Engine;
 use crate::ranks::Team;
+use crate::rehearsal::require_disk;
 use crate::run_folder::{RunFolder, load_latest, require_same_run};
 use crate::starting_weights::StartingWeights;
 use crate::{Devices, Place, Trainer};
+
+/// Within this, the estimate cannot rule a plan out, so the user may try it.
+const ESTIMATE_ERROR: f64 = 0.15;
 
 /// A rank that has done what it can do alone, and has met the others.
 pub(super) struct Arrival {
@@ -26,12 +32,22 @@ pub(super) struct Arrival {
 }
 
 /// Refuses a plan that the device of `place` cannot hold, before anything is downloaded or written.
-pub fn check_fit(plan: &Plan, devices: &Devices, place: &Place) -> Result<()> {
-    fitting_unit(plan, devices, place, &mut Problems::default()).map(drop)
+pub fn check_fit(prepared: &Prepared, devices: &Devices, place: &Place) -> Result<()> {
+    fitting_unit(prepared, devices, place, &mut Problems::default()).map(drop)
+}
+
+fn job_on<'a>(
+    unit: &Unit,
+    plan: &'a Plan,
+    ranks: usize,
+    heaviest: &'a dyn Fn(usize) -> Load,
+) -> Job<'a> {
+    let on_gpu = matches!(unit, Unit::Gpu(..));
+    Job::new(&plan.model, (&plan.train, &plan.parallel), on_gpu, heaviest).on_ranks(ranks)
 }
 
 fn fitting_unit(
-    plan: &Plan,
+    Prepared { plan, dataset, .. }: &Prepared,
     devices: &Devices,
     place: &Place,
     remarks: &mut Problems,
@@ -48,10 +64,14 @@ fn fitting_unit(
         let message = format!("the plan's device count is {count}, and it runs on {ranks}");
         remarks.push(Problem::note(Code::UnsupportedDevice, message).at("parallel.devices"));
     }
-    let execution =
-        Execution { ranks, shard: plan.parallel.shard, precision: unit.precision_for(plan) };
-    let memory = unit.memory_bytes(place.local_ranks);
-    remarks.extend(memory.and_then(|bytes| exceeds_memory(plan, execution, bytes as f64)));
+    if let Some(available) = unit.memory_bytes(place.local_ranks).map(|bytes| bytes as f64) {
+        let heaviest = dataset.heaviest(&plan.train);
+        let job = job_on(&unit, plan, ranks, &heaviest);
+        let may_fit = job.memory().peak <= available * (1.0 + ESTIMATE_ERROR);
+        let misfit = job.misfit(available);
+        remarks
+            .extend(misfit.map(|problem| if may_fit { problem.into_warning() } else { problem }));
+    }
     remarks.require(Some(unit))
 }
 
@@ -59,7 +79,11 @@ impl Arrival {
     pub fn new(prepared: &Prepared, options: &RunOptions) -> Result<Self> {
         let (plan, RunOptions { place, hardware, out, .. }) = (&prepared.plan, options);
         let mut remarks = Problems::default();
-        let unit = fitting_unit(plan, &hardware.devices, place, &mut remarks)?;
+        let unit = fitting_unit(prepared, &hardware.devices, place, &mut remarks)?;
+        if place.rank == 0 {
+            let last = total_steps(&plan.train, prepared.dataset.samples_per_epoch());
+            require_disk(plan, out, last.min(options.stop_after.unwrap_or(last)))?;
+        }
         let backend = unit.open_checked(plan, hardware.kernels, &mut remarks)?;
         prepared.inputs.fetch(options.environment)?;
         let folder = (place.rank == 0).then(|| RunFolder::claim(out, plan)).transpose()?;
@@ -91,7 +115,10 @@ impl Arrival {
         let (plan, environment) = (&prepared.plan, options.environment);
         let mut problems = Problems::default();
         problems.extend(team.exchange(remarks)?.into_iter().flatten());
-        let engine = Engine::joined(backend, &unit, team.clone(), &options.place, plan)?;
+        let heaviest = LazyCell::new(|| prepared.dataset.heaviest(&plan.train));
+        let heaviest = |samples| heaviest(samples);
+        let job = job_on(&unit, plan, options.place.ranks, &heaviest);
+        let engine = Engine::joined(backend, &unit, team.clone(), &options.place, job)?;
 
         let latest = team.decided_by_first(|| {
             load_latest(options.out, &mut problems, |checkpoint| {
@@ -128,6 +155,7 @@ impl Arrival {
             position,
             total_steps,
             saved_step: position.step,
+            bad_places: Default::default(),
         })
     }
 }

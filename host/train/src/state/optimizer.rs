@@ -1,4 +1,4 @@
-//! AdamW with clipping and parameter groups, on the numbers that this rank owns.
+//! AdamW with parameter groups, on the numbers that this rank owns.
 
 use candle_core::{DType, Result};
 use recipec_ops::{AdamState, AdamStep, Op};
@@ -35,11 +35,9 @@ impl State {
         settings: &Optimizer,
         step: u64,
         lr: f64,
-        gradient_norm: f64,
+        gradient_scale: f64,
     ) -> Result<()> {
-        let Optimizer { betas, eps, clip, .. } = *settings;
-        // PyTorch adds the same small number.
-        let gradient_scale = clip.map_or(1.0, |clip| (clip / (gradient_norm + 1e-6)).min(1.0));
+        let Optimizer { betas, eps, .. } = *settings;
         let kernels = self.engine.backend.kernels(Op::Optimizer);
         for (number, bucket) in self.buckets.iter().enumerate() {
             let Bucket { optimizer: Some([weights, first, second]), own, range, .. } = bucket

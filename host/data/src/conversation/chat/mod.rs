@@ -34,14 +34,17 @@ pub struct Chat {
 pub(super) struct Encoded {
     ids: Vec<u32>,
     supervised: Vec<bool>,
+    /// Whether some of an answer is lost.
     pub is_truncated: bool,
+    lost: usize,
 }
 
 impl Encoded {
-    /// The number of tokens that the model reads, and of those that it is to predict.
-    pub fn lengths(&self) -> (u32, u32) {
+    /// The tokens that the model reads, those that it is to predict, and those that are cut off.
+    pub fn lengths(&self) -> [u32; 3] {
         let labels = &self.supervised[1..];
-        (labels.len() as u32, labels.iter().filter(|&&supervised| supervised).count() as u32)
+        [labels.len(), labels.iter().filter(|&&supervised| supervised).count(), self.lost]
+            .map(|count| count as u32)
     }
 }
 
@@ -281,6 +284,7 @@ impl Chat {
         }
         encoded.is_truncated =
             encoded.supervised.iter().skip(self.seq_len + 1).any(|&supervised| supervised);
+        encoded.lost = length.saturating_sub(self.seq_len + 1);
         encoded.ids.truncate(self.seq_len + 1);
         encoded.supervised.truncate(self.seq_len + 1);
         match encoded.supervised.iter().skip(1).any(|&supervised| supervised) {
@@ -345,6 +349,7 @@ impl Chat {
             ids: tokens.into_iter().map(|(id, _)| id).collect(),
             supervised,
             is_truncated: false,
+            lost: 0,
         })
     }
 }

@@ -1,0 +1,103 @@
+//! The sections that follow from a model's description.
+
+use recipec_plan::estimate::{Disk, Execution, Job, Load, Memory, stated_memory};
+use recipec_plan::schema::{Checkpoint, Model, Parallel, Train};
+use recipec_plan::wording::{byte_size, grouped};
+use recipec_plan::{Result, parameters};
+use serde_json::{Value, json};
+
+use super::Page;
+
+/// What an `auto` sharding is settled for, where the plan does not say.
+const USUAL_DEVICE_BYTES: f64 = 80.0 * (1 << 30) as f64;
+
+pub(super) fn parameters(page: &mut Page, model: &Model) {
+    let mut parts: Vec<(&str, [u64; 2])> = Vec::new();
+    for spec in parameters::list(model) {
+        let name = if spec.is_adapter { "adapters" } else { spec.part.name() };
+        let place = parts.iter().position(|(known, _)| *known == name).unwrap_or(parts.len());
+        parts.resize(parts.len().max(place + 1), (name, [0; 2]));
+        let count = &mut parts[place].1[usize::from(!spec.is_trained)];
+        *count = count.saturating_add(spec.elements());
+    }
+    let (all, trained) = parameters::count(model);
+    page.field("parameters", all);
+    page.field("trained_parameters", trained);
+    let entry = |&(name, [trained, frozen]): &(&str, [u64; 2])| {
+        (name.to_owned(), json!({ "trained": trained, "frozen": frozen }))
+    };
+    page.field("parts", parts.iter().map(entry).collect::<Value>());
+
+    parts.extend((parts.len() > 1).then_some(("all", [trained, all - trained])));
+    let mut rows = vec![["", "parameters", "trained", "frozen"].map(str::to_owned).to_vec()];
+    for (name, [trained, frozen]) in parts {
+        rows.push(vec![
+            name.to_owned(),
+            grouped(trained.saturating_add(frozen)),
+            grouped(trained),
+            grouped(frozen),
+        ]);
+    }
+    page.heading("Model");
+    page.table(&rows);
+}
+
+pub(super) fn memory(
+    page: &mut Page,
+    model: &Model,
+    settings: (&Train, &Parallel),
+    heaviest: &dyn Fn(usize) -> Load,
+) -> Result<()> {
+    let stated = stated_memory(settings.1)?;
+    let [cpu, gpu] = [false, true].map(|on_gpu| Job::new(model, settings, on_gpu, heaviest));
+    let jobs = [cpu, gpu].map(|job| job.settled(stated.unwrap_or(USUAL_DEVICE_BYTES)));
+    let memories = jobs.map(|job| job.memory());
+    page.field("memory", json!({ "cpu": memories[0], "gpu": memories[1] }));
+
+    let (ranks, samples) = (gpu.execution.ranks, gpu.samples_at_once());
+    let devices =
+        if ranks == 1 { "one device".to_owned() } else { format!("each of {ranks} devices") };
+    let recomputed = if gpu.recompute { ", recomputed" } else { "" };
+    page.heading(format!("Peak memory of {devices}, with a micro-batch of {samples}{recomputed}"));
+    let setting = |name: &str, of: fn(Execution) -> String| {
+        vec![
+            name.to_owned(),
+            of(jobs[0].execution).to_lowercase(),
+            of(jobs[1].execution).to_lowercase(),
+        ]
+    };
+    let size = |name: &str, of: fn(&Memory) -> f64| {
+        vec![name.to_owned(), byte_size(of(&memories[0])), byte_size(of(&memories[1]))]
+    };
+    let mut rows = vec![
+        ["", "CPU", "GPU"].map(str::to_owned).to_vec(),
+        setting("precision", |own| format!("{:?}", own.precision)),
+    ];
+    rows.extend((ranks > 1).then(|| setting("shard", |own| format!("{:?}", own.shard))));
+    rows.extend([
+        size("weights", |memory| memory.weights),
+        size("gradients", |memory| memory.gradients),
+        size("optimizer", |memory| memory.optimizer),
+        size("activations", |memory| memory.activations),
+        size("scratch", |memory| memory.scratch),
+        size("runtime", |memory| memory.runtime),
+        size("peak", |memory| memory.peak),
+    ]);
+    page.table(&rows);
+    stated
+        .and_then(|available| gpu.misfit(available))
+        .map_or(Ok(()), |problem| Err(problem.at("parallel.memory").into()))
+}
+
+/// `run` is how it saves, and its steps.
+pub(super) fn disk(page: &mut Page, model: &Model, run: Option<(&Checkpoint, u64)>) {
+    let each = Disk::of(model).checkpoint();
+    page.heading("Disk");
+    page.text(format!("{} for a checkpoint", byte_size(each)));
+    page.field("checkpoint_bytes", each);
+    if let Some((settings, steps)) = run {
+        let most = Disk::most_at_once(settings, 0, [0, steps]);
+        page.text(format!("{} at most, for {most} at once", byte_size(most as f64 * each)));
+        page.field("disk_bytes", most as f64 * each);
+    }
+}

@@ -1,0 +1,139 @@
+//! The sections that follow from a plan's data.
+
+use std::collections::BTreeMap;
+
+use recipec_data::{HeldOut, Passage, Prepared};
+use recipec_plan::Result;
+use recipec_plan::estimate::{Flops, Load};
+use recipec_plan::rate::{samples_in, total_steps};
+use recipec_plan::wording::grouped;
+use serde_json::{Value, json};
+
+use super::Page;
+
+const RANKS: [(&str, f64); 5] =
+    [("min", 0.0), ("median", 0.5), ("90%", 0.9), ("99%", 0.99), ("max", 1.0)];
+const LONGEST_PASSAGE: usize = 600;
+
+fn percent(part: u64, whole: u64) -> String {
+    format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
+}
+
+pub(super) fn lengths(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) {
+    let (mut counts, mut read, mut cut, mut lost) = (BTreeMap::new(), Load::default(), 0, 0);
+    for (extent, count) in dataset.extents() {
+        *counts.entry(extent.load.length() + extent.lost).or_insert(0) += count;
+        read = [read, extent.load.times(count)].into_iter().sum();
+        cut += u64::from(extent.lost > 0) * count;
+        lost += extent.lost * count;
+    }
+    let samples: u64 = counts.values().sum();
+    let length_at = |share: f64| {
+        let (rank, mut seen) = ((share * samples as f64).ceil() as u64, 0);
+        let reached = counts.iter().find(|(_, count)| {
+            seen += **count;
+            seen >= rank
+        });
+        reached.map_or(0, |(length, _)| *length)
+    };
+    let lengths = RANKS.map(|(name, share)| (name, length_at(share)));
+    let [validation, test] =
+        [HeldOut::Validation, HeldOut::Test].map(|part| dataset.held_out_samples(part));
+    let skipped: u64 = plan.skipped.iter().map(|kind| kind.count).sum();
+
+    page.heading(match plan.data.scan_samples {
+        Some(tried) => format!("Data, judged by up to {} records of each source", grouped(tried)),
+        None => "Data".to_owned(),
+    });
+    let [train, held, tested] = [samples, validation, test].map(grouped);
+    page.text(format!("{train} samples for training, {held} for validation and {tested} for test"));
+    page.text(format!(
+        "{} tokens in an epoch, of which {} are supervised",
+        grouped(read.length()),
+        percent(read.supervised, read.length())
+    ));
+    page.text(format!(
+        "lengths: {}",
+        lengths.map(|(name, length)| format!("{name} {}", grouped(length))).join(", ")
+    ));
+    page.text(match cut {
+        0 => format!("nothing is lost at a `seq_len` of {}", plan.data.seq_len),
+        _ => format!(
+            "a `seq_len` of {} cuts {} samples ({}), which lose {} tokens ({} of all)",
+            plan.data.seq_len,
+            grouped(cut),
+            percent(cut, samples),
+            grouped(lost),
+            percent(lost, lost + read.length())
+        ),
+    });
+    if skipped > 0 {
+        page.text(format!(
+            "bad records left out: {}; the plan's `skipped` lists them",
+            grouped(skipped)
+        ));
+    }
+    let data = json!({
+        "samples": { "train": samples, "validation": validation, "test": test },
+        "tokens": read.length(),
+        "supervised_tokens": read.supervised,
+        "lengths": Value::from_iter(lengths),
+        "truncated_samples": cut,
+        "lost_tokens": lost,
+        "skipped_records": skipped,
+    });
+    page.field("data", data);
+}
+
+/// Returns the run's steps.
+pub(super) fn run(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) -> u64 {
+    let steps = total_steps(&plan.train, dataset.samples_per_epoch());
+    let epochs = samples_in(&plan.train, steps) as f64 / dataset.samples_per_epoch() as f64;
+    let (rates, mut flops, mut tokens) = (Flops::of(&plan.model), 0.0, 0.0);
+    for (extent, count) in dataset.extents() {
+        flops += epochs * count as f64 * rates.for_sample(extent.load);
+        tokens += epochs * (count * extent.load.length()) as f64;
+    }
+    page.heading("Run");
+    page.text(format!(
+        "{} steps of {} samples, {epochs:.2} epochs",
+        grouped(steps),
+        plan.train.global_batch
+    ));
+    page.text(format!("{} tokens, {flops:.2e} FLOPs", grouped(tokens.round() as u64)));
+    page.field("steps", steps);
+    page.field("epochs", epochs);
+    page.field("tokens", tokens.round() as u64);
+    page.field("flops", flops);
+    steps
+}
+
+pub(super) fn sample(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) -> Result<()> {
+    let preview = dataset.preview(plan)?;
+    page.heading(format!(
+        "The first sample: {} tokens, of which the {} within ⟦ ⟧ are supervised",
+        preview.tokens, preview.supervised
+    ));
+    preview.source.iter().for_each(|source| page.text(format!("source: {}", shortened(source))));
+    let marked = |Passage { text, supervised }: &Passage| match supervised {
+        true => format!("⟦{}⟧", shortened(text)),
+        false => shortened(text),
+    };
+    page.text(String::from_iter(preview.passages.iter().map(marked)));
+    page.field("sample", json!(preview));
+    Ok(())
+}
+
+/// Without the middle of a long text.
+fn shortened(text: &str) -> String {
+    match text.len().checked_sub(LONGEST_PASSAGE) {
+        None => text.to_owned(),
+        Some(surplus) => {
+            let (end, start) = (
+                text.floor_char_boundary(LONGEST_PASSAGE / 2),
+                text.ceil_char_boundary(LONGEST_PASSAGE / 2 + surplus),
+            );
+            format!("{} […] {}", &text[..end], &text[start..])
+        }
+    }
+}

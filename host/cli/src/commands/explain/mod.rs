@@ -1,0 +1,81 @@
+//! `explain`.
+
+mod component;
+mod cost;
+mod data;
+mod model;
+mod page;
+
+use std::path::Path;
+
+use recipec_data::{Prepared, layout};
+use recipec_plan::wording::nearest;
+use recipec_plan::{Code, Problem, Result};
+use serde_json::json;
+
+pub(super) use self::component::explain_component;
+use self::page::Page;
+use super::plans::{compile, find_recipe, is_recipe, verify};
+use crate::arguments::{Choices, Explain};
+use crate::builtins;
+use crate::console::Console;
+
+const EXPLANATIONS: &str = include_str!("../../explanations.md");
+
+pub fn explain(arguments: &Explain, console: &Console) -> Result<()> {
+    let Explain { subject, choices: choices @ Choices { inputs, settings }, sandboxing } =
+        arguments;
+    let (name, is_bare) = (subject.display().to_string(), inputs.is_empty() && settings.is_empty());
+    let is_model =
+        name.starts_with("hf:") || (subject.is_dir() && !subject.join(layout::PLAN).exists());
+    if is_recipe(subject) && is_bare {
+        explain_component(&find_recipe(subject, sandboxing, console)?, sandboxing.limits(), console)
+    } else if is_recipe(subject) {
+        explain_plan(&compile(subject, choices, sandboxing, Path::new("."), console)?, console)
+    } else if let Some(code) = Code::named(&name).filter(|_| is_bare && !subject.is_file()) {
+        explain_code(code, console)
+    } else if is_model {
+        model::explain_model(arguments, console)
+    } else if subject.exists() {
+        sandboxing.require_unused()?;
+        explain_plan(&verify(subject, choices, console)?, console)
+    } else {
+        let recipes = builtins::recipes();
+        let known = Code::ALL
+            .iter()
+            .map(|code| code.name())
+            .chain(recipes.iter().map(|recipe| &*recipe.name));
+        let hint = nearest(&name, known)
+            .map_or("check the path, or the code in `error[…]`".into(), |near| {
+                format!("did you mean `{near}`?")
+            });
+        let message = format!("`{name}` is no file, no built-in recipe and no code");
+        Err(Problem::error(Code::MissingInput, message).hint(hint).into())
+    }
+}
+
+fn explain_code(code: Code, console: &Console) -> Result<()> {
+    let section =
+        EXPLANATIONS.split_once(&format!("## {}\n", code.name())).map_or("", |(_, rest)| rest);
+    let (meaning, text) =
+        (code.meaning(), section.split("\n## ").next().unwrap_or_default().trim());
+    let value = json!({ "code": code.name(), "meaning": meaning, "explanation": text });
+    console.result(&format!("{}: {meaning}\n\n{text}", code.name()), &value)
+}
+
+fn explain_plan(prepared: &Prepared, console: &Console) -> Result<()> {
+    let Prepared { plan, dataset, .. } = prepared;
+    let mut page = Page::default();
+    cost::parameters(&mut page, &plan.model);
+    data::lengths(&mut page, prepared);
+    let steps = data::run(&mut page, prepared);
+    cost::memory(
+        &mut page,
+        &plan.model,
+        (&plan.train, &plan.parallel),
+        &dataset.heaviest(&plan.train),
+    )?;
+    cost::disk(&mut page, &plan.model, Some((&plan.checkpoint, steps)));
+    data::sample(&mut page, prepared)?;
+    page.show(console)
+}

@@ -1,0 +1,70 @@
+//! `new`.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use recipec_data::files::{self, IoContext};
+use recipec_plan::{Code, Problem, Result};
+use serde_json::json;
+
+use crate::arguments::{Language, New};
+use crate::console::Console;
+
+/// Paths in recipec's source, with their text.
+const SOURCES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/sources.rs"));
+
+pub fn new(arguments: &New, console: &Console) -> Result<()> {
+    let (folder, name) = (files::resolved(&arguments.folder)?, files::name_of(&arguments.folder));
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
+    if !name.starts_with(|c: char| c.is_ascii_alphabetic()) || !name.chars().all(is_plain) {
+        let problem = Problem::error(Code::InvalidValue, format!("`{name}` cannot name a project"));
+        return Err(problem
+            .hint("start with a letter, and use only letters, digits, `-` and `_`")
+            .into());
+    }
+    files::require_vacant(&folder)?;
+    let kind = if arguments.plugin { "plugin" } else { "recipe" };
+    files::create_folder_atomically(&folder, |staging| {
+        for (path, text) in template(arguments.lang, kind, &name).chain(sdk(arguments.lang)) {
+            let file = staging.join(&path);
+            fs::create_dir_all(files::parent(&file))
+                .and_then(|()| fs::write(&file, text))
+                .or_cannot("write", &folder)?;
+        }
+        fs::set_permissions(staging.join("build.sh"), Permissions::from_mode(0o755))
+            .or_cannot("write", &folder)
+    })?;
+    let shown = arguments.folder.display().to_string();
+    let text = format!(
+        "made a {kind} in {shown}\nbuild {name}.wasm with {}",
+        arguments.folder.join("build.sh").display()
+    );
+    console.result(&text, &json!({ "project": shown }))
+}
+
+fn template(language: Language, kind: &str, name: &str) -> impl Iterator<Item = (String, String)> {
+    let prefix = format!("templates/{}-{kind}/", format!("{language:?}").to_lowercase());
+    SOURCES.iter().filter_map(move |(path, text)| {
+        let text = text.replace("my-project", name).replace("my_project", &name.replace('-', "_"));
+        Some((path.strip_prefix(&prefix)?.trim_end_matches(".in").to_owned(), text))
+    })
+}
+
+/// The SDKs are not published, so a project has its own copy.
+fn sdk(language: Language) -> impl Iterator<Item = (String, String)> {
+    SOURCES.iter().filter_map(move |&(path, text)| {
+        let path = match (language, path.split('/').next()?) {
+            (_, "wit") | (Language::Rust, "Cargo.toml" | "host" | "recipes") => path,
+            (Language::Python, "python") => {
+                path.strip_prefix("python/").filter(|path| path.starts_with("recipec/"))?
+            }
+            _ => return None,
+        };
+        let text = if path == "Cargo.toml" {
+            text.replace(r#", "plugins/*", "fuzz""#, "")
+        } else {
+            text.to_owned()
+        };
+        Some((format!("sdk/{path}"), text))
+    })
+}

@@ -1,0 +1,19 @@
+//! Runs a parser on its own, for the fuzzer.
+
+use std::path::Path;
+
+use recipec_plan::Result;
+use recipec_plan::schema::Fields;
+
+use crate::conversation::energon::Energon;
+use crate::corpus::TokenFile;
+
+/// Reads every document, and counts their tokens.
+pub fn read_token_file(prefix: &Path) -> Result<usize> {
+    let file = TokenFile::open(prefix)?;
+    Ok((0..file.documents()).map(|number| file.document(number).count()).sum())
+}
+
+pub fn read_energon_metadata(folder: &Path) -> Result<(Vec<String>, Fields)> {
+    Ok((Energon::open(folder)?.files(), Energon::fields(folder, &Fields::default())?))
+}

@@ -1,0 +1,77 @@
+//! Memory, arithmetic and disk: their estimates, and the refusals that follow from them.
+
+use serde_json::json;
+
+use crate::support::{SMALL, Scratch, parse};
+
+#[test]
+fn flops_are_those_of_the_usual_formula() {
+    let scratch = Scratch::new();
+    scratch.build("--set vocab_multiple=1");
+    let (layers, width, length, vocabulary) = (2.0, 16.0, 16.0, 257.0);
+    let weights = 12.0 * layers * width * width + vocabulary * width;
+    let per_token = 6.0 * weights + 12.0 * layers * width * (length + 1.0) / 2.0;
+    let flops = parse(scratch.ok("explain plan.json --json").stdout)["flops"].as_f64().unwrap();
+    crate::support::assert_close(&[flops], &[per_token * length * 6.0 * 8.0], 1e-12);
+}
+
+#[test]
+fn a_checkpoint_is_as_large_as_foretold() {
+    let scratch = Scratch::new();
+    for (run, extra) in [("whole", ""), ("adapted", "--set lora_rank=4")] {
+        scratch.ok(&format!("run gpt --input model=fixtures/families/llama --set seq_len=16 --set train.steps=1 --out {run} {extra}"));
+        let tensors = ["model", "optimizer"].map(|name| {
+            let bytes = scratch.read(&format!("{run}/checkpoints/step-1/{name}.safetensors"));
+            bytes.len() as u64 - 8 - u64::from_le_bytes(bytes[..8].try_into().unwrap())
+        });
+        let explained = parse(scratch.ok(&format!("explain {run} --json")).stdout);
+        assert_eq!(explained["checkpoint_bytes"], json!((tensors[0] + tensors[1]) as f64));
+    }
+}
+
+#[test]
+fn the_settings_that_a_refusal_names_do_fit() {
+    let scratch = Scratch::new();
+    scratch.write("corpus.txt", crate::support::prose(1000));
+    let line = "build gpt --input data=corpus.txt --set size=xl --set train.micro_batch=16";
+    scratch.snapshot("out-of-memory", &format!("{line} --set parallel.memory=80GiB"));
+    for (setting, expected) in [
+        ("--set parallel.memory=80GiB", "train.micro_batch"),
+        ("--set parallel.memory=30GiB", "train.recompute=true"),
+        (
+            "--set parallel.memory=16GiB --set parallel.devices=8 --set parallel.shard=none",
+            "parallel.shard=full",
+        ),
+        ("--set parallel.memory=16GiB", "parallel.devices="),
+    ] {
+        let said = scratch.fails(&format!("{line} {setting}"), &["error[out-of-memory]"]);
+        let remedy = said.split_once("with `").unwrap().1.split_once('`').unwrap().0;
+        assert!(remedy.contains(expected), "{said}");
+        scratch.ok(&format!("{line} {setting} {remedy}"));
+    }
+}
+
+#[test]
+fn a_run_that_could_not_save_is_refused_before_its_first_step() {
+    let scratch = Scratch::new();
+    scratch.build("--set width=64");
+    let endless =
+        "--set checkpoint.every=1 --set checkpoint.keep=null --set train.steps=60000000000";
+    scratch.fails(
+        &format!("run plan.json --out run {endless}"),
+        &["error[disk-full]", "--set checkpoint.keep="],
+    );
+    assert!(!scratch.path("run").exists());
+
+    let limited = scratch.run_after("trap '' XFSZ && ulimit -f 400", "run plan.json --out run");
+    assert!(
+        limited.status == Some(1) && limited.stderr.contains("cannot save a checkpoint"),
+        "{}",
+        limited.stderr
+    );
+    assert!(
+        !scratch.path("run/metrics.jsonl").exists() && scratch.list("run/checkpoints").is_empty()
+    );
+    scratch.ok(&format!("run gpt --input data=corpus.txt {SMALL} --set width=64 --out run"));
+    assert_eq!(scratch.list("run/checkpoints"), ["step-8"]);
+}
