@@ -1,6 +1,7 @@
 """Compare recipec's training speed and peak memory with PyTorch's, on the CPU or one GPU.
 
 Prints a Markdown table. Run it on an otherwise idle machine.
+Downloads SmolLM2-135M-Instruct, SigLIP-base and t5-small.
 """
 
 # A child's peak RSS starts from its parent's, so this process must import nothing large.
@@ -12,41 +13,80 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
-from processes import Failed
-from sides import PEERS, WARM_UP_STEPS, Bench, Sample, Setup, usable_cpus
+import runs
+from inputs import DATA_HELP, needs_real_data
+from processes import Failed, execute
+from sides import (
+    PEERS,
+    WARM_UP_STEPS,
+    Bench,
+    Sample,
+    Setup,
+    lasting_cache,
+    require_same_work,
+    script_command,
+    usable_cpus,
+)
 from workloads import CPU_WORKS, GPU_WORKS, WORKS
 
-HERE = Path(__file__).resolve().parent
+RELEASE_BUILD = Path(__file__).resolve().parents[2] / "target/release/recipec"
+HEADER = (
+    "| Work | Tokens a step | Side | Tokens/s | GFLOP/s | Of the ceiling | Peak MiB "
+    "| Speed ratio | Memory ratio |\n"
+    "|---|--:|---|--:|--:|--:|--:|--:|--:|"
+)
 
 
-def measure(name: str, setup: Setup, peers: Sequence[str], rounds: int) -> dict[str, list[Sample]]:
+def measure(bench: Bench, peers: Sequence[str], rounds: int) -> dict[str, list[Sample]]:
     order = ["recipec", *peers]
     samples: dict[str, list[Sample]] = {side: [] for side in order}
-    with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(name, setup, Path(folder))
-        for number in range(1, rounds + 1):
-            for side in order:
-                print(f"{name}, round {number} of {rounds}: {side}", file=sys.stderr)
-                samples[side].append(bench.measure(side))
-            # No side should always be the one that meets a cool or a busy machine.
-            order.reverse()
+    for number in range(1, rounds + 1):
+        for side in order:
+            print(f"{bench.name}, round {number} of {rounds}: {side}", file=sys.stderr)
+            samples[side].append(bench.measure(side))
+            require_same_work(bench.work, samples["recipec"][0], samples[side][-1])
+        # No side should always be the one that meets a cool or a busy machine.
+        order.reverse()
     return samples
 
 
-def table_row(name: str, peer: str, ours: list[Sample], theirs: list[Sample]) -> str:
-    sides = (ours, theirs)
-    speeds = [statistics.median(s for run in side for s in run.tokens_per_s) for side in sides]
-    peaks = [max(run.peak_mib for run in side) for side in sides]
-    cells = [
-        f"{a:,.0f} | {b:,.0f} | {a / b:.2f}" if a and b else "- | - | -" for a, b in (speeds, peaks)
-    ]
-    return f"| `{name}` | {peer} | {' | '.join(cells)} |"
+def gemm_ceiling(setup: Setup, precision: str) -> float:
+    """In FLOP/s."""
+    command = script_command(
+        "pytorch_gemm.py", device=setup.device, precision=precision, threads=setup.threads
+    )
+    ended = execute(command, setup.environment("eager")).require_success()
+    return float(runs.records(ended.stdout)[0]["flops_per_s"])
+
+
+def table_rows(bench: Bench, samples: dict[str, list[Sample]], ceiling: float) -> Iterator[str]:
+    def speed(side: str) -> float:
+        return statistics.median(speed for run in samples[side] for speed in run.tokens_per_s)
+
+    def peak(side: str) -> float:
+        return max(run.peak_mib for run in samples[side])
+
+    for side in samples:
+        is_peer, flops = side in PEERS, speed(side) * bench.flops_per_token()
+        cells = [
+            "" if is_peer else f"`{bench.name}`",
+            "" if is_peer else f"{samples[side][0].tokens_per_step:,}",
+            f"PyTorch {side}" if is_peer else side,
+            f"{speed(side):,.0f}",
+            f"{flops / 1e9:,.0f}",
+            f"{flops / ceiling:.0%}",
+            f"{peak(side):,.0f}" if peak(side) else "-",
+            f"{speed('recipec') / speed(side):.2f}" if is_peer else "",
+            f"{peak('recipec') / peak(side):.2f}" if is_peer and peak(side) else "",
+        ]
+        yield f"| {' | '.join(cells)} |"
 
 
 def cpu_name() -> str:
@@ -57,10 +97,32 @@ def cpu_name() -> str:
     return platform.processor() or platform.machine()
 
 
+def conditions(setup: Setup, rounds: int) -> str:
+    versions = [subprocess.check_output([setup.recipec, "--version"], text=True).strip()]
+    versions += [f"{package} {version(package)}" for package in ("torch", "transformers")]
+    return (
+        f"CPU: {cpu_name()}. Threads: {setup.threads}. Precision: {setup.precision}. "
+        f"Rounds: {rounds}. Versions: {', '.join(versions)}."
+    )
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)
+
+
+def beyond_warm_up(text: str) -> int:
+    if int(text) <= WARM_UP_STEPS:
+        raise argparse.ArgumentTypeError(f"must be at least {WARM_UP_STEPS + 1}")
+    return int(text)
+
+
+def program(text: str) -> str:
+    if not shutil.which(text):
+        hint = "build it with `cargo build --release`"
+        raise argparse.ArgumentTypeError(f"{text} is not a program; {hint}")
+    return text
 
 
 def one_device(text: str) -> str:
@@ -70,50 +132,78 @@ def one_device(text: str) -> str:
     return "cuda:0" if text == "cuda" else text
 
 
-def arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+def common_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     option = parser.add_argument
-    option("--recipec", default=str(HERE.parents[1] / "target/release/recipec"))
-    option("--devices", type=one_device, default="cpu", help="cpu (default), cuda or cuda:N")
-    option("--precision", choices=["f32", "bf16"], help="default: bf16 on a GPU, else f32")
-    option("--peer", action="append", choices=PEERS, help="repeatable; default: both on a GPU")
-    option("--work", action="append", choices=WORKS, help="repeatable; default: by the device")
+    option("--recipec", type=program, default=str(RELEASE_BUILD))
+    option("--data", type=Path, metavar="DIR", help=DATA_HELP)
     option("--rounds", type=positive, default=3, help="default: 3")
     option("--threads", type=positive, default=usable_cpus(), help="default: all")
+    return parser
+
+
+def arguments() -> argparse.Namespace:
+    parser = common_parser(__doc__)
+    option = parser.add_argument
+    option("--devices", type=one_device, default="cpu", help="cpu (default), cuda or cuda:N")
+    option("--precision", choices=["f32", "bf16"], help="default: bf16 on a GPU, else f32")
+    option("--peer", action="append", choices=[*PEERS, "none"], help="repeatable; default: both")
+    option("--work", action="append", choices=WORKS, help="repeatable; default: by the device")
+    option("--steps", type=beyond_warm_up, help="of each run; default: by the work")
+    option("--keep", type=Path, metavar="DIR", help="leave DIR/WORK/plan.json and its inputs")
     args = parser.parse_args()
-    if not shutil.which(args.recipec):
-        parser.error(f"{args.recipec} is not a program; build it with `cargo build --release`")
+
+    on_gpu = args.devices != "cpu"
+    args.precision = args.precision or ("bf16" if on_gpu else "f32")
+    args.work = list(dict.fromkeys(args.work or (GPU_WORKS if on_gpu else CPU_WORKS)))
+    chosen = set(args.peer or PEERS)
+    if "none" in chosen and len(chosen) > 1:
+        parser.error("--peer none goes with no other peer")
+    args.peer = [peer for peer in PEERS if peer in chosen]
+    real = [name for name in args.work if needs_real_data(WORKS[name])]
+    if real and not args.data:
+        parser.error(f"--data is needed for {' and '.join(real)}: {DATA_HELP}")
     return args
 
 
 def main() -> None:
     args = arguments()
     on_gpu = args.devices != "cpu"
-    precision = args.precision or ("bf16" if on_gpu else "f32")
-    peers = list(dict.fromkeys(args.peer or (PEERS if on_gpu else ["eager"])))
-    setup = Setup(args.recipec, args.devices, precision, args.threads)
+    setup = Setup(args.recipec, args.devices, args.precision, args.threads, lasting_cache())
+    gemm_precision = setup.precision if on_gpu else "f32"
+    ceiling = gemm_ceiling(setup, gemm_precision)
 
-    versions = [subprocess.check_output([args.recipec, "--version"], text=True).strip()]
-    versions += [f"{package} {version(package)}" for package in ("torch", "transformers")]
-    rows = []
-    for name in args.work or (GPU_WORKS if on_gpu else CPU_WORKS):
-        samples = measure(name, setup, peers, args.rounds)
-        rows += [table_row(name, peer, samples["recipec"], samples[peer]) for peer in peers]
+    rows: list[str] = []
+    gpu, failed = "", []
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in args.work:
+            work = replace(WORKS[name], steps=args.steps or WORKS[name].steps)
+            try:
+                bench = Bench(name, work, setup, Path(args.keep or scratch) / name, args.data)
+                samples = measure(bench, args.peer, args.rounds)
+            except Failed as failure:
+                # The other works take minutes, and are still worth having.
+                print(f"{name}: {failure}", file=sys.stderr)
+                failed.append(name)
+                continue
+            rows += table_rows(bench, samples, ceiling)
+            gpu = f"GPU: {samples['recipec'][0].device}. " if on_gpu else ""
 
     memory = "rise in GPU memory that nvidia-smi saw" if on_gpu else "peak RSS"
-    gpu = f"GPU: {samples['recipec'][0].device}. " if on_gpu else ""
     print(
-        "| Work | PyTorch | recipec tokens/s | PyTorch tokens/s | Speed ratio "
-        "| recipec peak MiB | PyTorch peak MiB | Memory ratio |",
-        "|---|---|--:|--:|--:|--:|--:|--:|",
+        HEADER,
         *rows,
         "",
-        f"Ratios are recipec over PyTorch. Speed is the median step after the first "
+        "Ratios are recipec over PyTorch. Speed is the median of the steps after step "
         f"{WARM_UP_STEPS} of each round; memory is the highest {memory}.",
-        f"{gpu}CPU: {cpu_name()}. Threads: {args.threads}. Precision: {precision}. "
-        f"Rounds: {args.rounds}. Versions: {', '.join(versions)}.",
+        f"The ceiling is PyTorch's best {gemm_precision} matrix product: "
+        f"{ceiling / 1e9:,.0f} GFLOP/s. Every side is credited with the FLOPs that "
+        "`recipec explain` counts.",
+        gpu + conditions(setup, args.rounds),
         sep="\n",
     )
+    if failed:
+        raise Failed(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

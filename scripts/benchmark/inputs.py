@@ -1,28 +1,54 @@
-"""The random corpus of a workload, and a tokenizer of its size."""
+"""The files that every side of a work reads: one batch of its data."""
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import indexed_dataset
-from workloads import Work
+from processes import Failed
+from workloads import Captioning, Fresh, RandomTokens, Translation, Work
 
+CORPUS, TOKENIZER = "corpus", "tokenizer.json"
+CONVERSATIONS, IMAGES = "conversations.json", "images"
+SOURCE, TARGET = "source.txt", "target.txt"
 END = "<|endoftext|>"
+# The `translate` recipe's default.
+BUCKET_BATCHES = 8
+
+DATA_HELP = "the folder with coco/llava.json, coco/images and parallel/newstest2019.{en,de}"
 
 
-def write_corpus(work: Work, prefix: Path) -> None:
-    generator = random.Random(0)
-    # A window is one token longer than `seq_len`; the spare document keeps the run in one epoch.
-    documents = [
-        generator.choices(range(work.vocabulary), k=work.seq_len)
-        for _ in range(work.steps * work.batch + 1)
-    ]
-    indexed_dataset.write(prefix, documents, work.vocabulary)
+def needs_real_data(work: Work) -> bool:
+    return not isinstance(work, RandomTokens)
 
 
-def write_tokenizer(work: Work, path: Path) -> None:
+def write_inputs(work: Work, data: Path | None, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        if isinstance(work, RandomTokens):
+            write_corpus(work, folder / CORPUS)
+            if isinstance(work, Fresh):
+                write_tokenizer(work.vocabulary, folder / TOKENIZER)
+        elif data is None:
+            raise Failed("this work needs real data")
+        elif isinstance(work, Captioning):
+            write_photos(work, data / "coco", folder)
+        elif isinstance(work, Translation):
+            write_pairs(work, data / "parallel", folder)
+    except OSError as error:
+        raise Failed(str(error)) from error
+
+
+def write_corpus(work: RandomTokens, prefix: Path) -> None:
+    # The last token is only a label.
+    tokens = random.Random(0).choices(range(work.vocabulary), k=work.batch * work.seq_len + 1)
+    indexed_dataset.write(prefix, [tokens], work.vocabulary)
+
+
+def write_tokenizer(vocabulary: int, path: Path) -> None:
     """Nothing is tokenized: the file is there to give recipec the vocabulary size."""
-    words = [END, *(f"w{index}" for index in range(1, work.vocabulary))]
+    words = [END, *(f"w{index}" for index in range(1, vocabulary))]
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     tokenizer = {
         "version": "1.0",
@@ -35,3 +61,29 @@ def write_tokenizer(work: Work, path: Path) -> None:
         },
     }
     path.write_text(json.dumps(tokenizer))
+
+
+def write_photos(work: Captioning, coco: Path, folder: Path) -> None:
+    """The first photos, each with its first conversation."""
+    by_photo: dict[str, object] = {}
+    for record in json.loads((coco / "llava.json").read_bytes()):
+        by_photo.setdefault(record["image"], record)
+    photos = list(by_photo)[: work.batch]
+    (folder / CONVERSATIONS).write_text(json.dumps([by_photo[photo] for photo in photos]))
+    (folder / IMAGES).mkdir(exist_ok=True)
+    for photo in photos:
+        shutil.copyfile(coco / "images" / photo, folder / IMAGES / photo)
+
+
+def write_pairs(work: Translation, parallel: Path, folder: Path) -> None:
+    """The middle of a bucket that is sorted by length, which spares PyTorch needless padding."""
+    sides = [read_lines(parallel / f"newstest2019.{language}") for language in ("en", "de")]
+    bucket = list(zip(*sides, strict=True))[: BUCKET_BATCHES * work.batch]
+    bucket.sort(key=lambda pair: sum(map(len, pair)))
+    pairs = bucket[(len(bucket) - work.batch) // 2 :][: work.batch]
+    for side, name in enumerate((SOURCE, TARGET)):
+        (folder / name).write_text("".join(f"{pair[side]}\n" for pair in pairs), encoding="utf-8")
+
+
+def read_lines(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8").removesuffix("\n").split("\n")

@@ -1,34 +1,89 @@
-"""The work that all sides of the benchmark do."""
+"""The work that all sides of the benchmark do.
 
-from dataclasses import dataclass
+A work's data is a single batch, which is loaded anew in every step. So the sides meet the same
+samples, however they shuffle.
+"""
+
+from dataclasses import dataclass, replace
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEARNING_RATE, BETAS, WEIGHT_DECAY, CLIP = 2e-5, (0.9, 0.95), 0.1, 1.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Work:
+    batch: int
+    steps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomTokens(Work):
+    vocabulary: int
+    seq_len: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fresh(RandomTokens):
+    """GPT-2's design, unless a subclass says otherwise."""
+
     layers: int
     width: int
     heads: int
     ffn: int
-    vocabulary: int
-    batch: int
-    seq_len: int
-    steps: int
 
 
-WORKS = {
+@dataclass(frozen=True, kw_only=True)
+class Mixtral(Fresh):
+    experts: int
+    top_k: int
+    balance: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pretrained(RandomTokens):
+    model: str
+    # 0 trains the model's own weights.
+    lora_rank: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Captioning(Work):
+    """LLaVA's second stage: the tower is frozen, and the rest trains."""
+
+    vision: str
+    language: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Translation(Work):
+    model: str
+    prefix: str
+
+
+SMALL = Fresh(
+    layers=4, width=256, heads=4, ffn=1024, vocabulary=8192, batch=8, seq_len=256, steps=10
+)
+GPT2 = Fresh(
+    layers=12, width=768, heads=12, ffn=3072, vocabulary=50304, batch=1, seq_len=1024, steps=4
+)
+FULL_TUNING = Pretrained(model=SMOLLM2, vocabulary=49152, batch=2, seq_len=512, steps=4)
+LLAVA = Captioning(vision="google/siglip-base-patch16-224", language=SMOLLM2, batch=4, steps=4)
+
+WORKS: dict[str, Work] = {
     # Only for trying the scripts.
-    "tiny": Work(
+    "tiny": Fresh(
         layers=1, width=64, heads=2, ffn=256, vocabulary=512, batch=4, seq_len=64, steps=6
     ),
-    "small": Work(
-        layers=4, width=256, heads=4, ffn=1024, vocabulary=8192, batch=8, seq_len=256, steps=14
+    "small": SMALL,
+    "gpt2": GPT2,
+    "smollm2": FULL_TUNING,
+    "llava": LLAVA,
+    "lora": replace(FULL_TUNING, lora_rank=16),
+    "mixtral": Mixtral(**vars(SMALL), experts=8, top_k=2, balance=0.02),
+    "t5": Translation(
+        model="google-t5/t5-small", prefix="translate English to German: ", batch=16, steps=6
     ),
-    "gpt2": Work(
-        layers=12, width=768, heads=12, ffn=3072, vocabulary=50304, batch=1, seq_len=1024, steps=5
-    ),
-    "gpt2-gpu": Work(
-        layers=12, width=768, heads=12, ffn=3072, vocabulary=50304, batch=16, seq_len=1024, steps=60
-    ),
+    "gpt2-gpu": replace(GPT2, batch=16, steps=60),
 }
-CPU_WORKS = ["small", "gpt2"]
+CPU_WORKS = ["small", "gpt2", "smollm2", "llava", "lora", "mixtral", "t5"]
 GPU_WORKS = ["gpt2-gpu"]

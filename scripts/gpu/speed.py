@@ -5,7 +5,8 @@ from functools import partial
 
 from machine import Machine
 from session import OK, SKIPPED, SLOW
-from sides import PEERS, Bench, Setup, usable_cpus
+from sides import PEERS, Bench, Sample, Setup, require_same_work, usable_cpus
+from workloads import WORKS
 
 # Over eager PyTorch, on an H100.
 AIM = 1.2
@@ -13,12 +14,16 @@ AIM = 1.2
 
 def check_speed(machine: Machine, *, skip_compile: bool) -> None:
     session, work = machine.session, "gpt2-gpu" if machine.is_gpu else "tiny"
-    setup = Setup(str(machine.binary), machine.device, "bf16", usable_cpus(), machine.environment)
-    bench = Bench(work, setup, machine.folder)
+    binary, cache = str(machine.binary), machine.folder / "benchmark-cache"
+    setup = Setup(binary, machine.device, "bf16", usable_cpus(), cache, machine.environment)
+    bench = Bench(work, WORKS[work], setup, machine.folder / "benchmark")
+    samples: dict[str, Sample] = {}
     speeds: dict[str, float] = {}
 
     def measure(side: str) -> str:
-        sample = bench.measure(side, session.execute)
+        sample = samples[side] = bench.measure(side, session.execute)
+        if side in PEERS and "recipec" in samples:
+            require_same_work(bench.work, samples["recipec"], sample)
         speeds[side] = statistics.median(sample.tokens_per_s)
         parts = [f"{speeds[side]:,.0f} tokens/s"]
         if sample.peak_mib:
