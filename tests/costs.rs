@@ -34,10 +34,10 @@ fn the_settings_that_a_refusal_names_do_fit() {
     let scratch = Scratch::new();
     scratch.write("corpus.txt", crate::support::prose(1000));
     let line = "build gpt --input data=corpus.txt --set size=xl --set train.micro_batch=16";
-    scratch.snapshot("out-of-memory", &format!("{line} --set parallel.memory=80GiB"));
+    scratch.snapshot("out-of-memory", &format!("{line} --set parallel.memory=40GiB"));
     for (setting, expected) in [
-        ("--set parallel.memory=80GiB", "train.micro_batch"),
-        ("--set parallel.memory=30GiB", "train.recompute=true"),
+        ("--set parallel.memory=40GiB", "train.micro_batch"),
+        ("--set parallel.memory=27GiB", "train.recompute=true"),
         (
             "--set parallel.memory=16GiB --set parallel.devices=8 --set parallel.shard=none",
             "parallel.shard=full",

@@ -1,6 +1,7 @@
 //! Tests of whole commands, through the built binary and its committed components.
 
 mod building;
+mod compatibility;
 mod conversations;
 mod corpora;
 mod costs;
@@ -14,6 +15,7 @@ mod gpu;
 mod hostile;
 mod hub;
 mod kernels;
+mod losing_nothing;
 mod outsiders;
 mod parity;
 mod pictures;
@@ -21,6 +23,7 @@ mod promise;
 mod ranks;
 mod reference;
 mod refusals;
+mod reports;
 mod scanning;
 mod sharding;
 mod stages;

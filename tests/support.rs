@@ -1,6 +1,7 @@
 //! A scratch folder to run commands in.
 
 use std::fs;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -48,7 +49,17 @@ impl Scratch {
         scratch.write("corpus.txt", prose(100));
         std::os::unix::fs::symlink(repository().join("tests/fixtures"), scratch.path("fixtures"))
             .unwrap();
+        scratch.share_compiled_components();
         scratch
+    }
+
+    /// Compiling the built-ins for each test would take longer than all else that it does.
+    fn share_compiled_components(&self) {
+        let shared = Path::new(env!("CARGO_TARGET_TMPDIR")).join("compiled-components");
+        let own = self.path(&format!(".cache/components-{}", rustix::process::geteuid().as_raw()));
+        fs::create_dir_all(&shared).unwrap();
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&own).unwrap();
+        std::os::unix::fs::symlink(shared, own.join("modules")).unwrap();
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -98,7 +109,9 @@ impl Scratch {
     pub fn start_diverging(&self) {
         self.ok("run plan.json --out run --stop-after 2");
         self.edit("run/checkpoints/step-2/state.json", |state| {
-            state["position"]["schedule"]["peak"] = 1e30.into()
+            state["position"]["schedule"]["peak"] = 1e30.into();
+            state["digests"]["position"] =
+                recipec_data::digest::of_bytes(state["position"].to_string().as_bytes()).into();
         });
     }
 

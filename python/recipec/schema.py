@@ -161,12 +161,14 @@ class Eval(TypedDict, total=False):
     every: int | None
     max_samples: int | None
     answers: int
+    patience: int | None
 
 
 class Checkpoint(TypedDict, total=False):
     every: int | None
     every_minutes: float | None
     keep: int | None
+    keep_best: bool
 
 
 class SpecialTokens(TypedDict, total=False):

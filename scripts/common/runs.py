@@ -42,7 +42,8 @@ def metrics(out: Path, steps: int) -> list[Record]:
     found = records((out / "metrics.jsonl").read_text())
     if [record["step"] for record in found] != list(range(1, steps + 1)):
         raise Failed(f"expected steps 1 to {steps} in metrics.jsonl, found {len(found)} lines")
-    if not all(math.isfinite(value) for record in found for value in record.values()):
+    numbers = (value for record in found for value in record.values() if isinstance(value, float))
+    if not all(map(math.isfinite, numbers)):
         raise Failed(f"metrics.jsonl has a number that is not finite\n{found}")
     return found
 

@@ -121,7 +121,7 @@ fn huge_and_deep_replies_are_refused() {
     );
     is_refused(
         &[],
-        "(call $pair (i32.const 12) (i32.const 65536) (i32.const 100000))",
+        "(call $pair (i32.const 12) (i32.const 0x400000) (i32.const 1000))",
         "",
         &["200 problems"],
     );

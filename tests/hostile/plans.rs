@@ -84,7 +84,7 @@ fn a_file_past_a_stated_limit_is_refused() {
     scratch.write("chat.jsonl", json_lines([chat("<image>", "A", &["vast.gif"])]));
     refused(
         &scratch,
-        "build llava --input data=chat.jsonl --input images=pictures",
+        "build llava --input data=chat.jsonl --input images=pictures -o new.json",
         &["pixels are over the limit"],
     );
 }

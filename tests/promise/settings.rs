@@ -35,6 +35,7 @@ const COMMON: &[&str] = &[
     "eval.every 1 2 | 0",
     "eval.max_samples 1 null | 0",
     "checkpoint.every 1 2 | 0",
+    "checkpoint.keep_best false | 3",
     "checkpoint.keep 1 null | 0",
     "checkpoint.every_minutes 1e-9 | 0",
 ];

@@ -20,6 +20,18 @@ pub fn explain_exhaustion(line: String) {
     _ = LAST_WORDS.set(line);
 }
 
+/// Returns what loading has freed, and from now on keeps what is freed. Otherwise a step of more
+/// than a second would fault its activations in again, which took a tenth of its time.
+pub fn keep_memory_between_steps() {
+    /// `mi_option_purge_delay`, which the bindings do not name.
+    const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
+    // SAFETY: neither call takes a pointer, and an option is one word that any thread may read.
+    unsafe {
+        libmimalloc_sys::mi_collect(true);
+        libmimalloc_sys::mi_option_set(PURGE_DELAY, -1);
+    }
+}
+
 fn checked(pointer: *mut u8) -> *mut u8 {
     if pointer.is_null()
         && let Some(line) = LAST_WORDS.get()

@@ -4,21 +4,23 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
+use clap_complete::Shell;
 use recipec_data::inputs::Binding;
 use recipec_plan::overrides::Setting;
 use recipec_train::{Devices, Hardware, KernelChoice};
 
 use crate::sandboxing::Sandboxing;
 
-const EXAMPLE: &str = "Example:
-  recipec build gpt.wasm --input data=corpus.txt
-  recipec run plan.json --out runs/first
-  recipec generate runs/first --prompt \"Once\"";
+const FIRST_COMMANDS: [&str; 3] = [
+    "build gpt.wasm --input data=corpus.txt",
+    "run plan.json --out runs/first",
+    "generate runs/first --prompt Once",
+];
 
 /// Compiles sandboxed training recipes to validated plans, and runs them.
 #[derive(Parser)]
-#[command(version, after_help = EXAMPLE)]
+#[command(version, after_help = examples(&FIRST_COMMANDS))]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
@@ -30,33 +32,53 @@ pub struct Arguments {
 #[derive(Subcommand)]
 pub enum Command {
     /// Compile a recipe to a plan
+    #[command(after_help = examples(&["build llava.wasm", "build gpt --input data=corpus.txt --set layers=6 --set optimizer.lr=1e-3"]))]
     Build(Build),
     /// Validate a plan against its inputs
+    #[command(after_help = examples(&["check plan.json --input data=/mnt/corpus.txt"]))]
     Check(Check),
     /// Show what a plan will cost, what a recipe asks for, or what an error's code means
+    #[command(after_help = examples(&["explain plan.json", "explain finetune", "explain not-divisible"]))]
     Explain(Explain),
     /// Show how two plans or runs differ
+    #[command(after_help = examples(&["diff runs/first runs/second"]))]
     Diff(Diff),
     /// Train a plan or a recipe, or resume its run
+    #[command(after_help = examples(&["run llava.wasm", "run plan.json --out runs/first --devices cuda:0,1", "run runs/first --set train.steps=3000"]))]
     Run(Run),
     /// Download and verify all that a plan needs, and fill the caches
+    #[command(after_help = examples(&["fetch plan.json"]))]
     Fetch(Check),
     /// Measure a trained model on held-out or other data
+    #[command(after_help = examples(&["eval runs/first --best --input data=other.txt"]))]
     Eval(Eval),
     /// Continue a prompt, answer, translate or write rows with a trained model
+    #[command(after_help = examples(&["generate runs/first --prompt Once --top-p 0.9", "generate runs/llava --image cat.jpg --prompt Describe"]))]
     Generate(Generate),
     /// Write a trained model as a folder that transformers loads
+    #[command(after_help = examples(&["export runs/first --best -o my-model"]))]
     Export(Export),
+    /// Write a page with the curves and samples of a run, or of several laid over each other
+    #[command(after_help = examples(&["report runs/first runs/second -o both.html"]))]
+    Report(Report),
     /// List the built-in recipes with their inputs and parameters
+    #[command(after_help = examples(&["recipes --save components"]))]
     Recipes(Recipes),
     /// Start a recipe or plugin of your own
+    #[command(after_help = examples(&["new my-recipe --lang python"]))]
     New(New),
     /// Turn a core WebAssembly module into a component
+    #[command(after_help = examples(&["pack module.wasm -o my-recipe.wasm"]))]
     Pack(Pack),
     /// Show the devices and libraries, and test every kernel on them
+    #[command(after_help = examples(&["doctor --devices cuda:0"]))]
     Doctor(Doctor),
     /// Print the JSON Schema of a plan
+    #[command(after_help = examples(&["schema > plan.schema.json"]))]
     Schema,
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = examples(&["completions bash > ~/.local/share/bash-completion/completions/recipec"]))]
+    Completions { shell: Shell },
 }
 
 #[derive(Args)]
@@ -140,6 +162,9 @@ pub struct Run {
     /// Save and exit after this step; the same command without it resumes
     #[arg(long, value_name = "STEP", value_parser = value_parser!(u64).range(1..))]
     pub stop_after: Option<u64>,
+    /// Print the time that each op took, at the end; on a GPU this slows the run
+    #[arg(long)]
+    pub profile: bool,
     #[command(flatten)]
     pub engine: Engine,
     #[command(flatten)]
@@ -176,6 +201,9 @@ pub struct Doctor {
 pub struct Checkpoint {
     /// A run folder, for its last checkpoint, or one checkpoint
     pub run: PathBuf,
+    /// Take the run's checkpoint with the lowest validation loss
+    #[arg(long)]
+    pub best: bool,
     /// Where frozen pretrained weights have moved; for `eval`, also other `data` and `images`, or `source` and `target`
     #[arg(long = "input", value_name = "NAME=SOURCE")]
     pub inputs: Vec<Binding>,
@@ -258,6 +286,16 @@ pub struct Generate {
 }
 
 #[derive(Args)]
+pub struct Report {
+    /// Run folders
+    #[arg(required = true, value_name = "RUN")]
+    pub runs: Vec<PathBuf>,
+    /// Where to write it [default: report.html in a single run's folder, and otherwise here]
+    #[arg(short, long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
+}
+
+#[derive(Args)]
 pub struct Recipes {
     /// Write their component files to this folder
     #[arg(long, value_name = "DIR")]
@@ -271,6 +309,16 @@ pub struct Pack {
     /// Where to write the component
     #[arg(short, long, value_name = "FILE")]
     pub out: PathBuf,
+}
+
+pub fn completions(shell: Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "recipec", &mut script);
+    String::from_utf8_lossy(&script).into_owned()
+}
+
+fn examples(lines: &[&str]) -> String {
+    lines.iter().fold("Examples:".to_owned(), |text, line| format!("{text}\n  recipec {line}"))
 }
 
 fn kernel_choice() -> impl TypedValueParser<Value = KernelChoice> {

@@ -53,9 +53,11 @@ fn execute(command: Command, console: &'static Console) -> Result<ExitCode> {
         Command::Eval(arguments) => commands::eval(&arguments, console),
         Command::Export(arguments) => commands::export(&arguments, console),
         Command::Generate(arguments) => commands::generate(&arguments, console),
+        Command::Report(arguments) => commands::report(&arguments, console),
         Command::Recipes(arguments) => commands::recipes(&arguments, console),
         Command::Pack(arguments) => commands::pack(&arguments, console),
         Command::Doctor(arguments) => commands::doctor(&arguments, console),
+        Command::Completions { shell } => console.write(&arguments::completions(shell)),
         Command::Schema => console.write(&recipec_plan::json::pretty(recipec_plan::json_schema())),
     }
     .map(|()| ExitCode::SUCCESS)

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use recipec_plan::Problem;
 use recipec_plan::estimate::Execution;
 use recipec_plan::wording::grouped;
-use recipec_train::{Observer, Start, StepMetrics};
+use recipec_report::StepMetrics;
+use recipec_train::{Observer, Start};
 use serde_json::{Value, json};
 
 use crate::console::Console;
@@ -38,6 +39,7 @@ impl Observer for TrainingDisplay<'_> {
     }
 
     fn started(&self, start: &Start) {
+        crate::allocator::keep_memory_between_steps();
         let action = match start.resumed_at {
             0 => "training".to_owned(),
             step => format!("resuming after step {step}"),

@@ -1,4 +1,7 @@
 //! Turns a recipe and its inputs into a validated plan, and checks plans that already exist.
+//!
+//! It is internal to the `recipec` binary, and any release may change it.
+#![doc(hidden)]
 
 mod assemble;
 mod descriptions;
@@ -22,6 +25,7 @@ use recipec_plan::{Plan, Problems, Result};
 use recipec_sandbox::{Limits, Role, Sandbox};
 
 use crate::grants::{Grants, RecipeHost};
+pub use crate::manifest::required_parameters;
 use crate::plugins::Plugins;
 pub use crate::stored_model::stored_model;
 pub use crate::verify::{evaluation_data, verify};
@@ -71,6 +75,9 @@ pub fn compile(
     request.parameters = overrides::parameters(arguments.settings, &manifest.parameters, problems);
     let (grants, all_found) = Grants::bind(&manifest, arguments, problems);
     request.inputs = grants.by_input();
+    if manifest::required_parameters(&manifest).any(|key| !request.parameters.contains_key(key)) {
+        problems.stop_on_error()?;
+    }
 
     let plugins = Plugins::new(sandbox, environment.cache, plugins, &manifest.plugins);
     let host = Arc::new(RecipeHost { grants, plugins });

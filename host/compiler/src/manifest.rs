@@ -29,3 +29,8 @@ pub(crate) fn read(guest: &Guest, limits: Limits) -> Result<Manifest> {
     }
     Ok(manifest)
 }
+
+/// The parameters without which a recipe is not run.
+pub fn required_parameters(manifest: &Manifest) -> impl Iterator<Item = &str> {
+    manifest.parameters["required"].as_array().into_iter().flatten().filter_map(|key| key.as_str())
+}

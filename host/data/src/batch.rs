@@ -3,6 +3,8 @@
 use std::sync::mpsc::sync_channel;
 use std::thread::Scope;
 
+use recipec_plan::estimate::Load;
+
 const BATCHES_AHEAD: usize = 2;
 
 /// One sequence. Samples of a batch may differ in length; nothing is padded.
@@ -47,6 +49,13 @@ impl Sample {
 
     pub fn supervised(&self) -> usize {
         self.labels.iter().flatten().count()
+    }
+
+    pub fn load(&self) -> Load {
+        let [tokens, supervised, source, tiles] =
+            [self.tokens.len(), self.supervised(), self.source.len(), self.tiles.len()]
+                .map(|count| count as u64);
+        Load { tokens, supervised, source, tiles }
     }
 }
 

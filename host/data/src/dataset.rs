@@ -176,6 +176,13 @@ impl Dataset {
             let steps = total_steps(&plan.train, self.samples_per_epoch());
             RateCurve::new(&plan.optimizer, steps).check(problems);
         }
+        if plan.eval.patience.is_some() && (plan.eval.every.is_none() || !self.validates()) {
+            let problem =
+                Problem::error(Code::NoEffect, "no validation loss is measured on the way");
+            problems.push(
+                problem.at("eval.patience").hint("give the run validation data, and `eval.every`"),
+            );
+        }
         for part in [HeldOut::Validation, HeldOut::Test] {
             let (index, name) = (part as usize, PARTS[part as usize]);
             let problem = match plan.data.inputs()[index] {
@@ -217,6 +224,10 @@ impl Dataset {
             }
             Samples::Records(_, order) => order.per_epoch(),
         }
+    }
+
+    pub fn validates(&self) -> bool {
+        self.held_out_samples(HeldOut::Validation) > 0
     }
 
     /// A short last window counts, so that a small split is still measured.

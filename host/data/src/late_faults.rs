@@ -41,6 +41,12 @@ impl Dataset {
         }
     }
 
+    pub fn forget_late_faults(&self) {
+        if let Some(LateFaults(met)) = &self.late_faults {
+            *met.lock().unwrap_or_else(PoisonError::into_inner) = Met::default();
+        }
+    }
+
     /// A warning for each that is new since the last call.
     pub fn take_late_faults(&self) -> Vec<Problem> {
         let untold = |LateFaults(met): &LateFaults| {

@@ -9,6 +9,9 @@ use crate::files;
 pub const CHECKPOINTS: &str = "checkpoints";
 pub const METRICS: &str = "metrics.jsonl";
 pub const PLAN: &str = "plan.json";
+pub const REPORT: &str = "report.html";
+pub const SAMPLES: &str = "samples.json";
+pub const TENSORBOARD: &str = "tensorboard";
 pub const STATE: &str = "state.json";
 pub const WEIGHTS: &str = "model.safetensors";
 /// What a checkpoint's weights are loaded from.

@@ -1,4 +1,7 @@
 //! Inputs, readers, tokenizers, pictures and batches. This crate knows no tensors.
+//!
+//! It is internal to the `recipec` binary, and any release may change it.
+#![doc(hidden)]
 
 mod batch;
 mod cache;

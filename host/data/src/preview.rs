@@ -2,14 +2,15 @@
 
 use recipec_plan::schema::{Codec, Table};
 use recipec_plan::{Plan, Result};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use crate::{ColumnCoder, Dataset, Detokenizer, SourceCodec, TextCodec};
+use crate::{ColumnCoder, Dataset, Detokenizer, Sample, SourceCodec, TextCodec};
 
 /// A longer run of one special token, such as a picture's, is counted instead of spelt out.
 const LONGEST_RUN: usize = 3;
 /// The first samples may be bad ones that a sampled scan passed over.
 const SAMPLES_TRIED: u64 = 16;
+const LONGEST_PASSAGE: usize = 600;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Preview {
@@ -21,20 +22,38 @@ pub struct Preview {
     pub tiles: usize,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Passage {
     pub text: String,
     /// Whether the model learns to write it.
     pub supervised: bool,
 }
 
+impl Preview {
+    /// Without the middle of each long text.
+    pub fn shortened(mut self) -> Self {
+        let texts = self.passages.iter_mut().map(|passage| &mut passage.text);
+        for text in texts.chain(&mut self.source).filter(|text| text.len() > LONGEST_PASSAGE) {
+            let start = text.floor_char_boundary(LONGEST_PASSAGE / 2);
+            text.replace_range(
+                start..text.ceil_char_boundary(text.len() - LONGEST_PASSAGE / 2),
+                " […] ",
+            );
+        }
+        self
+    }
+}
+
 impl Dataset {
-    pub fn preview(&self, plan: &Plan) -> Result<Preview> {
+    /// The first few that training takes.
+    pub fn first_samples(&self) -> impl Iterator<Item = Result<Sample>> {
         let mut stream = self.training();
-        let mut first = (0..SAMPLES_TRIED).filter_map(|number| {
+        (0..SAMPLES_TRIED).filter_map(move |number| {
             stream.batch(number..number + 1).map(|batch| batch.into_iter().next()).transpose()
-        });
-        let Some(sample) = first.next().transpose()? else { return Ok(Preview::default()) };
+        })
+    }
+
+    pub fn preview_of(&self, plan: &Plan, sample: &Sample) -> Result<Preview> {
         let ids = sample.tokens.iter().copied().chain(sample.labels.last().copied().flatten());
         let marks = [false].into_iter().chain(sample.labels.iter().map(Option::is_some));
         let tokens: Vec<_> = ids.zip(marks).collect();
@@ -81,5 +100,7 @@ fn cells(table: &Table, tokens: &[(u32, bool)]) -> Vec<(String, bool)> {
         };
         (Vec::from_iter(coders.iter().map(cell)).join(" ") + "\n", tokens[0].1)
     };
-    tokens[1..].chunks(table.row_len()).map(row).collect()
+    let mut rows = Vec::from_iter(tokens[1..].chunks(table.row_len()).map(row));
+    rows.last_mut().and_then(|(last, _)| last.pop());
+    rows
 }

@@ -1,5 +1,8 @@
 //! Models assembled from the building blocks of a plan, and their weights on disk. No model
 //! family is named here.
+//!
+//! It is internal to the `recipec` binary, and any release may change it.
+#![doc(hidden)]
 
 mod attention;
 mod block;

@@ -15,6 +15,8 @@ use safetensors::{Dtype, View};
 use serde_json::{Map, json};
 
 const LENGTH_BYTES: usize = 8;
+/// Writing copies them, and a whole embedding would raise the peak of memory.
+const NUMBERS_AT_ONCE: usize = 1 << 18;
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 
 /// Writes f32 tensors that come one at a time, in the order of `shapes`. Equal tensors give equal
@@ -39,7 +41,12 @@ pub fn write(
     let length = (header.len() as u64).to_le_bytes();
     file.write_all(&[&length[..], &header].concat()).or_cannot("write", path)?;
     for tensor in tensors {
-        file.write_all(&tensor?.data()).or_cannot("write", path)?;
+        let numbers = tensor?.flatten_all().map_err(|error| damaged(path, error))?;
+        for start in (0..numbers.elem_count()).step_by(NUMBERS_AT_ONCE) {
+            let piece = numbers.narrow(0, start, NUMBERS_AT_ONCE.min(numbers.elem_count() - start));
+            file.write_all(&piece.map_err(|error| damaged(path, error))?.data())
+                .or_cannot("write", path)?;
+        }
     }
     file.flush().or_cannot("write", path)
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device};
 
+use crate::profile::{Timed, Timings};
 use crate::rounded::Rounded;
 use crate::{Kernels, Portable, TunedCpu};
 
@@ -49,6 +50,18 @@ impl Backend {
 
     pub(crate) fn with_tuned(self, tuned: Arc<dyn Kernels>) -> Self {
         Self { tuned: Some(tuned), ..self }
+    }
+
+    /// The same, with every kernel entering its time in `timings`.
+    pub fn timed(self, timings: &Timings) -> Self {
+        let timed = |inner| -> Arc<dyn Kernels> {
+            Arc::new(Timed { inner, device: self.device.clone(), timings: timings.clone() })
+        };
+        Self {
+            portable: timed(self.portable.clone()),
+            tuned: self.tuned.clone().map(timed),
+            ..self
+        }
     }
 
     pub fn device(&self) -> &Device {

@@ -28,6 +28,10 @@ pub trait Kernels: Send + Sync {
 
     /// `x · weightᵀ + bias`.
     fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor>;
+    /// `x · weightᵀ + onto`, which may be overwritten.
+    fn linear_onto(&self, x: &Tensor, weight: &Tensor, onto: Tensor) -> Result<Tensor> {
+        self.add(&onto, &self.linear(x, weight, None)?)
+    }
     /// `dy · weight`, plus `onto`, which may be overwritten.
     fn linear_input_grad(
         &self,

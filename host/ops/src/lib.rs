@@ -3,6 +3,9 @@
 //! Activations are matrices with one row for each token. The sequences of a batch lie one after
 //! another, so nothing is padded. Each op has a portable form, built from plain Candle ops, which
 //! is the oracle for its tuned form.
+//!
+//! It is internal to the `recipec` binary, and any release may change it.
+#![doc(hidden)]
 
 mod backend;
 mod collectives;
@@ -14,6 +17,7 @@ mod dropout;
 pub mod gpu;
 mod kernels;
 mod portable;
+mod profile;
 mod rotation;
 mod rounded;
 mod tape;
@@ -28,5 +32,6 @@ pub use kernels::{
     Reach, SequenceRows,
 };
 use portable::Portable;
+pub use profile::Timings;
 pub use rotation::Rotation;
 pub use tape::{Adapter, Layer, Parameter, Tape, Var};

@@ -4,6 +4,7 @@ macro_rules! codes {
     ($($variant:ident $name:literal $meaning:literal,)*) => {
         /// What kind of problem a diagnostic reports. A released name never changes.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
         pub enum Code {
             $(#[doc = $meaning] $variant,)*
         }

@@ -123,10 +123,21 @@ pub struct Starts {
 
 /// The options that ask a model plugin how a finished model is exported.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct ExportRequest {
     pub export: Model,
     pub tokenizer: TokenizerHandle,
     pub processor: Option<ProcessorHandle>,
+}
+
+impl ExportRequest {
+    pub fn new(
+        export: Model,
+        tokenizer: TokenizerHandle,
+        processor: Option<ProcessorHandle>,
+    ) -> Self {
+        Self { export, tokenizer, processor }
+    }
 }
 
 impl From<Tokenizer> for Description {

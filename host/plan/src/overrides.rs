@@ -90,7 +90,16 @@ pub fn parameters(
         let message = format!("the recipe has no parameter `{key}`");
         problems.push(Problem::error(Code::UnknownKey, message).at(key).hint(hint));
     }
-    json::check(&mut values, schema, "", problems);
+    let mut found = Problems::default();
+    json::check(&mut values, schema, "", &mut found);
+    problems.extend(found.into_iter().map(|problem| match problem.at.clone() {
+        Some(key)
+            if problem.code == String::from(Code::MissingKey) && !key.contains(['.', '[']) =>
+        {
+            problem.hint(format!("give it with `--set {key}=VALUE`"))
+        }
+        _ => problem,
+    }));
     values.sort_all_objects();
     values.as_object().cloned().unwrap_or_default()
 }
@@ -153,6 +162,12 @@ fn fields() -> Vec<(String, &'static Value)> {
 fn field_named(name: &str) -> Option<String> {
     let mut paths = fields().into_iter().map(|(path, _)| path);
     paths.find(|path| path.rsplit('.').next() == Some(name))
+}
+
+/// Where a setting belongs that a plan has in the wrong section.
+pub(crate) fn proper_place(path: &str) -> Option<String> {
+    let (section, name) = path.split_once('.')?;
+    field_named(name).filter(|_| SECTIONS.contains(&section))
 }
 
 fn field_schema(key: &str) -> crate::Result<&'static Value> {

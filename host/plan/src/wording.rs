@@ -70,6 +70,11 @@ pub fn grouped(number: u64) -> String {
     }
 }
 
+/// "1 step", "2,000 steps".
+pub fn counted(number: u64, noun: &str) -> String {
+    format!("{} {noun}{}", grouped(number), if number == 1 { "" } else { "s" })
+}
+
 pub fn byte_size(bytes: f64) -> String {
     const MIB: f64 = 1024.0 * 1024.0;
     if bytes < MIB {

@@ -1,6 +1,9 @@
 //! Runs recipe and plugin components under limits. No other crate knows wasmtime.
 //!
 //! A guest has no clock, randomness, files or network. All that it can reach is its [`Host`].
+//!
+//! It is internal to the `recipec` binary, and any release may change it.
+#![doc(hidden)]
 
 mod bindings;
 mod compile;
@@ -78,6 +81,8 @@ impl Sandbox {
             .epoch_interruption(true)
             .cranelift_nan_canonicalization(true)
             .relaxed_simd_deterministic(true)
+            // Its images are files, which `ulimit -f` would refuse.
+            .memory_init_cow(false)
             .cache(compile_cache::open(cache).map_err(|problem| problems.push(problem)).ok());
         let engine = Engine::new(&config).map_err(|error| {
             Problem::error(Code::Internal, format!("cannot start the sandbox: {error:#}"))

@@ -14,27 +14,20 @@ use recipec_model::initial_value;
 use recipec_model::tensor_file::{self, TensorFile, damaged};
 use recipec_plan::estimate::Execution;
 use recipec_plan::parameters::{self, ParameterSpec};
-use recipec_plan::rate::RateCurve;
 use recipec_plan::{Code, FORMAT, Plan, Problem, Result, json};
 use serde::{Deserialize, Serialize};
 
 use crate::Trainer;
 use crate::engine::{Engine, compute};
+use crate::position::Position;
 use crate::starting_weights::{StartingWeights, referenced};
 use crate::state::Kept;
 
 pub(crate) const MOMENTS: &str = "optimizer.safetensors";
 const MOMENT_KINDS: [Kept; 2] = [Kept::FirstMoment, Kept::SecondMoment];
 
-/// How far a run has come. With the seed, it fixes all that comes next.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Position {
-    /// Optimizer steps done.
-    pub step: u64,
-    pub samples: u64,
-    pub tokens: u64,
-    pub schedule: RateCurve,
-}
+/// The name of the digest that guards `state.json` itself.
+const POSITION: &str = "position";
 
 #[derive(Serialize, Deserialize)]
 struct State {
@@ -72,6 +65,10 @@ pub(crate) fn small_files(prepared: &Prepared, folder: &Path) -> Result<Vec<(Str
         texts.push(("preprocessor_config.json".to_owned(), config));
     }
     Ok(texts)
+}
+
+fn digest_of(position: &serde_json::Value) -> String {
+    digest::of_bytes(position.to_string().as_bytes())
 }
 
 impl Checkpoint {
@@ -116,8 +113,9 @@ impl Checkpoint {
             let digest = |name: &str| {
                 Ok((name.to_owned(), digest::hash(&staging.join(name), &|_| team.progress())?))
             };
-            let digests =
+            let mut digests: BTreeMap<_, _> =
                 [PLAN, WEIGHTS, MOMENTS].map(digest).into_iter().collect::<Result<_>>()?;
+            digests.insert(POSITION.to_owned(), digest_of(&serde_json::json!(position)));
             write(
                 STATE,
                 &json::pretty(&serde_json::json!(State {
@@ -141,6 +139,9 @@ impl Checkpoint {
                 format!("the checkpoint has format {format}"),
             );
             return Err(problem.at(folder.display()).hint("upgrade recipec").into());
+        }
+        if state["digests"][POSITION] != digest_of(&state[POSITION]) {
+            return Err(damaged(&path, "its position does not match its digest"));
         }
         let state = serde_json::from_value(state).map_err(|error| damaged(&path, error))?;
         Ok(Self { folder: folder.to_owned(), state, is_verified: false })

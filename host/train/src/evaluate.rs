@@ -4,7 +4,7 @@ use recipec_data::{Dataset, HeldOut, Sample};
 use recipec_model::{Losses, Resident};
 use recipec_plan::Result;
 use recipec_plan::schema::Train;
-use serde::Serialize;
+use recipec_report::Answer;
 
 use crate::engine::compute;
 use crate::{Decoding, Generator, Sampling, Trained};
@@ -39,14 +39,6 @@ impl Trained {
             supervised += batch.iter().map(Sample::supervised).sum::<usize>();
         }
     }
-}
-
-/// An answer or a translation beside the data's own.
-#[derive(Clone, Debug, Serialize)]
-pub struct Answer {
-    pub place: String,
-    pub expected: String,
-    pub given: String,
 }
 
 impl Generator<'_> {

@@ -1,4 +1,7 @@
 //! The training loop, checkpoints, ranks, evaluation and generation. It runs no recipe or plugin.
+//!
+//! It is internal to the `recipec` binary, and any release may change it.
+#![doc(hidden)]
 
 mod adapter;
 mod checkpoint;
@@ -9,7 +12,8 @@ mod evaluate;
 mod export;
 mod generate;
 mod hardware;
-mod metrics;
+mod position;
+mod profile;
 mod ranks;
 mod rehearsal;
 mod run;
@@ -22,12 +26,12 @@ mod trainer;
 
 pub use devices::Devices;
 pub use engine::out_of_memory;
-pub use evaluate::Answer;
 pub use generate::{Decoding, Generator, Sampling, Stop};
 pub use hardware::{Hardware, KernelChoice, check_kernels};
-pub use metrics::{Routing, StepMetrics, read_metrics};
+pub use profile::ProfileRow;
 pub use ranks::{Place, Report};
 pub use run::{Ending, Observer, Outcome, RunOptions, Start, check_fit, run};
+pub use run_folder::best_checkpoint;
 pub use starting_weights::inherited_inputs;
 pub use trained::Trained;
 pub use trainer::{Gradient, Trainer};

@@ -8,14 +8,18 @@ use recipec_data::files::{self, IoContext, TEMPORARY_PREFIX};
 use recipec_data::{Prepared, layout, read_plan};
 use recipec_plan::estimate::Disk;
 use recipec_plan::wording::byte_size;
-use recipec_plan::{Code, Plan, Problem, Result, identity};
+use recipec_plan::{Code, Problem, Result, identity};
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
 
 use crate::checkpoint::{MOMENTS, small_files};
 
 /// Refuses a run to step `last` whose checkpoints the disk of `out` cannot hold.
-pub(crate) fn require_disk(plan: &Plan, out: &Path, last: u64) -> Result<()> {
+pub(crate) fn require_disk(
+    Prepared { plan, dataset, .. }: &Prepared,
+    out: &Path,
+    last: u64,
+) -> Result<()> {
     let saved = layout::saved_steps(out)?;
     let (present, done) = (saved.len() as u64, saved.first().map_or(0, |(step, _)| *step));
     let out = files::resolved(out)?;
@@ -25,7 +29,7 @@ pub(crate) fn require_disk(plan: &Plan, out: &Path, last: u64) -> Result<()> {
     let Some(disk) = disk.filter(|_| done < last) else { return Ok(()) };
     let (free, each) =
         (disk.f_bavail as f64 * disk.f_frsize as f64, Disk::of(&plan.model).checkpoint());
-    let more = Disk::most_at_once(&plan.checkpoint, present, [done, last]) - present;
+    let more = Disk::most_at_once(plan, dataset.validates(), present, [done, last]) - present;
     if more as f64 * each <= free {
         return Ok(());
     }
@@ -35,7 +39,9 @@ pub(crate) fn require_disk(plan: &Plan, out: &Path, last: u64) -> Result<()> {
         byte_size(each),
         byte_size(free)
     );
-    let hint = match (present + (free / each) as u64).saturating_sub(1) {
+    let hint = match (present + (free / each) as u64)
+        .saturating_sub(1 + u64::from(plan.checkpoint.keep_best))
+    {
         keep @ 1.. if free >= each => {
             format!("keep fewer with `--set checkpoint.keep={keep}`, or choose another `--out`")
         }

@@ -7,9 +7,10 @@ use recipec_data::files::{self, IoContext};
 use recipec_data::layout::{self, CHECKPOINTS, PLAN, saved_steps};
 use recipec_data::{Prepared, read_plan};
 use recipec_plan::{Code, Plan, Problem, Problems, Result, identity};
+use recipec_report::Journal;
 
 use crate::checkpoint::Checkpoint;
-use crate::metrics::MetricsLog;
+use crate::position::Position;
 use crate::rehearsal::rehearse_saving;
 
 const ANOTHER_FOLDER: &str = "choose another folder with `--out`";
@@ -50,12 +51,11 @@ impl RunFolder {
     }
 
     /// Makes the folder ready for the steps after `done`.
-    pub fn begin(&self, prepared: &Prepared, done: u64) -> Result<MetricsLog> {
+    pub fn begin(&self, prepared: &Prepared, done: u64) -> Result<Journal> {
         files::write_atomically(&self.path.join(PLAN), prepared.plan_text(&self.path)?.as_bytes())?;
         let checkpoints = self.path.join(CHECKPOINTS);
         fs::create_dir_all(&checkpoints).or_cannot("write", &checkpoints)?;
-        files::remove_temporaries(&self.path)?;
-        files::remove_temporaries(&checkpoints)?;
+        self.remove_temporaries()?;
         // Later checkpoints could not be read. They make way, but are not thrown away.
         for (step, folder) in saved_steps(&self.path)?.into_iter().filter(|(step, _)| *step > done)
         {
@@ -65,15 +65,52 @@ impl RunFolder {
             fs::rename(&folder, aside).or_cannot("rename", &folder)?;
         }
         rehearse_saving(prepared, &self.path)?;
-        MetricsLog::resume(self.path.join(layout::METRICS), done)
+        Journal::resume(&self.path, prepared, done)
     }
 
-    /// Removes all but the latest `keep` checkpoints.
-    pub fn prune(&self, keep: usize) -> Result<()> {
-        saved_steps(&self.path)?
-            .iter()
-            .skip(keep)
-            .try_for_each(|(_, folder)| files::remove_folder_atomically(folder))
+    /// For a run with nothing left to do, which may have been killed just after its last save.
+    pub fn tidy(&self, plan: &Plan, position: &Position) -> Result<()> {
+        self.remove_temporaries()?;
+        self.prune(plan, position)?;
+        let page = recipec_report::report(&[&self.path])?;
+        files::write_atomically(&self.path.join(layout::REPORT), page.as_bytes())
+    }
+
+    fn remove_temporaries(&self) -> Result<()> {
+        [&self.path, &self.path.join(CHECKPOINTS)]
+            .into_iter()
+            .try_for_each(|folder| files::remove_temporaries(folder))
+    }
+
+    /// Removes all but the latest checkpoints and the best. One beyond `position` is damaged.
+    pub fn prune(&self, plan: &Plan, position: &Position) -> Result<()> {
+        let best = position.best.filter(|_| plan.checkpoint.keep_best).map(|best| best.step);
+        let sound = saved_steps(&self.path)?.into_iter().filter(|(step, _)| *step <= position.step);
+        let mut old = sound
+            .skip(plan.checkpoint.keep.unwrap_or(usize::MAX))
+            .filter(|(step, _)| Some(*step) != best);
+        old.try_for_each(|(_, folder)| files::remove_folder_atomically(&folder))
+    }
+}
+
+/// The folder of a run's checkpoint with the lowest validation loss.
+pub fn best_checkpoint(run: &Path, problems: &mut Problems) -> Result<PathBuf> {
+    let missing = |message: String, hint: &str| {
+        Err(Problem::error(Code::BadCheckpoint, message).at(run.display()).hint(hint).into())
+    };
+    let Some(position) = load_latest(run, problems, |checkpoint| Ok(checkpoint.position()))? else {
+        return missing(
+            "there are no checkpoints to choose from".into(),
+            "give `--best` a run folder",
+        );
+    };
+    match position.best.map(|best| (best.step, checkpoint_path(run, best.step))) {
+        Some((_, path)) if path.is_dir() => Ok(path),
+        Some((step, _)) => missing(
+            format!("the best step, {step}, has no checkpoint"),
+            "leave `--best` out, or train with `checkpoint.keep_best=true`",
+        ),
+        None => missing("the run has measured no validation loss".into(), "leave `--best` out"),
     }
 }
 

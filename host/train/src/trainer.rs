@@ -7,24 +7,27 @@ use candle_core::Tensor;
 use recipec_data::{Environment, HeldOut, Prepared, Sample};
 use recipec_model::{KvCache, Learning, Losses, Network, Weights};
 use recipec_ops::Backend;
+use recipec_plan::estimate::{Flops, Load};
 use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::random::Key;
 use recipec_plan::rate::batch_after;
 use recipec_plan::schema::{Experts, Optimizer, Train};
 use recipec_plan::{Plan, Result};
+use recipec_report::{Answer, Routing};
 
+use crate::Generator;
 use crate::engine::{Engine, compute};
 use crate::evaluate::{micro_batch_of, total};
 use crate::ranks::{Deal, Team};
 use crate::starting_weights::StartingWeights;
 use crate::state::{Kept, Pass, Source, State};
-use crate::{Answer, Generator, Routing};
 
 pub struct Trainer {
     settings: Train,
     optimizer: Optimizer,
     /// With the number of blocks that have them.
     experts: Option<(Experts, usize)>,
+    flops: Flops,
     pub(crate) state: State,
     weights: Weights,
     network: Network,
@@ -37,6 +40,7 @@ pub struct Gradient {
     pub loss: f64,
     pub norm: f64,
     pub tokens: u64,
+    pub flops: f64,
     pub routing: Option<Routing>,
     /// What the accumulated numbers are yet to be multiplied by.
     correction: f64,
@@ -77,6 +81,7 @@ impl Trainer {
             settings: plan.train.clone(),
             optimizer: plan.optimizer.clone(),
             experts: blocks.mlp.experts.map(|experts| (experts, blocks.layers)),
+            flops: Flops::of(&plan.model),
             state,
             weights,
             network,
@@ -124,8 +129,7 @@ impl Trainer {
         let (gradient_scale, label_smoothing) =
             ((expected as f64).recip() as f32, label_smoothing as f32);
         let step_key = Key::new(seed).named("dropout").with(step);
-        let (passes, mut losses, mut tokens, mut supervised) =
-            (micro_batches.len(), Vec::new(), 0, 0);
+        let (passes, mut losses, mut loads) = (micro_batches.len(), Vec::new(), Vec::new());
         for (number, samples) in (1..).zip(micro_batches) {
             let samples = samples?;
             let keys: Vec<_> =
@@ -133,19 +137,17 @@ impl Trainer {
             let learning = Learning { keys: &keys, gradient_scale, label_smoothing, recompute };
             let pass = if number == passes { Pass::Last } else { Pass::Accumulating };
             losses.extend(self.losses(pass, &samples, Some(learning))?);
-            tokens += samples
-                .iter()
-                .map(|sample| sample.tokens.len() + sample.source.len())
-                .sum::<usize>();
-            supervised += samples.iter().map(Sample::supervised).sum::<usize>();
+            loads.extend(samples.iter().map(Sample::load));
         }
+        let load: Load = loads.iter().copied().sum();
         // Only here does the host wait for the device.
         let mut own = compute(|| {
             Ok(vec![
                 self.state.gradient_squares()?,
                 total(&losses)?,
-                tokens as f64,
-                supervised as f64,
+                load.length() as f64,
+                load.supervised as f64,
+                loads.iter().map(|&load| self.flops.for_sample(load)).sum(),
                 0.0,
             ])
         })?;
@@ -154,23 +156,24 @@ impl Trainer {
             0.0,
         );
         for balance in losses.iter().filter_map(|losses| losses.balance.as_ref()) {
-            own[4..]
+            own[5..]
                 .iter_mut()
                 .zip([&balance.loss].into_iter().chain(&balance.selections))
                 .for_each(|(sum, part)| *sum += part);
         }
         let sums = self.team().sum(&own)?;
         let supervised = sums[3].max(1.0);
-        let (mut loss, balance_loss) = (sums[1] / supervised, sums[4] / supervised);
+        let (mut loss, balance_loss) = (sums[1] / supervised, sums[5] / supervised);
         let routing = self.experts.map(|(experts, _)| {
             loss += experts.balance * balance_loss;
-            Routing::new(balance_loss, sums[5..].chunks(experts.count))
+            Routing::new(balance_loss, sums[6..].chunks(experts.count))
         });
         let correction = expected as f64 / supervised;
         Ok(Gradient {
             loss,
             norm: sums[0].sqrt() * correction,
             tokens: sums[2] as u64,
+            flops: sums[4],
             routing,
             correction,
         })

@@ -95,7 +95,7 @@ pub fn import_idefics3(config: &Config, parts: &mut ModelParts, stored: &mut Sto
 }
 
 pub fn export(request: &ExportRequest, export: &mut Export) -> Option<Value> {
-    let ExportRequest { export: model, tokenizer, processor } = request;
+    let ExportRequest { export: model, tokenizer, processor, .. } = request;
     let (vision, connector, token) =
         (model.vision.as_ref()?, model.connector.as_ref()?, &processor.as_ref()?.token);
     let (kind, mut tower) = tower::export(vision)?;

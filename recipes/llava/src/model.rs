@@ -54,7 +54,7 @@ pub fn assemble(context: &mut RecipeContext, set: &Parameters) -> Result<Assembl
     let vision = vision.unwrap_or_else(|| size.vision(context));
     let processor = processor(context, set, &eyes, &vision, whole.is_empty())?;
     let plugin = if language.is_empty() { "bytes" } else { "hf-tokenizer" };
-    let tokenizer = context.tokenizer_with(plugin, &language, &[&processor.token])?;
+    let tokenizer = context.tokenizer_with_tokens(plugin, &language, &[&processor.token])?;
 
     let mut decoder = match decoder {
         Some(decoder) => decoder,

@@ -60,7 +60,8 @@ pub fn build(context: &mut RecipeContext, mut set: Parameters) -> Result<Draft> 
     let (is_pretrained, has_data) =
         (context.bound("model").is_some(), context.bound("data").is_some());
     let plugin = if is_pretrained { "hf-tokenizer" } else { "bytes" };
-    let tokenizer = context.tokenizer_with(plugin, &context.input("model"), &PICTURE_TOKENS)?;
+    let tokenizer =
+        context.tokenizer_with_tokens(plugin, &context.input("model"), &PICTURE_TOKENS)?;
     let (mut model, stored) =
         if is_pretrained { pretrained(context, &set)? } else { fresh(context, &set, &tokenizer) };
     let processor = processor(context, &set, stored)?;

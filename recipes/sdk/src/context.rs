@@ -65,11 +65,11 @@ impl RecipeContext {
 
     /// Has a plugin describe the tokenizer in `sources`, and returns its handle.
     pub fn tokenizer(&mut self, plugin: &str, sources: &[BoundSource]) -> Result<TokenizerHandle> {
-        self.tokenizer_with(plugin, sources, &[])
+        self.tokenizer_with_tokens(plugin, sources, &[])
     }
 
     /// Like [`Self::tokenizer`], and adds the special tokens that it lacks.
-    pub fn tokenizer_with(
+    pub fn tokenizer_with_tokens(
         &mut self,
         plugin: &str,
         sources: &[BoundSource],
@@ -77,11 +77,11 @@ impl RecipeContext {
     ) -> Result<TokenizerHandle> {
         let mut request = request(sources, &Map::new())?;
         request.add_tokens = tokens.iter().map(|&token| token.to_owned()).collect();
-        self.tokenizer_for(plugin, &request)
+        self.tokenizer_by_request(plugin, &request)
     }
 
     /// Like [`Self::tokenizer`], with all that a request can ask.
-    pub fn tokenizer_for(
+    pub fn tokenizer_by_request(
         &mut self,
         plugin: &str,
         request: &DescribeRequest,
@@ -118,11 +118,7 @@ impl RecipeContext {
         tokenizer: &TokenizerHandle,
         processor: Option<&ProcessorHandle>,
     ) -> Result<Option<Export>> {
-        let options = ExportRequest {
-            export: model.clone(),
-            tokenizer: tokenizer.clone(),
-            processor: processor.cloned(),
-        };
+        let options = ExportRequest::new(model.clone(), tokenizer.clone(), processor.cloned());
         Ok(self.describe(plugin, &request(&[], &options)?)?.export)
     }
 

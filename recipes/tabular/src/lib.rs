@@ -93,7 +93,7 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
         ("rows", json!(sample)),
     ];
     request.options.extend(options.map(|(key, value)| (key.to_owned(), value)));
-    let tokenizer = context.tokenizer_for("tabular", &request)?;
+    let tokenizer = context.tokenizer_by_request("tabular", &request)?;
 
     let row_len = tokenizer.row_len.unwrap_or(1);
     let seq_len = set.seq_len.unwrap_or(if set.group_by.is_some() {

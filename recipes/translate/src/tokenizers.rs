@@ -27,7 +27,7 @@ pub fn choose(
             let mut request = DescribeRequest::default();
             (request.sources, request.add_ends) = (context.input(&input), model.is_none());
             request.options.insert("side".to_owned(), side.into());
-            context.tokenizer_for("hf-tokenizer", &request)
+            context.tokenizer_by_request("hf-tokenizer", &request)
         };
         return Ok([describe(source, SIDES[0])?, describe(target, SIDES[1])?]);
     }
@@ -41,7 +41,7 @@ pub fn choose(
             "text".to_owned(),
             sides.iter().map(|&side| &*sample[side]).collect::<String>().into(),
         );
-        context.tokenizer_for("bpe", &request)
+        context.tokenizer_by_request("bpe", &request)
     };
     match set.shared_tokenizer {
         Some(false) => Ok([train(&[0])?, train(&[1])?]),

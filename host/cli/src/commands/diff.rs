@@ -6,7 +6,7 @@ use recipec_data::{layout, read_plan};
 use recipec_plan::Result;
 use recipec_plan::identity::{Effect, all_differences};
 use recipec_plan::wording::grouped;
-use recipec_train::{StepMetrics, read_metrics};
+use recipec_report::{StepMetrics, read_metrics};
 use serde_json::{Value, json};
 
 use super::plans::plan_file;
@@ -33,7 +33,8 @@ pub fn diff(Diff { a, b }: &Diff, console: &Console) -> Result<()> {
     let same_run = differences.iter().all(|difference| difference.effect != Effect::Results);
     let mut value = json!({ "same_run": same_run, "differences": differences });
     if layout::is_run(a) && layout::is_run(b) {
-        value["runs"] = compare_runs([&read_metrics(a)?, &read_metrics(b)?], &mut lines);
+        let [a, b] = [read_metrics(a)?, read_metrics(b)?].map(Vec::from_iter);
+        value["runs"] = compare_runs([&a, &b], &mut lines);
     }
     console.report_result(&lines.join("\n"), &value)
 }

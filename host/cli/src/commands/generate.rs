@@ -23,7 +23,7 @@ pub fn generate(arguments: &Generate, console: &Console) -> Result<()> {
     };
     let pictures = arguments.images.iter().map(read).collect::<Result<Vec<_>>>()?;
     let trained = super::trained::load(
-        &arguments.checkpoint.run,
+        &arguments.checkpoint,
         &arguments.checkpoint.inputs,
         Some(&arguments.engine.hardware()),
         console,

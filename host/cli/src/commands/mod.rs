@@ -7,6 +7,7 @@ mod explain;
 mod generate;
 mod new;
 mod plans;
+mod report;
 mod run;
 mod trained;
 
@@ -22,6 +23,7 @@ pub use self::explain::explain;
 pub use self::generate::generate;
 pub use self::new::new;
 pub use self::plans::{build, check, fetch};
+pub use self::report::report;
 pub use self::run::run;
 pub use self::trained::{eval, export};
 

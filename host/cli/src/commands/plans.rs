@@ -6,7 +6,7 @@ use recipec_compiler::{Arguments, Component};
 use recipec_data::{Cache, Environment, Prepared, files, layout};
 use recipec_plan::rate::{samples_in, total_steps};
 use recipec_plan::schema::Reader;
-use recipec_plan::wording::{grouped, suggestion};
+use recipec_plan::wording::{counted, grouped, suggestion};
 use recipec_plan::{Code, Problem, Result, parameters};
 use recipec_train::inherited_inputs;
 use serde_json::{Value, json};
@@ -194,7 +194,7 @@ pub(super) fn summary(prepared: &Prepared) -> (String, Value) {
             if dataset.is_sampled() { "about " } else { "" },
             grouped(tokens)
         ),
-        format!("  run    {} steps of {samples}, {epochs:.1} epochs", grouped(steps)),
+        format!("  run    {} of {samples}, {epochs:.1} epochs", counted(steps, "step")),
     ];
     (
         text.join("\n"),

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 
 use recipec_data::{Cache, Environment, Prepared, files, layout};
 use recipec_plan::{Code, Problem, Result};
-use recipec_train::{Ending, Outcome, Place, RunOptions, check_fit};
+use recipec_train::{Ending, Outcome, Place, ProfileRow, RunOptions, check_fit};
 use serde_json::json;
 
 use super::plans::{compile, is_recipe, summary, verify};
@@ -47,6 +47,7 @@ pub fn run(arguments: &Run, console: &'static Console) -> Result<ExitCode> {
             console.report(problems);
         }),
         stop_after: arguments.stop_after,
+        is_profiled: arguments.profile,
         watch_interruptions: if place.ranks == 1 {
             signals::watch_alone
         } else {
@@ -106,13 +107,24 @@ fn announce(outcome: &Outcome, translates: bool, console: &Console) -> Result<()
         .into_iter()
         .flatten()
         .for_each(|(key, field)| value[key] = field.clone());
-    console.result(&(describe(outcome) + &answers), &value)
+    console.result(&(describe(outcome) + &answers + &describe_profile(&outcome.profile)), &value)
+}
+
+fn describe_profile(rows: &[ProfileRow]) -> String {
+    let total: f64 = rows.iter().map(|row| row.seconds).sum();
+    let heading =
+        format!("\n\n{:<20} {:>9} {:>10} {:>7}", "time in steps", "calls", "seconds", "share");
+    let line = |ProfileRow { name, calls, seconds }: &ProfileRow| {
+        format!("\n{name:<20} {calls:>9} {seconds:>10.3} {:>6.1}%", 100.0 * seconds / total)
+    };
+    rows.first().map(|_| heading).into_iter().chain(rows.iter().map(line)).collect()
 }
 
 fn describe(outcome: &Outcome) -> String {
     let Outcome { ending, step, total_steps, checkpoint, metrics, .. } = outcome;
     let verb = match ending {
         Ending::Finished => "finished",
+        Ending::StoppedEarly => "stopped early",
         Ending::Stopped => "stopped",
         Ending::Interrupted => "interrupted",
     };

@@ -4,26 +4,30 @@ use recipec_data::inputs::Binding;
 use recipec_data::{Cache, Environment, HeldOut};
 use recipec_plan::wording::listed;
 use recipec_plan::{Code, Problem, Result};
-use recipec_train::{Answer, Hardware, Trained, scores};
+use recipec_report::Answer;
+use recipec_train::{Hardware, Trained, best_checkpoint, scores};
 use serde_json::{Value, json};
 
-use crate::arguments::{Eval, Export};
+use crate::arguments::{Checkpoint, Eval, Export};
 use crate::console::Console;
 
 const ANSWERS_SHOWN: usize = 8;
 
 pub(super) fn load(
-    run: &std::path::Path,
+    Checkpoint { run, best, .. }: &Checkpoint,
     copies: &[Binding],
     hardware: Option<&Hardware>,
     console: &Console,
 ) -> Result<Trained> {
     let environment = Environment { cache: &Cache::from_environment()?, progress: console };
-    console.reporting(|problems| Trained::load(run, copies, hardware, environment, problems))
+    console.reporting(|problems| {
+        let path = if *best { best_checkpoint(run, problems)? } else { run.clone() };
+        Trained::load(&path, copies, hardware, environment, problems)
+    })
 }
 
 pub fn export(arguments: &Export, console: &Console) -> Result<()> {
-    let trained = load(&arguments.checkpoint.run, &arguments.checkpoint.inputs, None, console)?;
+    let trained = load(&arguments.checkpoint, &arguments.checkpoint.inputs, None, console)?;
     if arguments.adapter {
         trained.export_adapter(&arguments.out)
     } else {
@@ -51,7 +55,7 @@ pub fn eval(arguments: &Eval, console: &Console) -> Result<()> {
     let has_other_data = data.iter().any(|binding| binding.name != "images");
     let part = if arguments.test && !has_other_data { HeldOut::Test } else { HeldOut::Validation };
     let trained =
-        load(&arguments.checkpoint.run, &copies, Some(&arguments.engine.hardware()), console)?;
+        load(&arguments.checkpoint, &copies, Some(&arguments.engine.hardware()), console)?;
     let (translates, chats) = (trained.plan.data.reader.pairs().is_some(), trained.chat.is_some());
     let unused = [
         ("`--answers`", arguments.answers.is_some() && !(translates || chats)),

@@ -24,8 +24,7 @@ pub fn render(problem: &Problem, origins: &Origins, is_coloured: bool) -> String
         (Some(place), None) => origins.quotes(place, &problem.message),
         (None, _) => Vec::new(),
     };
-    let is_first_quoted =
-        quotes.first().is_some_and(|quote| quote.is_primary() && quote.place.is_some());
+    let is_first_quoted = quotes.first().is_some_and(Quote::is_primary);
     if let Some(first) = places.first().filter(|_| !is_first_quoted) {
         group = group.element(Origin::path(printable(first)));
     }
@@ -46,7 +45,7 @@ fn snippet(Quote { place, text, marks }: Quote) -> Element<'static> {
     let snippet = Snippet::source(text).annotations(marks);
     match place {
         Some((path, line)) => snippet.path(printable(&path)).line_start(line).into(),
-        None => snippet.line_numbering(false).into(),
+        None => snippet.path("command line").line_numbering(false).into(),
     }
 }
 

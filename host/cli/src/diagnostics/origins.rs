@@ -87,10 +87,13 @@ impl Origins {
                 continue;
             };
             typed.text += if typed.text.is_empty() { "--set " } else { " --set " };
-            typed.mark(&format!("{key}={text}"), label.map(|_| ""));
+            typed.mark(&format!("{key}={text}"), label.map(|at| if at == key { "" } else { at }));
         }
         quotes.extend(Some(typed).filter(|typed| !typed.marks.is_empty()));
         quotes.sort_by_key(|quote| !quote.is_primary());
+        if !quotes.first().is_some_and(Quote::is_primary) {
+            quotes.clear();
+        }
         quotes
     }
 

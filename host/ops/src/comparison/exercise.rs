@@ -106,6 +106,7 @@ fn linear(
     Ok(vec![
         kernels.linear(&x, &weight, None)?,
         kernels.linear(&x, &weight, Some(&bias))?,
+        kernels.linear_onto(&x, &weight, draw.tensor(&[rows, outputs])?)?,
         kernels.linear_input_grad(&dy, &weight, None)?,
         kernels.linear_input_grad(&dy, &weight, Some(draw.tensor(&[rows, inputs])?))?,
         dweight,

@@ -43,25 +43,22 @@ fn update(x: &Tensor, kernel: impl FnOnce(&mut [f32])) -> Result<()> {
     })
 }
 
+fn project(out: &mut [f32], x: &Tensor, weight: &Tensor, store: Store) -> Result<()> {
+    let ((outputs, inputs), x, weight) = (weight.dims2()?, read(x)?, read(weight)?);
+    let (x, weight) = (matrix(&x, inputs)?, matrix(&weight, inputs)?);
+    matmul(matrix_mut(out, outputs)?, x, weight.t(), store, Threads::All);
+    Ok(())
+}
+
 impl Kernels for TunedCpu {
     fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        let (outputs, inputs) = weight.dims2()?;
-        produce((x.dim(0)?, outputs), |out| {
-            if let Some(bias) = bias {
-                let bias = &*read(bias)?;
-                for_each_row(out, outputs, |_, out| out.copy_from_slice(bias));
-            }
-            let store = if bias.is_some() { Store::Add } else { Store::Overwrite };
-            let (x, weight) = (read(x)?, read(weight)?);
-            matmul(
-                matrix_mut(out, outputs)?,
-                matrix(&x, inputs)?,
-                matrix(&weight, inputs)?.t(),
-                store,
-                Threads::All,
-            );
-            Ok(())
-        })
+        let bias = bias.map(read).transpose()?;
+        let store = bias.as_deref().map_or(Store::Overwrite, Store::WithBias);
+        produce((x.dim(0)?, weight.dim(0)?), |out| project(out, x, weight, store))
+    }
+
+    fn linear_onto(&self, x: &Tensor, weight: &Tensor, onto: Tensor) -> Result<Tensor> {
+        write(&onto, |out| project(out, x, weight, Store::Add)).map(|()| onto)
     }
 
     fn linear_input_grad(

@@ -43,12 +43,16 @@ fn fold<const N: usize>(
     join: impl Fn(f32, f32) -> f32,
 ) -> f32 {
     let len = slices[0].len();
-    let chunks = slices.map(|slice| &slice.as_chunks::<LANES>().0[..len / LANES]);
+    assert!(slices.iter().all(|slice| slice.len() >= len));
     let mut lanes = [start; LANES];
-    for index in 0..len / LANES {
-        let chunk = chunks.map(|chunks| chunks[index]);
+    for first in (0..len / LANES).map(|index| index * LANES) {
+        // `array::map` is not always inlined, and then nothing is vectorised.
+        let mut chunks = [&[0.0; LANES]; N];
+        for (chunk, slice) in chunks.iter_mut().zip(slices) {
+            *chunk = slice[first..].first_chunk().unwrap_or(chunk);
+        }
         for (lane, value) in lanes.iter_mut().enumerate() {
-            *value = join(*value, term(chunk.map(|numbers| numbers[lane])));
+            *value = join(*value, term(std::array::from_fn(|slice| chunks[slice][lane])));
         }
     }
     // Without this barrier the compiler shapes the loop above after the narrow steps below.

@@ -3,11 +3,15 @@
 //! A step keeps only the tensors that its backward pass needs, and is dropped once it has run.
 //! Nothing is recorded for values that no trained parameter feeds.
 
+mod kept;
 mod nested;
 mod ops;
 
+use std::sync::Arc;
+
 use candle_core::{Result, Tensor};
 
+use self::kept::Remade;
 use crate::{Backend, Op};
 
 /// A weight, and the buffer that its gradient accumulates in if it is trained. Clones share both.
@@ -67,11 +71,12 @@ impl Layer {
 pub struct Var {
     value: Tensor,
     step: Option<usize>,
+    remade: Option<Arc<Remade>>,
 }
 
 impl Var {
     pub fn constant(value: Tensor) -> Self {
-        Self { value, step: None }
+        Self { value, step: None, remade: None }
     }
 
     pub fn needs_gradient(&self) -> bool {
@@ -116,7 +121,7 @@ impl<'a> Tape<'a> {
             steps.push(Step::Op(Box::new(backward)));
             steps.len() - 1
         });
-        Var { value, step }
+        Var { value, step, remade: None }
     }
 
     /// Calls `reached` in the backward pass, once all that is recorded after now has run.

@@ -3,6 +3,7 @@
 use candle_core::{DType, Result, Tensor};
 use recipec_plan::schema::{Activation, Norm};
 
+use super::kept::{Kept, Origin};
 use super::{Layer, Parameter, Tape, Var};
 use crate::{Attended, AttentionShape, Dropout, Factors, LossShape, Op, Rotation};
 
@@ -114,18 +115,27 @@ impl<'a> Tape<'a> {
         let Some(adapter) = &layer.adapter else { return Ok(plain) };
         let narrow = self.project(x, &adapter.down)?;
         let narrow = self.scale(&narrow, adapter.scale)?;
-        let change = self.project(&narrow, &adapter.up)?;
-        self.add(&plain, &change)
+        let kernels = self.backend.kernels(Op::Linear);
+        // Nothing else holds the plain result, so the sum takes its place.
+        let sum =
+            kernels.linear_onto(&narrow.value, &adapter.up.weight.value, plain.value.clone())?;
+        let change = self.record_projection(sum.clone(), &narrow, &adapter.up);
+        Ok(self.record_sum(sum, &plain, &change))
     }
 
     fn project(&mut self, x: &Var, layer: &'a Layer) -> Result<Var> {
+        let kernels = self.backend.kernels(Op::Linear);
+        let value = kernels.linear(&x.value, &layer.weight.value, layer.bias_value())?;
+        Ok(self.record_projection(value, x, layer))
+    }
+
+    fn record_projection(&mut self, value: Tensor, x: &Var, layer: &'a Layer) -> Var {
         let (kernels, input, weight) = (self.backend.kernels(Op::Linear), x.step, &layer.weight);
-        let value = kernels.linear(&x.value, &weight.value, layer.bias_value())?;
         // Only the weight's gradient needs the input.
-        let kept = weight.grad.as_ref().map(|grad| (x.value.clone(), grad));
-        Ok(self.record(value, input.is_some() || layer.is_trained(), move |dy, gradients| {
+        let kept = weight.grad.as_ref().map(|grad| (Kept::of(x), grad));
+        self.record(value, input.is_some() || layer.is_trained(), move |dy, gradients| {
             if let Some((x, grad)) = kept {
-                kernels.linear_weight_grad(&dy, &x, grad)?;
+                kernels.linear_weight_grad(&dy, &x.into_value(gradients.backend)?, grad)?;
             }
             if let Some(grad) = layer.bias_grad() {
                 kernels.bias_grad(&dy, grad)?;
@@ -133,7 +143,7 @@ impl<'a> Tape<'a> {
             let Some(input) = input else { return Ok(()) };
             gradients
                 .add_in_place(input, |onto| kernels.linear_input_grad(&dy, &weight.value, onto))
-        }))
+        })
     }
 
     pub fn norm(&mut self, x: &Var, layer: &'a Layer, norm: Norm) -> Result<Var> {
@@ -158,22 +168,26 @@ impl<'a> Tape<'a> {
 
     fn record_norm(&mut self, value: Tensor, x: Var, layer: &'a Layer, norm: Norm) -> Var {
         let (kernels, scale) = (self.backend.kernels(Op::Norm), &layer.weight);
-        self.record(value, x.step.is_some() || layer.is_trained(), move |dy, gradients| {
-            if let Some(grad) = layer.bias_grad() {
-                kernels.bias_grad(&dy, grad)?;
-            }
-            let residual = x.step.and_then(|step| gradients.take(step));
-            let grad = scale.grad.as_ref();
-            let dx = kernels.norm_backward(
-                &dy,
-                &x.value,
-                &scale.value,
-                norm,
-                residual.as_ref(),
-                grad,
-            )?;
-            gradients.add(x.step, dx)
-        })
+        let bias = layer.bias_value().cloned();
+        let origin = Origin::Norm { x: x.value.clone(), scale: scale.value.clone(), bias, norm };
+        let normed =
+            self.record(value, x.step.is_some() || layer.is_trained(), move |dy, gradients| {
+                if let Some(grad) = layer.bias_grad() {
+                    kernels.bias_grad(&dy, grad)?;
+                }
+                let residual = x.step.and_then(|step| gradients.take(step));
+                let grad = scale.grad.as_ref();
+                let dx = kernels.norm_backward(
+                    &dy,
+                    &x.value,
+                    &scale.value,
+                    norm,
+                    residual.as_ref(),
+                    grad,
+                )?;
+                gradients.add(x.step, dx)
+            });
+        self.with_origin(normed, origin)
     }
 
     /// `activation(x) × factor`.
@@ -182,12 +196,14 @@ impl<'a> Tape<'a> {
         let factor_step = factor.and_then(|factor| factor.step);
         let factor = factor.map(|factor| factor.value.clone());
         let value = kernels.activation(&x.value, factor.as_ref(), kind)?;
-        Ok(self.record(value, x.step.or(factor_step).is_some(), move |dy, gradients| {
+        let origin = Origin::Activation { x: x.value.clone(), factor: factor.clone(), kind };
+        let output = self.record(value, x.step.or(factor_step).is_some(), move |dy, gradients| {
             let (dx, dfactor) =
                 kernels.activation_backward(&dy, &x.value, factor.as_ref(), kind)?;
             gradients.add(x.step, dx)?;
             dfactor.map_or(Ok(()), |dfactor| gradients.add(factor_step, dfactor))
-        }))
+        });
+        Ok(self.with_origin(output, origin))
     }
 
     pub fn add(&mut self, a: &Var, b: &Var) -> Result<Var> {
@@ -250,9 +266,10 @@ impl<'a> Tape<'a> {
     pub fn finish_with_loss(self, x: Var, head: &Parameter, shape: &LossShape) -> Result<Tensor> {
         let kernels = self.backend.kernels(Op::HeadLoss);
         let (losses, dx) = kernels.head_loss(&x.value, &head.value, shape, head.grad.as_ref())?;
-        drop(x.value);
+        let output = x.step;
+        drop(x);
         if let Some(dx) = dx {
-            self.backward(x.step, dx, 0)?;
+            self.backward(output, dx, 0)?;
         }
         Ok(losses)
     }

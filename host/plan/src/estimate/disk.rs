@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use crate::parameters;
-use crate::schema::{Checkpoint, Model};
+use crate::schema::Model;
+use crate::{Plan, parameters};
 
 /// In bytes, without the small files.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -30,12 +30,16 @@ impl Disk {
 
     /// The most checkpoints that exist at once, in a folder that has `present` of them and goes on
     /// from step `done` to `last`. An old one goes only once the new one is whole. Saves by the
-    /// clock cannot be foreseen, and are not counted.
-    pub fn most_at_once(settings: &Checkpoint, present: u64, [done, last]: [u64; 2]) -> u64 {
-        let before_last = last.saturating_sub(1).max(done);
-        let saves = 1 + settings.every.map_or(0, |every| before_last / every - done / every);
-        let bound =
-            settings.keep.map_or(u64::MAX, |keep| (keep as u64).max(present).saturating_add(1));
-        (present + saves).min(bound)
+    /// clock cannot be foreseen, and are not counted. If the run `validates`, any measurement may be a best.
+    pub fn most_at_once(plan: &Plan, validates: bool, present: u64, [done, last]: [u64; 2]) -> u64 {
+        let (settings, before_last) = (&plan.checkpoint, last.saturating_sub(1).max(done));
+        let count =
+            |every: Option<u64>| every.map_or(0, |every| before_last / every - done / every);
+        let keeps_best = validates && settings.keep_best;
+        let bests = count(plan.eval.every.filter(|_| keeps_best));
+        let saves = 1 + (count(settings.every) + bests).min(before_last - done);
+        let kept =
+            settings.keep.map_or(u64::MAX, |keep| (keep as u64).saturating_add(keeps_best.into()));
+        (present + saves).min(kept.max(present).saturating_add(1))
     }
 }

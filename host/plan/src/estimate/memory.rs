@@ -117,14 +117,17 @@ impl Job<'_> {
             .map(|heads| heads as f64 * blocks.attention.head_dim as f64);
         // The GPU's kernel keeps its output, with what rounding took from it.
         let mixed = if self.on_gpu { 2.0 } else { inputs };
-        let norm = (1.0 + inputs) * width;
+        // The CPU computes the outputs of norms and activations again, but not those of dropout.
+        let normed = if self.on_gpu { inputs } else { 0.0 };
+        let activated = if blocks.mlp.dropout > 0.0 { inputs } else { normed };
+        let norm = (1.0 + normed) * width;
         let attention =
             |key_rows: f64| rows * (norm + (1.0 + mixed) * queries) + key_rows * 2.0 * keys;
         let factors = if blocks.mlp.kind == MlpKind::Gated { 2.0 } else { 1.0 };
         let routed = blocks.mlp.experts.map_or(0.0, |experts| experts.top_k as f64 * 2.0 * width);
         attention(rows)
             + if source_rows > 0.0 { attention(source_rows) } else { 0.0 }
-            + rows * (norm + routed + (factors + inputs) * inner_width(blocks))
+            + rows * (norm + routed + (factors + activated) * inner_width(blocks))
     }
 
     fn head_bytes(&self, load: Load) -> f64 {

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::child_path;
 use crate::wording::{brief, listed, suggestion};
-use crate::{Code, Problem, Problems};
+use crate::{Code, Problem, Problems, overrides};
 
 /// Reports every mismatch under `at`. Returns whether the repaired value fits the schema.
 pub fn check(value: &mut Value, schema: &Value, at: &str, problems: &mut Problems) -> bool {
@@ -211,7 +211,11 @@ fn check_object(
             (None, None) => {
                 let known = properties.as_object().into_iter().flat_map(Map::keys);
                 let problem = Problem::error(Code::UnknownKey, format!("unknown key `{key}`"));
-                problems.push(problem.at(path).hint(suggestion(key, known)));
+                let hint = match overrides::proper_place(&path) {
+                    Some(place) => format!("it belongs at `{place}`"),
+                    None => suggestion(key, known),
+                };
+                problems.push(problem.at(path).hint(hint));
                 false
             }
         }

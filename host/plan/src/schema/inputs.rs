@@ -55,6 +55,7 @@ pub enum Source {
 
 impl Source {
     /// Where the source lies, if that is on disk.
+    #[doc(hidden)]
     pub fn path_mut(&mut self) -> Option<&mut String> {
         match self {
             Self::File { path, .. }

@@ -42,6 +42,7 @@ const MAX_PATTERNS: usize = 1000;
 
 /// Everything that a training run needs, as data.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
 pub struct Plan {
     /// The version of the plan format.
     pub format: u32,
@@ -80,6 +81,7 @@ pub enum Processor {
 
 /// The bad records of one kind in one source.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
 pub struct Skipped {
     /// The input that holds them.
     pub input: String,
@@ -99,6 +101,7 @@ fn default_init_std() -> f64 {
 
 /// What made the plan. It has no effect on a run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
 pub struct Provenance {
     /// The recipe's name.
     pub name: String,

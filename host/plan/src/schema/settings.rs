@@ -123,6 +123,7 @@ impl Default for DeviceCount {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
 pub enum Auto {
     Auto,
 }
@@ -150,9 +151,12 @@ pub struct Eval {
     pub max_samples: Option<u64>,
     /// How many validation conversations are answered, or sources translated, after the last step.
     pub answers: u64,
+    /// Stops the run after this many measurements in a row without a new lowest validation loss.
+    #[schemars(range(min = 1))]
+    pub patience: Option<u64>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Checkpoint {
@@ -165,4 +169,12 @@ pub struct Checkpoint {
     /// How many of the latest checkpoints stay; null keeps them all.
     #[schemars(range(min = 1))]
     pub keep: Option<usize>,
+    /// Also saves at each new lowest validation loss, and keeps the best beside the latest.
+    pub keep_best: bool,
+}
+
+impl Default for Checkpoint {
+    fn default() -> Self {
+        Self { every: None, every_minutes: None, keep: None, keep_best: true }
+    }
 }

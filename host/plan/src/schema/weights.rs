@@ -131,6 +131,7 @@ const CODE_PREFIXES: [&str; 8] = [
 impl Export {
     /// Whether a file may have this name. Only those that transformers looks for may:
     /// Python would run a `sitecustomize.py` unasked.
+    #[doc(hidden)]
     pub fn can_hold(name: &str) -> bool {
         let is_plain =
             |stem: &str| stem.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');

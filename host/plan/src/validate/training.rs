@@ -167,7 +167,11 @@ fn check_groups(plan: &Plan, problems: &mut Problems) {
     if all.iter().all(|spec| spec.lr_scale_and_decay(&plan.optimizer).0 == 0.0) {
         problems.push(
             Problem::error(Code::ZeroRate, "every parameter is frozen or has an `lr_scale` of 0")
-                .at("optimizer.groups")
+                .at(if all.iter().any(|spec| spec.is_trained) {
+                    "optimizer.groups"
+                } else {
+                    "model.frozen"
+                })
                 .hint("leave some part of the model to train"),
         );
     }

@@ -1,5 +1,6 @@
 //! The outer training loop.
 
+mod observer;
 mod opening;
 
 use std::collections::BTreeSet;
@@ -10,18 +11,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use recipec_data::{Environment, HeldOut, Prepared, Sample, prefetch};
-use recipec_plan::estimate::Execution;
 use recipec_plan::{Code, Problem, Result};
-use serde::Serialize;
+use recipec_report::{Journal, StepMetrics};
 
+pub use self::observer::{Ending, Observer, Outcome, Start};
 use self::opening::Arrival;
 pub use self::opening::check_fit;
-use crate::checkpoint::{Checkpoint, Position};
+use crate::checkpoint::Checkpoint;
 use crate::devices::Unit;
-use crate::metrics::MetricsLog;
+use crate::position::Position;
+use crate::profile::Profile;
 use crate::ranks::{Deal, Team};
 use crate::run_folder::{RunFolder, checkpoint_path};
-use crate::{Answer, Gradient, Hardware, Place, Report, StepMetrics, Trainer};
+use crate::{Gradient, Hardware, Place, Report, Trainer};
 
 pub struct RunOptions<'a> {
     pub out: &'a Path,
@@ -31,54 +33,10 @@ pub struct RunOptions<'a> {
     /// With several ranks, a failure is told here and ends the process.
     pub report: Report,
     pub stop_after: Option<u64>,
+    pub is_profiled: bool,
     /// Called just before the first step. Once its flag is set, the run saves after the current
     /// step and returns.
     pub watch_interruptions: fn() -> Result<Arc<AtomicBool>>,
-}
-
-/// Told of a run's progress.
-pub trait Observer {
-    fn problem(&self, problem: &Problem);
-    fn started(&self, start: &Start);
-    fn stepped(&self, metrics: &StepMetrics);
-    fn saved(&self, checkpoint: &Path);
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Start {
-    /// Steps that were done before this process began.
-    pub resumed_at: u64,
-    pub last_step: u64,
-    pub total_steps: u64,
-    /// Of each rank.
-    pub threads: usize,
-    /// `CPU`, or the first rank's GPU.
-    pub device: String,
-    #[serde(flatten)]
-    pub execution: Execution,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Ending {
-    Finished,
-    /// By `--stop-after`.
-    Stopped,
-    Interrupted,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Outcome {
-    pub ending: Ending,
-    pub step: u64,
-    pub total_steps: u64,
-    /// The path of that step's checkpoint, for display.
-    pub checkpoint: String,
-    /// The last step's metrics, unless there was nothing left to do.
-    pub metrics: Option<StepMetrics>,
-    /// What `eval.answers` asks for, once the run has just finished.
-    #[serde(skip)]
-    pub answers: Vec<Answer>,
 }
 
 /// Trains, or resumes, the run in `options.out`. Every rank calls this.
@@ -103,89 +61,117 @@ struct Run<'a> {
     saved_step: u64,
     /// The bad samples that any rank has met, after a sampled scan.
     bad_places: BTreeSet<Option<String>>,
+    profile: Option<Profile>,
 }
 
 impl Run<'_> {
     fn finish(mut self) -> Result<Outcome> {
-        let (prepared, resumed_at, total_steps) =
-            (self.prepared, self.position.step, self.total_steps);
-        let last_step = self.options.stop_after.map_or(total_steps, |step| step.min(total_steps));
-        let mut metrics = None;
-        if resumed_at < last_step {
-            let log = self
-                .folder
-                .as_ref()
-                .map(|folder| folder.begin(prepared, resumed_at))
-                .transpose()?;
-            let (threads, device) = (rayon::current_num_threads(), self.unit.name().to_owned());
-            let execution = self.trainer.state.engine.execution;
-            self.observer.started(&Start {
-                resumed_at,
-                last_step,
-                total_steps,
-                threads,
-                device,
-                execution,
+        let (mut metrics, mut answers) = (None, Vec::new());
+        if self.ending() == Ending::Interrupted {
+            let begin = |folder: &RunFolder| folder.begin(self.prepared, self.position.step);
+            let mut journal = self.folder.as_ref().map(begin).transpose()?;
+            let trained = self.take_steps(&mut journal).and_then(|last| {
+                if self.is_complete() {
+                    answers = self.trainer.answers(self.prepared)?;
+                }
+                Ok(last)
             });
-            let mut samples = prepared.dataset.training();
-            let deals =
-                self.trainer.deals(self.position.samples).take((last_step - resumed_at) as usize);
-            let shares = deals.flat_map(|(batch, deal)| deal.micro_batches(batch.start));
-            let batches = shares.map(move |numbers| samples.batch(numbers));
-            metrics =
-                std::thread::scope(|scope| self.train(prefetch(scope, batches), log, last_step))?;
+            let closed = journal.map_or(Ok(()), |journal| journal.close(self.prepared, &answers));
+            metrics = trained?;
+            closed?;
+        } else {
+            self.folder
+                .iter()
+                .try_for_each(|folder| folder.tidy(&self.prepared.plan, &self.position))?;
         }
         let step = self.position.step;
-        let ending = match step {
-            _ if step >= total_steps => Ending::Finished,
-            _ if step >= last_step => Ending::Stopped,
-            _ => Ending::Interrupted,
-        };
-        let has_just_finished = ending == Ending::Finished && metrics.is_some();
-        let answers = if has_just_finished { self.trainer.answers(prepared)? } else { Vec::new() };
-        let checkpoint = checkpoint_path(self.options.out, step).display().to_string();
         Ok(Outcome {
-            ending,
+            ending: self.ending(),
             step,
-            total_steps: total_steps.max(step),
-            checkpoint,
+            total_steps: self.total_steps.max(step),
+            checkpoint: checkpoint_path(self.options.out, step).display().to_string(),
             metrics,
             answers,
+            profile: self.profile.iter().flat_map(Profile::rows).collect(),
         })
+    }
+
+    fn last_step(&self) -> u64 {
+        self.options.stop_after.map_or(self.total_steps, |step| step.min(self.total_steps))
+    }
+
+    /// What it would be if the run left off here.
+    fn ending(&self) -> Ending {
+        match self.position.step {
+            step if step >= self.total_steps => Ending::Finished,
+            _ if self.position.is_out_of_patience(&self.prepared.plan.eval) => Ending::StoppedEarly,
+            step if step >= self.last_step() => Ending::Stopped,
+            _ => Ending::Interrupted,
+        }
+    }
+
+    fn is_complete(&self) -> bool {
+        matches!(self.ending(), Ending::Finished | Ending::StoppedEarly)
+    }
+
+    fn take_steps(&mut self, journal: &mut Option<Journal>) -> Result<Option<StepMetrics>> {
+        let (resumed_at, last_step) = (self.position.step, self.last_step());
+        self.observer.started(&Start {
+            resumed_at,
+            last_step,
+            total_steps: self.total_steps,
+            threads: rayon::current_num_threads(),
+            device: self.unit.name().to_owned(),
+            execution: self.trainer.state.engine.execution,
+        });
+        let mut samples = self.prepared.dataset.training();
+        let deals =
+            self.trainer.deals(self.position.samples).take((last_step - resumed_at) as usize);
+        let shares = deals.flat_map(|(batch, deal)| deal.micro_batches(batch.start));
+        let batches = shares.map(move |numbers| samples.batch(numbers));
+        std::thread::scope(|scope| self.train(prefetch(scope, batches), journal))
     }
 
     fn train(
         &mut self,
         mut micro_batches: impl Iterator<Item = Result<Vec<Sample>>>,
-        mut log: Option<MetricsLog>,
-        last_step: u64,
+        journal: &mut Option<Journal>,
     ) -> Result<Option<StepMetrics>> {
-        let plan = &self.prepared.plan;
+        let Prepared { plan, dataset, .. } = self.prepared;
         let interrupted = (self.options.watch_interruptions)()?;
         let (mut step_started, mut last_save) = (Instant::now(), Instant::now());
         for (step, deal) in
-            (self.position.step + 1..=last_step).zip(self.trainer.deals(self.position.samples))
+            (self.position.step + 1..).zip(self.trainer.deals(self.position.samples))
         {
             let is_due = |every: Option<u64>| every.is_some_and(|every| step.is_multiple_of(every));
 
             let mut metrics = self.learn(&mut micro_batches, deal, step, step_started)?;
             if is_due(plan.eval.every) || step == self.total_steps {
                 metrics.val_loss = self.measure(HeldOut::Validation, plan.eval.max_samples)?;
+                let samples = dataset.measured_samples(HeldOut::Validation, plan.eval.max_samples);
+                metrics.val_loss.inspect(|&loss| self.position.enter_measurement(loss, samples));
             }
-            if step == self.total_steps {
+            if self.is_complete() {
                 metrics.test_loss = self.measure(HeldOut::Test, None)?;
             }
-            log.iter_mut().try_for_each(|log| log.append(&metrics))?;
+            journal.iter_mut().try_for_each(|journal| journal.append(&metrics))?;
             self.observer.stepped(&metrics);
-            let excess = self.tell_bad_samples()?.filter(|_| step < self.total_steps);
+            let excess = self.tell_bad_samples()?.filter(|_| !self.is_complete());
 
             // Signals and clocks differ between ranks, and all must decide alike.
+            let has_ended = self.ending() != Ending::Interrupted;
             let is_leaving = excess.is_some()
-                || self.team.any(step == last_step || interrupted.load(Ordering::Relaxed))?;
+                || self.team.any(has_ended || interrupted.load(Ordering::Relaxed))?;
+            let is_best = plan.checkpoint.keep_best
+                && self.position.best.is_some_and(|best| best.step == step);
             let minutes = last_save.elapsed().as_secs_f64() / 60.0;
             let is_overdue = plan.checkpoint.every_minutes.is_some_and(|limit| minutes >= limit);
-            if is_leaving || is_due(plan.checkpoint.every) || self.team.any(is_overdue)? {
-                log.iter().try_for_each(MetricsLog::sync)?;
+            if is_leaving
+                || is_best
+                || is_due(plan.checkpoint.every)
+                || self.team.any(is_overdue)?
+            {
+                journal.iter().try_for_each(Journal::sync)?;
                 self.save()?;
                 last_save = Instant::now();
             }
@@ -207,7 +193,14 @@ impl Run<'_> {
     ) -> Result<StepMetrics> {
         let dataset = &self.prepared.dataset;
         let ended = || Err(Problem::error(Code::Internal, "the batches ended early").into());
-        let own = (0..deal.passes as usize).map(|_| micro_batches.next().unwrap_or_else(ended));
+        self.profile.iter().for_each(Profile::begin_step);
+        let mut data_wait_s = 0.0;
+        let own = (0..deal.passes as usize).map(|_| {
+            let asked = Instant::now();
+            let samples = micro_batches.next().unwrap_or_else(ended);
+            data_wait_s += asked.elapsed().as_secs_f64();
+            samples
+        });
         let gradient = self.trainer.backward(own, dataset.supervised_in(samples.clone()), step)?;
         let Gradient { loss, norm: grad_norm, tokens: step_tokens, .. } = gradient;
         self.require_finite(loss.is_finite(), &format!("the loss of step {step} is {loss}"))?;
@@ -221,15 +214,18 @@ impl Run<'_> {
         self.position.step = step;
         self.position.samples = samples.end;
         self.position.tokens += step_tokens;
-        let (tokens, tokens_per_s) =
-            (self.position.tokens, step_tokens as f64 / started.elapsed().as_secs_f64());
+        let seconds = started.elapsed().as_secs_f64();
+        self.profile.iter_mut().for_each(|profile| profile.end_step(seconds, data_wait_s));
         Ok(StepMetrics {
             step,
             loss,
             grad_norm,
             lr,
-            tokens,
-            tokens_per_s,
+            tokens: self.position.tokens,
+            tokens_per_s: step_tokens as f64 / seconds,
+            flops_per_s: gradient.flops / seconds,
+            data_wait_s,
+            time: recipec_report::now(),
             val_loss: None,
             test_loss: None,
             routing: gradient.routing,
@@ -273,8 +269,7 @@ impl Run<'_> {
         Checkpoint::save(&path, self.prepared, &self.trainer, self.position)?;
         self.saved_step = step;
         self.observer.saved(&path);
-        let pruning = self.folder.as_ref().zip(self.prepared.plan.checkpoint.keep);
-        pruning.map_or(Ok(()), |(folder, keep)| folder.prune(keep))
+        self.folder.iter().try_for_each(|folder| folder.prune(&self.prepared.plan, &self.position))
     }
 
     fn require_finite(&self, is_finite: bool, fault: &str) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::cell::LazyCell;
 
-use recipec_data::{Prepared, digest, files, layout};
+use recipec_data::{HeldOut, Prepared, digest, files, layout};
 use recipec_ops::Backend;
 use recipec_plan::estimate::{Job, Load};
 use recipec_plan::rate::{RateCurve, total_steps};
@@ -10,9 +10,11 @@ use recipec_plan::schema::DeviceCount;
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
 
 use super::{Observer, Run, RunOptions};
-use crate::checkpoint::{Checkpoint, Position};
+use crate::checkpoint::Checkpoint;
 use crate::devices::{Machine, Unit};
 use crate::engine::Engine;
+use crate::position::Position;
+use crate::profile::Profile;
 use crate::ranks::Team;
 use crate::rehearsal::require_disk;
 use crate::run_folder::{RunFolder, load_latest, require_same_run};
@@ -82,7 +84,7 @@ impl Arrival {
         let unit = fitting_unit(prepared, &hardware.devices, place, &mut remarks)?;
         if place.rank == 0 {
             let last = total_steps(&plan.train, prepared.dataset.samples_per_epoch());
-            require_disk(plan, out, last.min(options.stop_after.unwrap_or(last)))?;
+            require_disk(prepared, out, last.min(options.stop_after.unwrap_or(last)))?;
         }
         let backend = unit.open_checked(plan, hardware.kernels, &mut remarks)?;
         prepared.inputs.fetch(options.environment)?;
@@ -118,6 +120,9 @@ impl Arrival {
         let heaviest = LazyCell::new(|| prepared.dataset.heaviest(&plan.train));
         let heaviest = |samples| heaviest(samples);
         let job = job_on(&unit, plan, options.place.ranks, &heaviest);
+        let profile = options.is_profiled.then(Profile::default);
+        let backend =
+            profile.iter().fold(backend, |backend, profile| backend.timed(&profile.timings));
         let engine = Engine::joined(backend, &unit, team.clone(), &options.place, job)?;
 
         let latest = team.decided_by_first(|| {
@@ -127,7 +132,7 @@ impl Arrival {
             })
         })?;
         let total_steps = total_steps(&plan.train, prepared.dataset.samples_per_epoch());
-        let (position, trainer) = match latest {
+        let (mut position, trainer) = match latest {
             Some(name) => {
                 let checkpoint =
                     Checkpoint::open(&options.out.join(layout::CHECKPOINTS).join(name))?;
@@ -137,11 +142,17 @@ impl Arrival {
                 let weights = StartingWeights::open(plan, &prepared.inputs, None, environment)?;
                 let schedule = RateCurve::new(&plan.optimizer, total_steps);
                 let trainer = Trainer::beginning(plan, engine, |spec| weights.load(spec))?;
-                (Position { step: 0, samples: 0, tokens: 0, schedule }, trainer)
+                (Position { step: 0, samples: 0, tokens: 0, schedule, best: None }, trainer)
             }
         };
         if position.step < total_steps {
             problems.extend(position.schedule.kept_for(total_steps));
+        }
+        let samples = prepared.dataset.measured_samples(HeldOut::Validation, plan.eval.max_samples);
+        if position.best.take_if(|best| best.samples != samples).is_some() {
+            let message =
+                "losses over other samples do not compare, so the best checkpoint is chosen afresh";
+            problems.push(Problem::note(Code::Conflict, message).at("eval.max_samples"));
         }
         problems.iter().for_each(|problem| observer.problem(problem));
         Ok(Run {
@@ -156,6 +167,7 @@ impl Arrival {
             total_steps,
             saved_step: position.step,
             bad_places: Default::default(),
+            profile,
         })
     }
 }

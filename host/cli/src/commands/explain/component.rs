@@ -1,6 +1,6 @@
 //! What a recipe asks for, before anything is granted to it.
 
-use recipec_compiler::{Component, read_manifest};
+use recipec_compiler::{Component, read_manifest, required_parameters};
 use recipec_data::{Cache, digest};
 use recipec_plan::exchange::Manifest;
 use recipec_plan::wording::brief;
@@ -42,13 +42,13 @@ fn requests(manifest: &Manifest) -> Vec<String> {
         let about = schema["description"].as_str().unwrap_or_default();
         let choices = Some(json::choices(schema).join(", ")).filter(|choices| !choices.is_empty());
         let default = schema.get("default").filter(|default| !default.is_null());
+        let is_required = required_parameters(manifest).any(|key| key == name);
         let remarks = choices
             .into_iter()
+            .chain(is_required.then(|| "required".to_owned()))
             .chain(default.map(|default| format!("default: {}", brief(default))));
-        lines.push(format!(
-            "    {name:<18} {about}{}",
-            String::from_iter(remarks.map(|remark| format!(" [{remark}]")))
-        ));
+        let remarks = String::from_iter(remarks.map(|remark| format!(" [{remark}]")));
+        lines.push(format!("    {name:<18} {}", (about.to_owned() + &remarks).trim_start()));
     }
     let list =
         |items: Vec<String>| if items.is_empty() { "none".to_owned() } else { items.join(", ") };

@@ -1,7 +1,8 @@
 //! The sections that follow from a model's description.
 
+use recipec_data::Prepared;
 use recipec_plan::estimate::{Disk, Execution, Job, Load, Memory, stated_memory};
-use recipec_plan::schema::{Checkpoint, Model, Parallel, Train};
+use recipec_plan::schema::{Model, Parallel, Train};
 use recipec_plan::wording::{byte_size, grouped};
 use recipec_plan::{Result, parameters};
 use serde_json::{Value, json};
@@ -89,14 +90,14 @@ pub(super) fn memory(
         .map_or(Ok(()), |problem| Err(problem.at("parallel.memory").into()))
 }
 
-/// `run` is how it saves, and its steps.
-pub(super) fn disk(page: &mut Page, model: &Model, run: Option<(&Checkpoint, u64)>) {
+/// `run` comes with its steps.
+pub(super) fn disk(page: &mut Page, model: &Model, run: Option<(&Prepared, u64)>) {
     let each = Disk::of(model).checkpoint();
     page.heading("Disk");
     page.text(format!("{} for a checkpoint", byte_size(each)));
     page.field("checkpoint_bytes", each);
-    if let Some((settings, steps)) = run {
-        let most = Disk::most_at_once(settings, 0, [0, steps]);
+    if let Some((Prepared { plan, dataset, .. }, steps)) = run {
+        let most = Disk::most_at_once(plan, dataset.validates(), 0, [0, steps]);
         page.text(format!("{} at most, for {most} at once", byte_size(most as f64 * each)));
         page.field("disk_bytes", most as f64 * each);
     }

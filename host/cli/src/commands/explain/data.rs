@@ -6,14 +6,13 @@ use recipec_data::{HeldOut, Passage, Prepared};
 use recipec_plan::Result;
 use recipec_plan::estimate::{Flops, Load};
 use recipec_plan::rate::{samples_in, total_steps};
-use recipec_plan::wording::grouped;
+use recipec_plan::wording::{counted, grouped};
 use serde_json::{Value, json};
 
 use super::Page;
 
 const RANKS: [(&str, f64); 5] =
     [("min", 0.0), ("median", 0.5), ("90%", 0.9), ("99%", 0.99), ("max", 1.0)];
-const LONGEST_PASSAGE: usize = 600;
 
 fn percent(part: u64, whole: u64) -> String {
     format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
@@ -45,8 +44,8 @@ pub(super) fn lengths(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared
         Some(tried) => format!("Data, judged by up to {} records of each source", grouped(tried)),
         None => "Data".to_owned(),
     });
-    let [train, held, tested] = [samples, validation, test].map(grouped);
-    page.text(format!("{train} samples for training, {held} for validation and {tested} for test"));
+    let (train, [held, tested]) = (counted(samples, "sample"), [validation, test].map(grouped));
+    page.text(format!("{train} for training, {held} for validation and {tested} for test"));
     page.text(format!(
         "{} tokens in an epoch, of which {} are supervised",
         grouped(read.length()),
@@ -96,9 +95,9 @@ pub(super) fn run(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) ->
     }
     page.heading("Run");
     page.text(format!(
-        "{} steps of {} samples, {epochs:.2} epochs",
-        grouped(steps),
-        plan.train.global_batch
+        "{} of {}, {epochs:.2} epochs",
+        counted(steps, "step"),
+        counted(plan.train.global_batch as u64, "sample")
     ));
     page.text(format!("{} tokens, {flops:.2e} FLOPs", grouped(tokens.round() as u64)));
     page.field("steps", steps);
@@ -109,31 +108,19 @@ pub(super) fn run(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) ->
 }
 
 pub(super) fn sample(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) -> Result<()> {
-    let preview = dataset.preview(plan)?;
+    let first = dataset.first_samples().next().map(|sample| dataset.preview_of(plan, &sample?));
+    let preview = first.transpose()?.unwrap_or_default();
+    page.field("sample", json!(preview));
+    let preview = preview.shortened();
     page.heading(format!(
         "The first sample: {} tokens, of which the {} within ⟦ ⟧ are supervised",
         preview.tokens, preview.supervised
     ));
-    preview.source.iter().for_each(|source| page.text(format!("source: {}", shortened(source))));
+    preview.source.iter().for_each(|source| page.text(format!("source: {source}")));
     let marked = |Passage { text, supervised }: &Passage| match supervised {
-        true => format!("⟦{}⟧", shortened(text)),
-        false => shortened(text),
+        true => format!("⟦{text}⟧"),
+        false => text.clone(),
     };
     page.text(String::from_iter(preview.passages.iter().map(marked)));
-    page.field("sample", json!(preview));
     Ok(())
-}
-
-/// Without the middle of a long text.
-fn shortened(text: &str) -> String {
-    match text.len().checked_sub(LONGEST_PASSAGE) {
-        None => text.to_owned(),
-        Some(surplus) => {
-            let (end, start) = (
-                text.floor_char_boundary(LONGEST_PASSAGE / 2),
-                text.ceil_char_boundary(LONGEST_PASSAGE / 2 + surplus),
-            );
-            format!("{} […] {}", &text[..end], &text[start..])
-        }
-    }
 }

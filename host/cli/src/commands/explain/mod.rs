@@ -75,7 +75,7 @@ fn explain_plan(prepared: &Prepared, console: &Console) -> Result<()> {
         (&plan.train, &plan.parallel),
         &dataset.heaviest(&plan.train),
     )?;
-    cost::disk(&mut page, &plan.model, Some((&plan.checkpoint, steps)));
+    cost::disk(&mut page, &plan.model, Some((prepared, steps)));
     data::sample(&mut page, prepared)?;
     page.show(console)
 }

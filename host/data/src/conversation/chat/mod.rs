@@ -96,8 +96,10 @@ impl Chat {
         {
             return Err(unusable("the model's chat template leaves questions out").into());
         }
-        let (asked, (whole, answers)) =
-            (chat.render(&probe()[..1], true), chat.render_with_answers(&probe(), &[], false)?);
+        let asked = chat.render(&probe()[..1], true);
+        let (whole, answers) = chat
+            .render_with_answers(&probe(), &[], false)
+            .map_err(|problem| unusable(&problem.message))?;
         let lead =
             answers.first().and_then(|answer| whole[..answer.start].strip_prefix(&asked.ok()?));
         chat.lead = lead.filter(|lead| lead.trim().is_empty()).unwrap_or_default().to_owned();

@@ -3,6 +3,7 @@
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use recipec_data::files::IoContext;
 use recipec_plan::Result;
@@ -21,6 +22,12 @@ pub struct StepMetrics {
     pub tokens: u64,
     /// Of this step, with its wait for data and without validation or saving.
     pub tokens_per_s: f64,
+    /// Over all ranks, of the matrix products and attention, without any recomputation.
+    pub flops_per_s: f64,
+    /// The seconds that the first rank waited for this step's samples.
+    pub data_wait_s: f64,
+    /// When the step ended, in seconds since 1970.
+    pub time: f64,
     /// After this step's update.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub val_loss: Option<f64>,
@@ -40,7 +47,7 @@ pub struct Routing {
 }
 
 impl Routing {
-    pub(crate) fn new<'a>(balance_loss: f64, selections: impl Iterator<Item = &'a [f64]>) -> Self {
+    pub fn new<'a>(balance_loss: f64, selections: impl Iterator<Item = &'a [f64]>) -> Self {
         let shares = |counts: &[f64]| {
             counts
                 .iter()
@@ -51,14 +58,17 @@ impl Routing {
     }
 }
 
+/// Seconds since 1970, to the millisecond.
+pub fn now() -> f64 {
+    UNIX_EPOCH.elapsed().map_or(0.0, |time| time.as_millis() as f64 / 1e3)
+}
+
 /// The steps that a run has logged. A line that is still being written is left out.
-pub fn read_metrics(run: &Path) -> Result<Vec<StepMetrics>> {
+pub fn read_metrics(run: &Path) -> Result<impl Iterator<Item = StepMetrics> + use<>> {
     let path = run.join(recipec_data::layout::METRICS);
-    if !path.is_file() {
-        return Ok(Vec::new());
-    }
-    let lines = BufReader::new(File::open(&path).or_cannot("read", &path)?).lines();
-    Ok(lines.map_while(|line| serde_json::from_str(&line.ok()?).ok()).collect())
+    let file = path.is_file().then(|| File::open(&path)).transpose().or_cannot("read", &path)?;
+    let lines = file.into_iter().flat_map(|file| BufReader::new(file).lines());
+    Ok(lines.map_while(|line| serde_json::from_str(&line.ok()?).ok()))
 }
 
 pub(crate) struct MetricsLog {

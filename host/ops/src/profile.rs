@@ -1,0 +1,89 @@
+//! Times each kernel, for `run --profile`.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use candle_core::{Device, Result, Tensor};
+use recipec_plan::schema::{Activation, Norm};
+
+use crate::{
+    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Dropout, Factors, Kernels,
+    LossShape, Need, Rotation,
+};
+
+/// The calls and seconds of each kernel. Clones share them.
+#[derive(Clone, Default)]
+pub struct Timings(Arc<Mutex<BTreeMap<&'static str, (u64, f64)>>>);
+
+impl Timings {
+    /// All since the last time.
+    pub fn take(&self) -> BTreeMap<&'static str, (u64, f64)> {
+        std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+pub(crate) struct Timed {
+    pub inner: Arc<dyn Kernels>,
+    pub device: Device,
+    pub timings: Timings,
+}
+
+impl Timed {
+    /// A GPU is waited for at both ends, or its work would count towards a later kernel.
+    fn time<T>(&self, name: &'static str, kernel: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.device.synchronize()?;
+        let started = Instant::now();
+        let result = kernel()?;
+        self.device.synchronize()?;
+        let mut timings = self.timings.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (calls, seconds) = timings.entry(name).or_default();
+        (*calls, *seconds) = (*calls + 1, *seconds + started.elapsed().as_secs_f64());
+        Ok(result)
+    }
+}
+
+macro_rules! timed {
+    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
+        fn $name(&self, $($argument: $type),*) -> Result<$result> {
+            self.time(stringify!($name), || self.inner.$name($($argument),*))
+        }
+    )*};
+}
+
+impl Kernels for Timed {
+    fn lacks(&self, need: &Need) -> Option<String> {
+        self.inner.lacks(need)
+    }
+
+    timed! {
+        input(numbers: Vec<f32>, shape: (usize, usize), device: &Device) -> Tensor;
+        linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor;
+        linear_onto(x: &Tensor, weight: &Tensor, onto: Tensor) -> Tensor;
+        linear_input_grad(dy: &Tensor, weight: &Tensor, onto: Option<Tensor>) -> Tensor;
+        linear_weight_grad(dy: &Tensor, x: &Tensor, grad: &Tensor) -> ();
+        bias_grad(dy: &Tensor, grad: &Tensor) -> ();
+        norm(x: &Tensor, scale: &Tensor, bias: Option<&Tensor>, norm: Norm) -> Tensor;
+        add_norm(terms: [&Tensor; 2], scale: &Tensor, bias: Option<&Tensor>, norm: Norm) -> [Tensor; 2];
+        norm_backward(dy: &Tensor, x: &Tensor, scale: &Tensor, norm: Norm, residual: Option<&Tensor>,
+            grad: Option<&Tensor>) -> Tensor;
+        activation(x: &Tensor, factor: Option<&Tensor>, kind: Activation) -> Tensor;
+        activation_backward(dy: &Tensor, x: &Tensor, factor: Option<&Tensor>, kind: Activation)
+            -> (Tensor, Option<Tensor>);
+        add(a: &Tensor, b: &Tensor) -> Tensor;
+        scale_rows(x: &Tensor, factors: Factors) -> Tensor;
+        dot_rows(a: &Tensor, b: &Tensor) -> Tensor;
+        dropout(x: &Tensor, dropout: &Dropout) -> Tensor;
+        gather_rows(table: &Tensor, rows: &[u32]) -> Tensor;
+        gather_rows_grad(dy: &Tensor, rows: &[u32], grad: &Tensor) -> ();
+        rotate(x: &Tensor, rotation: &Rotation, reverse: bool) -> Tensor;
+        attention(qkv: [&Tensor; 3], shape: &AttentionShape) -> Attended;
+        attention_backward(dy: &Tensor, qkv: [&Tensor; 3], saved: &[Tensor], shape: &AttentionShape)
+            -> AttentionGradients;
+        head_loss(x: &Tensor, weight: &Tensor, shape: &LossShape, grad: Option<&Tensor>)
+            -> (Tensor, Option<Tensor>);
+        move_gradient(part: &Tensor, grad: &Tensor) -> ();
+        squared_norm(tensors: &[&Tensor]) -> f64;
+        adamw(state: AdamState, step: &AdamStep) -> ();
+    }
+}

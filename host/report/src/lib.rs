@@ -1,0 +1,18 @@
+//! What a run tells of itself: `metrics.jsonl`, TensorBoard's events, and `report.html`.
+//!
+//! It is internal to the `recipec` binary, and any release may change it.
+#![doc(hidden)]
+
+mod brief;
+mod chart;
+mod curves;
+mod events;
+mod journal;
+mod metrics;
+mod page;
+mod samples;
+
+pub use journal::Journal;
+pub use metrics::{Routing, StepMetrics, now, read_metrics};
+pub use page::{is_report, report};
+pub use samples::Answer;

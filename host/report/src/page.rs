@@ -1,0 +1,86 @@
+//! `report.html`: one file that loads nothing. The template escapes all that it is given, and the
+//! page's policy lets no script run but its own.
+
+use std::path::Path;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use minijinja::{Environment, context};
+use recipec_data::{layout, read_plan};
+use recipec_plan::{Code, Plan, Problem, Result};
+use sha2::{Digest, Sha256};
+
+use crate::brief::{self, side_by_side};
+use crate::chart::Chart;
+use crate::curves::{Curves, QUANTITIES};
+use crate::metrics::read_metrics;
+use crate::samples::Samples;
+
+const TEMPLATE: &str = include_str!("page/report.html");
+const STYLE: &str = include_str!("page/report.css");
+const SCRIPT: &str = include_str!("page/report.js");
+
+pub(crate) struct RunView {
+    pub name: String,
+    pub plan_in_brief: Vec<(String, String)>,
+    pub curves: Curves,
+    pub samples: Samples,
+}
+
+impl RunView {
+    /// Before its first step.
+    pub fn new(run: &Path, plan: &Plan, samples: Samples) -> Self {
+        Self {
+            name: run.display().to_string(),
+            plan_in_brief: brief::of_plan(plan),
+            curves: Curves::default(),
+            samples,
+        }
+    }
+
+    pub fn read(run: &Path) -> Result<Self> {
+        let mut view = Self::new(run, &read_plan(&run.join(layout::PLAN))?, Samples::read(run)?);
+        read_metrics(run)?.for_each(|metrics| view.curves.add(&metrics));
+        Ok(view)
+    }
+}
+
+/// The page for run folders, with their curves laid over each other.
+pub fn report(runs: &[impl AsRef<Path>]) -> Result<String> {
+    let views = runs.iter().map(|run| RunView::read(run.as_ref())).collect::<Result<Vec<_>>>()?;
+    render(&views, false)
+}
+
+/// Whether a file that starts so is such a page.
+pub fn is_report(head: &[u8]) -> bool {
+    head.starts_with(TEMPLATE.split("{%").next().unwrap_or_default().as_bytes())
+}
+
+/// A page that `is_live` reloads itself.
+pub(crate) fn render(runs: &[RunView], is_live: bool) -> Result<String> {
+    let chart = |(index, quantity)| {
+        Chart::of(quantity, &Vec::from_iter(runs.iter().map(|run| &run.curves.each[index])))
+    };
+    let table = |facts: fn(&RunView) -> Vec<(String, String)>| {
+        side_by_side(&Vec::from_iter(runs.iter().map(facts)))
+    };
+    let values = context! {
+        is_live,
+        style => STYLE,
+        script => SCRIPT,
+        script_digest => BASE64_STANDARD.encode(Sha256::digest(SCRIPT)),
+        names => Vec::from_iter(runs.iter().map(|run| &run.name)),
+        results => table(|run| brief::results(&run.curves)),
+        charts => Vec::from_iter(QUANTITIES.iter().enumerate().filter_map(chart)),
+        samples => Vec::from_iter(runs.iter().map(|run| &run.samples)),
+        plan => table(|run| run.plan_in_brief.clone()),
+    };
+    let mut environment = Environment::new();
+    environment.set_trim_blocks(true);
+    environment.set_lstrip_blocks(true);
+    // The name's ending turns the escaping on.
+    let page = environment.render_named_str(layout::REPORT, TEMPLATE, values);
+    page.map_err(|error| {
+        Problem::error(Code::Internal, format!("the report failed: {error}")).into()
+    })
+}

@@ -1,0 +1,191 @@
+//! Kills, failed writes, the best checkpoint and early stopping.
+
+use std::path::Path;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use recipec_data::files::{TEMPORARY_PREFIX, children, name_of};
+use recipec_plan::random::Key;
+
+use crate::support::{Scratch, parse};
+use crate::training::assert_same_run;
+
+fn assert_whole(path: &Path, allows_temporaries: bool) {
+    let name = name_of(path);
+    if name.starts_with(TEMPORARY_PREFIX) {
+        assert!(allows_temporaries, "{} is left", path.display());
+    } else if path.is_dir() {
+        assert!(
+            !name.starts_with("damaged")
+                && !(name.starts_with("step-") && children(path).unwrap().len() < 4)
+        );
+        children(path).unwrap().iter().for_each(|child| assert_whole(child, allows_temporaries));
+    } else if name.ends_with(".json") {
+        parse(std::fs::read(path).unwrap());
+    } else if name.ends_with(".safetensors") {
+        safetensors::SafeTensors::deserialize(&std::fs::read(path).unwrap()).unwrap();
+    } else if name.ends_with(".html") {
+        assert!(std::fs::read_to_string(path).unwrap().ends_with("</html>"));
+    }
+}
+
+/// Ranks end a moment after the process that started them.
+fn wait_for_lock(run: &Path) {
+    std::fs::File::open(run.join(".lock")).iter().for_each(|lock| lock.lock().unwrap());
+}
+
+/// `RECIPEC_KILLS` sets how many.
+fn survives_kills(devices: &str) {
+    let wanted = std::env::var("RECIPEC_KILLS").map_or(6, |count| count.parse().unwrap());
+    let scratch = Scratch::new();
+    // Saving takes most of the time, so most kills fall within it.
+    scratch.build("--set dropout=0.1 --set train.steps=30 --set eval.every=4 --set checkpoint.every=1 --set checkpoint.keep=2");
+    let line = |out: &str| format!("run plan.json --devices {devices} --out {out}");
+    let started = Instant::now();
+    scratch.ok(&line("whole"));
+    let (length, mut draws) =
+        (started.elapsed(), (0..).map(|draw| Key::new(draw).named(devices).bits() % 1000));
+    let (mut kills, mut runs) = (0, 0);
+    while kills < wanted {
+        runs += 1;
+        let run = format!("run-{runs}");
+        for _ in 0..3.min(wanted - kills) {
+            let mut child = scratch
+                .command(&line(&run))
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap();
+            std::thread::sleep(Duration::from_secs_f64(
+                length.as_secs_f64() * draws.next().unwrap() as f64 / 1000.0,
+            ));
+            child.kill().unwrap();
+            let status = child.wait().unwrap().code();
+            assert!(status.is_none_or(|status| status == 0));
+            kills += usize::from(status.is_none());
+            wait_for_lock(&scratch.path(&run));
+            assert_whole(&scratch.path(&run), true);
+        }
+        scratch.ok(&line(&run));
+        assert_same_run(&scratch, &run, "whole", 30);
+        assert_whole(&scratch.path(&run), false);
+        for folder in ["", "/checkpoints"] {
+            let [ours, theirs] =
+                [&*run, "whole"].map(|run| scratch.list(&format!("{run}{folder}")));
+            assert_eq!(ours, theirs);
+        }
+    }
+    println!("{kills} kills of {runs} runs on {devices}");
+}
+
+#[test]
+fn kills_of_one_rank_change_no_bit() {
+    survives_kills("cpu");
+}
+
+#[test]
+fn kills_of_two_ranks_change_no_bit() {
+    survives_kills("cpu:2");
+}
+
+#[test]
+fn a_failed_write_leaves_what_was_there_and_nothing_else() {
+    let scratch = Scratch::new();
+    scratch.build("--set width=64");
+    scratch.ok("run plan.json --out whole");
+    scratch.ok("run plan.json --out run --stop-after 3");
+    let plan = scratch.read("plan.json");
+    scratch.write("other.txt", crate::support::prose(9000));
+    for (blocks, line) in [
+        (1, "build gpt --input data=corpus.txt"),
+        (100, "build gpt --input data=other.txt"),
+        (1, "run plan.json --out run"),
+        (400, "run plan.json --out run"),
+        (400, "export run -o exported"),
+        (1, "report run"),
+    ] {
+        let failed = scratch.run_after(&format!("trap '' XFSZ && ulimit -f {blocks}"), line);
+        assert!(
+            failed.status == Some(1) && failed.stderr.contains("error[io]"),
+            "{line}\n{}",
+            failed.stderr
+        );
+        assert!(scratch.read("plan.json") == plan && !scratch.path("exported").exists());
+        assert!(!scratch.list("").concat().contains(TEMPORARY_PREFIX));
+        assert_whole(&scratch.path("run"), false);
+    }
+    scratch.ok("run plan.json --out run");
+    assert_same_run(&scratch, "run", "whole", 8);
+    scratch.ok("build gpt --input data=other.txt");
+}
+
+#[test]
+fn a_changed_position_is_damage() {
+    let scratch = Scratch::new();
+    scratch.build("--set checkpoint.every=2");
+    scratch.ok("run plan.json --out run --stop-after 4");
+    scratch.edit("run/checkpoints/step-4/state.json", |state| {
+        state["position"]["samples"] = 25.into()
+    });
+    let said = scratch.ok("run run").stderr;
+    assert!(said.contains("step-4/state.json") && said.contains("resuming after step 2"), "{said}");
+}
+
+/// Its validation text is unlike its training text, so the loss soon rises.
+fn overfitting(extra: &str) -> Scratch {
+    let scratch = Scratch::new();
+    scratch.write("other.txt", "The quick brown fox; JUMPS over a lazy dog!\n".repeat(3));
+    scratch.build(&format!(
+        "--input validation=other.txt --input test=other.txt --set optimizer.lr=0.02 --set train.steps=60 \
+         --set eval.every=2 --set checkpoint.keep=1 {extra}"
+    ));
+    scratch
+}
+
+fn best_of(scratch: &Scratch, run: &str) -> (usize, f64) {
+    let losses = scratch.metric(run, "val_loss").into_iter().enumerate();
+    losses.map(|(index, loss)| (2 * index + 2, loss)).min_by(|a, b| a.1.total_cmp(&b.1)).unwrap()
+}
+
+#[test]
+fn the_best_checkpoint_stays_and_can_be_asked_for() {
+    let scratch = overfitting("");
+    scratch.ok("run plan.json --out run --stop-after 41");
+    scratch.ok("run run");
+    let (step, loss) = best_of(&scratch, "run");
+    let mut expected = [format!("step-{step}"), "step-60".to_owned()];
+    expected.sort();
+    assert!(step < 41 && scratch.list("run/checkpoints") == expected);
+    assert_eq!(parse(scratch.ok("eval run --best --json").stdout)["loss"], loss);
+    assert!(parse(scratch.ok("eval run --json").stdout)["loss"].as_f64().unwrap() > loss);
+
+    scratch.ok("run plan.json --out latest --set checkpoint.keep_best=false");
+    assert_eq!(scratch.list("latest/checkpoints"), ["step-60"]);
+    scratch
+        .fails("generate latest --best", &[&format!("the best step, {step}, has no checkpoint")]);
+    let said = scratch.ok("run run --set train.steps=62 --set eval.max_samples=1").stderr;
+    assert!(
+        said.contains("chosen afresh") && scratch.list("run/checkpoints") == ["step-62"],
+        "{said}"
+    );
+}
+
+#[test]
+fn a_run_stops_when_its_patience_ends_wherever_it_was_interrupted() {
+    let scratch = overfitting("--set eval.patience=3");
+    let said = scratch.ok("run plan.json --out whole").stdout;
+    let last = best_of(&scratch, "whole").0 + 6;
+    assert!(
+        said.starts_with(&format!("stopped early at step {last} of 60"))
+            && said.contains("test loss"),
+        "{said}"
+    );
+    scratch.ok(&format!("run plan.json --out parts --stop-after {}", last - 3));
+    scratch.ok("run parts");
+    assert_same_run(&scratch, "parts", "whole", last as u64);
+    assert!(scratch.ok("run parts").stdout.starts_with("already stopped early"));
+    assert!(
+        scratch.ok("run parts --set eval.patience=null").stdout.starts_with("finished at step 60")
+    );
+    scratch.fails("check plan.json --set eval.every=null", &["error[no-effect]", "eval.patience"]);
+}
