@@ -15,10 +15,8 @@ fn assert_whole(path: &Path, allows_temporaries: bool) {
     if name.starts_with(TEMPORARY_PREFIX) {
         assert!(allows_temporaries, "{} is left", path.display());
     } else if path.is_dir() {
-        assert!(
-            !name.starts_with("damaged")
-                && !(name.starts_with("step-") && children(path).unwrap().len() < 4)
-        );
+        assert!(!name.starts_with("damaged"));
+        assert!(!name.starts_with("step-") || children(path).unwrap().len() >= 4);
         children(path).unwrap().iter().for_each(|child| assert_whole(child, allows_temporaries));
     } else if name.ends_with(".json") {
         parse(std::fs::read(path).unwrap());
