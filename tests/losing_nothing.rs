@@ -1,5 +1,6 @@
 //! Kills, failed writes, the best checkpoint and early stopping.
 
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -84,6 +85,30 @@ fn kills_of_one_rank_change_no_bit() {
 #[test]
 fn kills_of_two_ranks_change_no_bit() {
     survives_kills("cpu:2");
+}
+
+#[test]
+#[ignore = "it needs Linux, and half a minute"]
+fn memory_stays_flat_over_20_000_steps() {
+    let scratch = Scratch::new();
+    scratch.build(
+        "--set dropout=0.1 --set train.steps=21000 --set eval.every=100 --set checkpoint.every=100",
+    );
+    let mut command = scratch.command("run plan.json --out run --json");
+    let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let status = format!("/proc/{}/status", child.id());
+    let peak_kib = |_| -> u64 {
+        let text = std::fs::read_to_string(&status).unwrap();
+        text.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    };
+    let events =
+        BufReader::new(child.stderr.take().unwrap()).lines().map(|line| parse(line.unwrap()));
+    let steps = events.filter_map(|event| event["step"].as_u64());
+    let peaks = Vec::from_iter(steps.filter(|step| step % 2000 == 0).map(peak_kib));
+    assert!(child.wait().unwrap().success());
+    println!("peak KiB after each 2,000 steps: {peaks:?}");
+    // Two huge pages, which a leak of 250 bytes a step would pass.
+    assert!(peaks.len() == 10 && peaks[9] <= peaks[0] + 4096, "{peaks:?}");
 }
 
 #[test]

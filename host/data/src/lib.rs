@@ -31,6 +31,7 @@ mod table;
 pub mod text;
 mod tokenizer;
 mod tokenizer_files;
+mod word_cache;
 
 pub use batch::{Question, Sample, prefetch};
 pub use cache::Cache;

@@ -9,17 +9,19 @@ use recipec_plan::{Code, Problem, Problems, Result};
 use crate::confinement::{Confinement, Program};
 use crate::digest;
 use crate::tokenizer_files::tokenizer_json;
+use crate::word_cache::WordCache;
 
 pub struct TextCodec {
     spec: Tokenizer,
     /// Absent for bytes, and for a table, which is not text.
     pipeline: Option<tokenizers::Tokenizer>,
+    words: Option<WordCache>,
 }
 
 impl TextCodec {
     /// Loads a tokenizer and checks that it gives the ids that its description states.
     pub fn new(spec: &Tokenizer) -> Result<Self> {
-        let mut codec = Self { spec: spec.clone(), pipeline: None };
+        let mut codec = Self { spec: spec.clone(), pipeline: None, words: WordCache::of(spec) };
         if spec.added_tokens.iter().any(|token| token.content.is_empty()) {
             return Err(bad("an added token is empty"));
         }
@@ -93,10 +95,12 @@ impl TextCodec {
     /// The ids of `text` alone, without BOS or EOS.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         let _confinement = Confinement::of(Program::Tokenizer, text.len());
-        match &self.pipeline {
-            Some(pipeline) => Ok(guarded(|| pipeline.encode_fast(text, false))?.get_ids().to_vec()),
-            None => Ok(self.encode_bytes(text.as_bytes()).map(|(id, _)| id).collect()),
-        }
+        let Some(pipeline) = &self.pipeline else {
+            return Ok(self.encode_bytes(text.as_bytes()).map(|(id, _)| id).collect());
+        };
+        let encode =
+            |text: &str| Ok(guarded(|| pipeline.encode_fast(text, false))?.get_ids().to_vec());
+        self.words.as_ref().map_or_else(|| encode(text), |words| words.encode(text, encode))
     }
 
     /// Each id with the bytes of `text` that it stands for.

@@ -1,0 +1,111 @@
+//! Remembers the ids of words. The `tokenizers` crate spends most of its time on bookkeeping that
+//! it repeats for each occurrence.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+
+use recipec_plan::Result;
+use recipec_plan::schema::{AddedToken, Codec, Tokenizer};
+use serde_json::{Value, json};
+
+const MOST_WORDS: usize = 1 << 16;
+const LONGEST_WORD: usize = 40;
+
+type Words = HashMap<Box<str>, Box<[u32]>>;
+
+/// One table for each thread.
+pub(crate) struct WordCache(Vec<Mutex<Words>>);
+
+impl WordCache {
+    /// Only for a tokenizer that certainly starts afresh at each of `words`: one that splits with
+    /// the byte-level stage's own pattern, perhaps after splitting off digits.
+    pub fn of(spec: &Tokenizer) -> Option<Self> {
+        let Codec::HuggingFace { pipeline } = &spec.codec else { return None };
+        let pipeline = |stage: &str| pipeline.get(stage).unwrap_or(&Value::Null);
+        let splitter = pipeline("pre_tokenizer");
+        let stages =
+            splitter["pretokenizers"].as_array().map_or(std::slice::from_ref(splitter), |all| all);
+        let (last, others) = stages.split_last()?;
+        let may_span = |token: &AddedToken| {
+            token.lstrip || token.rstrip || token.single_word || token.content.contains(' ')
+        };
+        let is_wordwise = pipeline("normalizer").is_null()
+            && pipeline("model")["dropout"].is_null()
+            && others.iter().all(|stage| stage["type"] == "Digits")
+            && [&last["type"], &last["add_prefix_space"]] == [&json!("ByteLevel"), &json!(false)]
+            && last["use_regex"] != false
+            && !spec.added_tokens.iter().any(may_span);
+        is_wordwise
+            .then(|| Self((0..rayon::current_num_threads()).map(|_| Mutex::default()).collect()))
+    }
+
+    pub fn encode(
+        &self,
+        text: &str,
+        encode: impl Fn(&str) -> Result<Vec<u32>>,
+    ) -> Result<Vec<u32>> {
+        let table = &self.0[rayon::current_thread_index().unwrap_or(0) % self.0.len()];
+        let (mut known, mut ids) =
+            (table.lock().unwrap_or_else(PoisonError::into_inner), Vec::new());
+        for word in words(text) {
+            if let Some(own) = known.get(word) {
+                ids.extend(own);
+                continue;
+            }
+            let own = encode(word)?;
+            ids.extend(&own);
+            if known.len() == MOST_WORDS {
+                known.clear();
+            }
+            known.extend((word.len() <= LONGEST_WORD).then(|| (word.into(), own.into())));
+        }
+        Ok(ids)
+    }
+}
+
+/// Cuts before each space that stands between a visible ASCII character and a letter.
+fn words(mut text: &str) -> impl Iterator<Item = &str> {
+    let is_cut = |bytes: &[u8]| {
+        bytes[1] == b' ' && bytes[0].is_ascii_graphic() && bytes[2].is_ascii_alphabetic()
+    };
+    std::iter::from_fn(move || {
+        let end =
+            text.as_bytes().windows(3).position(is_cut).map_or(text.len(), |before| before + 1);
+        let word;
+        (word, text) = text.split_at(end);
+        Some(word).filter(|word| !word.is_empty())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use recipec_plan::random::Key;
+
+    use super::*;
+    use crate::TextCodec;
+
+    #[test]
+    fn remembered_words_give_the_ids_of_the_whole_text() {
+        let file = include_str!("../../../tests/fixtures/tokenizers/byte-level/tokenizer.json");
+        let mut file: Value = serde_json::from_str(file).unwrap();
+        let bytes = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true });
+        let digits = json!({ "type": "Digits", "individual_digits": true });
+        let parts = [
+            " ", " ", " ", "  ", "\n", "\t", "the", "a", "'s", "'", "12", ",", "é", "\u{a0}", "字",
+            "s",
+        ];
+        for splitter in [json!({ "type": "Sequence", "pretokenizers": [digits, bytes] }), bytes] {
+            file["pre_tokenizer"] = splitter;
+            let pipeline = serde_json::from_value(file.clone()).unwrap();
+            let spec = Tokenizer::new(Codec::HuggingFace { pipeline }, 1 << 20);
+            let codec = TextCodec::new(&spec).unwrap();
+            assert!(WordCache::of(&spec).is_some());
+            for case in 0..2000 {
+                let part = |place| parts[Key::new(case).with(place).bits() as usize % parts.len()];
+                let text = String::from_iter((0..case % 40).map(part));
+                let whole = codec.encode_with_spans(&text).unwrap().into_iter().map(|(id, _)| id);
+                assert_eq!(codec.encode(&text).unwrap(), Vec::from_iter(whole), "{text:?}");
+            }
+        }
+    }
+}
