@@ -1,7 +1,8 @@
 //! Trains a small decoder on the bytes of a text.
 
 use recipec_sdk::schema::{
-    Activation, Attention, Blocks, Data, Decoder, Mlp, MlpKind, Model, Norm, NormKind, Positions, Reader,
+    Activation, Attention, Blocks, Data, Decoder, Mlp, MlpKind, Model, Norm, NormKind, Positions,
+    Reader,
 };
 use recipec_sdk::{Draft, RecipeContext, Result};
 
