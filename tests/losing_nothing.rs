@@ -42,7 +42,7 @@ fn survives_kills(devices: &str) {
     let line = |out: &str| format!("run plan.json --devices {devices} --out {out}");
     let started = Instant::now();
     scratch.ok(&line("whole"));
-    let (length, mut draws) =
+    let (mut length, mut draws) =
         (started.elapsed(), (0..).map(|draw| Key::new(draw).named(devices).bits() % 1000));
     let (mut kills, mut runs) = (0, 0);
     while kills < wanted {
@@ -62,6 +62,8 @@ fn survives_kills(devices: &str) {
             let status = child.wait().unwrap().code();
             assert!(status.is_none_or(|status| status == 0));
             kills += usize::from(status.is_none());
+            // It follows the machine's load, so that most kills still come before the end.
+            length = length.mul_f64(if status.is_none() { 1.05 } else { 0.8 });
             wait_for_lock(&scratch.path(&run));
             assert_whole(&scratch.path(&run), true);
         }

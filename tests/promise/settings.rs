@@ -17,7 +17,7 @@ const COMMON: &[&str] = &[
     r#"train.rampup {"start":1,"increment":1,"samples":3} | {"start":9,"increment":1,"samples":3} {}"#,
     "train.epochs 0.01 0.1 | 0 inf",
     "optimizer.lr 1e-30 1e-3 1 9 | 0 1e30",
-    "optimizer.eps 1e-30 1e-8 1 | 0",
+    "optimizer.eps 1e-16 1e-8 1 | 1e-30",
     "optimizer.betas [0,0] [0.9,0.999] | [1,1] [0.9]",
     "optimizer.weight_decay 0 0.1 | 1e9 -1",
     "optimizer.clip null 1e-9 1e300 | 0",

@@ -14,6 +14,7 @@ const DATASET: &str = ".nv-meta/dataset.yaml";
 const SPLITS: [&str; 2] = [".nv-meta/split.yaml", ".nv-meta/split.json"];
 const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_SHARDS: usize = 1 << 20;
+const MAX_NAME_BYTES: usize = 128 << 20;
 
 pub(crate) struct Energon {
     /// For training, validation and test.
@@ -53,17 +54,13 @@ impl Energon {
             SPLITS.into_iter().find(|name| folder.join(name).exists()).unwrap_or(SPLITS[0]);
         let path = folder.join(split_file);
         let Splits { mut split_parts, exclude } = read(&path)?;
-        let expand_all = |patterns: Option<Vec<String>>| {
-            let mut names = Vec::new();
-            let fits = patterns.iter().flatten().all(|pattern| expand(pattern, &mut names));
-            let too_many = || {
-                unusable(
-                    &path,
-                    format!("it names more than {MAX_SHARDS} shards"),
-                    "check its ranges",
-                )
-            };
-            if fits { Ok(names) } else { Err(too_many()) }
+        let mut room = [MAX_SHARDS, MAX_NAME_BYTES];
+        let mut expand_all = |patterns: Option<Vec<String>>| {
+            let lists = patterns.iter().flatten().map(|pattern| expand(pattern, &mut room));
+            lists.collect::<Option<Vec<_>>>().map(|lists| lists.concat()).ok_or_else(|| {
+                let cause = format!("it names more than {MAX_SHARDS} shards, or 128 MiB of names");
+                unusable(&path, cause, "check its ranges")
+            })
         };
         let excluded: BTreeSet<_> = expand_all(exclude)?.into_iter().collect();
         let mut shards: [Vec<String>; 3] = Default::default();
@@ -119,22 +116,77 @@ impl Energon {
     }
 }
 
-/// Expands `{000..012}` and `{a,b}`. Returns false once there are too many names.
-fn expand(pattern: &str, names: &mut Vec<String>) -> bool {
-    let braces =
-        pattern.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?)));
-    let Some((before, (choices, after))) = braces.filter(|_| pattern.len() < 4096) else {
-        names.push(pattern.to_owned());
-        return names.len() <= MAX_SHARDS;
-    };
-    let mut with = |choice: &str| expand(&format!("{before}{choice}{after}"), names);
-    match choices
-        .split_once("..")
-        .map(|(from, to)| (from.len(), from.parse::<u64>(), to.parse::<u64>()))
+/// Expands `{000..012}` and `{a,b}`, unless that would take more names or bytes than `room` has left.
+fn expand(pattern: &str, room: &mut [usize; 2]) -> Option<Vec<String>> {
+    let (mut groups, mut rest, mut count) = (Vec::new(), pattern, 1_usize);
+    while let Some((before, (choices, after))) =
+        rest.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
     {
-        Some((width, Ok(from), Ok(to))) => {
-            (from..=to).all(|number| with(&format!("{number:0width$}")))
+        let choices = Choices::of(choices);
+        count = count.checked_mul(choices.count())?;
+        groups.push((before, choices));
+        rest = after;
+    }
+    // No name is longer than its pattern.
+    let bytes = count.checked_mul(pattern.len())?;
+    *room = [room[0].checked_sub(count)?, room[1].checked_sub(bytes)?];
+    let name = |number: usize| {
+        let (mut name, mut later) = (String::new(), count);
+        for (before, choices) in &groups {
+            later /= choices.count();
+            name += before;
+            name += &choices.nth(number / later % choices.count());
         }
-        _ => choices.split(',').all(with),
+        name + rest
+    };
+    Some((0..count).map(name).collect())
+}
+
+enum Choices<'a> {
+    Numbers { first: usize, count: usize, width: usize },
+    Words(Vec<&'a str>),
+}
+
+impl<'a> Choices<'a> {
+    fn of(text: &'a str) -> Self {
+        let numbers = text.split_once("..").and_then(|(from, to)| {
+            let (first, last): (usize, usize) = (from.parse().ok()?, to.parse().ok()?);
+            let count = last.checked_sub(first).map_or(0, |span| span.saturating_add(1));
+            Some(Self::Numbers { first, count, width: from.len() })
+        });
+        numbers.unwrap_or_else(|| Self::Words(text.split(',').collect()))
+    }
+
+    fn count(&self) -> usize {
+        match self {
+            Self::Numbers { count, .. } => *count,
+            Self::Words(words) => words.len(),
+        }
+    }
+
+    fn nth(&self, index: usize) -> String {
+        match *self {
+            Self::Numbers { first, width, .. } => {
+                let digits = (first + index).to_string();
+                "0".repeat(width.saturating_sub(digits.len())) + &digits
+            }
+            Self::Words(ref words) => words[index].to_owned(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn braces_expand_in_order_and_are_counted_first() {
+        let mut room = [10, 1000];
+        assert_eq!(
+            expand("{a,b}-{09..10}.tar", &mut room).unwrap().join(" "),
+            "a-09.tar a-10.tar b-09.tar b-10.tar"
+        );
+        assert_eq!(expand("{1..7}", &mut room), None);
+        assert_eq!(expand(&format!("{{1..2}}{}", "x".repeat(500)), &mut room), None);
     }
 }

@@ -14,7 +14,8 @@ pub struct Optimizer {
     /// The decay of the first and second moments, each from 0 to below 1.
     pub betas: [f64; 2],
     /// Added to the root of the second moment.
-    #[schemars(range(min = 1e-30, max = 1e30))]
+    // Any less cannot make up for a second moment that has underflowed in f32.
+    #[schemars(range(min = 1e-16, max = 1e30))]
     pub eps: f64,
     /// Decoupled weight decay. Norms and biases get none, unless a group says so.
     #[schemars(range(min = 0))]

@@ -54,7 +54,10 @@ impl Rendezvous<'_> {
         let path = self.folder.join(FILE);
         let (listener, invitation) = self.listen().or_cannot("listen for ranks of", self.folder)?;
         let publish = || {
-            let mut file = tempfile::NamedTempFile::with_prefix_in(FILE, self.folder)?;
+            let mut file = tempfile::NamedTempFile::with_prefix_in(
+                recipec_data::files::TEMPORARY_PREFIX,
+                self.folder,
+            )?;
             file.write_all(&serde_json::to_vec(&invitation)?)?;
             file.persist(&path).map_err(io::Error::from)
         };
