@@ -94,9 +94,13 @@ fn kills_of_two_ranks_change_no_bit() {
 fn memory_stays_flat_over_20_000_steps() {
     let scratch = Scratch::new();
     scratch.build(
-        "--set dropout=0.1 --set train.steps=21000 --set eval.every=100 --set checkpoint.every=100",
+        "--set dropout=0.1 --set train.steps=25000 --set eval.every=100 --set checkpoint.every=100",
     );
+    // From here on the report has its full size.
+    scratch.ok("run plan.json --out run --stop-after 2400");
     let mut command = scratch.command("run plan.json --out run --json");
+    // Huge pages would round each thread's heap up by megabytes, at any moment.
+    command.env("MIMALLOC_ALLOW_THP", "0");
     let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     let status = format!("/proc/{}/status", child.id());
     let peak_kib = |_| -> u64 {
@@ -109,8 +113,8 @@ fn memory_stays_flat_over_20_000_steps() {
     let peaks = Vec::from_iter(steps.filter(|step| step % 2000 == 0).map(peak_kib));
     assert!(child.wait().unwrap().success());
     println!("peak KiB after each 2,000 steps: {peaks:?}");
-    // Two huge pages, which a leak of 250 bytes a step would pass.
-    assert!(peaks.len() == 10 && peaks[9] <= peaks[0] + 4096, "{peaks:?}");
+    // A leak of 250 bytes a step would exceed it.
+    assert!(peaks.len() == 11 && peaks[10] <= peaks[0] + 4096, "{peaks:?}");
 }
 
 #[test]
