@@ -150,7 +150,7 @@ def arguments() -> argparse.Namespace:
     option("--peer", action="append", choices=[*PEERS, "none"], help="repeatable; default: both")
     option("--work", action="append", choices=WORKS, help="repeatable; default: by the device")
     option("--steps", type=beyond_warm_up, help="of each run; default: by the work")
-    option("--keep", type=Path, metavar="DIR", help="leave DIR/WORK/plan.json and its inputs")
+    option("--keep", type=Path, metavar="DIR", help="keep each plan and its inputs here")
     args = parser.parse_args()
 
     on_gpu = args.devices != "cpu"
