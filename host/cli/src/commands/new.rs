@@ -42,11 +42,15 @@ pub fn new(arguments: &New, console: &Console) -> Result<()> {
     console.result(&text, &json!({ "project": shown }))
 }
 
+/// The files of this kind of project, and those that all in its language have.
 fn template(language: Language, kind: &str, name: &str) -> impl Iterator<Item = (String, String)> {
-    let prefix = format!("templates/{}-{kind}/", format!("{language:?}").to_lowercase());
+    let language = format!("{language:?}").to_lowercase();
+    let folders = [format!("templates/{language}-{kind}/"), format!("templates/{language}/")];
     SOURCES.iter().filter_map(move |(path, text)| {
-        let text = text.replace("my-project", name).replace("my_project", &name.replace('-', "_"));
-        Some((path.strip_prefix(&prefix)?.trim_end_matches(".in").to_owned(), text))
+        let path = folders.iter().find_map(|folder| path.strip_prefix(folder))?;
+        let text = text.replace("my-kind", kind).replace("my-project", name);
+        let text = text.replace("my_project", &name.replace('-', "_"));
+        Some((path.trim_end_matches(".in").to_owned(), text))
     })
 }
 

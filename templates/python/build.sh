@@ -23,6 +23,6 @@ else
 fi
 
 # Its own backtrace would bury an error in app.py.
-RUST_BACKTRACE=0 "$tool" --quiet --wit-path sdk/wit --world recipe \
+RUST_BACKTRACE=0 "$tool" --quiet --wit-path sdk/wit --world my-kind \
   componentize --python-path . --python-path sdk --output my-project.wasm recipec.guest
 echo "Built $PWD/my-project.wasm" >&2
