@@ -7,7 +7,7 @@ use crate::support::{Scratch, assert_close, parse, repository};
 const SETTINGS: &str = "--input data=corpus.txt --set layers=1 --set width=8 --set heads=2 --set seq_len=16 \
     --set dropout=0.1 --set train.steps=8 --set train.global_batch=4 --set eval.every=2";
 
-fn with_release() -> Scratch {
+pub fn with_release() -> Scratch {
     let (scratch, files) = (Scratch::new(), repository().join("tests/released/0.1.0/."));
     assert!(
         Command::new("cp").arg("-R").arg(files).arg(scratch.path("")).status().unwrap().success()
@@ -15,11 +15,12 @@ fn with_release() -> Scratch {
     scratch
 }
 
-/// `expected` holds the metrics of that release's unbroken run.
+/// `expected` holds the metrics of that release's unbroken runs.
 #[track_caller]
-fn assert_as_released(scratch: &Scratch, run: &str) {
+fn assert_as_released(scratch: &Scratch, run: &str, recipe: &str) {
+    let expected = format!("expected/{recipe}");
     for field in ["step", "loss", "grad_norm", "lr", "tokens", "val_loss"] {
-        assert_close(&scratch.metric(run, field), &scratch.metric("expected", field), 1e-5);
+        assert_close(&scratch.metric(run, field), &scratch.metric(&expected, field), 1e-5);
     }
 }
 
@@ -28,28 +29,30 @@ fn a_released_recipe_and_plugin_build_the_same_run() {
     let scratch = with_release();
     scratch.ok(&format!("build recipe.wasm --plugin bytes=plugin.wasm {SETTINGS} -o new.json"));
     assert_eq!(
-        parse(scratch.ok("diff plan.json new.json --json").stdout)["differences"],
+        parse(scratch.ok("diff gpt.json new.json --json").stdout)["differences"],
         serde_json::json!([])
     );
 }
 
 #[test]
-fn a_released_plan_runs() {
+fn a_released_plan_of_each_recipe_runs() {
     let scratch = with_release();
-    scratch.ok("run plan.json --out new");
-    assert_as_released(&scratch, "new");
+    for recipe in ["gpt", "mixtral", "finetune", "llava", "molmo", "tabular", "translate"] {
+        scratch.ok(&format!("run {recipe}.json"));
+        assert_as_released(&scratch, &format!("runs/{recipe}"), recipe);
+    }
 }
 
 #[test]
 fn a_released_run_opens_and_resumes() {
     let scratch = with_release();
     let loss = parse(scratch.ok("eval run --best --json").stdout)["loss"].as_f64().unwrap();
-    assert_close(&[loss], &scratch.metric("expected", "val_loss")[1..2], 1e-5);
+    assert_close(&[loss], &scratch.metric("expected/gpt", "val_loss")[1..2], 1e-5);
     for line in
         ["explain run", "generate run --max-tokens 3", "export run -o exported", "report run"]
     {
         scratch.ok(line);
     }
     assert!(scratch.ok("run run").stderr.contains("resuming after step 4"));
-    assert_as_released(&scratch, "run");
+    assert_as_released(&scratch, "run", "gpt");
 }

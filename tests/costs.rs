@@ -1,7 +1,5 @@
 //! Memory, arithmetic and disk: their estimates, and the refusals that follow from them.
 
-use serde_json::json;
-
 use crate::support::{SMALL, Scratch, parse};
 
 #[test]
@@ -25,7 +23,7 @@ fn a_checkpoint_is_as_large_as_foretold() {
             bytes.len() as u64 - 8 - u64::from_le_bytes(bytes[..8].try_into().unwrap())
         });
         let explained = parse(scratch.ok(&format!("explain {run} --json")).stdout);
-        assert_eq!(explained["checkpoint_bytes"], json!((tensors[0] + tensors[1]) as f64));
+        assert_eq!(explained["checkpoint_bytes"], tensors[0] + tensors[1]);
     }
 }
 

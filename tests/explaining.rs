@@ -69,12 +69,19 @@ fn plans_and_runs_are_compared() {
     let compare = |other: &str| parse(scratch.ok(&format!("diff a {other} --json")).stdout);
     let (short, other) = (compare("short"), compare("b"));
     assert_eq!(
-        json!([short["same_run"], short["runs"]["step"], short["runs"]["first_different_step"]]),
-        json!([true, [8.0, 3.0], null])
+        json!([
+            short["same_run"],
+            short["runs"]["step"]["old"],
+            short["runs"]["step"]["new"],
+            short["runs"]["first_different_step"]
+        ]),
+        json!([true, 8, 3, null])
     );
     assert_eq!(
         json!([other["same_run"], other["runs"]["first_different_step"]]),
         json!([false, 2])
     );
+    let rate = json!({ "field": "optimizer.lr", "effect": "result", "old": 0.002, "new": 0.1 });
+    assert!(other["differences"].as_array().unwrap().contains(&rate), "{other}");
     assert_eq!(compare("a.json")["same_run"], true);
 }

@@ -1,12 +1,14 @@
 //! Kills, failed writes, the best checkpoint and early stopping.
 
 use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use recipec_data::files::{TEMPORARY_PREFIX, children, name_of};
 use recipec_plan::random::Key;
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::{Scratch, parse};
 use crate::training::assert_same_run;
@@ -133,7 +135,7 @@ fn a_failed_write_leaves_what_was_there_and_nothing_else() {
         (400, "export run -o exported"),
         (1, "report run"),
     ] {
-        let failed = scratch.run_after(&format!("trap '' XFSZ && ulimit -f {blocks}"), line);
+        let failed = scratch.run_after(&format!("ulimit -f {blocks}"), line);
         assert!(
             failed.status == Some(1) && failed.stderr.contains("error[io]"),
             "{line}\n{}",
@@ -146,6 +148,84 @@ fn a_failed_write_leaves_what_was_there_and_nothing_else() {
     scratch.ok("run plan.json --out run");
     assert_same_run(&scratch, "run", "whole", 8);
     scratch.ok("build gpt --input data=other.txt");
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn each_stopping_signal_saves_but_a_hang_up_under_nohup_does_not() {
+    let scratch = Scratch::new();
+    scratch.build("--set train.steps=100000000");
+    let usual = [Signal::INT, Signal::TERM, Signal::USR1, Signal::HUP]
+        .map(|signal| (signal, libc::SIG_DFL));
+    for (signal, on_hang_up) in usual.into_iter().chain([(Signal::HUP, libc::SIG_IGN)]) {
+        let mut command = scratch.command("run plan.json --out run --json");
+        // SAFETY: `signal` may be called between a fork and an exec.
+        unsafe {
+            command.pre_exec(move || {
+                libc::signal(libc::SIGHUP, on_hang_up);
+                Ok(())
+            })
+        };
+        let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        let events =
+            BufReader::new(child.stderr.take().unwrap()).lines().map(|line| parse(line.unwrap()));
+        let mut steps = events.filter_map(|event| event["step"].as_u64());
+        let mut last = steps.next();
+        kill_process(Pid::from_child(&child), signal).unwrap();
+        if on_hang_up == libc::SIG_IGN {
+            // More than the pipe can have held.
+            last = Some(steps.nth(1000).expect("the run goes on"));
+            kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
+        }
+        let last = steps.last().or(last).unwrap();
+        assert_eq!(child.wait().unwrap().code(), Some(75));
+        assert!(scratch.list("run/checkpoints").contains(&format!("step-{last}")));
+    }
+}
+
+#[test]
+fn an_export_clears_what_a_killed_one_left_and_nothing_else() {
+    let scratch = Scratch::new();
+    scratch.build("");
+    scratch.ok("run plan.json --out run");
+    let [dead, live] = ["dead", "live"].map(|name| format!("{TEMPORARY_PREFIX}{name}"));
+    for folder in [&*dead, &live, ".tmp-notes"] {
+        scratch.write(&format!("models/{folder}/model.safetensors"), "half");
+    }
+    let lock = std::fs::File::open(scratch.path("models").join(&live)).unwrap();
+    lock.lock().unwrap();
+    scratch.ok("export run -o models/whole");
+    assert_eq!(scratch.list("models"), [&*live, ".tmp-notes", "whole"]);
+}
+
+#[test]
+fn a_run_keeps_the_checkpoint_that_another_starts_from() {
+    let scratch = Scratch::new();
+    scratch
+        .build("--set checkpoint.every=1 --set checkpoint.keep=1 --set checkpoint.keep_best=false");
+    let tuning =
+        "gpt --input model=base --input data=corpus.txt --set lora_rank=2 --set train.steps=2";
+    scratch.ok("run plan.json --out base --stop-after 2");
+    scratch.ok(&format!("run {tuning} --out tuned"));
+    scratch.ok("run base --stop-after 4");
+    scratch.ok(&format!("build {tuning} -o later.json"));
+    scratch.ok("run base --stop-after 6");
+    scratch.ok(&format!("explain {tuning}"));
+    scratch.ok("run base");
+    assert_eq!(scratch.list("base/checkpoints"), ["step-2", "step-4", "step-8"]);
+    scratch.ok("generate tuned --max-tokens 2");
+    scratch.ok("run later.json");
+}
+
+#[test]
+fn a_damaged_line_of_metrics_hides_no_other() {
+    let scratch = Scratch::new();
+    scratch.build("");
+    scratch.ok("run plan.json --out run");
+    let mut metrics = scratch.read("run/metrics.jsonl");
+    metrics[3] = 0xff;
+    scratch.write("run/metrics.jsonl", metrics);
+    assert_eq!(parse(scratch.ok("run run --json").stdout)["metrics"]["step"], 8);
 }
 
 #[test]

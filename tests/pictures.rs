@@ -1,7 +1,7 @@
 //! Decoding and resampling against Pillow. `scripts/fixtures/resampling.py` makes the fixtures.
 
 use recipec_data::picture::{decode, resize};
-use recipec_plan::schema::{DeepGrey, ImageProcessor, Orientation};
+use recipec_plan::schema::{DeepGray, ImageProcessor, Orientation};
 
 use crate::support::Scratch;
 
@@ -52,18 +52,18 @@ fn a_jpeg_is_turned_upright_unless_cut_short() {
 }
 
 #[test]
-fn deep_grey_is_clipped_with_a_warning_or_scaled() {
+fn deep_gray_is_clipped_with_a_warning_or_scaled() {
     let scratch = Scratch::new();
     let picture = image::ImageBuffer::<image::Luma<u16>, _>::from_vec(2, 1, vec![100, 0x4000]);
     picture.unwrap().save(scratch.path("scan.png")).unwrap();
-    for (deep_grey, [dark, light]) in [(DeepGrey::Clip, [100, 255]), (DeepGrey::Scale, [0, 0x40])] {
+    for (deep_gray, [dark, light]) in [(DeepGray::Clip, [100, 255]), (DeepGray::Scale, [0, 0x40])] {
         let mut processor = ImageProcessor::default();
-        processor.deep_grey = deep_grey;
+        processor.deep_gray = deep_gray;
         let pixels = decode(&scratch.read("scan.png"), &processor).unwrap().into_raw();
         assert_eq!(pixels, [[dark; 3], [light; 3]].concat());
     }
     scratch.write("one.jsonl", r#"{"image": "scan.png", "caption": "a scan"}"#);
     let build = "build llava --input data=one.jsonl --input images=. --set data.split=100";
     assert!(scratch.ok(build).stderr.contains("warning[clipped-picture]"));
-    assert!(!scratch.ok(&format!("{build} --set deep_grey=scale")).stderr.contains("warning"));
+    assert!(!scratch.ok(&format!("{build} --set deep_gray=scale")).stderr.contains("warning"));
 }

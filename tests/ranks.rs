@@ -81,7 +81,7 @@ fn assert_resumes_exactly(scratch: &Scratch) {
 #[test]
 fn a_rank_that_dies_ends_the_run_which_then_resumes() {
     for (rank, cause, reason) in
-        [(2, Signal::KILL, "`train.micro_batch`"), (0, Signal::HUP, "ended by SIGHUP")]
+        [(2, Signal::KILL, "`train.micro_batch`"), (0, Signal::ALARM, "ended by SIGALRM")]
     {
         let scratch = Scratch::new();
         scratch.build(ENDLESS);

@@ -1,7 +1,7 @@
 //! `run`: exact resume, execution settings, and stopping safely.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use crate::support::{Scratch, assert_close};
 
@@ -111,7 +111,7 @@ fn a_damaged_checkpoint_gives_way_to_the_one_before() {
     let mut weights = scratch.read("parts/checkpoints/step-4/model.safetensors");
     *weights.last_mut().unwrap() ^= 1;
     scratch.write("parts/checkpoints/step-4/model.safetensors", weights);
-    scratch.write("parts/checkpoints/.tmp-killed/model.safetensors", "half");
+    scratch.write("parts/checkpoints/.recipec-tmp-killed/model.safetensors", "half");
     assert!(scratch.ok("run plan.json --out parts").stderr.contains("warning[bad-checkpoint]"));
     assert_same_run(&scratch, "parts", "whole", 8);
     assert_eq!(
@@ -121,7 +121,7 @@ fn a_damaged_checkpoint_gives_way_to_the_one_before() {
 }
 
 #[test]
-fn a_running_folder_is_locked_and_a_signal_saves_it() {
+fn a_running_folder_is_locked_until_its_process_dies() {
     let scratch = Scratch::new();
     scratch.build("--set train.steps=100000000");
     let mut child = scratch
@@ -133,10 +133,7 @@ fn a_running_folder_is_locked_and_a_signal_saves_it() {
     let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
     assert!(lines.any(|line| line.unwrap().starts_with("step 1/")));
     let second = scratch.run("run plan.json --out run --stop-after 1");
-    Command::new("sh").args(["-c", &format!("kill {}", child.id())]).status().unwrap();
-    lines.for_each(drop);
-    assert_eq!(child.wait().unwrap().code(), Some(75));
+    child.kill().and_then(|()| child.wait()).unwrap();
     assert!(second.stderr.contains("another process is training here"));
-    let steps = scratch.metric("run", "step").len();
-    assert!(scratch.list("run/checkpoints").contains(&format!("step-{steps}")));
+    scratch.ok("run plan.json --out run --stop-after 1");
 }

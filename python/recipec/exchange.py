@@ -62,7 +62,7 @@ class ProcessorHandle(_FromHost):
     token: str
     config: Json = field(default_factory=dict)
     orientation: str | None = None
-    deep_grey: str | None = None
+    deep_gray: str | None = None
 
 
 class ModelParts(TypedDict, total=False):

@@ -30,7 +30,7 @@ class Attention(TypedDict, total=False):
 class Experts(TypedDict, total=False):
     count: Required[int]
     top_k: Required[int]
-    renormalise: bool
+    renormalize: bool
     balance: float
 
 

@@ -69,7 +69,7 @@ def measure(report: Report, name: str, recipec: Recipec, case: Case) -> None:
     recipec("build", case.recipe, *choices, "--out", "plan.json")
     recipec("fetch", "plan.json")
     (costs,) = recipec("explain", "plan.json")
-    estimate = costs["memory"]["cpu"]["peak"] / 2**20
+    estimate = costs["memory_bytes"]["cpu"]["peak"] / 2**20
     run = [recipec.binary, "run", "plan.json", "--devices", "cpu", "--out", "run"]
     peak = float(recipec.execute(sys.executable, "-c", METER, *run))
     error = estimate / peak - 1

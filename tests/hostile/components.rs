@@ -25,12 +25,12 @@ fn is_refused(texts: &[&str], body: &str, flags: &str, expected: &[&str]) {
 
 #[test]
 fn endless_work_is_stopped() {
-    is_refused(&[], "(loop br 0)", "", &["4,000,000,000 units of fuel", "--max-fuel"]);
+    is_refused(&[], "(loop br 0)", "", &["4,000,000,000 units of fuel", "--sandbox-fuel"]);
     is_refused(
         &[],
         "(loop br 0)",
-        "--max-fuel 1e15 --max-seconds 1",
-        &["limit of 1 s", "--max-seconds"],
+        "--sandbox-fuel 1e15 --sandbox-seconds 1",
+        &["limit of 1 s", "--sandbox-seconds"],
     );
     is_refused(&[], "(drop (call $build (i32.const 0) (i32.const 0)))", "", &["512 KiB of stack"]);
 }
@@ -42,13 +42,13 @@ fn endless_calls_to_the_host_are_stopped() {
         texts,
         &format!("{OPEN} (loop (drop (call $size {file})) br 0)"),
         "",
-        &["host calls", "--max-host-calls"],
+        &["host calls", "--sandbox-host-calls"],
     );
     is_refused(texts, &format!("(loop {OPEN} br 0)"), "", &["64 open files"]);
     let reading = format!(
         "{OPEN} (loop (call $read {file} (i64.const 0) (i32.const 0x100000) (i32.const 256)) br 0)"
     );
-    is_refused(texts, &reading, "--max-host-calls 1e9", &["units of fuel"]);
+    is_refused(texts, &reading, "--sandbox-host-calls 1e9", &["units of fuel"]);
     is_refused(
         &["bytes", "{}"],
         "(loop (call $describe #0 #1 (i32.const 256)) br 0)",
@@ -58,8 +58,8 @@ fn endless_calls_to_the_host_are_stopped() {
     is_refused(
         &["Spam"],
         "(loop (call $log #0) br 0)",
-        "--max-log 1KiB",
-        &["SpamSpam", "1 KiB of log output", "--max-log"],
+        "--sandbox-log 1KiB",
+        &["SpamSpam", "1 KiB of log output", "--sandbox-log"],
     );
 }
 
@@ -86,7 +86,12 @@ fn sleep_ends_at_once_and_clocks_and_dice_never_change() {
 #[test]
 fn growth_is_stopped() {
     let touch = "(memory.fill (i32.shl (memory.grow (i32.const 16)) (i32.const 16)) (i32.const 1) (i32.const 0x100000))";
-    is_refused(&[], &format!("(loop {touch} br 0)"), "", &["768 MiB of memory", "--max-memory"]);
+    is_refused(
+        &[],
+        &format!("(loop {touch} br 0)"),
+        "",
+        &["768 MiB of memory", "--sandbox-memory"],
+    );
     is_refused(
         &[],
         "(drop (table.grow (ref.null func) (i32.const 1000000000)))",
@@ -108,7 +113,7 @@ fn huge_and_deep_replies_are_refused() {
         &[],
         &(fill('a', 100 << 20) + &answer(100 << 20)),
         "",
-        &["64 MiB in one reply", "--max-reply"],
+        &["64 MiB in one reply", "--sandbox-reply"],
     );
     is_refused(&[], &(fill('[', 1 << 20) + &answer(1 << 20)), "", &["error[too-large]", "nested"]);
     let numbers = "(local.set 0 (i32.const 65537)) (loop (i32.store16 (local.get 0) (i32.const 0x2c30))
@@ -138,8 +143,8 @@ fn a_component_that_is_too_large_or_slow_to_compile_is_refused() {
     is_refused(
         &[&"a".repeat(2000)],
         "",
-        "--max-component-size 1KiB",
-        &["1 KiB for a component", "--max-component-size"],
+        "--sandbox-component-size 1KiB",
+        &["1 KiB for a component", "--sandbox-component-size"],
     );
     let tangle =
         "(if (i32.load (local.get 0)) (then (local.set 1 (i32.mul (local.get 1) (local.get 0)))))"
@@ -147,14 +152,14 @@ fn a_component_that_is_too_large_or_slow_to_compile_is_refused() {
     is_refused(
         &[],
         &tangle,
-        "--max-compile-seconds 1",
-        &["1 s to compile", "--max-compile-seconds"],
+        "--sandbox-compile-seconds 1",
+        &["1 s to compile", "--sandbox-compile-seconds"],
     );
     is_refused(
         &[],
         &tangle,
-        "--max-memory 16MiB",
-        &["16 MiB of memory to compile", "--max-memory"],
+        "--sandbox-memory 16MiB",
+        &["16 MiB of memory to compile", "--sandbox-memory"],
     );
 }
 

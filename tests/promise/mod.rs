@@ -52,7 +52,7 @@ fn try_out(scratch: &Scratch, arguments: &str, seed: u64) -> Result<bool, String
     let devices = if seed.is_multiple_of(10) { "cpu:2" } else { "cpu" };
     succeed(&format!("run plan.json --out run --stop-after 1 --devices {devices}"))?;
     succeed(&format!("run run --devices {devices}"))?;
-    let steps = parse(&built.stdout)["steps"].as_u64().unwrap();
+    let steps = parse(&built.stdout)["total_steps"].as_u64().unwrap();
     let weights =
         |run: &str| scratch.read(&format!("{run}/checkpoints/step-{steps}/model.safetensors"));
     require(

@@ -82,7 +82,7 @@ const RECIPES: [Recipe; 7] = [
             "experts 2 3 | 1",
             "top_k 1 2 | 9",
             "balance 0 1000 | -1",
-            "renormalise true false",
+            "renormalize true false",
         ],
     },
     Recipe {

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
 use clap_complete::Shell;
 use recipec_data::inputs::Binding;
@@ -61,7 +61,7 @@ pub enum Command {
     /// Write a page with the curves and samples of a run, or of several laid over each other
     #[command(after_help = examples(&["report runs/first runs/second -o both.html"]))]
     Report(Report),
-    /// List the built-in recipes with their inputs and parameters
+    /// List the built-in recipes with their inputs and parameters; `explain` shows one
     #[command(after_help = examples(&["recipes --save components"]))]
     Recipes(Recipes),
     /// Start a recipe or plugin of your own
@@ -86,7 +86,8 @@ pub struct Choices {
     /// Bind an input to a file, a folder, a Megatron prefix, a run or hf:ORG/REPO; for a plan, to a copy
     #[arg(long = "input", value_name = "NAME=SOURCE")]
     pub inputs: Vec<Binding>,
-    /// Set a recipe parameter (layers=6) or a plan field (optimizer.lr=1e-3)
+    /// Set a recipe parameter (layers=6) or a plan field (optimizer.lr=1e-3); for a plan, only an
+    /// execution setting (train.micro_batch=4)
     #[arg(long = "set", value_name = "KEY=VALUE")]
     pub settings: Vec<Setting>,
 }
@@ -96,7 +97,7 @@ pub struct Build {
     /// A component file, or the name of a built-in recipe
     pub recipe: PathBuf,
     /// Where to write the plan
-    #[arg(short, long, value_name = "FILE", default_value = "plan.json")]
+    #[arg(short, long, value_name = "FILE", value_parser = output(), default_value = "plan.json")]
     pub out: PathBuf,
     #[command(flatten)]
     pub choices: Choices,
@@ -157,7 +158,7 @@ pub struct Run {
     #[arg(value_name = "PLAN|RECIPE")]
     pub target: PathBuf,
     /// The run folder [default: runs/ and the file's name]
-    #[arg(short, long, value_name = "DIR")]
+    #[arg(short, long, value_name = "DIR", value_parser = output())]
     pub out: Option<PathBuf>,
     /// Save and exit after this step; the same command without it resumes
     #[arg(long, value_name = "STEP", value_parser = value_parser!(u64).range(1..))]
@@ -204,7 +205,8 @@ pub struct Checkpoint {
     /// Take the run's checkpoint with the lowest validation loss
     #[arg(long)]
     pub best: bool,
-    /// Where frozen pretrained weights have moved; for `eval`, also other `data` and `images`, or `source` and `target`
+    /// Where frozen pretrained weights have moved; for `eval`, also moved or other `data` and
+    /// `images`, or `source` and `target`
     #[arg(long = "input", value_name = "NAME=SOURCE")]
     pub inputs: Vec<Binding>,
 }
@@ -240,7 +242,7 @@ pub struct Export {
     #[arg(long)]
     pub adapter: bool,
     /// A new or empty folder
-    #[arg(short, long, value_name = "DIR")]
+    #[arg(short, long, value_name = "DIR", value_parser = output())]
     pub out: PathBuf,
 }
 
@@ -254,7 +256,7 @@ pub struct Generate {
     /// The text to continue, the question to answer, or the source to translate
     #[arg(long, default_value = "", hide_default_value = true, allow_hyphen_values = true)]
     pub prompt: String,
-    /// A text file with a prompt on each line
+    /// A text file with a prompt on each line, or - for standard input
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     pub prompts: Option<PathBuf>,
     /// The most tokens to add
@@ -291,7 +293,7 @@ pub struct Report {
     #[arg(required = true, value_name = "RUN")]
     pub runs: Vec<PathBuf>,
     /// Where to write it [default: report.html in a single run's folder, and otherwise here]
-    #[arg(short, long, value_name = "FILE")]
+    #[arg(short, long, value_name = "FILE", value_parser = output())]
     pub out: Option<PathBuf>,
 }
 
@@ -307,7 +309,7 @@ pub struct Pack {
     /// A module built for wasm32-unknown-unknown against recipec's WIT
     pub module: PathBuf,
     /// Where to write the component
-    #[arg(short, long, value_name = "FILE")]
+    #[arg(short, long, value_name = "FILE", value_parser = output())]
     pub out: PathBuf,
 }
 
@@ -324,6 +326,13 @@ fn examples(lines: &[&str]) -> String {
 fn kernel_choice() -> impl TypedValueParser<Value = KernelChoice> {
     PossibleValuesParser::new(["tuned", "portable"])
         .map(|name| if name == "tuned" { KernelChoice::Tuned } else { KernelChoice::Portable })
+}
+
+fn output() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| match path.as_os_str() == "-" {
+        true => Err("this cannot go to standard output; write ./- for a file of that name"),
+        false => Ok(path),
+    })
 }
 
 fn beams() -> impl TypedValueParser<Value = usize> {

@@ -31,6 +31,7 @@ fn main() -> ExitCode {
         exhausted = exhausted.hint("free some memory, or use a larger machine");
     }
     allocator::explain_exhaustion(console.shown(&exhausted));
+    signals::survive_file_size_limit();
     confinement::enforce(|problem| {
         console.problem(&problem);
         signal_hook::low_level::exit(1)

@@ -20,28 +20,28 @@ pub struct Sandboxing {
     plugins: Vec<Binding>,
     /// About the instructions in one call [default: 4e9, and 5,000 for each byte that it opens]
     #[arg(long, value_name = "N", value_parser = count)]
-    max_fuel: Option<u64>,
+    sandbox_fuel: Option<u64>,
     /// The time that one call computes [default: 60, and 10 for each MB that it opens]
     #[arg(long, value_name = "N", value_parser = count)]
-    max_seconds: Option<u64>,
+    sandbox_seconds: Option<u64>,
     /// The memory of one call, and of compiling a component [default: 768MiB]
     #[arg(long, value_name = "SIZE", value_parser = size)]
-    max_memory: Option<u64>,
+    sandbox_memory: Option<u64>,
     /// One reply, and all plugins' replies together [default: 64MiB]
     #[arg(long, value_name = "SIZE", value_parser = size)]
-    max_reply: Option<u64>,
+    sandbox_reply: Option<u64>,
     /// Calls to the host in one call [default: 100000, and 1 for each kB that it opens]
     #[arg(long, value_name = "N", value_parser = count)]
-    max_host_calls: Option<u64>,
+    sandbox_host_calls: Option<u64>,
     /// What one call prints [default: 64KiB]
     #[arg(long, value_name = "SIZE", value_parser = size)]
-    max_log: Option<u64>,
+    sandbox_log: Option<u64>,
     /// A component's file [default: 64MiB]
     #[arg(long, value_name = "SIZE", value_parser = size)]
-    max_component_size: Option<u64>,
+    sandbox_component_size: Option<u64>,
     /// The time to compile a component, which happens once [default: 300]
     #[arg(long, value_name = "N", value_parser = count)]
-    max_compile_seconds: Option<u64>,
+    sandbox_compile_seconds: Option<u64>,
 }
 
 fn count(text: &str) -> Result<u64, &'static str> {
@@ -57,14 +57,14 @@ impl Sandboxing {
     pub fn limits(&self) -> Limits {
         let usual = Limits::USUAL;
         Limits {
-            fuel: self.max_fuel.unwrap_or(usual.fuel),
-            seconds: self.max_seconds.unwrap_or(usual.seconds),
-            memory_bytes: self.max_memory.unwrap_or(usual.memory_bytes),
-            reply_bytes: self.max_reply.unwrap_or(usual.reply_bytes),
-            host_calls: self.max_host_calls.unwrap_or(usual.host_calls),
-            log_bytes: self.max_log.unwrap_or(usual.log_bytes),
-            component_bytes: self.max_component_size.unwrap_or(usual.component_bytes),
-            compile_seconds: self.max_compile_seconds.unwrap_or(usual.compile_seconds),
+            fuel: self.sandbox_fuel.unwrap_or(usual.fuel),
+            seconds: self.sandbox_seconds.unwrap_or(usual.seconds),
+            memory_bytes: self.sandbox_memory.unwrap_or(usual.memory_bytes),
+            reply_bytes: self.sandbox_reply.unwrap_or(usual.reply_bytes),
+            host_calls: self.sandbox_host_calls.unwrap_or(usual.host_calls),
+            log_bytes: self.sandbox_log.unwrap_or(usual.log_bytes),
+            component_bytes: self.sandbox_component_size.unwrap_or(usual.component_bytes),
+            compile_seconds: self.sandbox_compile_seconds.unwrap_or(usual.compile_seconds),
         }
     }
 

@@ -1,16 +1,35 @@
-//! The signals that ask a run to save and stop.
+//! Signals: chiefly those that ask a run to save and stop.
 
 use std::ffi::c_int;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use recipec_plan::{Code, Problem, Result};
-use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGXFSZ};
 use signal_hook::flag;
 
-pub const STOPPING: [c_int; 3] = [SIGINT, SIGTERM, SIGUSR1];
 /// `EX_TEMPFAIL`: the same command resumes.
 pub const INTERRUPTED: u8 = 75;
+
+/// With the hang-up of a terminal, unless `nohup` has turned that off.
+pub fn stopping() -> Vec<c_int> {
+    [SIGINT, SIGTERM, SIGUSR1].into_iter().chain((!is_ignored(SIGHUP)).then_some(SIGHUP)).collect()
+}
+
+#[allow(unsafe_code)]
+fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and without a new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Makes a write beyond `ulimit -f` fail like any other, instead of ending the process.
+pub fn survive_file_size_limit() {
+    _ = flag::register(SIGXFSZ, Arc::default());
+}
 
 /// The first signal asks for a checkpoint. A second Ctrl-C does not wait for it.
 pub fn watch_alone() -> Result<Arc<AtomicBool>> {
@@ -28,7 +47,7 @@ fn watch(first: impl FnOnce(&Arc<AtomicBool>) -> std::io::Result<()>) -> Result<
     let stop = Arc::new(AtomicBool::new(false));
     first(&stop)
         .and_then(|()| {
-            STOPPING
+            stopping()
                 .into_iter()
                 .try_for_each(|signal| flag::register(signal, stop.clone()).map(drop))
         })

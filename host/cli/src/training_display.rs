@@ -55,8 +55,11 @@ impl Observer for TrainingDisplay<'_> {
         let StepMetrics { step, loss, tokens_per_s, .. } = *metrics;
         let seconds_per_step = since.elapsed().as_secs_f64() / (step - start.resumed_at) as f64;
         let left = clock(seconds_per_step * (start.last_step - step) as f64);
-        let state =
-            format!("loss {loss:.4}  {} tokens/s  {left} left", grouped(tokens_per_s as u64));
+        let state = format!(
+            "loss {}  {} tokens/s  {left} left",
+            shown_loss(loss),
+            grouped(tokens_per_s as u64)
+        );
 
         let on_bar = self.console.bar().as_ref().map(|bar| {
             bar.set_message(state.clone());
@@ -64,7 +67,8 @@ impl Observer for TrainingDisplay<'_> {
         });
         let is_due = self.last_line.get().is_none_or(|last| last.elapsed() >= LINE_EVERY);
         if self.console.json || metrics.val_loss.is_some() || (on_bar.is_none() && is_due) {
-            let validation = metrics.val_loss.map(|loss| format!("  validation loss {loss:.4}"));
+            let validation =
+                metrics.val_loss.map(|loss| format!("  validation loss {}", shown_loss(loss)));
             let text = format!(
                 "step {step}/{}  {state}{}",
                 start.total_steps,
@@ -80,6 +84,11 @@ impl Observer for TrainingDisplay<'_> {
         self.console
             .status(&format!("saved {path}"), &event("save", json!({ "checkpoint": path })));
     }
+}
+
+/// With enough digits that it never looks like zero.
+pub fn shown_loss(loss: f64) -> String {
+    if loss >= 1e-3 { format!("{loss:.4}") } else { format!("{loss:.1e}") }
 }
 
 fn setting_of(Start { device, threads, execution, .. }: &Start) -> String {

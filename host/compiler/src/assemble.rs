@@ -12,7 +12,8 @@ use recipec_sandbox::Guest;
 use serde_json::{Value, json};
 
 use crate::Arguments;
-use crate::grants::{Grant, RecipeHost};
+use crate::grants::Grant;
+use crate::recipe_host::RecipeHost;
 
 const HOST_SECTIONS: [&str; 6] =
     ["format", "recipe", "inputs", "skipped", "tokenizers", "processors"];

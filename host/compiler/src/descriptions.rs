@@ -88,7 +88,7 @@ impl Descriptions {
         let Processor::Image(image) = &processor;
         let mut handle = ProcessorHandle::default();
         (handle.token, handle.config) = (image.prompt.token.clone(), image.config.clone());
-        (handle.orientation, handle.deep_grey) = (Some(image.orientation), Some(image.deep_grey));
+        (handle.orientation, handle.deep_gray) = (Some(image.orientation), Some(image.deep_gray));
         handle.id = insert(&mut self.processors, "processor", processor);
         handle
     }

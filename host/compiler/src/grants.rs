@@ -14,7 +14,6 @@ use recipec_plan::wording::suggestion;
 use recipec_plan::{Code, Problem, Problems, Result};
 use recipec_sandbox::{GuestFile, GuestRecords, Host, Reply};
 
-use crate::plugins::Plugins;
 use crate::{Arguments, records};
 
 pub(crate) struct Grant {
@@ -195,37 +194,6 @@ impl Host for Grants {
 
     fn describe(&self, _: &str, _: &str) -> Reply {
         Reply { value: None, problems: denied("only a recipe's `build` may call a plugin".into()) }
-    }
-}
-
-/// A recipe's host: its grants, and the plugins.
-pub(crate) struct RecipeHost {
-    pub grants: Grants,
-    pub plugins: Plugins,
-}
-
-impl Host for RecipeHost {
-    fn entries(&self, source: &str, path: &str) -> Result<Vec<String>> {
-        self.grants.entries(source, path)
-    }
-
-    fn open(&self, source: &str, path: &str) -> Result<Box<dyn GuestFile>> {
-        self.grants.open(source, path)
-    }
-
-    fn open_records(
-        &self,
-        source: &str,
-        path: &str,
-        options: &str,
-    ) -> Result<Box<dyn GuestRecords>> {
-        self.grants.open_records(source, path, options)
-    }
-
-    fn describe(&self, plugin: &str, request: &str) -> Reply {
-        let mut problems = Problems::default();
-        let handles = self.plugins.describe(plugin, request, &self.grants, &mut problems);
-        Reply { value: problems.recover(handles), problems }
     }
 }
 

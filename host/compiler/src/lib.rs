@@ -5,10 +5,12 @@
 
 mod assemble;
 mod descriptions;
+mod evaluation;
 mod grants;
 mod manifest;
 mod memo;
 mod plugins;
+mod recipe_host;
 mod records;
 mod stored_model;
 mod verify;
@@ -24,11 +26,13 @@ use recipec_plan::schema::Provenance;
 use recipec_plan::{Plan, Problems, Result};
 use recipec_sandbox::{Limits, Role, Sandbox};
 
-use crate::grants::{Grants, RecipeHost};
+pub use crate::evaluation::{Evaluation, evaluation_data};
+use crate::grants::Grants;
 pub use crate::manifest::required_parameters;
 use crate::plugins::Plugins;
+use crate::recipe_host::RecipeHost;
 pub use crate::stored_model::stored_model;
-pub use crate::verify::{evaluation_data, verify};
+pub use crate::verify::verify;
 
 /// A component's bytes, and what messages call it.
 #[derive(Clone)]

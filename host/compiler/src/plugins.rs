@@ -115,7 +115,7 @@ impl Plugins {
         let message =
             format!("the plugins' replies went past their limit of {}", byte_size(most as f64));
         let problem = Problem::error(Code::GuestLimit, message)
-            .hint("if you expect them to need more, raise `--max-reply`");
+            .hint("if you expect them to need more, raise `--sandbox-reply`");
         if used.replies.values().sum::<u64>() > most { Err(problem.into()) } else { Ok(()) }
     }
 

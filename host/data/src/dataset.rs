@@ -14,14 +14,14 @@ use recipec_plan::{Code, Plan, Problem, Problems, Result};
 use crate::conversation::Conversations;
 use crate::corpus::{self, Corpus, Pool};
 use crate::faults::Kind;
-use crate::inputs::Inputs;
+use crate::inputs::{Inputs, Pinned};
 use crate::late_faults::LateFaults;
 use crate::order::Order;
 use crate::pairs::Pairs;
 use crate::records::{Questions, RecordSet};
 use crate::table::Tables;
 use crate::text::encoding_named;
-use crate::{Chat, Environment, Question, Reading, Sample, SourceCodec, TextCodec};
+use crate::{Chat, Environment, Question, Reading, Sample, SourceCodec, TextCodec, files};
 
 pub struct Dataset {
     pub(crate) codec: TextCodec,
@@ -55,6 +55,22 @@ fn as_recorded(
     Some(Skipped { input, source, reason: first.message, count, places })
 }
 
+/// A warning for each held-out file that is trained on too. A folder may have splits of its own.
+fn leaks<'a>(plan: &'a Plan, inputs: &'a Inputs) -> impl Iterator<Item = Problem> {
+    let [train, held_out @ ..] = plan
+        .data
+        .inputs()
+        .map(|input| input.and_then(|input| inputs.0.get(input)).map_or(&[][..], Vec::as_slice));
+    let is_trained_on = move |pinned: &&Pinned| {
+        pinned.files().is_empty() && train.iter().any(|other| other.digest() == pinned.digest())
+    };
+    held_out.into_iter().flatten().filter(is_trained_on).map(|pinned| {
+        let name = files::name_of(&pinned.path());
+        Problem::warning(Code::Conflict, format!("`{name}` is both held out and trained on"))
+            .hint("bind other data, or hold out a share with `data.split`")
+    })
+}
+
 impl Dataset {
     /// Reads and checks all the data. It is usable only if no error was added to `problems`.
     pub fn open(
@@ -67,6 +83,7 @@ impl Dataset {
         let dataset =
             Self::open_parts(plan, plan.data.inputs(), split, inputs, environment, problems)?;
         dataset.check_sizes(plan, split, problems);
+        problems.extend(leaks(plan, inputs));
         Some(dataset)
     }
 

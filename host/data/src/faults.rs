@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use recipec_plan::schema::OnBadSample;
-use recipec_plan::wording::grouped;
+use recipec_plan::wording::counted;
 use recipec_plan::{Problem, Problems};
 use serde::{Deserialize, Serialize};
 
@@ -68,8 +68,7 @@ impl Faults {
         for kind in &self.kinds {
             let Kind { first, count, places } = kind;
             let mut problem = placed(first.clone(), &folder, places);
-            let records =
-                format!("{} record{}", grouped(*count), if *count == 1 { "" } else { "s" });
+            let records = counted(*count, "record");
             if reading.data.on_bad_sample == OnBadSample::Skip {
                 problem.message += &format!(" ({records} left out)");
                 problems.push(problem.into_warning());

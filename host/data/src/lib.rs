@@ -9,6 +9,7 @@ pub mod confinement;
 mod conversation;
 mod corpus;
 mod dataset;
+mod detokenizer;
 pub mod digest;
 mod extents;
 mod faults;
@@ -38,6 +39,7 @@ pub use cache::Cache;
 pub use conversation::{Chat, conversation_files};
 pub use corpus::corpus_files;
 pub use dataset::{Dataset, HeldOut};
+pub use detokenizer::Detokenizer;
 pub use extents::Extent;
 pub use pairs::SourceCodec;
 pub use prepared::{Prepared, read_json, read_plan};
@@ -45,7 +47,7 @@ pub use preview::{Passage, Preview};
 pub use progress::{Amount, Progress, Silent};
 pub use stream::TrainingStream;
 pub use table::{ColumnCoder, table_files};
-pub use tokenizer::{Detokenizer, TextCodec};
+pub use tokenizer::TextCodec;
 pub use tokenizer_files::tokenizer_files;
 
 /// The machine's side of any work on inputs.

@@ -18,7 +18,7 @@ pub struct Preview {
     pub source: Option<String>,
     pub passages: Vec<Passage>,
     pub tokens: usize,
-    pub supervised: usize,
+    pub supervised_tokens: usize,
     pub tiles: usize,
 }
 
@@ -70,7 +70,7 @@ impl Dataset {
             source: source.transpose()?,
             passages: pieces.chunk_by(|a, b| a.1 == b.1).map(passage).collect(),
             tokens: sample.tokens.len() + sample.source.len(),
-            supervised: sample.supervised(),
+            supervised_tokens: sample.supervised(),
             tiles: sample.tiles.len(),
         })
     }

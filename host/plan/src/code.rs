@@ -53,6 +53,7 @@ codes! {
     BadTemplate "bad-template" "A chat template is missing, broken, or never ends an answer.",
     UnsupportedModel "unsupported-model" "A model or processor needs something that is not implemented.",
     WeightMismatch "weight-mismatch" "Stored weights lack a tensor, have an extra one, or have another shape.",
+    ExportedCode "exported-code" "An export holds Python code that came with the model.",
     Hub "hub" "A hub repository is missing, gated or out of reach.",
     ClippedPicture "clipped-picture" "16-bit grey pictures turn nearly white, as they do in Pillow.",
     Truncated "truncated" "Samples are longer than `data.seq_len`, and lose their end.",

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::schema::{
-    Checkpoint, Connector, Data, Decoder, DeepGrey, Encoder, Eval, Export, Model, Optimizer,
+    Checkpoint, Connector, Data, Decoder, DeepGray, Encoder, Eval, Export, Model, Optimizer,
     Orientation, Parallel, Pretrained, Processor, SpecialTokens, Tokenizer, Train, Vision,
 };
 
@@ -168,7 +168,7 @@ pub struct ProcessorHandle {
     pub config: Map<String, Value>,
     /// The two choices that the config does not record.
     pub orientation: Option<Orientation>,
-    pub deep_grey: Option<DeepGrey>,
+    pub deep_gray: Option<DeepGray>,
 }
 
 /// A tokenizer's id in the plan, and the facts that a recipe needs.

@@ -36,7 +36,7 @@ pub(crate) fn is_execution_setting(path: &str) -> bool {
 #[serde(rename_all = "snake_case")]
 pub enum Effect {
     /// What is computed, so the plans are two runs.
-    Results,
+    Result,
     Execution,
     /// Provenance, and where the inputs lie.
     Record,
@@ -46,16 +46,22 @@ pub enum Effect {
 pub struct Difference {
     pub field: String,
     pub effect: Effect,
-    /// Both as short text.
-    pub old: String,
-    pub new: String,
+    pub old: Value,
+    pub new: Value,
 }
 
 impl std::fmt::Display for Difference {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.old == self.new {
-            true => write!(f, "{} differs", self.field),
-            false => write!(f, "{}: {} → {}", self.field, self.old, self.new),
+        let shown = |value: &Value| {
+            if is_compared_whole(&self.field) && !value.is_null() {
+                "…".into()
+            } else {
+                brief(value)
+            }
+        };
+        match [&self.old, &self.new].map(shown) {
+            [old, new] if old == new => write!(f, "{} differs", self.field),
+            [old, new] => write!(f, "{}: {old} → {new}", self.field),
         }
     }
 }
@@ -71,7 +77,7 @@ pub fn all_differences(old: &Plan, new: &Plan) -> Vec<Difference> {
 /// A line for each field that makes `new` another run than `old`.
 pub fn differences(old: &Plan, new: &Plan) -> Vec<String> {
     let all = all_differences(old, new).into_iter();
-    all.filter(|found| found.effect == Effect::Results).map(|found| found.to_string()).collect()
+    all.filter(|found| found.effect == Effect::Result).map(|found| found.to_string()).collect()
 }
 
 fn effect_of(path: &str, old: &Value, new: &Value) -> Effect {
@@ -84,16 +90,20 @@ fn effect_of(path: &str, old: &Value, new: &Value) -> Effect {
     };
     match is_content {
         _ if is_execution_setting(path) => Effect::Execution,
-        true => Effect::Results,
+        true => Effect::Result,
         false => Effect::Record,
     }
 }
 
-fn compare(old: &Value, new: &Value, path: &str, found: &mut Vec<Difference>) {
-    // A vocabulary, or a map of tensors, would differ in thousands of places.
-    let is_whole = [".codec", ".added_tokens", ".stored", "model.export"]
+/// A vocabulary, or a map of tensors, would differ in thousands of places.
+fn is_compared_whole(path: &str) -> bool {
+    [".codec", ".added_tokens", ".stored", "model.export"]
         .iter()
-        .any(|ending| path.ends_with(ending));
+        .any(|ending| path.ends_with(ending))
+}
+
+fn compare(old: &Value, new: &Value, path: &str, found: &mut Vec<Difference>) {
+    let is_whole = is_compared_whole(path);
     match (old, new) {
         _ if old == new => {}
         (Value::Object(before), Value::Object(after)) if !is_whole => {
@@ -107,17 +117,11 @@ fn compare(old: &Value, new: &Value, path: &str, found: &mut Vec<Difference>) {
                 compare(old, new, &format!("{path}[{index}]"), found);
             }
         }
-        _ => {
-            let shown = |value: &Value| {
-                if is_whole && !value.is_null() { "…".into() } else { brief(value) }
-            };
-            let effect = effect_of(path, old, new);
-            found.push(Difference {
-                field: path.to_owned(),
-                effect,
-                old: shown(old),
-                new: shown(new),
-            });
-        }
+        _ => found.push(Difference {
+            field: path.to_owned(),
+            effect: effect_of(path, old, new),
+            old: old.clone(),
+            new: new.clone(),
+        }),
     }
 }

@@ -54,9 +54,15 @@ impl Setting {
             let names = self.text.split(',').map(str::trim);
             return names.filter(|name| !name.is_empty()).collect();
         }
+        let number = |text: &str| serde_json::Number::from_f64(text.trim().parse().ok()?);
+        if json::allows(&schema["items"], "number")
+            && let Some(numbers) = self.text.split(',').map(number).collect()
+        {
+            return numbers;
+        }
         let parsed = serde_json::from_str(&self.text.to_lowercase())
             .ok()
-            .or_else(|| Some(serde_json::Number::from_f64(self.text.parse().ok()?)?.into()));
+            .or_else(|| number(&self.text).map(Value::Number));
         let is_text = json::allows(schema, "string");
         match parsed {
             Some(Value::Null) if json::allows(schema, "null") => Value::Null,
@@ -158,8 +164,16 @@ fn fields() -> Vec<(String, &'static Value)> {
     found.split_off(SECTIONS.len())
 }
 
-/// The path of a field that was named without its section, or in the wrong one.
+/// The path of a field that was named without its section, in the wrong one, or as other trainers name it.
 fn field_named(name: &str) -> Option<String> {
+    let name = match name {
+        "batch_size" | "batch" | "global_batch_size" => "global_batch",
+        "micro_batch_size" | "per_device_train_batch_size" => "micro_batch",
+        "learning_rate" => "lr",
+        "max_steps" => "steps",
+        "num_train_epochs" | "max_epochs" => "epochs",
+        own => own,
+    };
     let mut paths = fields().into_iter().map(|(path, _)| path);
     paths.find(|path| path.rsplit('.').next() == Some(name))
 }

@@ -41,8 +41,11 @@ pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
     // Comparing takes the product of the lengths.
     let name = Some(name).filter(|name| name.len() <= 256)?.to_lowercase();
     let scored = known.into_iter().map(|other| (strsim::jaro_winkler(&name, other), other));
-    let (score, best) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
-    (score >= 0.85).then_some(best)
+    // Jaro-Winkler is too harsh on one slip in a short name.
+    let near = scored.filter(|(score, other)| {
+        *score >= 0.85 || (name.len() > 2 && strsim::osa_distance(&name, other) == 1)
+    });
+    near.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, best)| best)
 }
 
 /// A hint for an unknown name: its near match, or else all the choices.

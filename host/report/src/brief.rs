@@ -1,7 +1,7 @@
 //! A run's results and its plan, as the rows of two short tables.
 
 use recipec_plan::schema::Source;
-use recipec_plan::wording::{brief, grouped};
+use recipec_plan::wording::{brief, counted, grouped};
 use recipec_plan::{Plan, parameters};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -65,7 +65,10 @@ pub(crate) fn of_plan(plan: &Plan) -> Facts {
                     String::new()
                 },
         ),
-        ("Decoder".to_owned(), format!("{} layers of width {}", blocks.layers, blocks.width)),
+        (
+            "Decoder".to_owned(),
+            format!("{} of width {}", counted(blocks.layers as u64, "layer"), blocks.width),
+        ),
     ];
     for (input, sources) in &plan.inputs {
         facts.push((

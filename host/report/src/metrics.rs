@@ -63,12 +63,12 @@ pub fn now() -> f64 {
     UNIX_EPOCH.elapsed().map_or(0.0, |time| time.as_millis() as f64 / 1e3)
 }
 
-/// The steps that a run has logged. A line that is still being written is left out.
+/// The steps that a run has logged. A line that is damaged, or still being written, is left out.
 pub fn read_metrics(run: &Path) -> Result<impl Iterator<Item = StepMetrics> + use<>> {
     let path = run.join(recipec_data::layout::METRICS);
     let file = path.is_file().then(|| File::open(&path)).transpose().or_cannot("read", &path)?;
-    let lines = file.into_iter().flat_map(|file| BufReader::new(file).lines());
-    Ok(lines.map_while(|line| serde_json::from_str(&line.ok()?).ok()))
+    let lines = file.into_iter().flat_map(|file| BufReader::new(file).split(b'\n'));
+    Ok(lines.map_while(io::Result::ok).filter_map(|line| serde_json::from_slice(&line).ok()))
 }
 
 pub(crate) struct MetricsLog {

@@ -26,7 +26,7 @@ pub(crate) fn compile(engine: &Engine, bytes: &[u8], limits: &Limits) -> Result<
         return Err(Exceeded::bytes(
             limits.component_bytes,
             "for a component",
-            "--max-component-size",
+            "--sandbox-component-size",
         )
         .into());
     }
@@ -49,10 +49,10 @@ pub(crate) fn compile(engine: &Engine, bytes: &[u8], limits: &Limits) -> Result<
             return Err(Exceeded::bytes(
                 limits.memory_bytes,
                 "of memory to compile",
-                "--max-memory",
+                "--sandbox-memory",
             )
             .into());
         }
     }
-    Err(Exceeded::count(limits.compile_seconds, "s to compile", "--max-compile-seconds").into())
+    Err(Exceeded::count(limits.compile_seconds, "s to compile", "--sandbox-compile-seconds").into())
 }

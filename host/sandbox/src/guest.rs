@@ -118,7 +118,7 @@ impl Guest {
             store.set_fuel(store.get_fuel()?.saturating_add(earned))?;
             ticks += 1;
             match ticks > seconds.saturating_mul(TICKS_PER_SECOND) {
-                true => Err(Exceeded::count(seconds, "s", "--max-seconds").into()),
+                true => Err(Exceeded::count(seconds, "s", "--sandbox-seconds").into()),
                 false => Ok(UpdateDeadline::Continue(1)),
             }
         });
@@ -142,7 +142,7 @@ impl Guest {
             (_, Some(Trap::UnreachableCodeReached)) => return self.failure("it panicked"),
             // wasmtime has no public type for this error.
             _ if cause.contains("fuel allocated for hostcalls") => {
-                Exceeded::bytes(limits.reply_bytes, "in one reply", "--max-reply")
+                Exceeded::bytes(limits.reply_bytes, "in one reply", "--sandbox-reply")
             }
             _ => return self.failure(cause),
         };

@@ -69,7 +69,7 @@ impl Exceeded {
     }
 
     pub fn fuel(limits: &Limits) -> Self {
-        Self::count(limits.fuel, "units of fuel", "--max-fuel")
+        Self::count(limits.fuel, "units of fuel", "--sandbox-fuel")
     }
 
     pub fn by(&self, guest: &str) -> Problem {

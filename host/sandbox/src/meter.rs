@@ -44,7 +44,9 @@ impl Meter {
     pub fn host_call(&mut self) -> Result<()> {
         self.host_calls += 1;
         let most = self.limits.host_calls;
-        require(self.host_calls <= most, || Exceeded::count(most, "host calls", "--max-host-calls"))
+        require(self.host_calls <= most, || {
+            Exceeded::count(most, "host calls", "--sandbox-host-calls")
+        })
     }
 
     /// Each file counts once, however its path is spelt.
@@ -82,14 +84,16 @@ impl Meter {
         let room = most as usize - self.log.len();
         let fits = bytes.len() <= room;
         self.log.extend(bytes.take(room));
-        require(fits, || Exceeded::bytes(most, "of log output", "--max-log"))
+        require(fits, || Exceeded::bytes(most, "of log output", "--sandbox-log"))
     }
 
     fn grow(&mut self, bytes: usize) -> Result<bool> {
         self.memory_bytes = self.memory_bytes.saturating_add(bytes as u64);
         let most = self.limits.memory_bytes;
-        require(self.memory_bytes <= most, || Exceeded::bytes(most, "of memory", "--max-memory"))
-            .map(|()| true)
+        require(self.memory_bytes <= most, || {
+            Exceeded::bytes(most, "of memory", "--sandbox-memory")
+        })
+        .map(|()| true)
     }
 }
 

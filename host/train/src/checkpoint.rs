@@ -16,9 +16,11 @@ use recipec_plan::estimate::Execution;
 use recipec_plan::parameters::{self, ParameterSpec};
 use recipec_plan::{Code, FORMAT, Plan, Problem, Result, json};
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use crate::Trainer;
-use crate::engine::{Engine, compute};
+use crate::compute::compute;
+use crate::engine::Engine;
 use crate::position::Position;
 use crate::starting_weights::{StartingWeights, referenced};
 use crate::state::Kept;
@@ -67,8 +69,9 @@ pub(crate) fn small_files(prepared: &Prepared, folder: &Path) -> Result<Vec<(Str
     Ok(texts)
 }
 
-fn digest_of(position: &serde_json::Value) -> String {
-    digest::of_bytes(position.to_string().as_bytes())
+/// Of its JSON as written, without white space. A later library may spell the numbers otherwise.
+fn digest_of(position: &str) -> String {
+    digest::of_bytes(String::from_iter(position.split_ascii_whitespace()).as_bytes())
 }
 
 impl Checkpoint {
@@ -115,7 +118,8 @@ impl Checkpoint {
             };
             let mut digests: BTreeMap<_, _> =
                 [PLAN, WEIGHTS, MOMENTS].map(digest).into_iter().collect::<Result<_>>()?;
-            digests.insert(POSITION.to_owned(), digest_of(&serde_json::json!(position)));
+            digests
+                .insert(POSITION.to_owned(), digest_of(&serde_json::json!(position).to_string()));
             write(
                 STATE,
                 &json::pretty(&serde_json::json!(State {
@@ -130,20 +134,23 @@ impl Checkpoint {
 
     pub fn open(folder: &Path) -> Result<Self> {
         let path = folder.join(STATE);
-        let state: serde_json::Value =
-            serde_json::from_slice(&files::read_limited(&path, 1 << 20)?)
-                .map_err(|error| damaged(&path, error))?;
-        if let Some(format) = state["format"].as_u64().filter(|&format| format > FORMAT.into()) {
+        let bytes = files::read_limited(&path, 1 << 20)?;
+        let fields: BTreeMap<String, &RawValue> =
+            serde_json::from_slice(&bytes).map_err(|error| damaged(&path, error))?;
+        let text_of = |field: &str| fields.get(field).map_or("", |value| value.get());
+        if let Some(format) =
+            text_of("format").parse().ok().filter(|&format: &u64| format > FORMAT.into())
+        {
             let problem = Problem::error(
                 Code::UnsupportedFormat,
                 format!("the checkpoint has format {format}"),
             );
             return Err(problem.at(folder.display()).hint("upgrade recipec").into());
         }
-        if state["digests"][POSITION] != digest_of(&state[POSITION]) {
+        let state: State = serde_json::from_slice(&bytes).map_err(|error| damaged(&path, error))?;
+        if state.digests.get(POSITION) != Some(&digest_of(text_of(POSITION))) {
             return Err(damaged(&path, "its position does not match its digest"));
         }
-        let state = serde_json::from_value(state).map_err(|error| damaged(&path, error))?;
         Ok(Self { folder: folder.to_owned(), state, is_verified: false })
     }
 

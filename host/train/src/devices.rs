@@ -1,54 +1,16 @@
 //! What `--devices` stands for on this machine.
 
 use std::path::Path;
-use std::str::FromStr;
 
 use recipec_ops::gpu::Gpu;
 use recipec_plan::{Code, Problem, Problems, Result};
 use sysinfo::System;
 
-use crate::Place;
+use crate::{Devices, Place};
 
 const OLDEST_CAPABILITY: [i32; 2] = [8, 0];
-const MAX_CPU_RANKS: usize = 256;
 const INSTALL: &str =
     "install the CUDA build: `cargo install --locked --path host/cli --features nccl`";
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Devices {
-    Auto,
-    /// With the number of ranks, if it is given.
-    Cpu(Option<usize>),
-    /// The GPUs by number; all visible ones if empty.
-    Cuda(Vec<usize>),
-}
-
-impl FromStr for Devices {
-    type Err = String;
-
-    fn from_str(spec: &str) -> Result<Self, String> {
-        let are_distinct =
-            |list: &Vec<usize>| (0..list.len()).all(|at| !list[..at].contains(&list[at]));
-        let parsed = match spec.split_once(':') {
-            None if spec == "auto" => Some(Self::Auto),
-            None if spec == "cpu" => Some(Self::Cpu(None)),
-            None if spec == "cuda" => Some(Self::Cuda(Vec::new())),
-            Some(("cpu", ranks)) => ranks
-                .parse()
-                .ok()
-                .filter(|n| (1..=MAX_CPU_RANKS).contains(n))
-                .map(|n| Self::Cpu(Some(n))),
-            Some(("cuda", list)) => list
-                .split(',')
-                .map(|n| n.parse().ok())
-                .collect::<Option<_>>()
-                .filter(are_distinct)
-                .map(Self::Cuda),
-            _ => None,
-        };
-        parsed.ok_or_else(|| format!("expected auto, cpu, cpu:N up to {MAX_CPU_RANKS}, cuda, or distinct GPUs as in cuda:0,1"))
-    }
-}
 
 /// What one rank computes on.
 #[derive(Clone, Debug)]
@@ -79,7 +41,7 @@ impl Machine {
         #[cfg(feature = "cuda")]
         let gpus = recipec_ops::cuda::gpus().map_err(|error| {
             let hint = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES; `recipec doctor` compares the driver's CUDA with this build's";
-            [format!("CUDA finds no GPU ({})", crate::engine::first_line(&error)), hint.to_owned()]
+            [format!("CUDA finds no GPU ({})", crate::compute::first_line(&error)), hint.to_owned()]
         });
         #[cfg(not(feature = "cuda"))]
         let gpus = Err(["this recipec was built without CUDA", INSTALL].map(str::to_owned));

@@ -6,8 +6,8 @@ use recipec_plan::schema::Precision;
 use recipec_plan::{Problems, Result};
 use serde::Serialize;
 
+use crate::compute::compute;
 use crate::devices::{Machine, Unit};
-use crate::engine::compute;
 use crate::{Devices, KernelChoice};
 
 #[derive(Serialize)]

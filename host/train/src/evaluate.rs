@@ -6,7 +6,7 @@ use recipec_plan::Result;
 use recipec_plan::schema::Train;
 use recipec_report::Answer;
 
-use crate::engine::compute;
+use crate::compute::compute;
 use crate::{Decoding, Generator, Sampling, Trained};
 
 /// A measurement takes no more samples at once than a training step does.

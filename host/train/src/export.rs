@@ -13,7 +13,7 @@ use recipec_plan::tensor_map::expand;
 use recipec_plan::{Code, Problem, Problems, Result, json, parameters};
 use serde_json::json;
 
-use crate::engine::{compute, first_line};
+use crate::compute::{compute, first_line};
 use crate::{Trained, adapter};
 
 type Texts = BTreeMap<String, String>;
@@ -30,7 +30,9 @@ fn write(out: &Path, texts: &Texts, file: &str, tensors: Tensors) -> Result<()> 
     files::require_vacant(out)?;
     let shapes: Vec<_> =
         tensors.iter().map(|(name, tensor)| (name.clone(), tensor.dims().to_vec())).collect();
-    files::create_folder_atomically(&files::resolved(out)?, |staging| {
+    let place = files::resolved(out)?;
+    files::remove_abandoned(files::parent(&place));
+    files::create_folder_atomically(&place, |staging| {
         tensor_file::write(
             &staging.join(file),
             &shapes,

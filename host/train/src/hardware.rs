@@ -6,8 +6,8 @@ use recipec_ops::{Backend, Need};
 use recipec_plan::schema::Precision;
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
 
+use crate::compute::compute;
 use crate::devices::{Machine, Unit};
-use crate::engine::compute;
 use crate::{Devices, Place};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +55,7 @@ impl Unit {
             #[cfg(feature = "cuda")]
             (Self::Gpu(number, _), _) => {
                 recipec_ops::cuda::backend(*number, dtype, kernels == KernelChoice::Tuned)
-                    .map_err(crate::engine::diagnose)
+                    .map_err(crate::compute::diagnose)
             }
             #[cfg(not(feature = "cuda"))]
             (Self::Gpu(number, _), _) => {

@@ -5,6 +5,8 @@
 
 mod adapter;
 mod checkpoint;
+mod compute;
+mod device_choice;
 mod devices;
 pub mod doctor;
 mod engine;
@@ -18,20 +20,21 @@ mod ranks;
 mod rehearsal;
 mod run;
 mod run_folder;
+mod saved;
 pub mod scores;
 mod starting_weights;
 mod state;
 mod trained;
 mod trainer;
 
-pub use devices::Devices;
-pub use engine::out_of_memory;
+pub use compute::out_of_memory;
+pub use device_choice::Devices;
 pub use generate::{Decoding, Generator, Sampling, Stop};
 pub use hardware::{Hardware, KernelChoice, check_kernels};
 pub use profile::ProfileRow;
 pub use ranks::{Place, Report};
 pub use run::{Ending, Observer, Outcome, RunOptions, Start, check_fit, run};
-pub use run_folder::best_checkpoint;
+pub use saved::best_checkpoint;
 pub use starting_weights::inherited_inputs;
 pub use trained::Trained;
 pub use trainer::{Gradient, Trainer};

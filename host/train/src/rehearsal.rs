@@ -7,7 +7,7 @@ use std::path::Path;
 use recipec_data::files::{self, IoContext, TEMPORARY_PREFIX};
 use recipec_data::{Prepared, layout, read_plan};
 use recipec_plan::estimate::Disk;
-use recipec_plan::wording::byte_size;
+use recipec_plan::wording::{byte_size, counted};
 use recipec_plan::{Code, Problem, Result, identity};
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
@@ -21,7 +21,8 @@ pub(crate) fn require_disk(
     last: u64,
 ) -> Result<()> {
     let saved = layout::saved_steps(out)?;
-    let (present, done) = (saved.len() as u64, saved.first().map_or(0, |(step, _)| *step));
+    let present = saved.iter().filter(|(_, folder)| !layout::is_kept(folder)).count() as u64;
+    let done = saved.first().map_or(0, |(step, _)| *step);
     let out = files::resolved(out)?;
     // Some network file systems report no size at all.
     let disk =
@@ -34,8 +35,8 @@ pub(crate) fn require_disk(
         return Ok(());
     }
     let message = format!(
-        "the run needs room for {more} more checkpoint{} of {}, and the disk has {} free",
-        if more == 1 { "" } else { "s" },
+        "the run needs room for {} of {}, and the disk has {} free",
+        counted(more, "more checkpoint"),
         byte_size(each),
         byte_size(free)
     );

@@ -6,10 +6,9 @@ use std::path::{Path, PathBuf};
 use recipec_data::files::{self, IoContext};
 use recipec_data::layout::{self, CHECKPOINTS, PLAN, saved_steps};
 use recipec_data::{Prepared, read_plan};
-use recipec_plan::{Code, Plan, Problem, Problems, Result, identity};
+use recipec_plan::{Code, Plan, Problem, Result, identity};
 use recipec_report::Journal;
 
-use crate::checkpoint::Checkpoint;
 use crate::position::Position;
 use crate::rehearsal::rehearse_saving;
 
@@ -53,6 +52,7 @@ impl RunFolder {
     /// Makes the folder ready for the steps after `done`.
     pub fn begin(&self, prepared: &Prepared, done: u64) -> Result<Journal> {
         files::write_atomically(&self.path.join(PLAN), prepared.plan_text(&self.path)?.as_bytes())?;
+        prepared.inputs.keep_checkpoints();
         let checkpoints = self.path.join(CHECKPOINTS);
         fs::create_dir_all(&checkpoints).or_cannot("write", &checkpoints)?;
         self.remove_temporaries()?;
@@ -82,40 +82,15 @@ impl RunFolder {
             .try_for_each(|folder| files::remove_temporaries(folder))
     }
 
-    /// Removes all but the latest checkpoints and the best. One beyond `position` is damaged.
+    /// Removes all but the latest checkpoints, the best and the marked. One beyond `position` is damaged.
     pub fn prune(&self, plan: &Plan, position: &Position) -> Result<()> {
         let best = position.best.filter(|_| plan.checkpoint.keep_best).map(|best| best.step);
         let sound = saved_steps(&self.path)?.into_iter().filter(|(step, _)| *step <= position.step);
         let mut old = sound
             .skip(plan.checkpoint.keep.unwrap_or(usize::MAX))
-            .filter(|(step, _)| Some(*step) != best);
+            .filter(|(step, folder)| Some(*step) != best && !layout::is_kept(folder));
         old.try_for_each(|(_, folder)| files::remove_folder_atomically(&folder))
     }
-}
-
-/// The folder of a run's checkpoint with the lowest validation loss.
-pub fn best_checkpoint(run: &Path, problems: &mut Problems) -> Result<PathBuf> {
-    let missing = |message: String, hint: &str| {
-        Err(Problem::error(Code::BadCheckpoint, message).at(run.display()).hint(hint).into())
-    };
-    let Some(position) = load_latest(run, problems, |checkpoint| Ok(checkpoint.position()))? else {
-        return missing(
-            "there are no checkpoints to choose from".into(),
-            "give `--best` a run folder",
-        );
-    };
-    match position.best.map(|best| (best.step, checkpoint_path(run, best.step))) {
-        Some((_, path)) if path.is_dir() => Ok(path),
-        Some((step, _)) => missing(
-            format!("the best step, {step}, has no checkpoint"),
-            "leave `--best` out, or train with `checkpoint.keep_best=true`",
-        ),
-        None => missing("the run has measured no validation loss".into(), "leave `--best` out"),
-    }
-}
-
-pub(crate) fn checkpoint_path(run: &Path, step: u64) -> PathBuf {
-    run.join(CHECKPOINTS).join(format!("step-{step}"))
 }
 
 pub(crate) fn require_same_run(stored: &Plan, plan: &Plan, place: &Path) -> Result<()> {
@@ -126,29 +101,4 @@ pub(crate) fn require_same_run(stored: &Plan, plan: &Plan, place: &Path) -> Resu
     let message = format!("this folder holds a different run:\n{}", differences.join("\n"));
     let hint = format!("{ANOTHER_FOLDER}, or continue that run from its own plan.json");
     Err(Problem::error(Code::DifferentRun, message).at(place.display()).hint(hint).into())
-}
-
-/// Loads the latest checkpoint of a run that is not damaged, and warns of those that are. If all
-/// are damaged, that is an error: starting afresh is the user's decision.
-pub(crate) fn load_latest<T>(
-    run: &Path,
-    problems: &mut Problems,
-    load: impl Fn(Checkpoint) -> Result<T>,
-) -> Result<Option<T>> {
-    let mut failures = Problems::default();
-    for (step, folder) in saved_steps(run)? {
-        let Some(loaded) = failures.recover(Checkpoint::open(&folder).and_then(&load)) else {
-            let is_damage =
-                |p: &Problem| p.code == Code::BadCheckpoint.name() || p.code == Code::Io.name();
-            if failures.iter().all(is_damage) {
-                continue;
-            }
-            break;
-        };
-        problems.extend(failures.into_iter().map(|problem| {
-            problem.into_warning().hint(format!("the checkpoint of step {step} is used instead"))
-        }));
-        return Ok(Some(loaded));
-    }
-    failures.require(Some(None))
 }

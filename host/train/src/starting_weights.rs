@@ -12,7 +12,7 @@ use recipec_plan::schema::{Model, Part, Pretrained};
 use recipec_plan::{Code, Plan, Problem, Result};
 
 use crate::checkpoint::Checkpoint;
-use crate::engine::compute;
+use crate::compute::compute;
 
 /// The pretrained weights that a checkpoint of this model refers to.
 pub(crate) fn referenced(model: &Model) -> Vec<&Pretrained> {

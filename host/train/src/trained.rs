@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device};
-use recipec_data::inputs::Binding;
+use recipec_data::inputs::{Binding, not_found};
 use recipec_data::{Chat, Environment, Sample, TextCodec, layout};
 use recipec_model::{KvCache, Network, Resident, Weights};
 use recipec_ops::{Backend, Parameter};
@@ -12,9 +12,9 @@ use recipec_plan::wording::byte_size;
 use recipec_plan::{Code, Plan, Problem, Problems, Result, parameters};
 
 use crate::checkpoint::Checkpoint;
+use crate::compute::compute;
 use crate::devices::Unit;
-use crate::engine::compute;
-use crate::run_folder::load_latest;
+use crate::saved::load_latest;
 use crate::{Generator, Hardware};
 
 pub struct Trained {
@@ -54,6 +54,9 @@ impl Trained {
         environment: Environment,
         problems: &mut Problems,
     ) -> Result<Self> {
+        if !path.exists() {
+            return Err(not_found(path, "name the `--out` folder of a run").into());
+        }
         let remarks = RefCell::new(Problems::default());
         let load = |checkpoint: Checkpoint| {
             let (plan, source) = checkpoint.load(copies, environment)?;
@@ -86,7 +89,11 @@ impl Trained {
         };
         problems.extend(remarks.into_inner());
         loaded.ok_or_else(|| {
-            Problem::error(Code::BadCheckpoint, "there is no checkpoint here")
+            let message = match path.join("config.json").exists() {
+                true => "this is a model for transformers, not a checkpoint of recipec",
+                false => "there is no checkpoint here",
+            };
+            Problem::error(Code::BadCheckpoint, message)
                 .at(path.display())
                 .hint("name the `--out` folder of a run that has saved, or one of its checkpoints")
                 .into()

@@ -16,7 +16,8 @@ use recipec_plan::{Plan, Result};
 use recipec_report::{Answer, Routing};
 
 use crate::Generator;
-use crate::engine::{Engine, compute};
+use crate::compute::compute;
+use crate::engine::Engine;
 use crate::evaluate::{micro_batch_of, total};
 use crate::ranks::{Deal, Team};
 use crate::starting_weights::StartingWeights;

@@ -43,9 +43,19 @@ fn describe(context: &mut PluginContext) -> Result<Description> {
 
 fn import(source: &BoundSource) -> Result<ModelParts> {
     let file = recipec_sdk::read_object(source, "config.json")?.ok_or_else(|| {
-        let problem =
-            Problem::error(Code::MissingInput, "there is no config.json").at(&source.input);
-        problem.hint("bind a model's folder, hf:ORG/REPO or an earlier run")
+        let is_adapter =
+            matches!(recipec_sdk::read_object(source, "adapter_config.json"), Ok(Some(_)));
+        let (message, hint) = match &*source.kind {
+            "file" => ("this is one file, not a model", "bind the folder that holds it"),
+            _ if is_adapter => (
+                "this is an adapter, not a model",
+                "bind the run that trained it, or a model that it is merged into",
+            ),
+            _ => {
+                ("there is no config.json", "bind a model's folder, hf:ORG/REPO or an earlier run")
+            }
+        };
+        Problem::error(Code::MissingInput, message).at(&source.input).hint(hint)
     })?;
     let file = Value::Object(file);
     let config = Config::new(&file, &source.input);

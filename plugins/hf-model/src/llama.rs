@@ -82,7 +82,7 @@ pub fn import(config: &Config) -> Decoder {
             config.size("num_local_experts", 8),
             config.size("num_experts_per_tok", 2),
         );
-        (experts.renormalise, experts.balance) =
+        (experts.renormalize, experts.balance) =
             (true, config.number("router_aux_loss_coef", 0.001));
         mlp.experts = Some(experts);
     }
@@ -165,7 +165,7 @@ pub fn export(decoder: &Decoder) -> Option<Value> {
     let window = attention.window;
     let mut config = match (attention.qkv_bias, attention.output_bias, mlp.bias) {
         biases if let Some(experts) = mlp.experts => {
-            (biases == (false, false, false) && experts.renormalise).then(|| {
+            (biases == (false, false, false) && experts.renormalize).then(|| {
                 json!({
                     "architectures": ["MixtralForCausalLM"],
                     "model_type": "mixtral",

@@ -5,7 +5,7 @@ mod molmo;
 mod settings;
 
 use recipec_sdk::schema::{
-    Alpha, DeepGrey, ImageProcessor, ImageStep, Orientation, Processor, Resampling,
+    Alpha, DeepGray, ImageProcessor, ImageStep, Orientation, Processor, Resampling,
 };
 use recipec_sdk::{Code, Description, PluginContext, Problem, Result};
 use serde::Deserialize;
@@ -28,7 +28,7 @@ struct Options {
     /// Whether to centre the picture on a square of the mean colour first.
     pad: Option<bool>,
     orientation: Option<Orientation>,
-    deep_grey: Option<DeepGrey>,
+    deep_gray: Option<DeepGray>,
     /// For a tower that leaves its model: one tile, and none of that model's tokens.
     tower_only: bool,
 }
@@ -63,7 +63,7 @@ fn describe(context: &mut PluginContext) -> Result<Description> {
         steps(&Settings::read(&config)?)?
     };
     processor.orientation = options.orientation.unwrap_or(processor.orientation);
-    processor.deep_grey = options.deep_grey.unwrap_or(processor.deep_grey);
+    processor.deep_gray = options.deep_gray.unwrap_or(processor.deep_gray);
     processor.config = config;
     let mut description = Description::default();
     description.processor = Some(Processor::Image(processor));

@@ -10,7 +10,7 @@ pub mod templates;
 mod tuning;
 
 pub use fresh::{Shape, Sizes, Style};
-pub use pretraining::{Preset, Size, on_text, text_tokenizer};
+pub use pretraining::{Preset, Size, on_text, require_known_family, text_tokenizer};
 pub use settings::{Pace, conversations, embed, held_out, usual_draft};
 pub use tuning::{Rates, Tuning, pretrained_decoder};
 

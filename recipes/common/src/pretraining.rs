@@ -1,7 +1,7 @@
 //! Training a decoder on text, and the sizes of fresh ones.
 
 use recipec_sdk::schema::{Data, Model, Reader};
-use recipec_sdk::{Draft, RecipeContext, Result, TokenizerHandle};
+use recipec_sdk::{Code, Draft, Problem, RecipeContext, Result, TokenizerHandle};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -45,12 +45,31 @@ impl Size {
     }
 }
 
+/// A `model` that cannot be used is told of before whatever its tokenizer lacks.
+pub fn require_known_family(context: &mut RecipeContext) -> Result<()> {
+    match &context.input("model")[..] {
+        [] => Ok(()),
+        sources => context.model("hf-model", sources).map(drop),
+    }
+}
+
 /// That of the `tokenizer` input, else the model's, else bytes.
 pub fn text_tokenizer(context: &mut RecipeContext) -> Result<TokenizerHandle> {
-    match context.bound("tokenizer").or(context.bound("model")) {
-        Some(input) => context.tokenizer("hf-tokenizer", &context.input(&input)),
-        None => context.tokenizer("bytes", &[]),
+    require_known_family(context)?;
+    let Some(input) = context.bound("tokenizer").or(context.bound("model")) else {
+        return context.tokenizer("bytes", &[]);
+    };
+    let (tokenizer, model) =
+        (context.tokenizer("hf-tokenizer", &context.input(&input))?, context.input("model"));
+    // A model that lacks a tokenizer of its own has none to differ from.
+    let own =
+        (!model.is_empty()).then(|| RecipeContext::default().tokenizer("hf-tokenizer", &model));
+    if matches!(own, Some(Ok(own)) if own.id != tokenizer.id) {
+        let problem = Problem::warning(Code::BadTokenizer, "this is not the model's own tokenizer");
+        context
+            .report(problem.at("tokenizer").hint("unless it keeps the model's ids, leave it out"));
     }
+    Ok(tokenizer)
 }
 
 /// The preset is for a fresh model.

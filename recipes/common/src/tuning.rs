@@ -72,10 +72,13 @@ impl Tuning {
         };
         let frozen =
             pretrained.iter().filter(|part| usually_frozen.contains(part) || is_adapted(part));
-        model.frozen = self
-            .freeze
-            .clone()
-            .unwrap_or_else(|| frozen.map(|part| part.name().to_owned()).collect());
+        // `llava` calls its decoder's input so.
+        let own_name =
+            |name: &String| if name == "language" { "decoder".to_owned() } else { name.clone() };
+        model.frozen = match &self.freeze {
+            Some(patterns) => patterns.iter().map(own_name).collect(),
+            None => frozen.map(|part| part.name().to_owned()).collect(),
+        };
     }
 }
 

@@ -118,7 +118,7 @@ fn processor(
         "tiling": set.tiling,
         "pad": set.pad,
         "orientation": set.orientation,
-        "deep_grey": set.deep_grey,
+        "deep_gray": set.deep_gray,
         "tower_only": tower_only,
     });
     options["config"] = match sources.first() {
@@ -128,7 +128,7 @@ fn processor(
         Some(_) => {
             let earlier = context.processor("image", sources, &json!({}))?;
             options["orientation"] = json!(set.orientation.or(earlier.orientation));
-            options["deep_grey"] = json!(set.deep_grey.or(earlier.deep_grey));
+            options["deep_gray"] = json!(set.deep_gray.or(earlier.deep_gray));
             Value::Object(earlier.config)
         }
         None => json!({

@@ -3,7 +3,7 @@
 use recipec_recipe_common::sight::Size;
 use recipec_recipe_common::templates::Template;
 use recipec_recipe_common::{MAX, Rates, Sizes, Tuning};
-use recipec_sdk::schema::{DeepGrey, Orientation};
+use recipec_sdk::schema::{DeepGray, Orientation};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -23,7 +23,7 @@ pub struct Parameters {
     /// Whether pictures are turned as their EXIF data says; `upright` unless set.
     pub(crate) orientation: Option<Orientation>,
     /// How 16-bit grey pictures become 8-bit; `clip`, as in Pillow, unless set.
-    pub(crate) deep_grey: Option<DeepGrey>,
+    pub(crate) deep_gray: Option<DeepGray>,
     /// The most tokens in one sample; 2048 unless set.
     #[schemars(range(min = 1, max = MAX))]
     pub(crate) seq_len: Option<usize>,

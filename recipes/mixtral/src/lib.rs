@@ -38,8 +38,8 @@ pub struct Parameters {
     /// The weight of the balancing loss; 0.02, or as `model` says, unless set.
     #[schemars(range(min = 0, max = 1000))]
     balance: Option<f64>,
-    /// Whether the chosen experts' weights sum to 1, as in transformers; unless `top_k` is 1.
-    renormalise: Option<bool>,
+    /// Whether the chosen experts' weights sum to 1; yes, but for a `top_k` of 1, unless set.
+    renormalize: Option<bool>,
     /// Tokens in one sample.
     #[schemars(range(min = 1, max = MAX))]
     seq_len: Option<usize>,
@@ -62,7 +62,7 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
         let mut blocks = set.sizes.blocks(context, preset.shape, Style::Llama);
         let experts = blocks.mlp.experts.insert(Experts::new(set.experts.unwrap_or(8), 2));
         // A lone weight that is always 1 would leave the router nothing to learn from.
-        (experts.balance, experts.renormalise) = (0.02, set.top_k != Some(1));
+        (experts.balance, experts.renormalize) = (0.02, set.top_k != Some(1));
         let mut decoder =
             Decoder::new(tokenizer.vocab_size.next_multiple_of(128), Positions::rope(1e6), blocks);
         decoder.set_dropout(set.dropout.unwrap_or(0.0));
@@ -75,7 +75,7 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     })?;
     experts.top_k = set.top_k.unwrap_or(experts.top_k);
     experts.balance = set.balance.unwrap_or(experts.balance);
-    experts.renormalise = set.renormalise.unwrap_or(experts.renormalise);
+    experts.renormalize = set.renormalize.unwrap_or(experts.renormalize);
     set.tuning.apply(context, &mut model, &[]);
     on_text(context, model, tokenizer, set.seq_len, &preset)
 }

@@ -3,10 +3,11 @@
 use recipec_recipe_common::sight::Size;
 use recipec_recipe_common::templates::{self, Template};
 use recipec_recipe_common::{
-    MAX, Pace, Rates, Sizes, Tuning, conversations, embed, shapes, usual_draft,
+    MAX, Pace, Rates, Sizes, Tuning, conversations, embed, require_known_family, shapes,
+    usual_draft,
 };
 use recipec_sdk::schema::{
-    Activation, Connector, Conversations, DeepGrey, Model, Orientation, Part,
+    Activation, Connector, Conversations, DeepGray, Model, Orientation, Part,
 };
 use recipec_sdk::{Code, Draft, Problem, ProcessorHandle, RecipeContext, Result, TokenizerHandle};
 use schemars::JsonSchema;
@@ -44,7 +45,7 @@ pub struct Parameters {
     /// Whether pictures are turned as their EXIF data says; `upright` unless set.
     orientation: Option<Orientation>,
     /// How 16-bit grey pictures become 8-bit; `clip`, as in Pillow, unless set.
-    deep_grey: Option<DeepGrey>,
+    deep_gray: Option<DeepGray>,
     #[serde(flatten)]
     tuning: Tuning,
     #[serde(flatten)]
@@ -59,6 +60,7 @@ pub struct Parameters {
 pub fn build(context: &mut RecipeContext, mut set: Parameters) -> Result<Draft> {
     let (is_pretrained, has_data) =
         (context.bound("model").is_some(), context.bound("data").is_some());
+    require_known_family(context)?;
     let plugin = if is_pretrained { "hf-tokenizer" } else { "bytes" };
     let tokenizer =
         context.tokenizer_with_tokens(plugin, &context.input("model"), &PICTURE_TOKENS)?;
@@ -149,11 +151,11 @@ fn processor(
     mut stored: ProcessorHandle,
 ) -> Result<ProcessorHandle> {
     stored.config.extend(set.max_crops.map(|crops| ("max_crops".to_owned(), crops.into())));
-    let (orientation, deep_grey) =
-        (set.orientation.or(stored.orientation), set.deep_grey.or(stored.deep_grey));
+    let (orientation, deep_gray) =
+        (set.orientation.or(stored.orientation), set.deep_gray.or(stored.deep_gray));
     context.processor(
         "image",
         &[],
-        &json!({ "config": stored.config, "orientation": orientation, "deep_grey": deep_grey }),
+        &json!({ "config": stored.config, "orientation": orientation, "deep_gray": deep_gray }),
     )
 }

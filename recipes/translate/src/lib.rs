@@ -5,7 +5,7 @@ mod parameters;
 mod sample;
 mod tokenizers;
 
-use recipec_recipe_common::{Pace, embed, held_out, usual_draft};
+use recipec_recipe_common::{Pace, embed, held_out, require_known_family, usual_draft};
 use recipec_sdk::schema::{Data, Pairs, Reader, ScheduleKind};
 use recipec_sdk::{Code, Draft, Problem, RecipeContext, Result};
 
@@ -44,6 +44,7 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
             .hint("give both `--input source=FILE` and `--input target=FILE`")
             .into());
     }
+    require_known_family(context)?;
     let preset = set.size.unwrap_or(if has_data { Size::Mini } else { Size::Tiny }).preset();
     let sample = if has_data { Default::default() } else { sample::texts() };
     let tokenizers = tokenizers::choose(context, &set, &preset, &sample)?;

@@ -9,18 +9,18 @@ use recipec_plan::wording::grouped;
 use recipec_report::{StepMetrics, read_metrics};
 use serde_json::{Value, json};
 
-use super::plans::plan_file;
+use super::preparing::plan_file;
 use crate::arguments::Diff;
 use crate::console::Console;
 
 const HEADINGS: [(Effect, &str); 3] = [
-    (Effect::Results, "these change what is computed:"),
+    (Effect::Result, "these change what is computed:"),
     (Effect::Execution, "these change only how it is executed, and for how long:"),
     (Effect::Record, "these are only records:"),
 ];
 
 pub fn diff(Diff { a, b }: &Diff, console: &Console) -> Result<()> {
-    let read = |path: &Path| read_plan(&plan_file(path, console));
+    let read = |path: &Path| read_plan(&plan_file(path, console)?);
     let differences = all_differences(&read(a)?, &read(b)?);
     let mut lines = Vec::new();
     for (effect, heading) in HEADINGS {
@@ -30,7 +30,7 @@ pub fn diff(Diff { a, b }: &Diff, console: &Console) -> Result<()> {
         lines.extend(own.map(|difference| format!("  {difference}")));
     }
     lines.extend(differences.is_empty().then(|| "the plans are the same".to_owned()));
-    let same_run = differences.iter().all(|difference| difference.effect != Effect::Results);
+    let same_run = differences.iter().all(|difference| difference.effect != Effect::Result);
     let mut value = json!({ "same_run": same_run, "differences": differences });
     if layout::is_run(a) && layout::is_run(b) {
         let [a, b] = [read_metrics(a)?, read_metrics(b)?].map(Vec::from_iter);
@@ -56,7 +56,8 @@ fn compare_runs([a, b]: [&[StepMetrics]; 2], lines: &mut Vec<String>) -> Value {
         let [old, new] =
             pair.map(|figure| figure.map_or("none".into(), |figure| format!("{figure:.digits$}")));
         lines.push(format!("  {name}: {old} → {new}"));
-        value[name] = json!(pair);
+        let exact = |figure: f64| if digits == 0 { json!(figure as u64) } else { json!(figure) };
+        value[name] = json!({ "old": pair[0].map(exact), "new": pair[1].map(exact) });
     }
     let parting = a.iter().zip(b).find(|(a, b)| a.loss != b.loss).map(|(a, _)| a.step);
     lines.push(match parting {

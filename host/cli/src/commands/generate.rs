@@ -60,7 +60,7 @@ pub fn generate(arguments: &Generate, console: &Console) -> Result<()> {
             if is_by_line {
                 console.result(
                     "",
-                    &json!({ "prompt": prompt, "text": "", "tokens": 0, "stop": Stop::EndToken }),
+                    &json!({ "prompt": prompt, "text": "", "tokens": 0, "ending": Stop::EndToken }),
                 )?;
             }
             continue;
@@ -80,7 +80,7 @@ pub fn generate(arguments: &Generate, console: &Console) -> Result<()> {
             })?;
         console.result(
             "",
-            &json!({ "prompt": prompt, "text": text, "tokens": tokens, "stop": stop }),
+            &json!({ "prompt": prompt, "text": text, "tokens": tokens, "ending": stop }),
         )?;
         index += 1;
     }
@@ -122,6 +122,7 @@ fn csv_cell(cell: &str) -> String {
 }
 
 fn read_prompts(path: &Path) -> Result<Vec<String>> {
+    let path = if path == "-" { Path::new("/dev/stdin") } else { path };
     let text = text::decode(&files::read_limited(path, MAX_FILE_BYTES)?).ok_or_else(|| {
         Problem::error(Code::BadEncoding, "the prompts are not UTF-8")
             .at(path.display())

@@ -1,14 +1,20 @@
 //! One function for each command.
 
+mod answers;
 mod components;
 mod diff;
 mod doctor;
+mod eval;
 mod explain;
+mod export;
 mod generate;
 mod new;
 mod plans;
+mod preparing;
+mod recipe_name;
 mod report;
 mod run;
+mod summary;
 mod trained;
 
 use std::path::Path;
@@ -19,13 +25,14 @@ use recipec_plan::{Code, Problem, Result};
 pub use self::components::{pack, recipes};
 pub use self::diff::diff;
 pub use self::doctor::doctor;
+pub use self::eval::eval;
 pub use self::explain::explain;
+pub use self::export::export;
 pub use self::generate::generate;
 pub use self::new::new;
 pub use self::plans::{build, check, fetch};
 pub use self::report::report;
 pub use self::run::run;
-pub use self::trained::{eval, export};
 
 const WASM_MAGIC: &[u8] = b"\0asm";
 

@@ -10,13 +10,15 @@ use recipec_plan::{Code, Problem, Result};
 use recipec_train::{Ending, Outcome, Place, ProfileRow, RunOptions, check_fit};
 use serde_json::json;
 
-use super::plans::{compile, is_recipe, summary, verify};
-use super::trained::describe_answers;
+use super::answers::describe_answers;
+use super::preparing::{compile, verify};
+use super::recipe_name::is_recipe;
+use super::summary::summary;
 use crate::arguments::Run;
 use crate::console::Console;
 use crate::signals::{self, INTERRUPTED};
 use crate::supervisor;
-use crate::training_display::TrainingDisplay;
+use crate::training_display::{TrainingDisplay, shown_loss};
 
 pub fn run(arguments: &Run, console: &'static Console) -> Result<ExitCode> {
     let (place, hardware) = (Place::from_environment()?, arguments.engine.hardware());
@@ -26,6 +28,13 @@ pub fn run(arguments: &Run, console: &'static Console) -> Result<ExitCode> {
     console.set_quiet(place.rank > 0 || place.is_supervised());
     let out = run_folder(arguments)?;
     let prepared = prepare(arguments, &out, console)?;
+    if layout::is_run(&arguments.target) && !layout::is_run(&out) {
+        let note = Problem::note(
+            Code::DifferentRun,
+            "that run's plan starts again from step 1, in this folder",
+        );
+        console.problem(&note.at(out.display()).hint("to resume the run, leave `--out` out"));
+    }
     console.set_quiet(place.rank > 0);
 
     let environment = Environment { cache: &Cache::from_environment()?, progress: console };
@@ -121,14 +130,14 @@ fn describe_profile(rows: &[ProfileRow]) -> String {
 }
 
 fn describe(outcome: &Outcome) -> String {
-    let Outcome { ending, step, total_steps, checkpoint, metrics, .. } = outcome;
+    let Outcome { ending, step, total_steps, resumed_at, checkpoint, metrics, .. } = outcome;
     let verb = match ending {
         Ending::Finished => "finished",
         Ending::StoppedEarly => "stopped early",
         Ending::Stopped => "stopped",
         Ending::Interrupted => "interrupted",
     };
-    let already = if metrics.is_none() { "already " } else { "" };
+    let already = if resumed_at == step { "already " } else { "" };
     let losses = metrics.iter().flat_map(|metrics| {
         [
             ("loss", Some(metrics.loss)),
@@ -137,6 +146,6 @@ fn describe(outcome: &Outcome) -> String {
         ]
     });
     let losses: String =
-        losses.filter_map(|(name, loss)| Some(format!(", {name} {:.4}", loss?))).collect();
+        losses.filter_map(|(name, loss)| Some(format!(", {name} {}", shown_loss(loss?)))).collect();
     format!("{already}{verb} at step {step} of {total_steps}{losses}\ncheckpoint: {checkpoint}")
 }

@@ -22,7 +22,7 @@ use crate::progress::Task;
 use crate::text::{Layout, Records, TextFile, TextInput, encoding_named};
 
 /// Raise it whenever the same input would give other cache files.
-const CACHE_VERSION: u32 = 2;
+const CACHE_VERSION: u32 = 3;
 
 fn is_shard(name: &str) -> bool {
     name.ends_with(".tar")

@@ -115,7 +115,7 @@ pub(super) fn read(
             vec![Turn::new(Role::User, caption_prompt), Turn::new(Role::Assistant, caption.trim())];
     } else {
         let hint = format!(
-            "it has {}; name its text with `data.fields.caption`, or `.context` and `.answers`",
+            "it has {}; name its question and answer with `data.fields.context` and `data.fields.answers`, or a picture's caption with `data.fields.caption`",
             keys()
         );
         return Err(fault(
@@ -129,9 +129,12 @@ pub(super) fn read(
     finish(turns, pictures)
 }
 
-/// Alpaca's and Dolly's columns, or a prompt with its completion.
+/// Alpaca's and Dolly's columns, a prompt with its completion, or an input with its output.
 fn instruction(record: &Value) -> Option<Result<Vec<Turn>>> {
-    let task = Some(first(record, &["instruction", "prompt"])).filter(|task| !task.is_null())?;
+    let task = first(record, &["instruction", "prompt"]);
+    if task.is_null() && (record["input"].is_null() || record["output"].is_null()) {
+        return None;
+    }
     let read = || {
         let optional = |keys| {
             Some(first(record, keys))
@@ -151,7 +154,7 @@ fn instruction(record: &Value) -> Option<Result<Vec<Turn>>> {
         for earlier in items(&record["history"]) {
             turns.extend(exchanges(items(&earlier[0]), items(&earlier[1]))?);
         }
-        let parts = [text(task)?, material];
+        let parts = [optional(&["instruction", "prompt"])?, material];
         let question =
             Vec::from_iter(parts.iter().map(|part| part.trim()).filter(|part| !part.is_empty()))
                 .join("\n\n");

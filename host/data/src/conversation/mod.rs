@@ -7,6 +7,7 @@ mod index;
 mod messages;
 mod pictures;
 mod scan;
+mod set;
 mod template;
 mod webdataset;
 
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::chat::Chat;
 pub use self::index::conversation_files;
-pub(crate) use self::scan::Conversations;
+pub(crate) use self::set::Conversations;
 
 /// Marks a picture's place in a message.
 const MARKER: &str = "<image>";

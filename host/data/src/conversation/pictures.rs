@@ -31,6 +31,12 @@ impl Pictures {
         inside(folder, name).is_ok().then(|| name.to_owned())
     }
 
+    pub fn are_named_in(indexes: &[Index]) -> bool {
+        let mut all =
+            indexes.iter().flat_map(|index| (0..index.len()).flat_map(|record| index.get(record)));
+        all.any(|record| record.pictures.iter().any(|picture| matches!(picture, Picture::File(_))))
+    }
+
     /// Over the files that exist. The scan reports those that do not.
     pub fn digest<'a>(
         &self,

@@ -1,41 +1,32 @@
-//! Tries every conversation once, so that none fails in training, and divides them into splits.
-
-use std::path::Path;
+//! Tries every conversation once, so that none fails in training.
 
 use rayon::prelude::*;
-use recipec_plan::estimate::Load;
-use recipec_plan::schema::Part;
-use recipec_plan::split::Split;
 use recipec_plan::wording::grouped;
-use recipec_plan::{Code, Plan, Problem, Problems, Result, Severity, parameters};
+use recipec_plan::{Code, Problem, Problems, Result};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use super::index::Index;
 use super::pictures::Pictures;
-use super::{Chat, Conversation, picture_count};
-use crate::digest::cache_key;
+use super::{Chat, Conversation};
 use crate::faults::Faults;
-use crate::inputs::Inputs;
 use crate::progress::Task;
-use crate::records::{Questions, RecordSet};
-use crate::{Extent, Question, Reading, Sample, TextCodec, files};
+use crate::{Reading, files};
 
 /// Raise it whenever the same records would give another scan.
-const CACHE_VERSION: u32 = 3;
+pub(super) const CACHE_VERSION: u32 = 3;
 const RECORDS_PER_ROUND: usize = 1024;
 
 /// Tokens that are read, supervised and cut off, and tiles.
-type Size = [u32; 4];
+pub(super) type Size = [u32; 4];
 
 /// What a scan found, kept in the cache.
 #[derive(Default, Serialize, Deserialize)]
-struct Scan {
+pub(super) struct Scan {
     /// Of each record that was tried; zeros if it cannot be used.
-    sizes: Vec<Size>,
+    pub sizes: Vec<Size>,
     truncated: u64,
     clipped: u64,
-    has_pictures: bool,
+    pub has_pictures: bool,
     faults: Faults,
 }
 
@@ -45,107 +36,7 @@ fn record_tried(number: usize, tried: usize, records: usize) -> usize {
 }
 
 impl Scan {
-    /// A record that was not tried gets the size of a good one near it.
-    fn size_of_each(&self, records: usize) -> Vec<Size> {
-        let mut good = self.sizes.iter().copied().find(|size| size[0] > 0).unwrap_or_default();
-        let mut sizes = Vec::with_capacity(records);
-        for (number, &size) in self.sizes.iter().enumerate() {
-            good = if size[0] > 0 { size } else { good };
-            sizes.push(size);
-            sizes.resize(record_tried(number + 1, self.sizes.len(), records), good);
-        }
-        sizes
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Usable {
-    source: u32,
-    record: u32,
-    size: Size,
-}
-
-pub(crate) struct Conversations {
-    chat: Chat,
-    pictures: Pictures,
-    indexes: Vec<Index>,
-    /// For training, validation and test: the usable records.
-    pools: [Vec<Usable>; 3],
-}
-
-impl Conversations {
-    /// `parts` names the input of each split that has one.
-    pub fn open(
-        plan: &Plan,
-        chat: Chat,
-        parts: [Option<&str>; 3],
-        split: Split,
-        inputs: &mut Inputs,
-        reading: &Reading,
-        problems: &mut Problems,
-    ) -> Option<Self> {
-        let reader = plan.data.reader.conversations()?;
-        let (mut roles, mut indexes) = (Vec::new(), Vec::new());
-        for (part, input) in parts.into_iter().enumerate() {
-            let Some(input) = input else { continue };
-            for pinned in inputs.0.get(input)? {
-                roles.push(part);
-                indexes.push(problems.recover(Index::open(
-                    pinned,
-                    &reader.caption_prompt,
-                    reading,
-                )));
-            }
-        }
-        let indexes: Vec<_> = indexes.into_iter().collect::<Option<_>>()?;
-
-        let folder = reader
-            .images
-            .as_ref()
-            .and_then(|input| Some((input, inputs.0.get_mut(input)?.first_mut()?)));
-        let pictures = Pictures(folder.as_ref().map(|(_, pinned)| pinned.path()));
-        let digest = problems.recover(pictures.digest(indexes.iter(), reading))?;
-        if let Some((input, pinned)) = folder {
-            problems.recover(pinned.settle_pictures(input, digest.clone()))?;
-        }
-        let settings = json!([
-            CACHE_VERSION,
-            digest,
-            reading.codec.digest(),
-            reader,
-            plan.processors,
-            plan.data.seq_len,
-            plan.model.tokens_per_tile(),
-            plan.model.decoder.vocab_size,
-            plan.data.scan_samples
-        ]);
-
-        let mut all = Self { chat, pictures, indexes, pools: Default::default() };
-        let (mut is_clean, mut trains_on_pictures) = (true, false);
-        for (source, part) in roles.into_iter().enumerate() {
-            let index = &all.indexes[source];
-            let key = cache_key(&format!("{} {settings}", index.key));
-            let produce = |entry: &Path| {
-                files::write_value(&entry.join("scan.json"), &all.scan(index, reading)?)
-            };
-            let scan = reading
-                .cache
-                .entry("scans", &key, produce, |entry| files::read_value(&entry.join("scan.json")));
-            let scan: Scan = problems.recover(scan)?;
-            let found = findings(index, &scan, reading);
-            is_clean &= !found.has_errors();
-            trains_on_pictures |=
-                part == 0 && (scan.has_pictures || scan.sizes.len() < index.len());
-            problems.extend(found);
-            all.divide(source, part, &scan, split, parts);
-        }
-        if is_clean && parts[0].is_some() && plan.model.vision.is_some() && !trains_on_pictures {
-            problems.push(without_pictures(plan));
-        }
-        is_clean.then_some(all)
-    }
-
-    fn scan(&self, index: &Index, reading: &Reading) -> Result<Scan> {
+    pub fn of(index: &Index, chat: &Chat, pictures: &Pictures, reading: &Reading) -> Result<Self> {
         let tried = reading.data.scan_samples.unwrap_or(u64::MAX).min(index.len() as u64) as usize;
         let task = Task::of_records(
             reading.progress,
@@ -153,16 +44,16 @@ impl Conversations {
             tried as u64,
         );
         let try_out = |conversation: &Conversation| {
-            let files = self.pictures.load(conversation, &index.root)?;
-            let (_, grids) = self.chat.decode(&files)?;
-            let encoded = self.chat.encode(reading.codec, &conversation.turns, &grids)?;
+            let files = pictures.load(conversation, &index.root)?;
+            let (_, grids) = chat.decode(&files)?;
+            let encoded = chat.encode(reading.codec, &conversation.turns, &grids)?;
             let [read, supervised, lost] = encoded.lengths();
             let tiles =
                 grids.iter().map(|grid| 1 + grid.map_or(0, |(rows, columns)| rows * columns));
             Ok((
                 [read, supervised, lost, tiles.sum()],
                 encoded.is_truncated,
-                self.chat.clips_any(&files),
+                chat.clips_any(&files),
                 !files.is_empty(),
             ))
         };
@@ -171,7 +62,7 @@ impl Conversations {
             task.advance(1);
             Ok(try_out(&conversation).map_err(|fault: Problem| fault.at(conversation.place)))
         };
-        let mut scan = Scan::default();
+        let mut scan = Self::default();
         for start in (0..tried).step_by(RECORDS_PER_ROUND) {
             let records = start..tried.min(start + RECORDS_PER_ROUND);
             for outcome in records.into_par_iter().map(measure).collect::<Result<Vec<_>>>()? {
@@ -186,110 +77,20 @@ impl Conversations {
         Ok(scan)
     }
 
-    /// An Energon folder has splits of its own. They serve where no input is bound for that part.
-    fn divide(
-        &mut self,
-        source: usize,
-        part: usize,
-        scan: &Scan,
-        split: Split,
-        parts: [Option<&str>; 3],
-    ) {
-        let [train, validation, test] =
-            self.indexes[source].summary.counts.map(|count| count as u64);
-        let own =
-            [0..train, train..train + validation, train + validation..train + validation + test];
-        let ranges: Vec<_> = match part {
-            0 => {
-                let held_out = (1..3)
-                    .filter(|&part| parts[part].is_none())
-                    .map(|part| (part, own[part].clone()));
-                split.ranges(train).into_iter().enumerate().chain(held_out).collect()
-            }
-            _ => vec![(part, own[if own[part].is_empty() { 0 } else { part }].clone())],
-        };
-        let sizes = scan.size_of_each(self.indexes[source].len());
-        for (part, records) in ranges {
-            let usable = records.filter_map(|record| {
-                let size = *sizes.get(record as usize).filter(|size| size[0] > 0)?;
-                Some(Usable { source: source as u32, record: record as u32, size })
-            });
-            self.pools[part].extend(usable);
+    /// A record that was not tried gets the size of a good one near it.
+    pub fn size_of_each(&self, records: usize) -> Vec<Size> {
+        let mut good = self.sizes.iter().copied().find(|size| size[0] > 0).unwrap_or_default();
+        let mut sizes = Vec::with_capacity(records);
+        for (number, &size) in self.sizes.iter().enumerate() {
+            good = if size[0] > 0 { size } else { good };
+            sizes.push(size);
+            sizes.resize(record_tried(number + 1, self.sizes.len(), records), good);
         }
-    }
-
-    fn with<T>(
-        &self,
-        (part, place): (usize, u64),
-        make: impl FnOnce(&Conversation, &[(String, Vec<u8>)]) -> Result<T, Problem>,
-    ) -> Result<T> {
-        let Usable { source, record, .. } = self.pools[part][place as usize];
-        let index = &self.indexes[source as usize];
-        let conversation = index.get(record as usize)?;
-        let made = self
-            .pictures
-            .load(&conversation, &index.root)
-            .and_then(|files| make(&conversation, &files));
-        Ok(made.map_err(|fault| fault.at(&conversation.place))?)
+        sizes
     }
 }
 
-impl RecordSet for Conversations {
-    fn count(&self, part: usize) -> u64 {
-        self.pools[part].len() as u64
-    }
-
-    fn extent(&self, place: u64) -> Extent {
-        let [tokens, supervised, lost, tiles] = self.pools[0][place as usize].size.map(u64::from);
-        Extent { load: Load { tokens, supervised, source: 0, tiles }, lost }
-    }
-
-    fn sample(&self, codec: &TextCodec, part: usize, place: u64) -> Result<Sample> {
-        self.with((part, place), |conversation, files| {
-            self.chat.sample(codec, &conversation.turns, files)
-        })
-    }
-
-    /// Each conversation up to its last answer, and that answer.
-    fn questions<'a>(
-        &'a self,
-        codec: &'a TextCodec,
-        part: usize,
-        places: Vec<u64>,
-    ) -> Questions<'a> {
-        Box::new(places.into_iter().map(move |place| {
-            self.with((part, place), |Conversation { place, turns, .. }, files| {
-                let (asked, answer) = turns.split_at(turns.len() - 1);
-                let prompt = self.chat.question(codec, asked, &files[..picture_count(asked)])?;
-                Ok(Question {
-                    place: place.clone(),
-                    prompt,
-                    expected: answer[0].text().trim().to_owned(),
-                })
-            })
-        }))
-    }
-}
-
-/// Text alone can train only the decoder.
-fn without_pictures(plan: &Plan) -> Problem {
-    let trains_decoder = parameters::list(&plan.model)
-        .iter()
-        .any(|spec| spec.is_trained && spec.part == Part::Decoder);
-    let (severity, outcome) = match trains_decoder {
-        true => (Severity::Warning, "only the language model learns"),
-        false => (Severity::Error, "with the language model frozen nothing would learn"),
-    };
-    Problem::new(
-        severity,
-        Code::NoEffect,
-        format!("no training conversation has a picture, so {outcome}"),
-    )
-    .at("data.train")
-    .hint("if the records do name pictures, say where with `--set data.fields.image=NAME`")
-}
-
-fn findings(index: &Index, scan: &Scan, reading: &Reading) -> Problems {
+pub(super) fn findings(index: &Index, scan: &Scan, reading: &Reading) -> Problems {
     let mut problems = index.summary.faults.report(&index.source, reading);
     problems.extend(scan.faults.report(&index.source, reading));
     if scan.truncated > 0 {
@@ -310,7 +111,7 @@ fn findings(index: &Index, scan: &Scan, reading: &Reading) -> Problems {
             grouped(scan.clipped)
         );
         let problem = Problem::warning(Code::ClippedPicture, message).at(index.root.display());
-        problems.push(problem.hint("keep its shades with `--set deep_grey=scale`"));
+        problems.push(problem.hint("keep its shades with `--set deep_gray=scale`"));
     }
     if !problems.has_errors() && scan.sizes.iter().all(|size| size[0] == 0) {
         let problem = Problem::error(Code::EmptyData, "the source holds no usable conversation");

@@ -6,6 +6,7 @@ mod indexed;
 mod listing;
 mod tokenize;
 mod windows;
+mod writer;
 
 use std::sync::Arc;
 
@@ -14,10 +15,11 @@ use recipec_plan::split::Split;
 use recipec_plan::{Code, Problem, Problems, Result};
 
 pub(crate) use self::blend::Blend;
-pub(crate) use self::indexed::{TokenFile, TokenWriter, pair_of};
+pub(crate) use self::indexed::{TokenFile, pair_of};
 pub use self::listing::corpus_files;
 use self::windows::Span;
 pub(crate) use self::windows::{Epoch, Pool};
+pub(crate) use self::writer::TokenWriter;
 use crate::Reading;
 use crate::inputs::{Inputs, Pinned};
 use crate::text::{Layout, TextInput};

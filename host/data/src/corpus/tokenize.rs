@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::cutter::{Cutter, Piece};
-use super::indexed::TokenWriter;
+use super::writer::TokenWriter;
 use super::{Shard, TokenFile};
 use crate::digest::cache_key;
 use crate::faults::Faults;

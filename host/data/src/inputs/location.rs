@@ -46,7 +46,13 @@ impl Location {
         let [bin, idx] = pair_of(&prefix);
         let absent = match (bin.exists(), idx.exists()) {
             (true, true) => return Ok(Self::Megatron(prefix)),
-            (false, false) => return Err(not_found(path).into()),
+            (false, false) => {
+                return Err(not_found(
+                    path,
+                    "name a file, a folder, a Megatron prefix, a run, or hf:ORG/REPO",
+                )
+                .into());
+            }
             (true, false) => idx,
             (false, true) => bin,
         };
@@ -90,12 +96,13 @@ impl Location {
     }
 }
 
-fn not_found(path: &Path) -> Problem {
+/// `advice` is for a name that is like no other in its folder.
+pub fn not_found(path: &Path, advice: &str) -> Problem {
     let siblings = files::children(files::parent(path)).unwrap_or_default();
     let siblings: Vec<_> = siblings.iter().map(|sibling| files::name_of(sibling)).collect();
     let hint = match nearest(&files::name_of(path), siblings.iter().map(String::as_str)) {
         Some(near) => format!("did you mean `{}`?", path.with_file_name(near).display()),
-        None => "name a file, a folder, a Megatron prefix, a run, or hf:ORG/REPO".to_owned(),
+        None => advice.to_owned(),
     };
     Problem::error(Code::MissingInput, format!("`{}` does not exist", path.display())).hint(hint)
 }

@@ -6,7 +6,7 @@ mod pinned;
 mod set;
 
 pub use folder::Folder;
-pub use location::{Location, inside};
+pub use location::{Location, inside, not_found};
 pub use pinned::Pinned;
 pub use set::Inputs;
 

@@ -114,6 +114,10 @@ impl Pinned {
         }
     }
 
+    pub(super) fn checkpoint(&self) -> Option<PathBuf> {
+        matches!(self.location, Some(Location::Checkpoint(_))).then(|| self.path())
+    }
+
     /// What the names of its files are relative to.
     pub(crate) fn folder(&self) -> PathBuf {
         match &self.location {

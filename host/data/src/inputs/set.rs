@@ -1,6 +1,8 @@
 //! All the inputs of a plan.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
 use std::path::Path;
 
 use recipec_plan::schema::Source;
@@ -69,6 +71,17 @@ impl Inputs {
     /// The source of an input that has just one.
     pub fn only(&self, input: &str) -> Option<&Pinned> {
         self.0.get(input).filter(|sources| sources.len() == 1)?.first()
+    }
+
+    /// Marks the checkpoints among them, so that their own runs do not remove them.
+    pub fn keep_checkpoints(&self) {
+        for folder in self.0.values().flatten().filter_map(Pinned::checkpoint) {
+            let text =
+                b"A plan starts from this checkpoint. Without this file, its run may remove it.\n";
+            // It may be there already, or the folder be read-only.
+            _ = File::create_new(folder.join(layout::KEEP))
+                .and_then(|mut file| file.write_all(text));
+        }
     }
 
     /// Downloads and verifies every hub source.

@@ -3,7 +3,7 @@
 use std::io::Cursor;
 
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Rgb, RgbImage};
-use recipec_plan::schema::{Alpha, DeepGrey, ImageProcessor, Orientation};
+use recipec_plan::schema::{Alpha, DeepGray, ImageProcessor, Orientation};
 use recipec_plan::wording::grouped;
 
 /// Pillow refuses more too.
@@ -43,9 +43,9 @@ pub fn decode(bytes: &[u8], processor: &ImageProcessor) -> Result<RgbImage, Stri
 /// Whether this is a PNG of 16-bit grey, and its values are cut off at 255.
 pub(crate) fn is_clipped(bytes: &[u8], processor: &ImageProcessor) -> bool {
     const DEPTH_AND_COLOUR_TYPE: std::ops::Range<usize> = 24..26;
-    let is_deep_grey =
+    let is_deep_gray =
         bytes.starts_with(b"\x89PNG") && bytes.get(DEPTH_AND_COLOUR_TYPE) == Some(&[16, 0]);
-    is_deep_grey && processor.deep_grey == DeepGrey::Clip
+    is_deep_gray && processor.deep_gray == DeepGray::Clip
 }
 
 /// The decoder would fill the rest with grey. A thumbnail has an end marker of its own, so the

@@ -1,8 +1,8 @@
 //! Tables: each row, or each group of rows, as a sequence of its cells' ids.
 
 mod coder;
+mod coding;
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 
@@ -10,20 +10,17 @@ use recipec_plan::estimate::Load;
 use recipec_plan::random::Key;
 use recipec_plan::schema::{self, Table};
 use recipec_plan::split::Split;
-use recipec_plan::wording::listed;
 use recipec_plan::{Code, Problem, Problems, Result, cells};
 use serde_json::json;
 
 pub use self::coder::ColumnCoder;
-use crate::corpus::{TokenFile, TokenWriter};
+use crate::corpus::TokenFile;
 use crate::digest::cache_key;
 use crate::faults::Faults;
-use crate::files::{self, IoContext};
-use crate::inputs::{Inputs, Pinned};
+use crate::files;
+use crate::inputs::Inputs;
 use crate::permutation::Permutation;
-use crate::progress::Task;
 use crate::records::{Questions, RecordSet};
-use crate::text::{self, TextInput, encoding_named};
 use crate::{Extent, Reading, Sample, TextCodec};
 
 /// Raise it whenever the same input would give other cache files.
@@ -66,90 +63,6 @@ pub(crate) struct Tables {
     row_end: u32,
 }
 
-/// Writes each row's ids and, beside them, the number of its group.
-fn code(
-    pinned: &Pinned,
-    (table, reader): (&Table, &schema::Rows),
-    entry: &Path,
-    reading: &Reading,
-) -> Result<()> {
-    let (inputs, coders) = (TextInput::all_of(pinned)?, ColumnCoder::all_of(table));
-    let task =
-        Task::begin(reading.progress, "coding rows", inputs.iter().map(TextInput::bytes).sum());
-    let create = |name, ids| TokenWriter::create(&entry.join(name), ids).or_cannot("write", entry);
-    let (mut coded, mut grouped) =
-        (create("rows", table.row_end())?, create("groups", usize::MAX)?);
-    let (mut groups, mut count, mut faults) = (HashMap::new(), 0, Faults::default());
-    for input in &inputs {
-        let mut rows = text::Rows::new(
-            input.open(encoding_named(&reading.data.encoding)?, |bytes| task.advance(bytes))?,
-        )?;
-        faults.remark(rows.remark());
-        let place_of = |name: &String| {
-            rows.header.iter().position(|known| known == name).ok_or_else(|| {
-                let problem =
-                    Problem::error(Code::MissingKey, format!("the table has no column `{name}`"));
-                problem
-                    .at(input.path.display())
-                    .hint(format!("its columns are {}", listed(&rows.header)))
-            })
-        };
-        let places = table
-            .columns
-            .iter()
-            .map(|column| place_of(&column.name))
-            .collect::<Result<Vec<_>, _>>()?;
-        let (key, width) = (reader.group_by.as_ref().map(place_of).transpose()?, rows.header.len());
-        let mut surplus_of_ragged = 0;
-        while let Some(text::Row { line, cells }) = rows.next_row()? {
-            surplus_of_ragged += if cells.len() == width { -1 } else { 1 };
-            let encode = |(coder, &place): (&ColumnCoder, &usize)| {
-                coder.encode(&cells[place]).map_err(|cause| {
-                    format!("a cell of `{}` {cause}: `{}`", coder.column.name, cells[place])
-                })
-            };
-            let ids = match cells.len() == width {
-                true => coders.iter().zip(&places).map(encode).collect::<Result<Vec<_>, _>>(),
-                false => Err(format!(
-                    "a row has another number of cells than the header: {}, not {width}",
-                    cells.len()
-                )),
-            };
-            let fault = |message| {
-                let fault =
-                    Problem::error(Code::BadSample, message).at(format!("{}:{line}", input.name));
-                text::with_excerpt(fault, cells.join(",").as_bytes())
-            };
-            let Ok(ids) = ids.map_err(|message| {
-                faults.add(fault(message).hint(if cells.len() == width {
-                    "a model knows only the values that its tables had when it was built"
-                } else {
-                    "correct the row; quote a cell that holds the delimiter"
-                }))
-            }) else {
-                continue;
-            };
-            let next = groups.len() as u32;
-            let group = key.map_or(count, |key| *groups.entry(cells[key].clone()).or_insert(next));
-            coded
-                .push_document(&ids.concat())
-                .and_then(|()| grouped.push_document(&[group]))
-                .or_cannot("write", entry)?;
-            count += 1;
-        }
-        if surplus_of_ragged > 0 {
-            let message = format!(
-                "most rows do not have the {width} cells of the first line, {}",
-                listed(&rows.header)
-            );
-            let problem = Problem::error(Code::UnsupportedInput, message).at(input.path.display());
-            return Err(problem.hint("remove any title or comment above the header").into());
-        }
-    }
-    coded.finish().and_then(|()| grouped.finish()).or_cannot("write", entry)?;
-    files::write_value(&entry.join("faults.json"), &faults)
-}
-
 impl Tables {
     /// `parts` names the input of each split that has one.
     pub fn open(
@@ -180,7 +93,7 @@ impl Tables {
                         faults,
                     ))
                 };
-                let produce = |entry: &Path| code(pinned, described, entry, reading);
+                let produce = |entry: &Path| coding::write(pinned, described, entry, reading);
                 let (rows, groups, faults) = problems.recover(reading.cache.entry(
                     "tables",
                     &cache_key(&key.to_string()),

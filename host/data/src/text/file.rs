@@ -166,7 +166,12 @@ pub(crate) fn not_utf8(file: impl Display, line: u64) -> Problem {
 }
 
 pub fn encoding_named(label: &str) -> Result<&'static Encoding> {
-    Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
+    // Python's names, such as `latin-1` and `utf_8`, differ in their hyphens.
+    let spellings = [label.to_owned(), label.replace('_', "-"), label.replace(['-', '_'], "")];
+    let known = |label: &String| {
+        Encoding::for_label_no_replacement(label.trim_end_matches("-sig").as_bytes())
+    };
+    spellings.iter().find_map(known).ok_or_else(|| {
         Problem::error(Code::InvalidValue, format!("`{label}` is not a known encoding"))
             .at("data.encoding")
             .hint("use a name such as utf-8, windows-1252, latin1, shift_jis or gbk")

@@ -16,6 +16,7 @@ pub use lines::Lines;
 pub use record::Record;
 pub(crate) use record::with_excerpt;
 pub use records::Records;
+pub(crate) use rows::ragged;
 pub use rows::{Row, Rows};
 
 const MAX_RECORD_BYTES: usize = 64 << 20;

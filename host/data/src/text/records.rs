@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use recipec_plan::{Code, Problem, Result};
+use recipec_plan::{Problem, Result};
 use serde_json::Value;
 
 use super::json_records::JsonRecords;
+use super::ragged;
 use super::{Layout, Record, Row, Rows, TextFile};
 
 pub struct Records<'a>(Format<'a>);
@@ -36,15 +37,7 @@ impl<'a> Records<'a> {
         };
         let Some(Row { line, cells }) = rows.next_row()? else { return Ok(None) };
         *count += 1;
-        let defect = (cells.len() != rows.header.len()).then(|| {
-            let message = format!(
-                "a row has another number of cells than the header: {}, not {}",
-                cells.len(),
-                rows.header.len()
-            );
-            Problem::error(Code::BadSample, message)
-                .hint("correct the row; quote a cell that holds the delimiter")
-        });
+        let defect = ragged(&cells, rows.header.len());
         let text = match defect {
             Some(_) => cells.join(","),
             None => Value::from_iter(rows.header.iter().cloned().zip(cells)).to_string(),

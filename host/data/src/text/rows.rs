@@ -106,6 +106,17 @@ impl<'a> Rows<'a> {
     }
 }
 
+/// The fault of a row that is not as wide as its header.
+pub(crate) fn ragged(cells: &[String], width: usize) -> Option<Problem> {
+    (cells.len() != width).then(|| {
+        let count = cells.len();
+        let message =
+            format!("a row has another number of cells than the header: {count}, not {width}");
+        Problem::error(Code::BadSample, message)
+            .hint("correct the row; quote a cell that holds the delimiter")
+    })
+}
+
 /// An absent field is an empty cell, and one that the header lacks is a cell too many.
 fn cells_of(mut fields: Map<String, Value>, header: &[String]) -> Vec<String> {
     let text = |value: Value| match value {

@@ -1,7 +1,5 @@
 //! The peak memory of one device. It follows what the tape keeps, op by op.
 
-use serde::Serialize;
-
 use super::{Execution, Job, Load};
 use crate::parameters::{self, ParameterSpec};
 use crate::schema::{Blocks, MlpKind, Part, Precision, Shard};
@@ -22,7 +20,7 @@ const PIXEL_COPIES: f64 = 5.0;
 const SLOTS: f64 = 2.0;
 
 /// In bytes.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Memory {
     pub weights: f64,
     pub gradients: f64,

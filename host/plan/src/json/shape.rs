@@ -154,7 +154,13 @@ fn check_branches(
     let problem = match (&fitting[..], &*value) {
         ([], _) => Some(wrong_type(value, schema, at)),
         (_, Value::String(text)) if fitting.iter().all(|branch| !choices(branch).is_empty()) => {
-            unknown_choice(text, &choices(schema), at)
+            let problem = unknown_choice(text, &choices(schema), at);
+            match allows(schema, "integer") {
+                true => problem.map(|problem| {
+                    problem.hint(format!("use {}, or a whole number", listed(choices(schema))))
+                }),
+                false => problem,
+            }
         }
         ([first, ..], _) if kind_of(first).is_none() => return check(value, first, at, problems),
         _ => {

@@ -158,7 +158,7 @@ pub struct Experts {
     pub top_k: usize,
     /// Whether the chosen experts' probabilities are scaled to sum to 1.
     #[serde(default)]
-    pub renormalise: bool,
+    pub renormalize: bool,
     /// The weight of the balancing loss, which is taken for each sequence over all blocks.
     #[serde(default)]
     #[schemars(range(min = 0, max = 1000))]
@@ -167,7 +167,7 @@ pub struct Experts {
 
 impl Experts {
     pub fn new(count: usize, top_k: usize) -> Self {
-        Self { count, top_k, renormalise: false, balance: 0.0 }
+        Self { count, top_k, renormalize: false, balance: 0.0 }
     }
 }
 

@@ -15,7 +15,7 @@ pub struct ImageProcessor {
     pub alpha: Alpha,
     /// How 16-bit grey becomes 8 bits: `clip` makes all above 255 white, as Pillow does, and
     /// `scale` keeps the high byte.
-    pub deep_grey: DeepGrey,
+    pub deep_gray: DeepGray,
     /// Applied in order to the 8-bit RGB picture, rounding as Pillow does.
     pub steps: Vec<ImageStep>,
     /// Multiplies each 8-bit value.
@@ -35,7 +35,7 @@ impl Default for ImageProcessor {
         Self {
             orientation: Orientation::Upright,
             alpha: Alpha::Drop,
-            deep_grey: DeepGrey::Clip,
+            deep_gray: DeepGray::Clip,
             steps: Vec::new(),
             rescale: 1.0 / 255.0,
             mean: [0.0; 3],
@@ -65,7 +65,7 @@ pub enum Alpha {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[cfg_attr(target_family = "wasm", non_exhaustive)]
-pub enum DeepGrey {
+pub enum DeepGray {
     Clip,
     Scale,
 }

@@ -63,13 +63,17 @@ fn check_batch(plan: &Plan, problems: &mut Problems) {
     let DeviceCount::Exactly(devices) = plan.parallel.devices else { return };
     let (global, micro) = (plan.train.global_batch, plan.train.micro_batch);
     if !global.is_multiple_of(micro * devices) {
+        let smaller =
+            (1..micro.min(global)).rev().find(|size| global.is_multiple_of(size * devices));
+        let smaller =
+            smaller.map(|size| format!(", or keep it with `--set train.micro_batch={size}`"));
         let message = format!(
             "{global} is not divisible by `train.micro_batch` × `parallel.devices`, {micro} × {devices}"
         );
         problems.push(
             Problem::error(Code::NotDivisible, message)
                 .at("train.global_batch")
-                .hint(use_multiple(global, micro * devices)),
+                .hint(use_multiple(global, micro * devices) + &smaller.unwrap_or_default()),
         );
     }
 }
@@ -164,7 +168,9 @@ fn check_groups(plan: &Plan, problems: &mut Problems) {
         };
         problems.push(problem.at(format!("optimizer.groups[{index}].parameters")));
     }
-    if all.iter().all(|spec| spec.lr_scale_and_decay(&plan.optimizer).0 == 0.0) {
+    // Adapters that match nothing are the cause, and are reported as such.
+    let lacks_adapters = plan.model.lora.is_some() && !all.iter().any(|spec| spec.is_adapter);
+    if !lacks_adapters && all.iter().all(|spec| spec.lr_scale_and_decay(&plan.optimizer).0 == 0.0) {
         problems.push(
             Problem::error(Code::ZeroRate, "every parameter is frozen or has an `lr_scale` of 0")
                 .at(if all.iter().any(|spec| spec.is_trained) {

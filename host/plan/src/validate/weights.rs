@@ -83,7 +83,7 @@ fn check_lora(model: &Model, specs: &[ParameterSpec], problems: &mut Problems) {
             Code::Conflict,
             format!("the {} has no pretrained weights to adapt", spec.part.name()),
         )
-        .hint("target only pretrained parts")
+        .hint("bind a pretrained `model`, and target only its parts")
     } else {
         return;
     };

@@ -46,7 +46,7 @@ impl Generator<'_> {
                     finished
                         .extend((rank < width).then_some((log_probability / length as f64, ids)));
                 } else if next.len() < width {
-                    let cache = beams[number].cache.fork().map_err(crate::engine::diagnose)?;
+                    let cache = beams[number].cache.fork().map_err(crate::compute::diagnose)?;
                     next.push(Beam { ids, log_probability, cache });
                 }
             }

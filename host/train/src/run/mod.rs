@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use recipec_data::{Environment, HeldOut, Prepared, Sample, prefetch};
 use recipec_plan::{Code, Problem, Result};
-use recipec_report::{Journal, StepMetrics};
+use recipec_report::{Journal, StepMetrics, read_metrics};
 
 pub use self::observer::{Ending, Observer, Outcome, Start};
 use self::opening::Arrival;
@@ -22,7 +22,8 @@ use crate::devices::Unit;
 use crate::position::Position;
 use crate::profile::Profile;
 use crate::ranks::{Deal, Team};
-use crate::run_folder::{RunFolder, checkpoint_path};
+use crate::run_folder::RunFolder;
+use crate::saved::checkpoint_path;
 use crate::{Gradient, Hardware, Place, Report, Trainer};
 
 pub struct RunOptions<'a> {
@@ -66,8 +67,8 @@ struct Run<'a> {
 
 impl Run<'_> {
     fn finish(mut self) -> Result<Outcome> {
-        let (mut metrics, mut answers) = (None, Vec::new());
-        if self.ending() == Ending::Interrupted {
+        let (resumed_at, mut answers) = (self.position.step, Vec::new());
+        let metrics = if self.ending() == Ending::Interrupted {
             let begin = |folder: &RunFolder| folder.begin(self.prepared, self.position.step);
             let mut journal = self.folder.as_ref().map(begin).transpose()?;
             let trained = self.take_steps(&mut journal).and_then(|last| {
@@ -77,16 +78,17 @@ impl Run<'_> {
                 Ok(last)
             });
             let closed = journal.map_or(Ok(()), |journal| journal.close(self.prepared, &answers));
-            metrics = trained?;
-            closed?;
+            trained.and_then(|last| closed.map(|()| last))?
         } else {
             self.folder
                 .iter()
                 .try_for_each(|folder| folder.tidy(&self.prepared.plan, &self.position))?;
-        }
+            read_metrics(self.options.out)?.find(|metrics| metrics.step == resumed_at)
+        };
         let step = self.position.step;
         Ok(Outcome {
             ending: self.ending(),
+            resumed_at,
             step,
             total_steps: self.total_steps.max(step),
             checkpoint: checkpoint_path(self.options.out, step).display().to_string(),

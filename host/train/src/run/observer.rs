@@ -45,11 +45,13 @@ pub enum Ending {
 #[derive(Clone, Debug, Serialize)]
 pub struct Outcome {
     pub ending: Ending,
+    /// Steps that were done before this process began.
+    pub resumed_at: u64,
     pub step: u64,
     pub total_steps: u64,
     /// The path of that step's checkpoint, for display.
     pub checkpoint: String,
-    /// The last step's metrics, unless there was nothing left to do.
+    /// The last step's metrics, unless their file is lost.
     pub metrics: Option<StepMetrics>,
     /// What `eval.answers` asks for, once the run has just finished.
     #[serde(skip)]

@@ -17,7 +17,8 @@ use crate::position::Position;
 use crate::profile::Profile;
 use crate::ranks::Team;
 use crate::rehearsal::require_disk;
-use crate::run_folder::{RunFolder, load_latest, require_same_run};
+use crate::run_folder::{RunFolder, require_same_run};
+use crate::saved::load_latest;
 use crate::starting_weights::StartingWeights;
 use crate::{Devices, Place, Trainer};
 
@@ -147,6 +148,13 @@ impl Arrival {
         };
         if position.step < total_steps {
             problems.extend(position.schedule.kept_for(total_steps));
+        } else if position.step > total_steps {
+            let message = format!(
+                "the run is at step {} already, beyond the {total_steps} asked for",
+                position.step
+            );
+            problems
+                .push(Problem::note(Code::NoEffect, message).hint("to go on, raise `train.steps`"));
         }
         let samples = prepared.dataset.measured_samples(HeldOut::Validation, plan.eval.max_samples);
         if position.best.take_if(|best| best.samples != samples).is_some() {

@@ -10,7 +10,8 @@ use recipec_plan::schema::Shard;
 
 use super::layout::{Layout, overlap};
 use super::{Kept, Source};
-use crate::engine::{Engine, compute};
+use crate::compute::compute;
+use crate::engine::Engine;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Spread {

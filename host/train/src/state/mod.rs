@@ -20,7 +20,8 @@ use self::bucket::{Bucket, Room, Spread, part};
 use self::layout::{Layout, layouts};
 pub(crate) use self::traffic::Pass;
 use self::traffic::{SLOTS, Traffic};
-use crate::engine::{Engine, compute};
+use crate::compute::compute;
+use crate::engine::Engine;
 
 /// What is kept for each trained parameter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -12,6 +12,18 @@ use super::Page;
 /// What an `auto` sharding is settled for, where the plan does not say.
 const USUAL_DEVICE_BYTES: f64 = 80.0 * (1 << 30) as f64;
 
+type Kind = (&'static str, fn(&Memory) -> f64);
+
+const KINDS: [Kind; 7] = [
+    ("weights", |memory| memory.weights),
+    ("gradients", |memory| memory.gradients),
+    ("optimizer", |memory| memory.optimizer),
+    ("activations", |memory| memory.activations),
+    ("scratch", |memory| memory.scratch),
+    ("runtime", |memory| memory.runtime),
+    ("peak", |memory| memory.peak),
+];
+
 pub(super) fn parameters(page: &mut Page, model: &Model) {
     let mut parts: Vec<(&str, [u64; 2])> = Vec::new();
     for spec in parameters::list(model) {
@@ -53,7 +65,14 @@ pub(super) fn memory(
     let [cpu, gpu] = [false, true].map(|on_gpu| Job::new(model, settings, on_gpu, heaviest));
     let jobs = [cpu, gpu].map(|job| job.settled(stated.unwrap_or(USUAL_DEVICE_BYTES)));
     let memories = jobs.map(|job| job.memory());
-    page.field("memory", json!({ "cpu": memories[0], "gpu": memories[1] }));
+    let [cpu_bytes, gpu_bytes] =
+        memories.map(|memory| KINDS.map(|(name, of)| (name, of(&memory) as u64)));
+    page.field(
+        "memory_bytes",
+        json!({ "cpu": Value::from_iter(cpu_bytes), "gpu": Value::from_iter(gpu_bytes) }),
+    );
+    page.field("execution", json!({ "cpu": jobs[0].execution, "gpu": jobs[1].execution }));
+    page.field("micro_batch", gpu.samples_at_once());
 
     let (ranks, samples) = (gpu.execution.ranks, gpu.samples_at_once());
     let devices =
@@ -67,7 +86,7 @@ pub(super) fn memory(
             of(jobs[1].execution).to_lowercase(),
         ]
     };
-    let size = |name: &str, of: fn(&Memory) -> f64| {
+    let size = |(name, of): Kind| {
         vec![name.to_owned(), byte_size(of(&memories[0])), byte_size(of(&memories[1]))]
     };
     let mut rows = vec![
@@ -75,15 +94,7 @@ pub(super) fn memory(
         setting("precision", |own| format!("{:?}", own.precision)),
     ];
     rows.extend((ranks > 1).then(|| setting("shard", |own| format!("{:?}", own.shard))));
-    rows.extend([
-        size("weights", |memory| memory.weights),
-        size("gradients", |memory| memory.gradients),
-        size("optimizer", |memory| memory.optimizer),
-        size("activations", |memory| memory.activations),
-        size("scratch", |memory| memory.scratch),
-        size("runtime", |memory| memory.runtime),
-        size("peak", |memory| memory.peak),
-    ]);
+    rows.extend(KINDS.map(size));
     page.table(&rows);
     stated
         .and_then(|available| gpu.misfit(available))
@@ -95,10 +106,10 @@ pub(super) fn disk(page: &mut Page, model: &Model, run: Option<(&Prepared, u64)>
     let each = Disk::of(model).checkpoint();
     page.heading("Disk");
     page.text(format!("{} for a checkpoint", byte_size(each)));
-    page.field("checkpoint_bytes", each);
+    page.field("checkpoint_bytes", each as u64);
     if let Some((Prepared { plan, dataset, .. }, steps)) = run {
         let most = Disk::most_at_once(plan, dataset.validates(), 0, [0, steps]);
         page.text(format!("{} at most, for {most} at once", byte_size(most as f64 * each)));
-        page.field("disk_bytes", most as f64 * each);
+        page.field("disk_bytes", (most as f64 * each) as u64);
     }
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::Page;
 
 const RANKS: [(&str, f64); 5] =
-    [("min", 0.0), ("median", 0.5), ("90%", 0.9), ("99%", 0.99), ("max", 1.0)];
+    [("min", 0.0), ("median", 0.5), ("p90", 0.9), ("p99", 0.99), ("max", 1.0)];
 
 fn percent(part: u64, whole: u64) -> String {
     format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
@@ -100,7 +100,7 @@ pub(super) fn run(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) ->
         counted(plan.train.global_batch as u64, "sample")
     ));
     page.text(format!("{} tokens, {flops:.2e} FLOPs", grouped(tokens.round() as u64)));
-    page.field("steps", steps);
+    page.field("total_steps", steps);
     page.field("epochs", epochs);
     page.field("tokens", tokens.round() as u64);
     page.field("flops", flops);
@@ -114,7 +114,7 @@ pub(super) fn sample(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared)
     let preview = preview.shortened();
     page.heading(format!(
         "The first sample: {} tokens, of which the {} within ⟦ ⟧ are supervised",
-        preview.tokens, preview.supervised
+        preview.tokens, preview.supervised_tokens
     ));
     preview.source.iter().for_each(|source| page.text(format!("source: {source}")));
     let marked = |Passage { text, supervised }: &Passage| match supervised {

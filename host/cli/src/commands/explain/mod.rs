@@ -15,7 +15,8 @@ use serde_json::json;
 
 pub(super) use self::component::explain_component;
 use self::page::Page;
-use super::plans::{compile, find_recipe, is_recipe, verify};
+use super::preparing::{compile, verify};
+use super::recipe_name::{find_recipe, is_recipe};
 use crate::arguments::{Choices, Explain};
 use crate::builtins;
 use crate::console::Console;

@@ -265,7 +265,7 @@ impl Chat {
                 if grids.iter().any(Option::is_some) {
                     "raise the length with `--set seq_len=N`, or use fewer tiles: `tiling=false` or a lower `max_crops`"
                 } else {
-                    "raise the length with `--set seq_len=N`"
+                    "raise the length with `--set seq_len=N`, or choose a `template` that adds fewer tokens"
                 },
             )
         };

@@ -1,9 +1,10 @@
-//! File operations that name their path when they fail, and writes that are all or nothing.
+//! File operations that name their path when they fail.
+
+mod atomic;
 
 use std::collections::BTreeSet;
-use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
@@ -11,10 +12,9 @@ use recipec_plan::wording::byte_size;
 use recipec_plan::{Code, Problem, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tempfile::TempDir;
 
-/// Starts the name of everything that is not yet complete.
-pub const TEMPORARY_PREFIX: &str = ".tmp-";
+pub use self::atomic::*;
+use crate::layout;
 
 pub trait IoContext<T> {
     /// `verb` completes "cannot … this", as in `"read"`.
@@ -86,7 +86,7 @@ pub fn children(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// The relative names of the files at any depth that are not hidden, in order.
+/// The relative names of the files at any depth, in order, without hidden ones, plans and runs.
 pub(crate) fn names_below(root: &Path) -> Result<Vec<String>> {
     let (mut names, mut waiting) = (Vec::new(), vec![root.to_owned()]);
     // A link to a parent would lead round in circles.
@@ -95,12 +95,18 @@ pub(crate) fn names_below(root: &Path) -> Result<Vec<String>> {
         if !path.is_dir() {
             names.push(path.strip_prefix(root).unwrap_or(&path).to_string_lossy().into_owned());
         } else if visited.insert(resolved(&path)?) {
-            waiting.extend(
-                children(&path)?.into_iter().rev().filter(|child| !name_of(child).starts_with('.')),
-            );
+            waiting
+                .extend(children(&path)?.into_iter().rev().filter(|child| !is_passed_over(child)));
         }
     }
     Ok(names)
+}
+
+fn is_passed_over(path: &Path) -> bool {
+    let name = name_of(path);
+    name.starts_with('.')
+        || layout::is_run(path)
+        || (name.ends_with(".json") && layout::starts_as_plan(path))
 }
 
 /// Reads a JSON file of the cache.
@@ -126,68 +132,4 @@ pub fn resolved(path: &Path) -> Result<PathBuf> {
         (Err(_), Some(name)) => Ok(resolved(parent(path))?.join(name)),
         (found, _) => found.or_cannot("find", path),
     }
-}
-
-/// Replaces `path` in one step. A failure leaves what was there.
-pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
-    let write = || {
-        fs::create_dir_all(parent(path))?;
-        let mut file = temporary(0o666).tempfile_in(parent(path))?;
-        file.write_all(bytes)?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        Ok(())
-    };
-    write().or_cannot("write", path)
-}
-
-/// Refuses a place that is anything but absent or an empty folder.
-pub fn require_vacant(path: &Path) -> Result<()> {
-    if path.exists() && !(path.is_dir() && children(path)?.is_empty()) {
-        let problem = Problem::error(Code::OutputInUse, "this exists already, and is not replaced");
-        return Err(problem.at(path.display()).hint("name a new or empty folder").into());
-    }
-    Ok(())
-}
-
-/// Fills a temporary folder, flushes it to disk, and only then gives it the name `path`.
-pub fn create_folder_atomically(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let folder: TempDir = fs::create_dir_all(parent(path))
-        .and_then(|()| temporary(0o777).tempdir_in(parent(path)))
-        .or_cannot("write", path)?;
-    fill(folder.path())?;
-    let sync =
-        |path: &Path| File::open(path).and_then(|file| file.sync_all()).or_cannot("write", path);
-    children(folder.path())?.iter().try_for_each(|file| sync(file))?;
-    sync(folder.path())?;
-    fs::rename(folder.path(), path).or_cannot("write", path)?;
-    let _ = folder.keep();
-    sync(parent(path))
-}
-
-/// Removes a folder so that no half of it is ever seen under its name.
-pub fn remove_folder_atomically(path: &Path) -> Result<()> {
-    let remove = || {
-        let bin = temporary(0o700).tempdir_in(parent(path))?;
-        fs::rename(path, bin.path().join("removed"))?;
-        bin.close()
-    };
-    remove().or_cannot("remove", path)
-}
-
-/// Removes what a killed process left half-written. The caller must hold the folder's lock.
-pub fn remove_temporaries(folder: &Path) -> Result<()> {
-    for path in children(folder)?.iter().filter(|path| name_of(path).starts_with(TEMPORARY_PREFIX))
-    {
-        let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
-        removed.or_cannot("remove", path)?;
-    }
-    Ok(())
-}
-
-/// `mode` is narrowed by the umask, as for any new file.
-fn temporary(mode: u32) -> tempfile::Builder<'static, 'static> {
-    let mut builder = tempfile::Builder::new();
-    builder.prefix(TEMPORARY_PREFIX).permissions(Permissions::from_mode(mode));
-    builder
 }

@@ -1,0 +1,84 @@
+//! From a recipe or a stored plan to one that is ready to run.
+
+use std::path::{Path, PathBuf};
+
+use recipec_compiler::Arguments;
+use recipec_data::inputs::not_found;
+use recipec_data::text::Layout;
+use recipec_data::{Cache, Environment, Prepared, files, layout};
+use recipec_plan::wording::nearest;
+use recipec_plan::{Code, Problem, Result};
+use recipec_train::inherited_inputs;
+
+use super::recipe_name::find_recipe;
+use crate::arguments::Choices;
+use crate::builtins;
+use crate::console::Console;
+use crate::sandboxing::Sandboxing;
+
+pub(super) fn compile(
+    recipe: &Path,
+    choices: &Choices,
+    sandboxing: &Sandboxing,
+    folder: &Path,
+    console: &Console,
+) -> Result<Prepared> {
+    let (recipe, plugins) = (find_recipe(recipe, sandboxing, console)?, sandboxing.plugins()?);
+    console.origins().settings.clone_from(&choices.settings);
+    let arguments = Arguments {
+        inputs: &choices.inputs,
+        settings: &choices.settings,
+        folder,
+        limits: sandboxing.limits(),
+    };
+    let environment = Environment { cache: &Cache::from_environment()?, progress: console };
+    console
+        .reporting(|problems| {
+            recipec_compiler::compile(&recipe, plugins, &arguments, environment, problems)
+        })
+        .and_then(|prepared| sandboxing.require_all_used(&prepared.plan.recipe).map(|()| prepared))
+        .and_then(|prepared| with_earlier_runs_verified(prepared, environment))
+}
+
+/// The file of a plan that is named by itself, or by its run or checkpoint.
+pub(super) fn plan_file(plan: &Path, console: &Console) -> Result<PathBuf> {
+    let path = if plan.is_dir() { plan.join(layout::PLAN) } else { plan.to_owned() };
+    if !plan.exists() {
+        let recipes = builtins::recipes();
+        let near = nearest(&plan.to_string_lossy(), recipes.iter().map(|recipe| &*recipe.name));
+        let advice = near.map_or("make a plan with `recipec build`".to_owned(), |near| {
+            format!("did you mean `recipec run {near}`, or `recipec build {near}`?")
+        });
+        return Err(not_found(plan, &advice).into());
+    }
+    let is_data =
+        matches!(Layout::of_name(&files::name_of(plan)), Some(Layout::Plain | Layout::Table));
+    if !path.exists() || (is_data && !layout::starts_as_plan(plan)) {
+        let problem = Problem::error(Code::UnsupportedInput, "this is neither a plan nor a run");
+        let hint = "give data and models to a recipe, as in `recipec run gpt --input data=PATH --input model=PATH`";
+        return Err(problem.at(plan.display()).hint(hint).into());
+    }
+    console.origins().point_into(&path);
+    Ok(path)
+}
+
+pub(super) fn verify(plan: &Path, choices: &Choices, console: &Console) -> Result<Prepared> {
+    let path = plan_file(plan, console)?;
+    console.origins().settings.clone_from(&choices.settings);
+    let environment = Environment { cache: &Cache::from_environment()?, progress: console };
+    console
+        .reporting(|problems| {
+            recipec_compiler::verify(
+                &path,
+                &choices.inputs,
+                &choices.settings,
+                environment,
+                problems,
+            )
+        })
+        .and_then(|prepared| with_earlier_runs_verified(prepared, environment))
+}
+
+fn with_earlier_runs_verified(prepared: Prepared, environment: Environment) -> Result<Prepared> {
+    inherited_inputs(&prepared.plan.model, &prepared.inputs, environment).map(|_| prepared)
+}

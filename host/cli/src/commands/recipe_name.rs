@@ -1,0 +1,50 @@
+//! What `RECIPE` on a command line stands for: a file, or a built-in.
+
+use std::path::Path;
+
+use recipec_compiler::Component;
+use recipec_data::layout;
+use recipec_plan::wording::suggestion;
+use recipec_plan::{Code, Problem, Result};
+
+use super::{WASM_MAGIC, head_of};
+use crate::builtins;
+use crate::console::Console;
+use crate::sandboxing::Sandboxing;
+
+/// The built-in that `path` names, unless a file does.
+fn builtin_named(path: &Path) -> Option<Component> {
+    let name = path.to_str().filter(|_| !path.is_file())?;
+    builtins::recipes()
+        .into_iter()
+        .find(|recipe| recipe.name == name.strip_suffix(".wasm").unwrap_or(name))
+}
+
+pub(super) fn is_recipe(path: &Path) -> bool {
+    (builtin_named(path).is_some() && !layout::is_run(path))
+        || path.extension().is_some_and(|ending| ending == "wasm")
+        || head_of(path).starts_with(WASM_MAGIC)
+}
+
+pub(super) fn find_recipe(
+    path: &Path,
+    sandboxing: &Sandboxing,
+    console: &Console,
+) -> Result<Component> {
+    let name = path.display().to_string();
+    if let Some(recipe) = builtin_named(path) {
+        let message =
+            format!("using the built-in recipe `{}`, as no file is called `{name}`", recipe.name);
+        console.problem(&Problem::note(Code::BuiltIn, message));
+        return Ok(recipe);
+    }
+    if !path.exists() {
+        let known = builtins::recipes().into_iter().map(|recipe| recipe.name);
+        let problem = Problem::error(
+            Code::UnknownComponent,
+            format!("`{name}` is no file and no built-in recipe"),
+        );
+        return Err(problem.hint(suggestion(name.trim_end_matches(".wasm"), known)).into());
+    }
+    sandboxing.read(name, path)
+}

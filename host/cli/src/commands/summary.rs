@@ -1,0 +1,65 @@
+//! A plan in three lines.
+
+use recipec_data::Prepared;
+use recipec_plan::parameters;
+use recipec_plan::rate::{samples_in, total_steps};
+use recipec_plan::schema::Reader;
+use recipec_plan::wording::{counted, grouped};
+use serde_json::{Value, json};
+
+pub(super) fn summary(prepared: &Prepared) -> (String, Value) {
+    let Prepared { plan, dataset, .. } = prepared;
+    let decoder = &plan.model.decoder;
+    let ((weights, trained), tokens) = (parameters::count(&plan.model), dataset.training_tokens());
+    let steps = total_steps(&plan.train, dataset.samples_per_epoch());
+    let (batch, seq_len) = (plan.train.global_batch, plan.data.seq_len);
+    let epochs = samples_in(&plan.train, steps) as f64 / dataset.samples_per_epoch() as f64;
+    let samples = match &plan.data.reader {
+        Reader::Text { .. } => format!("{batch} × {seq_len} tokens"),
+        Reader::Conversations(reader) if reader.packing => {
+            format!("{batch} packs of up to {seq_len} tokens")
+        }
+        Reader::Conversations(_) => format!("{batch} conversations"),
+        Reader::Pairs(_) => format!("{batch} pairs"),
+        Reader::Table(reader) => format!(
+            "{batch} {}",
+            if reader.group_by.is_some() { "sequences of rows" } else { "rows" }
+        ),
+    };
+    let extras = [
+        plan.model.vision.as_ref().map(|_| ", with an image encoder".to_owned()),
+        plan.model.encoder.as_ref().map(|encoder| {
+            format!(", with {}", counted(encoder.blocks.layers as u64, "encoder layer"))
+        }),
+        decoder
+            .blocks
+            .mlp
+            .experts
+            .map(|experts| format!(", {} of {} experts", experts.top_k, experts.count)),
+    ];
+    let extras: String = extras.into_iter().flatten().collect();
+    let text = [
+        format!(
+            "  model  {} parameters{}: {} of width {}, vocabulary {}{extras}",
+            grouped(weights),
+            if trained < weights {
+                format!(" ({} trained)", grouped(trained))
+            } else {
+                String::new()
+            },
+            counted(decoder.blocks.layers as u64, "layer"),
+            decoder.blocks.width,
+            grouped(decoder.vocab_size as u64)
+        ),
+        format!(
+            "  data   {}{} training tokens",
+            if dataset.is_sampled() { "about " } else { "" },
+            grouped(tokens)
+        ),
+        format!("  run    {} of {samples}, {epochs:.1} epochs", counted(steps, "step")),
+    ];
+    (
+        text.join("\n"),
+        json!({ "parameters": weights, "trained_parameters": trained, "training_tokens": tokens, "total_steps": steps, "epochs": epochs }),
+    )
+}

@@ -1,0 +1,138 @@
+//! Opens the data that `eval` measures a checkpoint on.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use recipec_data::inputs::{Binding, Inputs, Location, Pinned};
+use recipec_data::{Dataset, Environment, HeldOut};
+use recipec_plan::overrides::{self, Setting};
+use recipec_plan::schema::{Pairs, Reader, Source};
+use recipec_plan::split::PARTS;
+use recipec_plan::{Code, Plan, Problem, Problems, Result};
+
+use crate::assemble::data_files;
+
+const TARGET: &str = "target";
+
+fn is_about_reading(key: &str) -> bool {
+    key.starts_with("data.fields")
+        || ["data.encoding", "data.on_bad_sample", "data.seq_len"].contains(&key)
+}
+
+/// What `eval` was asked to measure.
+pub struct Evaluation<'a> {
+    /// The checkpoint's, to which its plan's paths are relative.
+    pub folder: &'a Path,
+    pub bindings: &'a [Binding],
+    pub settings: &'a [Setting],
+    pub part: HeldOut,
+}
+
+/// The plan's own splits, or else all the data that is bound, with the part to measure.
+pub fn evaluation_data(
+    plan: &Plan,
+    &Evaluation { folder, bindings, settings, part }: &Evaluation,
+    environment: Environment,
+    problems: &mut Problems,
+) -> Result<(Dataset, HeldOut)> {
+    let plan = &with_settings(plan, settings, problems)?;
+    let own = |copies| Inputs::verify(&data_inputs(plan), folder, copies, environment);
+    let (images, data): (Vec<_>, Vec<_>) =
+        bindings.iter().cloned().partition(|binding| binding.name == "images");
+    let binds_training = data.iter().any(|binding| binding.name == plan.data.train);
+    let mut inputs = if data.is_empty() {
+        own(&images)?
+    } else if binds_training
+        && own(&images).is_err()
+        && let Ok(moved) = own(bindings)
+    {
+        moved
+    } else {
+        if part == HeldOut::Test && !data.iter().any(|binding| binding.name.starts_with(PARTS[2])) {
+            let problem =
+                Problem::error(Code::NoEffect, "other data is measured whole, not by split");
+            problems.push(problem.at("--test").hint("leave it out"));
+        }
+        let dataset = other_data(plan, folder, [&data, &images], environment, problems)?;
+        return Ok((dataset, HeldOut::Validation));
+    };
+    let dataset = Dataset::open(plan, &mut inputs, environment, problems);
+    problems.require(dataset).map(|dataset| (dataset, part))
+}
+
+fn with_settings(plan: &Plan, settings: &[Setting], problems: &mut Problems) -> Result<Plan> {
+    for Setting { key, .. } in settings.iter().filter(|setting| !is_about_reading(&setting.key)) {
+        let problem =
+            Problem::error(Code::NoEffect, format!("`{key}` does not say how data is read"));
+        problems.push(problem.hint(
+            "`eval` takes `data.fields`, `data.encoding`, `data.on_bad_sample` and `data.seq_len`",
+        ));
+    }
+    let mut document = plan.to_json();
+    overrides::apply(settings, &mut document, problems);
+    let plan = Plan::from_json(document, problems);
+    problems.require(plan)
+}
+
+fn images_of(plan: &Plan) -> Option<&str> {
+    plan.data.reader.conversations()?.images.as_deref()
+}
+
+fn data_inputs(plan: &Plan) -> BTreeMap<String, Vec<Source>> {
+    let targets = plan.data.reader.pairs().map(Pairs::inputs).unwrap_or_default();
+    let names = [&plan.data.inputs()[..], &targets, &[images_of(plan)]].concat();
+    let mut inputs = plan.inputs.clone();
+    inputs.retain(|name, _| names.contains(&Some(name)));
+    inputs
+}
+
+/// All of `data` is its validation split.
+fn other_data(
+    plan: &Plan,
+    folder: &Path,
+    [data, images]: [&[Binding]; 2],
+    environment: Environment,
+    problems: &mut Problems,
+) -> Result<Dataset> {
+    let recorded = images_of(plan)
+        .and_then(|name| Some(folder.join(plan.inputs.get(name)?.first()?.clone().path_mut()?)));
+    let (mut plan, mut inputs) = (plan.clone(), Inputs::default());
+    plan.data.scan_samples = None;
+    let kind = serde_json::json!(plan.data.reader)["kind"].as_str().unwrap_or_default().to_owned();
+    for Binding { name, source } in data {
+        let location = Location::find(source)?;
+        let used = data_files(&location, &kind, problems)?;
+        let pinned = Pinned::new(&location, used, environment.cache, environment.progress)?;
+        inputs
+            .0
+            .entry(if name.ends_with(TARGET) { TARGET } else { PARTS[1] }.to_owned())
+            .or_default()
+            .push(pinned);
+    }
+    let count = |name: &str| inputs.0.get(name).map_or(0, Vec::len);
+    if count(TARGET) != if kind == "pairs" { count(PARTS[1]) } else { 0 } {
+        let problem =
+            Problem::error(Code::MissingInput, "these inputs are not what this model reads");
+        return Err(problem
+            .hint(
+                "give a translation model a `target` for each `source`, and any other model `data`",
+            )
+            .into());
+    }
+    if let Reader::Pairs(pairs) = &mut plan.data.reader {
+        pairs.validation = Some(TARGET.to_owned());
+    }
+    // Other records name other pictures, so the folder is pinned afresh.
+    if let Reader::Conversations(reader) = &mut plan.data.reader {
+        let path = images
+            .last()
+            .map(|binding| binding.source.clone())
+            .or(recorded.filter(|path| path.is_dir()));
+        reader.images = Some("images".to_owned());
+        if let Some(path) = path {
+            inputs.0.insert("images".to_owned(), vec![Pinned::pictures(&Location::find(&path)?)?]);
+        }
+    }
+    let dataset = Dataset::open_held_out(&plan, PARTS[1], &mut inputs, environment, problems);
+    problems.require(dataset)
+}

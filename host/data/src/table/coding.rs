@@ -1,0 +1,93 @@
+//! Reads a source's rows into the cache, as ids.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use recipec_plan::schema::{self, Table};
+use recipec_plan::wording::listed;
+use recipec_plan::{Code, Problem, Result};
+
+use super::ColumnCoder;
+use crate::Reading;
+use crate::corpus::TokenWriter;
+use crate::faults::Faults;
+use crate::files::{self, IoContext};
+use crate::inputs::Pinned;
+use crate::progress::Task;
+use crate::text::{self, TextInput, encoding_named};
+
+/// Writes each row's ids and, beside them, the number of its group.
+pub(super) fn write(
+    pinned: &Pinned,
+    (table, reader): (&Table, &schema::Rows),
+    entry: &Path,
+    reading: &Reading,
+) -> Result<()> {
+    let (inputs, coders) = (TextInput::all_of(pinned)?, ColumnCoder::all_of(table));
+    let task =
+        Task::begin(reading.progress, "coding rows", inputs.iter().map(TextInput::bytes).sum());
+    let create = |name, ids| TokenWriter::create(&entry.join(name), ids).or_cannot("write", entry);
+    let (mut coded, mut grouped) =
+        (create("rows", table.row_end())?, create("groups", usize::MAX)?);
+    let (mut groups, mut count, mut faults) = (HashMap::new(), 0, Faults::default());
+    for input in &inputs {
+        let mut rows = text::Rows::new(
+            input.open(encoding_named(&reading.data.encoding)?, |bytes| task.advance(bytes))?,
+        )?;
+        faults.remark(rows.remark());
+        let place_of = |name: &String| {
+            rows.header.iter().position(|known| known == name).ok_or_else(|| {
+                let problem =
+                    Problem::error(Code::MissingKey, format!("the table has no column `{name}`"));
+                problem
+                    .at(input.path.display())
+                    .hint(format!("its columns are {}", listed(&rows.header)))
+            })
+        };
+        let places = table
+            .columns
+            .iter()
+            .map(|column| place_of(&column.name))
+            .collect::<Result<Vec<_>, _>>()?;
+        let (key, width) = (reader.group_by.as_ref().map(place_of).transpose()?, rows.header.len());
+        let mut surplus_of_ragged = 0;
+        while let Some(text::Row { line, cells }) = rows.next_row()? {
+            surplus_of_ragged += if cells.len() == width { -1 } else { 1 };
+            let encode = |(coder, &place): (&ColumnCoder, &usize)| {
+                coder.encode(&cells[place]).map_err(|cause| {
+                    let message =
+                        format!("a cell of `{}` {cause}: `{}`", coder.column.name, cells[place]);
+                    Problem::error(Code::BadSample, message)
+                        .hint("a model knows only the values that its tables had when it was built")
+                })
+            };
+            let encode_all =
+                || coders.iter().zip(&places).map(encode).collect::<Result<Vec<_>, _>>();
+            let ids = match text::ragged(&cells, width).map_or_else(encode_all, Err) {
+                Ok(ids) => ids,
+                Err(fault) => {
+                    let fault = fault.at(format!("{}:{line}", input.name));
+                    faults.add(text::with_excerpt(fault, cells.join(",").as_bytes()));
+                    continue;
+                }
+            };
+            let next = groups.len() as u32;
+            let group = key.map_or(count, |key| *groups.entry(cells[key].clone()).or_insert(next));
+            coded
+                .push_document(&ids.concat())
+                .and_then(|()| grouped.push_document(&[group]))
+                .or_cannot("write", entry)?;
+            count += 1;
+        }
+        if surplus_of_ragged > 0 {
+            let message = format!(
+                "most rows do not have the {width} cells of the first line, {}",
+                listed(&rows.header)
+            );
+            let problem = Problem::error(Code::UnsupportedInput, message).at(input.path.display());
+            return Err(problem.hint("remove any title or comment above the header").into());
+        }
+    }
+    coded.finish().and_then(|()| grouped.finish()).or_cannot("write", entry)?;
+    files::write_value(&entry.join("faults.json"), &faults)
+}

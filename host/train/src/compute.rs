@@ -1,0 +1,65 @@
+//! Runs tensor work, and words its failures for the user.
+
+use candle_core::Error;
+use recipec_plan::{Code, Problem, Problems, Result};
+
+/// Runs tensor work on the thread pool. From outside it, each of a step's hundreds of kernels
+/// would have to wake the pool and sleep.
+pub(crate) fn compute<T: Send>(work: impl FnOnce() -> candle_core::Result<T> + Send) -> Result<T> {
+    rayon::scope(|_| work()).map_err(diagnose)
+}
+
+/// Candle may append a backtrace.
+pub(crate) fn first_line(error: &Error) -> String {
+    error.to_string().lines().next().unwrap_or_default().to_owned()
+}
+
+/// For a device, or a machine, that has run out of memory.
+pub fn out_of_memory(message: impl Into<String>) -> Problem {
+    Problem::error(Code::OutOfMemory, message).hint(
+        "lower `train.micro_batch`, or set `train.recompute=true` or, on several devices, \
+         `parallel.shard=full`; none of them changes the result, and the run resumes",
+    )
+}
+
+/// Candle keeps the GPU libraries' errors only as text. Apart from those, a valid plan gives the
+/// engine no reason to fail.
+pub(crate) fn diagnose(error: Error) -> Problems {
+    let cause = first_line(&error);
+    let names = |words: &[&str]| words.iter().any(|word| cause.contains(word));
+    let problem = if names(&["OUT_OF_MEMORY", "_ALLOC_FAILED", "_ALLOCATION_FAILED"]) {
+        out_of_memory("the GPU ran out of memory")
+    } else if names(&["UNSUPPORTED_PTX_VERSION"]) {
+        Problem::error(Code::UnsupportedDevice, "the GPU's driver is older than this build's CUDA")
+            .hint(
+                "update the driver, or build recipec with the CUDA version that `nvidia-smi` shows",
+            )
+    } else if names(&["CUDA_ERROR", "CUBLAS_STATUS", "CURAND_STATUS", "NCCL"]) {
+        Problem::error(Code::DeviceFailed, cause.clone()).hint(
+            "test the GPU with `recipec doctor`; `--kernels portable` avoids recipec's own kernels",
+        )
+    } else {
+        Problem::error(Code::Internal, format!("the engine failed: {error}"))
+            .hint("please report this, with the plan")
+    };
+    problem.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_gpu_names_the_setting_to_lower() {
+        for cause in [
+            "DriverError(CUDA_ERROR_OUT_OF_MEMORY, \"out of memory\")",
+            "CublasError(CUBLAS_STATUS_ALLOC_FAILED)",
+        ] {
+            let told = diagnose(Error::msg(cause)).to_string();
+            assert!(
+                told.starts_with("error[out-of-memory]") && told.contains("`train.micro_batch`"),
+                "{told}"
+            );
+        }
+    }
+}
