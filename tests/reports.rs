@@ -41,6 +41,26 @@ fn text_from_data_and_names_stays_text() {
 }
 
 #[test]
+fn a_finished_run_gives_the_answers_that_it_still_owes() {
+    for devices in [1, 2] {
+        let scratch = Scratch::new();
+        let run = |out: &str, answers: u64| {
+            let settings = "--set size=tiny --set train.steps=1 --set train.micro_batch=1";
+            let line = format!(
+                "run finetune {settings} --set eval.answers={answers} --devices cpu:{devices} --out {out} --json"
+            );
+            parse(scratch.ok(&line).stdout)["answers"].take()
+        };
+        let at_once = run("at-once", 2);
+        assert_eq!(at_once.as_array().map(Vec::len), Some(2));
+        assert!(run("later", 0).is_null());
+        assert!(!page(&scratch, "later/report.html").contains("Held-out answers"));
+        assert_eq!(run("later", 2), at_once);
+        assert!(page(&scratch, "later/report.html").contains("Held-out answers"));
+    }
+}
+
+#[test]
 fn pictures_are_shown_with_their_captions() {
     let scratch = Scratch::new();
     scratch.ok(&format!(

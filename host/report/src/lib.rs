@@ -15,4 +15,4 @@ mod samples;
 pub use journal::Journal;
 pub use metrics::{Routing, StepMetrics, now, read_metrics};
 pub use page::{is_report, report};
-pub use samples::Answer;
+pub use samples::{Answer, record_answers};

@@ -94,6 +94,13 @@ impl Samples {
     }
 }
 
+/// Replaces the answers of a run that has ended.
+pub fn record_answers(run: &Path, prepared: &Prepared, answers: &[Answer]) -> Result<()> {
+    let mut samples = Samples::of(prepared)?;
+    samples.add_answers(prepared, answers)?;
+    samples.write(run)
+}
+
 /// The tiles as the model gets them, with the normalisation undone.
 fn pictures(sample: &Sample, processor: Option<&ImageProcessor>) -> Vec<String> {
     let picture = |numbers: &Vec<f32>| {

@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use recipec_data::{Environment, HeldOut, Prepared, Sample, prefetch};
 use recipec_plan::{Code, Problem, Result};
-use recipec_report::{Journal, StepMetrics, read_metrics};
+use recipec_report::{Journal, StepMetrics, read_metrics, record_answers};
 
 pub use self::observer::{Ending, Observer, Outcome, Start};
 use self::opening::Arrival;
@@ -80,6 +80,13 @@ impl Run<'_> {
             let closed = journal.map_or(Ok(()), |journal| journal.close(self.prepared, &answers));
             trained.and_then(|last| closed.map(|()| last))?
         } else {
+            // Answering comes after the last save, so a kill may have cut it short.
+            if self.is_complete() {
+                answers = self.trainer.answers(self.prepared)?;
+            }
+            if !answers.is_empty() {
+                record_answers(self.options.out, self.prepared, &answers)?;
+            }
             self.folder
                 .iter()
                 .try_for_each(|folder| folder.tidy(&self.prepared.plan, &self.position))?;

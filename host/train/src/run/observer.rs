@@ -53,7 +53,7 @@ pub struct Outcome {
     pub checkpoint: String,
     /// The last step's metrics, unless their file is lost.
     pub metrics: Option<StepMetrics>,
-    /// What `eval.answers` asks for, once the run has just finished.
+    /// What `eval.answers` asks for, once the run is complete.
     #[serde(skip)]
     pub answers: Vec<Answer>,
     /// Of the steps that this process took, if it was asked for.
