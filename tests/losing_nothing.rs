@@ -101,8 +101,8 @@ fn memory_stays_flat_over_20_000_steps() {
     // From here on the report has its full size.
     scratch.ok("run plan.json --out run --stop-after 2400");
     let mut command = scratch.command("run plan.json --out run --json");
-    // Huge pages would round each thread's heap up by megabytes, at any moment.
-    command.env("MIMALLOC_ALLOW_THP", "0");
+    // Huge pages, and work that moves between threads' heaps, add megabytes of free memory at any moment.
+    command.env("MIMALLOC_ALLOW_THP", "0").env("RAYON_NUM_THREADS", "1");
     let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     let status = format!("/proc/{}/status", child.id());
     let peak_kib = |_| -> u64 {
