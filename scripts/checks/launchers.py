@@ -1,7 +1,6 @@
-"""Check that two ranks started by mpirun, torchrun or srun train as `--devices cpu:2` does.
+"""Check that two ranks started by mpirun or torchrun train as `--devices cpu:2` does.
 
-A launcher that is not installed is skipped, and so is srun if no cluster answers. On a cluster,
-TMPDIR must be a folder that the nodes share.
+A launcher that is not installed is skipped. clusters.py checks srun.
 """
 
 import os
@@ -64,17 +63,9 @@ def torchrun(folder: Path) -> list[str]:
     return [program("torchrun"), *own, *store]
 
 
-def srun(_folder: Path) -> list[str]:
-    command = [program("srun"), "--nodes=1", "--ntasks=2", "--time=2"]
-    if execute([program("scontrol"), "ping"], {}, limit=15).status != 0:
-        raise Absent("no Slurm cluster answers")
-    return command
-
-
 LAUNCHERS: dict[str, Callable[[Path], list[str]]] = {
     "mpirun": mpirun,
     "torchrun": torchrun,
-    "srun": srun,
 }
 
 
