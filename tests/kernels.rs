@@ -8,6 +8,8 @@ use recipec_ops::{Backend, Dropout, Need, Op, Reach};
 use recipec_plan::random::Key;
 use recipec_plan::schema::{Activation, Norm, NormKind};
 
+use crate::support::Scratch;
+
 /// One, primes, and both sides of the vector, tile and chunk sizes.
 const SIZES: [usize; 14] = [1, 2, 3, 7, 15, 16, 17, 31, 63, 64, 65, 129, 257, 300];
 
@@ -24,7 +26,7 @@ impl Dice {
     }
 
     /// One need for each op.
-    fn needs(&mut self, head_dims: &[usize]) -> [Need; 11] {
+    fn needs(&mut self, head_dims: &[usize]) -> [Need; 12] {
         use Activation::{Gelu, GeluTanh, QuickGelu, Relu, Silu};
         let (kv_heads, window) =
             (self.pick(&[1, 2]), self.pick(&[None, Some(1), Some(40), Some(130)]));
@@ -61,6 +63,7 @@ impl Dice {
                 vocab: self.size().max(2) * self.pick(&[1, 1, 9]),
             },
             Need::Optimizer { numbers: self.size() * self.size() },
+            Need::Copy { width: self.size() },
         ]
     }
 }
@@ -99,5 +102,25 @@ fn dropout_is_unbiased_and_uncorrelated() {
             factors.iter().zip(&factors[distance..]).filter(|(a, b)| **a == 0.0 && **b == 0.0);
         let share = both.count() as f64 / factors.len() as f64;
         assert!((share - expected).abs() < 0.003, "at distance {distance}: {share}");
+    }
+}
+
+#[test]
+fn the_start_up_check_has_the_whole_vocabulary_and_every_kind_of_attention() {
+    let mut model = Scratch::new().prepare("translate --set style=t5 --set dropout=0.1").plan.model;
+    model.decoder.vocab_size = 32_128;
+    let needs = Need::of(&model);
+    assert!(needs.iter().any(|need| matches!(need, Need::HeadLoss { vocab: 32_128, .. })));
+    assert!(needs.iter().any(|need| matches!(need, Need::Embedding { entries: 32_128, .. })));
+
+    let kinds = Vec::from_iter(needs.iter().filter_map(|need| match *need {
+        Need::Attention { reach, has_bias, has_dropout, .. } => {
+            Some((reach, has_bias, has_dropout))
+        }
+        _ => None,
+    }));
+    let (causal, full) = (Reach::Causal { window: None }, Reach::Everything);
+    for (reach, has_bias) in [(causal, true), (full, true), (full, false)] {
+        assert!([false, true].iter().all(|&drops| kinds.contains(&(reach, has_bias, drops))));
     }
 }

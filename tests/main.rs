@@ -11,6 +11,7 @@ mod families;
 mod file_forms;
 mod founding;
 mod generating;
+#[cfg(feature = "cuda")]
 mod gpu;
 mod hostile;
 mod hub;

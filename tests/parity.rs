@@ -31,7 +31,8 @@ pub fn assert_tensors_within(ours: &Tensors, theirs: &Tensors, tolerance: f64, l
     assert!(ours.len() == theirs.len() && !ours.is_empty(), "{label}: {:?}", ours.keys());
     let overall = theirs.values().map(squares).sum::<f64>().sqrt();
     for (name, expected) in theirs {
-        let error = squares(&(&ours[name] - expected).unwrap()).sqrt();
+        let error =
+            squares(&(ours[name].to_device(&Device::Cpu).unwrap() - expected).unwrap()).sqrt();
         let allowed = tolerance * squares(expected).sqrt() + 1e-6 * overall;
         assert!(error <= allowed, "{label}, {name}: {error:e} > {allowed:e}");
     }
@@ -46,7 +47,7 @@ pub fn assert_tensors_match(ours: &Tensors, theirs: &Tensors, label: &str) {
 pub fn backward(trainer: &Trainer, batch: &[Sample], step: u64) -> Gradient {
     let supervised = batch.iter().map(Sample::supervised).sum::<usize>() as u64;
     let micro_batches = batch.chunks(2).map(|samples| Ok(samples.to_vec()));
-    trainer.backward(micro_batches, supervised, step).unwrap()
+    trainer.backward(micro_batches, supervised, step).unwrap().unwrap()
 }
 
 pub fn cpu_backends() -> [(&'static str, Backend); 2] {

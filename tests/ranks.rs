@@ -228,6 +228,34 @@ fn the_rendezvous_is_on_loopback_and_ignores_strangers() {
 }
 
 #[test]
+fn ranks_without_a_local_rank_join_and_half_a_rank_is_refused() {
+    let mut scratch = Scratch::new();
+    scratch.build("");
+    let line = "run plan.json --out run --devices cpu --json";
+    let ranks = ["1", "0"]
+        .map(|rank| spawn(scratch.command(line).envs([("RANK", rank), ("WORLD_SIZE", "2")])));
+    let [second, first] = ranks.map(outcome);
+    assert!(first.0 == Some(0) && first.1.contains(r#""ranks":2"#), "{first:?}");
+    assert_eq!(second, (Some(0), String::new()));
+
+    scratch.variables.push(("RANK", "1".into()));
+    scratch.fails("run plan.json --out other", &["RANK=1", "but not WORLD_SIZE"]);
+    assert!(!scratch.path("other").exists());
+}
+
+#[test]
+fn a_signal_before_the_first_step_gives_the_status_of_an_interruption() {
+    let scratch = Scratch::new();
+    scratch.build("");
+    let first = launched(&scratch, 0, "");
+    while !scratch.path("run/.rendezvous").exists() {
+        sleep(Duration::from_millis(10));
+    }
+    kill_process(Pid::from_child(&first), Signal::USR1).unwrap();
+    assert_eq!(outcome(first).0, Some(75));
+}
+
+#[test]
 fn a_rank_of_another_plan_is_refused_and_an_absent_one_is_named() {
     let scratch = Scratch::new();
     scratch.build("");

@@ -1,10 +1,12 @@
-//! With the `cuda` feature, compiles the kernels to PTX, once for each precision.
+//! With the `cuda` feature, compiles the kernels to a fat binary, once for each precision.
 
 use std::env;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 const KERNELS: &str = "src/gpu/kernels";
+/// Machine code serves its own major capability, and the driver compiles the PTX for later ones.
+const TARGETS: &str = "--gpu-code=sm_80,sm_90,compute_80";
 
 fn main() -> ExitCode {
     println!("cargo::rerun-if-changed=build.rs");
@@ -17,13 +19,12 @@ fn main() -> ExitCode {
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());
     let forms = [("f32", &["-DREAL=float"][..]), ("bf16", &["-DREAL=bf16", "-DWITH_ATTENTION"])];
     for (name, definitions) in forms {
-        // The driver compiles PTX for capability 8.0 for whatever later GPU it finds.
         let compiled = Command::new(&nvcc)
-            .args(["--ptx", "-arch=compute_80", "-std=c++17", "-O3"])
+            .args(["--fatbin", "-arch=compute_80", TARGETS, "-std=c++17", "-O3"])
             .args(definitions)
             .arg(format!("{KERNELS}/all.cu"))
             .arg("-o")
-            .arg(out.join(format!("{name}.ptx")))
+            .arg(out.join(format!("{name}.fatbin")))
             .status();
         if !compiled.as_ref().is_ok_and(|status| status.success()) {
             eprintln!("{} failed: {compiled:?}", nvcc.display());

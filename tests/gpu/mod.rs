@@ -1,42 +1,39 @@
-//! The GPU kernels' own source, run on the CPU through the launcher that real GPUs use.
-//! They need g++: `cargo test --release -- --ignored gpu::`.
+//! The CUDA build's kernels, on a GPU or on the stand-ins. `scripts/checks/cuda-run` runs these.
 
-mod emulator;
+mod altered;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use recipec_data::Prepared;
+use recipec_ops::comparison::{Finding, Form, check};
 use recipec_ops::gpu::{self, Argument, Driver, Launch};
-use recipec_ops::{Backend, Op};
+use recipec_ops::{Backend, Need, Op};
 use recipec_plan::Problems;
 use recipec_train::{Trainer, check_kernels};
 
-use self::emulator::Emulator;
+use self::altered::Altered;
 use crate::kernels::assert_ops_match;
 use crate::parity::{Fixture, MODELS, backward};
 use crate::support::{SMALL, Scratch, assert_close};
 
-fn emulated(dtype: DType) -> Backend {
-    gpu::backend(Emulator::new(dtype), dtype)
+fn on_gpu(dtype: DType) -> Backend {
+    gpu::backend(Altered::new(dtype), dtype)
 }
 
 #[test]
-#[ignore = "needs g++"]
 fn f32_kernels_match_their_portable_forms() {
-    assert_ops_match(&emulated(DType::F32), 0..30, &[16]);
+    assert_ops_match(&on_gpu(DType::F32), 0..30, &[16]);
 }
 
 #[test]
-#[ignore = "needs g++"]
 fn bf16_kernels_match_their_portable_forms() {
     // Each width of flash attention, full and padded, and heads that it leaves to the portable form.
-    assert_ops_match(&emulated(DType::BF16), 0..60, &[8, 32, 40, 64, 72, 96, 120, 128, 10, 136]);
+    assert_ops_match(&on_gpu(DType::BF16), 0..60, &[8, 32, 40, 64, 72, 96, 120, 128, 10, 136]);
 }
 
 #[test]
-#[ignore = "needs g++"]
 fn five_steps_match_pytorch() {
     for (name, settings) in MODELS {
-        Fixture::load(name, settings).check_training(emulated(DType::F32), name);
+        Fixture::load(name, settings).check_training(on_gpu(DType::F32), name);
     }
 }
 
@@ -55,7 +52,6 @@ fn train(scratch: &Scratch, prepared: &Prepared, backend: Backend) -> Vec<f64> {
 }
 
 #[test]
-#[ignore = "needs g++"]
 fn every_recipe_in_bf16_tracks_the_cpu_in_f32() {
     let scratch = Scratch::new();
     let gpt = "gpt --set layers=2 --set width=64 --set heads=2 --set seq_len=80 --set dropout=0.1";
@@ -69,7 +65,7 @@ fn every_recipe_in_bf16_tracks_the_cpu_in_f32() {
         "finetune",
         "mixtral --set seq_len=32 --set experts=2",
     ] {
-        let (prepared, mut backend) = (scratch.prepare(recipe), emulated(DType::BF16));
+        let (prepared, mut backend) = (scratch.prepare(recipe), on_gpu(DType::BF16));
         let mut problems = Problems::default();
         check_kernels(&mut backend, &prepared.plan, &mut problems).unwrap();
         assert_eq!(problems.to_string(), "", "{recipe}");
@@ -79,18 +75,17 @@ fn every_recipe_in_bf16_tracks_the_cpu_in_f32() {
 }
 
 #[test]
-#[ignore = "needs g++"]
 fn a_wrong_kernel_is_replaced_at_start_up_and_an_uncovered_op_is_named() {
     let scratch = Scratch::new();
     let prepared = scratch.prepare(&format!("gpt {SMALL}"));
     let expected = train(&scratch, &prepared, Backend::tuned_cpu(DType::F32));
     for (broken, op, told) in [
         ("normalise_backward", Op::Norm, "LayerNorm of 16"),
-        ("scatter_rows", Op::Embedding, "embedding"),
+        ("scatter_rows", Op::Embedding, "embedding of 384"),
     ] {
-        let mut emulator = Emulator::new(DType::F32);
-        emulator.broken = broken;
-        let (mut backend, mut problems) = (gpu::backend(emulator, DType::F32), Problems::default());
+        let mut driver = Altered::new(DType::F32);
+        driver.broken = broken;
+        let (mut backend, mut problems) = (gpu::backend(driver, DType::F32), Problems::default());
         check_kernels(&mut backend, &prepared.plan, &mut problems).unwrap();
         let problems = problems.to_string();
         assert!(
@@ -107,18 +102,43 @@ fn a_wrong_kernel_is_replaced_at_start_up_and_an_uncovered_op_is_named() {
 }
 
 #[test]
-#[ignore = "needs g++"]
-fn the_emulator_catches_bad_launches() {
-    let [a, out] = [(); 2].map(|()| Tensor::zeros(9, DType::F32, &Device::Cpu).unwrap());
-    let (input, output) = (Argument::In(Some(&a)), Argument::Out(Some(&out)));
+fn arguments_that_do_not_fit_the_kernel_are_refused() {
+    let driver = Altered::new(DType::F32);
+    let [a, out, ids] = [DType::F32, DType::F32, DType::U32]
+        .map(|dtype| Tensor::zeros(9, dtype, driver.device()).unwrap());
+    let [input, ids] = [&a, &ids].map(|tensor| Argument::In(Some(tensor)));
+    let (output, count) = (Argument::Out(Some(&out)), Argument::Count(9));
+    let launch = |arguments: &[Argument]| {
+        driver.launch(&Launch {
+            kernel: "add",
+            blocks: [1, 1],
+            threads: 32,
+            shared_bytes: 0,
+            arguments,
+        })
+    };
+    launch(&[output, input, input, count]).unwrap();
     for (arguments, report) in [
-        (&[output, input, input, Argument::Count(10)][..], "heap-buffer-overflow"),
-        (&[output, input, input, Argument::Int(9)], "an argument is i32, not i64"),
-        (&[output, input, input], "the number of arguments"),
+        (&[output, input, input, Argument::Int(9)][..], "argument 4 has the wrong type"),
+        (&[output, input, ids, count], "argument 3 has the wrong type"),
+        (&[input, input, input, count], "argument 1 has the wrong type"),
+        (&[output, input, input], "cannot launch `add`: it takes 4 arguments, not 3"),
     ] {
-        let launch =
-            Launch { kernel: "add", blocks: [1, 1], threads: 32, shared_bytes: 0, arguments };
-        let error = Emulator::new(DType::F32).launch(&launch).unwrap_err().to_string();
+        let error = launch(arguments).unwrap_err().to_string();
         assert!(error.contains(report), "{error}");
+    }
+}
+
+#[test]
+fn the_start_up_check_passes_with_real_vocabularies() {
+    let scratch = Scratch::new();
+    let mut plan = scratch.prepare(&format!("gpt {SMALL}")).plan;
+    for (vocab, dtype) in [(50_257, DType::BF16), (151_936, DType::F32), (262_144, DType::BF16)] {
+        plan.model.decoder.vocab_size = vocab;
+        let findings = check(&mut on_gpu(dtype), &Need::of(&plan.model)).unwrap();
+        let is_head = |need| matches!(need, Need::HeadLoss { vocab: own, .. } if own == vocab);
+        assert!(findings.iter().any(|finding| is_head(finding.need)));
+        let is_sound = |it: &Finding| it.agrees() && !matches!(it.form, Form::Replaced(_));
+        assert!(findings.iter().all(is_sound), "{findings:?}");
     }
 }

@@ -1,8 +1,8 @@
 //! Signals: chiefly those that ask a run to save and stop.
 
 use std::ffi::c_int;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use recipec_plan::{Code, Problem, Result};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGXFSZ};
@@ -10,6 +10,22 @@ use signal_hook::flag;
 
 /// `EX_TEMPFAIL`: the same command resumes.
 pub const INTERRUPTED: u8 = 75;
+
+static HAS_NOTHING_TO_SAVE: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| Arc::new(true.into()));
+
+/// Before the first step, a signal ends the run at once. A job that is submitted again on
+/// `INTERRUPTED` must get that status then too.
+pub fn stop_at_once() {
+    for signal in stopping() {
+        let condition = HAS_NOTHING_TO_SAVE.clone();
+        _ = flag::register_conditional_shutdown(signal, INTERRUPTED.into(), condition);
+    }
+}
+
+/// From now on, the caller answers those signals.
+pub fn take_over() {
+    HAS_NOTHING_TO_SAVE.store(false, Ordering::Relaxed);
+}
 
 /// With the hang-up of a terminal, unless `nohup` has turned that off.
 pub fn stopping() -> Vec<c_int> {
@@ -52,5 +68,6 @@ fn watch(first: impl FnOnce(&Arc<AtomicBool>) -> std::io::Result<()>) -> Result<
                 .try_for_each(|signal| flag::register(signal, stop.clone()).map(drop))
         })
         .map_err(|error| Problem::error(Code::Io, format!("cannot watch for signals: {error}")))?;
+    take_over();
     Ok(stop)
 }

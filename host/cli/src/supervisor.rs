@@ -13,7 +13,7 @@ use signal_hook::consts::{SIGINT, SIGKILL};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::signal_name;
 
-use crate::signals::{INTERRUPTED, stopping};
+use crate::signals::{INTERRUPTED, stopping, take_over};
 
 const POLL: Duration = Duration::from_millis(20);
 /// After one rank has failed, the time that the others get to say why and end.
@@ -38,7 +38,7 @@ pub fn supervise(count: usize) -> Result<ExitCode> {
         || statuses.iter().enumerate().filter_map(|(rank, status)| Some((rank, (*status)?)));
     let mut deaths = Problems::default();
     for (rank, signal) in ended().filter_map(|(rank, status)| Some((rank, status.signal()?))) {
-        // Before the first step, ranks do not wait to save.
+        // It came before the rank had set its handlers.
         if was_signalled && stopping().contains(&signal) {
             return Ok(INTERRUPTED.into());
         }
@@ -65,6 +65,7 @@ fn has_failed(status: ExitStatus) -> bool {
 /// How each rank ended, unless it had to be killed, and whether a signal asked the run to stop.
 fn run_ranks(count: usize) -> io::Result<(Vec<Option<ExitStatus>>, bool)> {
     let mut signals = Signals::new(stopping())?;
+    take_over();
     let mut ranks = Ranks(Vec::new());
     for rank in 0..count {
         ranks.0.push(command(rank, count)?.spawn()?);

@@ -174,8 +174,8 @@ impl Block {
         let mut k = tape.rotate(k, rows.rotation.as_ref())?;
         let mut v = tape.linear(x, &self.attention.value)?;
         if let Some(BlockCache { own: [keys, values], .. }) = cache {
-            k = Var::constant(keys.append(k.value())?);
-            v = Var::constant(values.append(v.value())?);
+            k = Var::constant(keys.append(tape.backend(), k.value())?);
+            v = Var::constant(values.append(tape.backend(), v.value())?);
         }
         let bias = self
             .distances

@@ -1,7 +1,7 @@
 //! The keys and values of the tokens so far, for generation.
 
 use candle_core::{Result, Tensor};
-use recipec_ops::Var;
+use recipec_ops::{Backend, Op, Var};
 
 #[derive(Default)]
 pub struct KvCache {
@@ -51,18 +51,19 @@ pub(crate) struct GrowingRows {
 
 impl GrowingRows {
     /// Appends `rows`, and returns all rows so far.
-    pub fn append(&mut self, rows: &Tensor) -> Result<Tensor> {
+    pub fn append(&mut self, backend: &Backend, rows: &Tensor) -> Result<Tensor> {
+        let kernels = backend.kernels(Op::Copy);
         let (added, width) = rows.dims2()?;
         let len = self.len + added;
         let buffer = match self.buffer.take() {
             Some(buffer) if buffer.dim(0)? >= len => buffer,
             full => {
                 let larger = Tensor::zeros((2 * len, width), rows.dtype(), rows.device())?;
-                full.iter().try_for_each(|full| larger.slice_set(full, 0, 0))?;
+                full.iter().try_for_each(|full| kernels.set_rows(&larger, 0, full))?;
                 larger
             }
         };
-        buffer.slice_set(rows, 0, self.len)?;
+        kernels.set_rows(&buffer, self.len, rows)?;
         self.len = len;
         self.buffer.insert(buffer).narrow(0, 0, len)
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 use recipec_data::Sample;
 use recipec_ops::{Backend, Layer, LossShape, Tape, Var};
 use recipec_plan::random::Key;
@@ -129,7 +129,8 @@ impl Network {
         cache.layers.resize_with(self.decoder.blocks.len(), Default::default);
         let (mut tape, last) = (Tape::inference(backend), vec![piece.tokens.len() as u32 - 1]);
         let x = self.forward(&mut tape, &batch, host, &mut cache.layers, Some(last))?;
-        tape.linear(&x, &self.head)?.value().squeeze(0)?.to_dtype(DType::F32)?.to_vec1()
+        let logits = tape.linear(&x, &self.head)?;
+        tape.output(&logits)
     }
 
     fn batch<'b>(

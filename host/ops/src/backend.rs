@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Device};
+use candle_core::{DType, Device, Error};
 
 use crate::profile::{Timed, Timings};
 use crate::rounded::Rounded;
@@ -11,6 +11,7 @@ use crate::{Kernels, Portable, TunedCpu};
 /// Kernels that are checked, and replaced, together: a forward pass with its backward pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
+    Copy,
     Linear,
     Norm,
     Activation,
@@ -83,4 +84,10 @@ impl Backend {
     pub fn kernels(&self, op: Op) -> &dyn Kernels {
         self.tuned.as_deref().filter(|_| self.is_tuned(op)).unwrap_or(&*self.portable)
     }
+}
+
+/// Candle keeps the GPU libraries' errors only as text.
+pub fn is_out_of_memory(error: &Error) -> bool {
+    let text = error.to_string();
+    ["OUT_OF_MEMORY", "_ALLOC_FAILED", "_ALLOCATION_FAILED"].iter().any(|name| text.contains(name))
 }

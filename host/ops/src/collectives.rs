@@ -17,6 +17,12 @@ pub trait Collectives: Send + Sync {
     /// Begins after the work given to the device so far, and runs beside later work, which must
     /// leave the buffer alone. All ranks must start the same collectives in the same order.
     fn start(&self, collective: Collective, buffer: &Tensor) -> Result<Pending>;
+
+    /// Whether the device has reached a collective that the other ranks have not completed, or
+    /// why none will complete. Any thread may ask, while the one that started them is stuck.
+    fn poll(&self) -> Result<bool> {
+        Ok(false)
+    }
 }
 
 #[must_use]
@@ -47,10 +53,11 @@ pub fn faulty_collective(
     for collective in [Collective::AllReduce, Collective::ReduceScatter, Collective::AllGather] {
         let is_gather = collective == Collective::AllGather;
         let own = (0..ranks * PART).map(|index| number(rank, index));
-        let buffer = Tensor::from_iter(own, device)?;
-        let buffer = buffer.to_dtype(if is_gather { dtype } else { DType::F32 })?;
+        let buffer = Tensor::from_iter(own, &Device::Cpu)?;
+        let buffer =
+            buffer.to_dtype(if is_gather { dtype } else { DType::F32 })?.to_device(device)?;
         collectives.start(collective, &buffer)?.wait()?;
-        let found = buffer.to_dtype(DType::F32)?.to_vec1::<f32>()?;
+        let found = buffer.to_device(&Device::Cpu)?.to_dtype(DType::F32)?.to_vec1::<f32>()?;
         let expected = |index: usize| match is_gather {
             true => number(index / PART, index),
             false => (0..ranks).map(|rank| number(rank, index)).sum(),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use recipec_plan::schema::{Activation, Norm};
 
 use crate::{Dropout, Need, Rotation};
@@ -24,6 +24,22 @@ pub trait Kernels: Send + Sync {
     /// A matrix of f32 numbers from the host.
     fn input(&self, numbers: Vec<f32>, shape: (usize, usize), device: &Device) -> Result<Tensor> {
         Tensor::from_vec(numbers, shape, device)
+    }
+
+    /// Between f32 and the activations' type. If it has that type, it is the very same tensor.
+    fn cast(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        x.to_dtype(dtype)
+    }
+    /// Overwrites the rows of `target` from number `first` on.
+    fn set_rows(&self, target: &Tensor, first: usize, rows: &Tensor) -> Result<()> {
+        target.slice_set(rows, 0, first)
+    }
+    /// Of at least one matrix of activations.
+    fn join_rows(&self, parts: &[Tensor]) -> Result<Tensor> {
+        Tensor::cat(parts, 0)
+    }
+    fn zero(&self, x: &Tensor) -> Result<()> {
+        x.zero_set()
     }
 
     /// `x · weightᵀ + bias`.

@@ -22,7 +22,7 @@ mod rotation;
 mod rounded;
 mod tape;
 
-pub use backend::{Backend, Op};
+pub use backend::{Backend, Op, is_out_of_memory};
 pub use collectives::{Collective, Collectives, Pending, faulty_collective};
 pub use comparison::Need;
 use cpu::TunedCpu;

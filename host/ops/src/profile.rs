@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use recipec_plan::schema::{Activation, Norm};
 
 use crate::{
@@ -58,6 +58,10 @@ impl Kernels for Timed {
 
     timed! {
         input(numbers: Vec<f32>, shape: (usize, usize), device: &Device) -> Tensor;
+        cast(x: &Tensor, dtype: DType) -> Tensor;
+        set_rows(target: &Tensor, first: usize, rows: &Tensor) -> ();
+        join_rows(parts: &[Tensor]) -> Tensor;
+        zero(x: &Tensor) -> ();
         linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor;
         linear_onto(x: &Tensor, weight: &Tensor, onto: Tensor) -> Tensor;
         linear_input_grad(dy: &Tensor, weight: &Tensor, onto: Option<Tensor>) -> Tensor;

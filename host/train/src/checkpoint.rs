@@ -35,7 +35,7 @@ const POSITION: &str = "position";
 struct State {
     format: u32,
     position: Position,
-    /// How the steps before it were executed. It is only a record.
+    /// How the steps before it were executed.
     execution: Execution,
     digests: BTreeMap<String, String>,
 }
@@ -160,6 +160,10 @@ impl Checkpoint {
 
     pub fn position(&self) -> Position {
         self.state.position
+    }
+
+    pub fn execution(&self) -> Execution {
+        self.state.execution
     }
 
     pub fn plan(&self) -> Result<Plan> {

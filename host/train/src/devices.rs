@@ -109,17 +109,24 @@ impl Machine {
         problems: &mut Problems,
     ) -> Result<Unit> {
         let (mut units, Place { ranks, launcher, .. }) = (self.units(devices, problems)?, place);
-        match (devices, &units[0]) {
-            (Devices::Cpu(Some(asked)), _) if asked != ranks => {
+        match (devices, &units[0], place.local_rank) {
+            (Devices::Cpu(Some(asked)), ..) if asked != ranks => {
                 let message =
                     format!("{asked} ranks are asked for, and {launcher} started {ranks}");
                 Err(unsupported(message, "use `--devices cpu`: the launcher sets the number")
                     .into())
             }
-            (_, Unit::Gpu(..)) if *ranks > 1 && !self.has_nccl => Err(lacks_nccl().into()),
+            (_, Unit::Gpu(..), _) if *ranks > 1 && !self.has_nccl => Err(lacks_nccl().into()),
             // Slurm can show each task only its own GPU. Ranks that share one are refused later.
             _ if units.len() == 1 => Ok(units.swap_remove(0)),
-            _ if place.local_rank < units.len() => Ok(units.swap_remove(place.local_rank)),
+            (_, Unit::Cpu, _) => Ok(Unit::Cpu),
+            (.., Ok(local_rank)) if local_rank < units.len() => Ok(units.swap_remove(local_rank)),
+            (.., Err(variable)) => {
+                let message =
+                    format!("this rank sees {} GPUs, and {variable} is not set", units.len());
+                let hint = format!("set {variable}, or give each rank one GPU, as in `cuda:0`");
+                Err(unsupported(message, hint).into())
+            }
             _ => {
                 let message = format!(
                     "{launcher} started more ranks on this machine than its {} GPUs",
@@ -152,6 +159,16 @@ impl Unit {
             Self::Cpu => "CPU",
             Self::Gpu(_, gpu) => &gpu.name,
         }
+    }
+
+    /// What a rank can count on now. Other processes may hold much of a GPU.
+    pub fn available_bytes(&self, local_ranks: usize) -> Result<Option<u64>> {
+        #[cfg(feature = "cuda")]
+        if let Self::Gpu(number, _) = self {
+            let free = recipec_ops::cuda::free_memory(*number).map_err(crate::compute::diagnose)?;
+            return Ok(Some(free as u64));
+        }
+        Ok(self.memory_bytes(local_ranks))
     }
 
     /// What a rank could ever get, where the system tells.
@@ -213,7 +230,7 @@ mod tests {
     #[test]
     fn a_launched_rank_takes_the_gpu_of_its_place() {
         let number = |gpus: &[i32], spec: &str, local_rank| {
-            let place = Place { rank: 8 + local_rank, ranks: 16, local_rank, ..Place::alone() };
+            let place = Place { rank: 9, ranks: 16, local_rank, ..Place::alone() };
             match machine(gpus, true).unit_of(
                 &spec.parse().unwrap(),
                 &place,
@@ -223,9 +240,11 @@ mod tests {
                 _ => None,
             }
         };
-        assert_eq!(number(&[9; 4], "auto", 2), Some(2));
-        assert_eq!(number(&[9; 4], "cuda:3,1", 1), Some(1));
-        assert_eq!(number(&[9], "auto", 5), Some(0));
-        assert_eq!(number(&[9; 4], "auto", 4), None);
+        assert_eq!(number(&[9; 4], "auto", Ok(2)), Some(2));
+        assert_eq!(number(&[9; 4], "cuda:3,1", Ok(1)), Some(1));
+        assert_eq!(number(&[9], "auto", Ok(5)), Some(0));
+        assert_eq!(number(&[9; 4], "auto", Ok(4)), None);
+        assert_eq!(number(&[9; 4], "auto", Err("LOCAL_RANK")), None);
+        assert_eq!(number(&[9; 4], "cuda:3", Err("LOCAL_RANK")), Some(3));
     }
 }

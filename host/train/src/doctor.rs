@@ -25,6 +25,8 @@ pub struct ExaminedDevice {
     pub name: String,
     pub capability: Option<[i32; 2]>,
     pub memory_bytes: Option<u64>,
+    /// Of a GPU.
+    pub free_bytes: Option<u64>,
     pub checks: Vec<KernelCheck>,
 }
 
@@ -53,6 +55,7 @@ pub fn examine(devices: &Devices, problems: &mut Problems) -> Result<Examination
 }
 
 fn examine_unit(unit: &Unit) -> Result<ExaminedDevice> {
+    let free_bytes = unit.available_bytes(1)?.filter(|_| matches!(unit, Unit::Gpu(..)));
     let mut checks = Vec::new();
     for precision in [Precision::F32, Precision::Bf16] {
         let mut backend = unit.open(precision, KernelChoice::Tuned)?;
@@ -78,6 +81,7 @@ fn examine_unit(unit: &Unit) -> Result<ExaminedDevice> {
         name: unit.name().to_owned(),
         capability,
         memory_bytes: unit.memory_bytes(1),
+        free_bytes,
         checks,
     })
 }

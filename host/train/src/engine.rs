@@ -1,13 +1,14 @@
 //! A rank's device, joined to those of the other ranks.
 
+use std::sync::Arc;
+
 use candle_core::Tensor;
 use recipec_ops::{Backend, Collective, Collectives, Pending, faulty_collective};
-use recipec_plan::estimate::{Execution, Job};
+use recipec_plan::estimate::Execution;
 use recipec_plan::schema::{Precision, Shard};
 use recipec_plan::{Code, Problem, Result};
 
-use crate::Place;
-use crate::compute::compute;
+use crate::compute::{compute, diagnose};
 use crate::devices::Unit;
 use crate::ranks::Team;
 
@@ -17,7 +18,7 @@ pub(crate) struct Engine {
     /// With nothing left on `auto`.
     pub execution: Execution,
     /// Absent for a single rank.
-    collectives: Option<Box<dyn Collectives>>,
+    collectives: Option<Arc<dyn Collectives>>,
 }
 
 fn precision_of(backend: &Backend) -> Precision {
@@ -32,24 +33,18 @@ impl Engine {
     }
 
     /// All ranks must call this together.
-    pub fn joined(
-        backend: Backend,
-        unit: &Unit,
-        team: Team,
-        place: &Place,
-        job: Job,
-    ) -> Result<Self> {
-        if place.ranks == 1 {
+    pub fn joined(backend: Backend, unit: &Unit, team: Team, execution: Execution) -> Result<Self> {
+        if execution.ranks == 1 {
             return Ok(Self::alone(backend));
         }
-        let memories = team.exchange(unit.memory_bytes(place.local_ranks))?;
-        let least =
-            memories.into_iter().flatten().min().map_or(f64::INFINITY, |bytes| bytes as f64);
         let collectives = match unit {
-            Unit::Cpu => team.socket_collectives(),
+            Unit::Cpu => team.socket_collectives().map(Arc::from),
             Unit::Gpu(_, gpu) => {
                 require_own_gpu(&team.exchange(gpu.id.clone())?)?;
-                Some(nccl(&backend, &team)?)
+                let nccl = nccl(&backend, &team)?;
+                let polled = nccl.clone();
+                team.watch_device(move || polled.poll().map_err(diagnose));
+                Some(nccl)
             }
         };
         let check = |collectives: &dyn Collectives| {
@@ -66,7 +61,7 @@ impl Engine {
                 .hint("test the links between the GPUs, for example with NCCL_P2P_DISABLE=1")
                 .into());
         }
-        Ok(Self { backend, team, execution: job.settled(least).execution, collectives })
+        Ok(Self { backend, team, execution, collectives })
     }
 
     pub fn start(
@@ -96,14 +91,15 @@ fn require_own_gpu(ids: &[String]) -> Result<()> {
 }
 
 #[cfg(feature = "nccl")]
-fn nccl(backend: &Backend, team: &Team) -> Result<Box<dyn Collectives>> {
+fn nccl(backend: &Backend, team: &Team) -> Result<Arc<dyn Collectives>> {
     use recipec_ops::cuda::nccl::{Nccl, invitation};
     let invitation = team.decided_by_first(|| compute(invitation))?;
-    Ok(Box::new(compute(|| Nccl::join(backend.device(), &invitation, team.seat()))?))
+    let join = || compute(|| Nccl::join(backend.device(), &invitation, team.seat()));
+    Ok(Arc::new(team.waiting(join)?))
 }
 
 #[cfg(not(feature = "nccl"))]
-fn nccl(_: &Backend, _: &Team) -> Result<Box<dyn Collectives>> {
+fn nccl(_: &Backend, _: &Team) -> Result<Arc<dyn Collectives>> {
     compute(|| candle_core::bail!("several GPUs without NCCL"))
 }
 

@@ -2,11 +2,12 @@
 
 use recipec_data::{Dataset, HeldOut, Sample};
 use recipec_model::{Losses, Resident};
+use recipec_ops::is_out_of_memory;
 use recipec_plan::Result;
 use recipec_plan::schema::Train;
 use recipec_report::Answer;
 
-use crate::compute::compute;
+use crate::compute::infer;
 use crate::{Decoding, Generator, Sampling, Trained};
 
 /// A measurement takes no more samples at once than a training step does.
@@ -34,8 +35,14 @@ impl Trained {
             if batch.is_empty() {
                 return Ok((supervised > 0).then(|| loss / supervised as f64));
             }
-            let losses = || self.network.losses(&self.backend, &Resident, &batch, None);
-            loss += compute(|| total(losses()?.as_slice()))?;
+            let of = |batch| {
+                total(self.network.losses(&self.backend, &Resident, batch, None)?.as_slice())
+            };
+            // This device may be smaller than the one that trained.
+            loss += infer(|| match of(&batch) {
+                Err(error) if is_out_of_memory(&error) => batch.chunks(1).map(of).sum(),
+                whole => whole,
+            })?;
             supervised += batch.iter().map(Sample::supervised).sum::<usize>();
         }
     }

@@ -12,7 +12,7 @@ use recipec_plan::wording::byte_size;
 use recipec_plan::{Code, Plan, Problem, Problems, Result, parameters};
 
 use crate::checkpoint::Checkpoint;
-use crate::compute::compute;
+use crate::compute::infer;
 use crate::devices::Unit;
 use crate::saved::load_latest;
 use crate::{Generator, Hardware};
@@ -67,12 +67,11 @@ impl Trained {
             };
             let weights = Weights::new(&plan.model, |spec| {
                 let value = source.load(spec)?;
-                let value =
-                    compute(|| value.to_dtype(backend.dtype())?.to_device(backend.device()))?;
+                let value = infer(|| value.to_dtype(backend.dtype())?.to_device(backend.device()))?;
                 Ok::<_, Problems>(Parameter { value, grad: None })
             })?;
             let codec = TextCodec::new(plan.tokenizer()?)?;
-            let network = compute(|| Network::new(&plan.model, &weights))?;
+            let network = infer(|| Network::new(&plan.model, &weights))?;
             Ok(Self {
                 chat: Chat::of(&plan, &codec)?,
                 plan,
@@ -102,7 +101,7 @@ impl Trained {
 
     pub fn generator(&self) -> Result<Generator<'_>> {
         let next_logits = |piece: &Sample, cache: &mut KvCache| {
-            compute(|| self.network.next_logits(&self.backend, &Resident, piece, cache))
+            infer(|| self.network.next_logits(&self.backend, &Resident, piece, cache))
         };
         Generator::new(&self.plan, &self.codec, Box::new(next_logits))
     }

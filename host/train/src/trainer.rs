@@ -12,11 +12,11 @@ use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::random::Key;
 use recipec_plan::rate::batch_after;
 use recipec_plan::schema::{Experts, Optimizer, Train};
-use recipec_plan::{Plan, Result};
+use recipec_plan::{Plan, Problems, Result};
 use recipec_report::{Answer, Routing};
 
 use crate::Generator;
-use crate::compute::compute;
+use crate::compute::{compute, diagnose};
 use crate::engine::Engine;
 use crate::evaluate::{micro_batch_of, total};
 use crate::ranks::{Deal, Team};
@@ -112,40 +112,56 @@ impl Trainer {
         pass: Pass,
         samples: &[Sample],
         learning: Option<Learning>,
-    ) -> Result<Option<Losses>> {
+    ) -> Result<Result<Option<Losses>>> {
         let (state, backend) = (&self.state, &self.state.engine.backend);
-        compute(|| state.pass(pass, || self.network.losses(backend, state, samples, learning)))
+        let work = || self.network.losses(backend, state, samples, learning);
+        compute(|| state.pass(pass, work)).map(|losses| losses.map_err(diagnose))
     }
 
     /// Accumulates the gradient of a global batch from this rank's micro-batches. They come one at a
     /// time, because a whole batch of pictures may not fit in memory. So the batch's supervised
     /// tokens must be `expected`, and a wrong guess is made up for afterwards.
+    ///
+    /// The inner error is that some rank ran out of memory. All ranks get it, and the weights and
+    /// moments are still those of the step before.
     pub fn backward(
         &self,
         micro_batches: impl ExactSizeIterator<Item = Result<Vec<Sample>>>,
         expected: u64,
         step: u64,
-    ) -> Result<Gradient> {
+    ) -> Result<Result<Gradient>> {
         let Train { seed, label_smoothing, recompute, .. } = self.settings;
         let (gradient_scale, label_smoothing) =
             ((expected as f64).recip() as f32, label_smoothing as f32);
         let step_key = Key::new(seed).named("dropout").with(step);
         let (passes, mut losses, mut loads) = (micro_batches.len(), Vec::new(), Vec::new());
+        let mut shortage = Problems::default();
         for (number, samples) in (1..).zip(micro_batches) {
-            let samples = samples?;
+            let samples = if shortage.has_errors() { Vec::new() } else { samples? };
             let keys: Vec<_> =
                 samples.iter().map(|sample| step_key.with(sample.identity)).collect();
             let learning = Learning { keys: &keys, gradient_scale, label_smoothing, recompute };
             let pass = if number == passes { Pass::Last } else { Pass::Accumulating };
-            losses.extend(self.losses(pass, &samples, Some(learning))?);
+            losses.extend(shortage.recover(self.losses(pass, &samples, Some(learning))?).flatten());
             loads.extend(samples.iter().map(Sample::load));
         }
+        self.gradient(&losses, &loads, expected, shortage)
+    }
+
+    /// Adds up what all ranks have found.
+    fn gradient(
+        &self,
+        losses: &[Losses],
+        loads: &[Load],
+        expected: u64,
+        shortage: Problems,
+    ) -> Result<Result<Gradient>> {
         let load: Load = loads.iter().copied().sum();
         // Only here does the host wait for the device.
         let mut own = compute(|| {
             Ok(vec![
                 self.state.gradient_squares()?,
-                total(&losses)?,
+                total(losses)?,
                 load.length() as f64,
                 load.supervised as f64,
                 loads.iter().map(|&load| self.flops.for_sample(load)).sum(),
@@ -162,6 +178,9 @@ impl Trainer {
                 .zip([&balance.loss].into_iter().chain(&balance.selections))
                 .for_each(|(sum, part)| *sum += part);
         }
+        if let Err(problems) = self.team().agree(shortage)? {
+            return Ok(Err(problems));
+        }
         let sums = self.team().sum(&own)?;
         let supervised = sums[3].max(1.0);
         let (mut loss, balance_loss) = (sums[1] / supervised, sums[5] / supervised);
@@ -170,14 +189,14 @@ impl Trainer {
             Routing::new(balance_loss, sums[6..].chunks(experts.count))
         });
         let correction = expected as f64 / supervised;
-        Ok(Gradient {
+        Ok(Ok(Gradient {
             loss,
             norm: sums[0].sqrt() * correction,
             tokens: sums[2] as u64,
             flops: sums[4],
             routing,
             correction,
-        })
+        }))
     }
 
     /// Clips and applies the accumulated gradient, and clears it.
@@ -204,7 +223,7 @@ impl Trainer {
         let (mut loss, mut supervised) = (0.0, 0);
         for share in deal.micro_batches(0) {
             let samples = dataset.held_out_share(part, limit, share).collect::<Result<Vec<_>>>()?;
-            let losses = self.losses(Pass::Measuring, &samples, None)?;
+            let losses = self.losses(Pass::Measuring, &samples, None)??;
             loss += compute(|| total(losses.as_slice()))?;
             supervised += samples.iter().map(Sample::supervised).sum::<usize>();
         }
@@ -217,7 +236,7 @@ impl Trainer {
         let (state, team) = (&self.state, self.team());
         if !team.is_first() {
             while team.any(false)? {
-                self.losses(Pass::Measuring, &[], None)?;
+                self.losses(Pass::Measuring, &[], None)??;
             }
             return Ok(Vec::new());
         }
@@ -226,7 +245,7 @@ impl Trainer {
                 team.any(true)?;
             }
             let work = || self.network.next_logits(&state.engine.backend, state, piece, cache);
-            compute(|| state.pass(Pass::Measuring, work))
+            compute(|| state.pass(Pass::Measuring, work)?)
         };
         let Prepared { plan, dataset, .. } = prepared;
         let generator = Generator::new(plan, dataset.codec(), Box::new(next_logits))?;

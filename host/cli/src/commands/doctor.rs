@@ -29,12 +29,14 @@ pub fn doctor(arguments: &Doctor, console: &Console) -> Result<()> {
 }
 
 fn describe(device: &ExaminedDevice) -> Vec<String> {
-    let ExaminedDevice { device, name, capability, memory_bytes, checks } = device;
+    let ExaminedDevice { device, name, capability, memory_bytes, free_bytes, checks } = device;
     let capability = capability.map(|[major, minor]| format!("compute capability {major}.{minor}"));
-    let facts = [Some(name.clone()), capability, memory_bytes.map(|bytes| byte_size(bytes as f64))];
+    let memory = memory_bytes.map(|bytes| byte_size(bytes as f64));
+    let free = free_bytes.map(|bytes| format!("{} free", byte_size(bytes as f64)));
+    let facts = [Some(name.clone()), capability, memory, free];
     let title = format!("\n{device}: {}", Vec::from_iter(facts.into_iter().flatten()).join(", "));
     let heading = format!(
-        "  {:<48}error, as a share of what is allowed",
+        "  {:<53}error, as a share of what is allowed",
         "against the portable form on the CPU"
     );
     let row =
@@ -43,7 +45,7 @@ fn describe(device: &ExaminedDevice) -> Vec<String> {
             let verdict = if *passed { "ok" } else { "FAILED" };
             let remark = portable_because.as_ref().map(|reason| format!("  portable: {reason}"));
             format!(
-                "  {precision:<5}{op:<43}{disagreement:.3}  {verdict}{}",
+                "  {precision:<5}{op:<48}{disagreement:.3}  {verdict}{}",
                 remark.unwrap_or_default()
             )
         };

@@ -65,7 +65,7 @@ fn sdk(language: Language) -> impl Iterator<Item = (String, String)> {
             _ => return None,
         };
         let text = if path == "Cargo.toml" {
-            text.replace(r#", "plugins/*", "fuzz""#, "")
+            text.replace(r#", "plugins/*", "fuzz", "tests/gpu/stand-ins""#, "")
         } else {
             text.to_owned()
         };

@@ -21,6 +21,7 @@ use crate::supervisor;
 use crate::training_display::{TrainingDisplay, shown_loss};
 
 pub fn run(arguments: &Run, console: &'static Console) -> Result<ExitCode> {
+    signals::stop_at_once();
     let (place, hardware) = (Place::from_environment()?, arguments.engine.hardware());
     if place.is_supervised() {
         supervisor::follow_supervisor();

@@ -3,7 +3,7 @@
 mod balance;
 mod routing;
 
-use candle_core::{DType, Result};
+use candle_core::Result;
 use recipec_ops::{Layer, Tape, Var};
 use recipec_plan::random::Key;
 use recipec_plan::schema;
@@ -49,8 +49,7 @@ impl Experts {
         (block, site): (usize, Key),
     ) -> Result<Var> {
         let (spec, logits) = (self.spec, tape.linear(x, &self.router)?);
-        let routing =
-            Routing::new(logits.value().to_dtype(DType::F32)?.flatten_all()?.to_vec1()?, spec);
+        let routing = Routing::new(tape.output(&logits)?, spec);
         let tally = rows.tally.clone();
         tally.iter().for_each(|tally| tally.enter(block, &routing));
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use recipec_plan::random::Key;
 
 use crate::{Backend, Dropout};
@@ -46,8 +46,12 @@ impl<'a> Draw<'a> {
         shape: impl Fn(f32) -> f32,
     ) -> Result<Tensor> {
         let count = dims.iter().product();
-        let whole = Tensor::new(self.numbers(self.offset + count, shape), self.backend.device())?;
-        whole.to_dtype(dtype)?.narrow(0, self.offset, count)?.reshape(dims)
+        let whole = Tensor::new(self.numbers(self.offset + count, shape), &Device::Cpu)?;
+        whole
+            .to_dtype(dtype)?
+            .to_device(self.backend.device())?
+            .narrow(0, self.offset, count)?
+            .reshape(dims)
     }
 
     /// An activation or a weight, from numbers between -1 and 1 that go through `shape`.
@@ -64,8 +68,10 @@ impl<'a> Draw<'a> {
         self.placed(dims, DType::F32, shape)
     }
 
+    /// The last is the largest that there can be.
     pub fn ids(&mut self, count: usize, below: usize) -> Vec<u32> {
-        (0..count).map(|_| (self.next().bits() % below as u64) as u32).collect()
+        let random = (1..count).map(|_| self.next().bits() as usize % below);
+        random.chain([below - 1]).map(|id| id as u32).collect()
     }
 
     pub fn dropout(&mut self, rows: usize) -> Option<Dropout> {

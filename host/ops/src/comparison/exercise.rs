@@ -1,6 +1,6 @@
 //! Runs one op forward and backward, with and without each of its options.
 
-use candle_core::{Error, Result, Tensor};
+use candle_core::{DType, Error, Result, Tensor};
 use recipec_plan::schema::Norm;
 
 use super::Need;
@@ -19,6 +19,7 @@ pub(super) fn exercise(
 ) -> Result<Vec<Tensor>> {
     let (kernels, draw) = (backend.kernels(need.op()), &mut Draw::new(backend, seed));
     match *need {
+        Need::Copy { width } => copy(kernels, draw, [rows, width]),
         Need::Linear { inputs, outputs } => linear(kernels, draw, [rows, inputs, outputs]),
         Need::Norm { width, norm: settings } => norm(kernels, draw, [rows, width], settings),
         Need::Activation { width, kind, is_gated } => {
@@ -91,6 +92,20 @@ pub(super) fn exercise(
         Need::HeadLoss { width, vocab } => head_loss(kernels, draw, [rows, width, vocab]),
         Need::Optimizer { numbers } => optimizer(backend, kernels, draw, numbers),
     }
+}
+
+fn copy(kernels: &dyn Kernels, draw: &mut Draw, dims: [usize; 2]) -> Result<Vec<Tensor>> {
+    let (x, wide) = (draw.tensor(&dims)?, draw.state(&dims, |x| x)?);
+    let [rows, width] = dims;
+    let target = draw.tensor(&[2 * rows + 3, width])?;
+    kernels.set_rows(&target, 1, &x)?;
+    kernels.zero(&target.narrow(0, rows + 2, rows)?)?;
+    Ok(vec![
+        kernels.cast(&x, DType::F32)?,
+        kernels.cast(&wide, x.dtype())?,
+        kernels.join_rows(&[target.clone(), x])?,
+        target,
+    ])
 }
 
 fn linear(

@@ -8,7 +8,7 @@ mod need;
 use candle_core::{DType, Device, Result, Tensor};
 
 pub use self::need::Need;
-use crate::{Backend, Op};
+use crate::{Backend, Op, is_out_of_memory};
 
 const F32_TOLERANCE: f64 = 2e-5;
 /// Kernels may round in other places than the portable form, each by up to 2⁻⁸.
@@ -18,8 +18,6 @@ const BF16_TOLERANCE: f64 = 1e-2;
 const NOISE_SHARE: f64 = 0.05;
 /// One wrong number would drown in a large tensor's norm, so the worst one counts too.
 const WORST_NUMBER_FACTOR: f64 = 4.0;
-/// Several tiles of every kernel, and a part of one.
-const CHECKED_ROWS: usize = 203;
 
 /// The Euclidean norm, and the largest size.
 fn sizes(numbers: impl Iterator<Item = f32>) -> [f64; 2] {
@@ -30,7 +28,7 @@ fn sizes(numbers: impl Iterator<Item = f32>) -> [f64; 2] {
 }
 
 fn numbers(tensor: &Tensor) -> Result<Vec<f32>> {
-    tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1()
+    tensor.to_device(&Device::Cpu)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()
 }
 
 /// The largest error in any result of the op, as a share of what is allowed: up to 1 agrees.
@@ -92,13 +90,17 @@ impl Finding {
 
 /// Checks each op on the backend's device, and gives up any tuned kernel that is wrong.
 pub fn check(backend: &mut Backend, needs: &[Need]) -> Result<Vec<Finding>> {
-    let measure = |backend: &Backend, need| disagreement(backend, need, CHECKED_ROWS, 0);
+    let measure = |backend: &Backend, need: &Need| disagreement(backend, need, need.rows(), 0);
     let (mut faults, mut agreed) = (Vec::new(), Vec::new());
     for need in needs.iter().filter(|need| backend.is_tuned(need.op())) {
         match measure(backend, need) {
             Ok(share) if share <= 1.0 => agreed.push((need, share)),
             Ok(share) => {
                 faults.push((need.op(), format!("its error is {share:.1} times what is allowed")))
+            }
+            // Neither a full device nor one that has faulted can go on with another form.
+            Err(error) if is_out_of_memory(&error) || backend.device().synchronize().is_err() => {
+                return Err(error);
             }
             Err(error) => faults.push((need.op(), error.to_string())),
         }

@@ -1,59 +1,50 @@
 //! Launches the kernels, and cuBLAS.
 
 use std::collections::HashMap;
-use std::ffi::c_void;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::cublas::{self, CudaBlas};
-use candle_core::cuda::cudarc::driver::{CudaFunction, CudaModule, CudaStream, result, sys};
-use candle_core::{DType, Device, Result, Shape, Tensor, WithDType};
+use candle_core::cuda::cudarc::driver::{CudaModule, CudaStream, result};
+use candle_core::cuda::cudarc::nvrtc::Ptx;
+use candle_core::{DType, Device, Error, Result, Shape, Tensor, WithDType};
 
-use super::address;
+use super::kernel::Kernel;
 use super::staging::Staging;
-use crate::gpu::{Argument, Driver, Gemm, Launch, Operand};
+use super::{address, trace};
+use crate::gpu::{Driver, Gemm, Launch, Operand};
 
-pub(super) struct CudaDriver {
+pub struct CudaDriver {
     device: Device,
     stream: Arc<CudaStream>,
     blas: Arc<CudaBlas>,
     module: Arc<CudaModule>,
-    functions: Mutex<HashMap<String, CudaFunction>>,
+    kernels: Mutex<HashMap<String, Kernel>>,
+    last_started: u64,
     staging: Mutex<Staging>,
+}
+
+fn bytes_in(tensor: &Tensor) -> usize {
+    tensor.elem_count() * tensor.dtype().size_in_bytes()
 }
 
 impl CudaDriver {
     pub fn new(device: &Device, dtype: DType) -> Result<Self> {
-        let ptx = match dtype {
-            DType::BF16 => include_str!(concat!(env!("OUT_DIR"), "/bf16.ptx")),
-            _ => include_str!(concat!(env!("OUT_DIR"), "/f32.ptx")),
+        let image: &[u8] = match dtype {
+            DType::BF16 => include_bytes!(concat!(env!("OUT_DIR"), "/bf16.fatbin")),
+            _ => include_bytes!(concat!(env!("OUT_DIR"), "/f32.fatbin")),
         };
         let cuda = device.as_cuda_device()?;
         let stream = cuda.cuda_stream();
         Ok(Self {
             device: device.clone(),
-            module: stream.context().load_module(ptx.into()).w()?,
+            module: stream.context().load_module(Ptx::from_binary(image.to_vec())).w()?,
+            last_started: trace::begin(&stream)?,
             stream,
             blas: cuda.cublas_handle(),
-            functions: Mutex::default(),
+            kernels: Mutex::default(),
             staging: Mutex::default(),
         })
-    }
-
-    fn function(&self, launch: &Launch) -> Result<sys::CUfunction> {
-        /// What a kernel gets without asking. One that needs more always needs the same.
-        const USUAL_SHARED_BYTES: u32 = 48 << 10;
-        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
-        if !functions.contains_key(launch.kernel) {
-            let function = self.module.load_function(launch.kernel).w()?;
-            if launch.shared_bytes > USUAL_SHARED_BYTES {
-                let limit =
-                    sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-                function.set_attribute(limit, launch.shared_bytes as i32).w()?;
-            }
-            functions.insert(launch.kernel.to_owned(), function);
-        }
-        Ok(functions[launch.kernel].cu_function())
     }
 }
 
@@ -76,27 +67,36 @@ impl Driver for CudaDriver {
         Ok(tensor)
     }
 
+    fn copy(&self, target: &Tensor, source: &Tensor) -> Result<()> {
+        if (target.shape(), target.dtype()) != (source.shape(), source.dtype()) {
+            candle_core::bail!("{source:?} cannot be copied to {target:?}");
+        }
+        self.stream.context().bind_to_thread().w()?;
+        let (to, from) = (address(target)? as u64, address(source)? as u64);
+        // SAFETY: both have this many bytes.
+        unsafe { result::memcpy_dtod_async(to, from, bytes_in(source), self.stream.cu_stream()) }
+            .w()
+    }
+
+    fn zero(&self, target: &Tensor) -> Result<()> {
+        self.stream.context().bind_to_thread().w()?;
+        let start = address(target)? as u64;
+        // SAFETY: it has this many bytes.
+        unsafe { result::memset_d8_async(start, 0, bytes_in(target), self.stream.cu_stream()) }.w()
+    }
+
     fn launch(&self, launch: &Launch) -> Result<()> {
         self.stream.context().bind_to_thread().w()?;
-        let word = |argument: &Argument| argument.word(|tensor| Ok(address(tensor)? as u64));
-        let mut words = launch.arguments.iter().map(word).collect::<Result<Vec<_>>>()?;
-        let mut pointers: Vec<*mut c_void> =
-            words.iter_mut().map(|word| (&raw mut *word).cast()).collect();
-        let Launch { blocks: [across, down], threads, shared_bytes, .. } = *launch;
-        let (function, stream) = (self.function(launch)?, self.stream.cu_stream());
-        // SAFETY: the emulator's tests check these same arguments against each kernel's signature,
-        // and the kernels' accesses against the tensors' bounds.
-        unsafe {
-            result::launch_kernel(
-                function,
-                (across, down, 1),
-                (threads, 1, 1),
-                shared_bytes,
-                stream,
-                &mut pointers,
-            )
-        }
-        .w()
+        let (name, stream) = (launch.kernel, &self.stream);
+        let mut kernels = self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
+        let launched = match kernels.get_mut(name) {
+            Some(kernel) => kernel.launch(launch, self.last_started, stream),
+            None => Kernel::load(&self.module, name, stream).and_then(|kernel| {
+                let kernel = kernels.entry(name.to_owned()).or_insert(kernel);
+                kernel.launch(launch, self.last_started, stream)
+            }),
+        };
+        launched.map_err(|error| Error::msg(format!("cannot launch `{name}`: {error}")))
     }
 
     fn gemm(&self, gemm: &Gemm) -> Result<()> {
@@ -108,7 +108,7 @@ impl Driver for CudaDriver {
             |x: Operand| if x.numbers.dtype() == DType::BF16 { CUDA_R_16BF } else { CUDA_R_32F };
         let (alpha, beta) = (1_f32, f32::from(accumulates));
         self.stream.context().bind_to_thread().w()?;
-        // SAFETY: the emulator's tests check these same sizes and strides against the tensors.
+        // SAFETY: `gpu::matmul` takes the sizes and strides from the tensors.
         unsafe {
             cublas::result::gemm_ex(
                 *self.blas.handle(),

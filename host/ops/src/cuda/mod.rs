@@ -1,11 +1,12 @@
-//! Real GPUs. This is the only Rust that no test can run without one, so it decides nothing: it
-//! passes on what `gpu` has worked out.
+//! The calls into CUDA and its libraries. It decides nothing: it passes on what `gpu` has worked out.
 #![allow(unsafe_code)]
 
 mod driver;
+mod kernel;
 #[cfg(feature = "nccl")]
 pub mod nccl;
 mod staging;
+mod trace;
 
 use std::ffi::c_void;
 
@@ -14,7 +15,8 @@ use candle_core::cuda::cudarc::driver::{CudaContext, DevicePtr, result, sys};
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{DType, Device, Error, Result, Storage, Tensor};
 
-use self::driver::CudaDriver;
+pub use self::driver::CudaDriver;
+pub use self::trace::fault;
 use crate::gpu::Gpu;
 use crate::{Backend, gpu};
 
@@ -46,6 +48,15 @@ pub fn gpus() -> Result<Vec<Gpu>> {
     all.map_err(|error: result::DriverError| Error::msg(format!("{:?}", error.0)))
 }
 
+/// What a new context leaves free on a GPU, which other processes may be using.
+pub fn free_memory(number: usize) -> Result<usize> {
+    match CudaContext::new(number).and_then(|context| context.mem_get_info()) {
+        Ok((free, _)) => Ok(free),
+        Err(result::DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => Ok(0),
+        Err(error) => Err(error).w(),
+    }
+}
+
 /// The name and version of each library in use.
 pub fn libraries() -> Vec<(&'static str, String)> {
     let (mut driver, mut blas) = (0, 0);
@@ -67,8 +78,10 @@ pub fn libraries() -> Vec<(&'static str, String)> {
 }
 
 /// One GPU, on which all work goes through one stream.
-pub fn backend(number: usize, dtype: DType, is_tuned: bool) -> Result<Backend> {
+pub fn open(number: usize) -> Result<Device> {
     let device = Device::new_cuda_with_stream(number)?;
+    // After a fault, closing cuBLAS or cuRAND fails, and cudarc's panic would hide the reason.
+    std::mem::forget(device.clone());
     let cuda = device.as_cuda_device()?;
     // SAFETY: only NCCL uses a second stream, and `nccl` orders the two itself.
     unsafe { cuda.disable_event_tracking() };
@@ -78,6 +91,11 @@ pub fn backend(number: usize, dtype: DType, is_tuned: bool) -> Result<Backend> {
     rayon::broadcast(|_| context.bind_to_thread()).into_iter().try_for_each(WrapErr::w)?;
     keep_freed_memory(context)?;
     sum_in_f32(&cuda.cublas_handle())?;
+    Ok(device)
+}
+
+pub fn backend(number: usize, dtype: DType, is_tuned: bool) -> Result<Backend> {
+    let device = open(number)?;
     Ok(match is_tuned {
         true => gpu::backend(CudaDriver::new(&device, dtype)?, dtype),
         false => Backend::portable(device, dtype),

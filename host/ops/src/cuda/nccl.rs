@@ -1,9 +1,10 @@
 //! Collectives between GPUs, on a stream of their own so that they overlap with the computation.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use candle_core::cuda::WrapErr;
-use candle_core::cuda::cudarc::driver::CudaStream;
+use candle_core::cuda::cudarc::driver::{CudaEvent, CudaStream};
 use candle_core::cuda::cudarc::nccl::result::{self, NcclError};
 use candle_core::cuda::cudarc::nccl::sys;
 use candle_core::{DType, Device, Error, Result, Tensor};
@@ -13,12 +14,23 @@ use crate::{Collective, Collectives, Pending};
 
 struct Communicator(sys::ncclComm_t);
 
-// SAFETY: NCCL lets any thread use a communicator, one at a time.
+// SAFETY: NCCL lets any thread use a communicator.
 unsafe impl Send for Communicator {}
+// SAFETY: collectives start one at a time, and NCCL lets another thread ask for errors meanwhile.
+unsafe impl Sync for Communicator {}
+
+/// The events before a collective and after it.
+struct Underway {
+    ready: CudaEvent,
+    done: CudaEvent,
+}
 
 /// It lasts until the process ends, because destroying it can wait for a rank that has died.
 pub struct Nccl {
-    communicator: Mutex<Communicator>,
+    communicator: Communicator,
+    starting: Mutex<()>,
+    /// The oldest comes first.
+    underway: Mutex<VecDeque<Arc<Underway>>>,
     computation: Arc<CudaStream>,
     traffic: Arc<CudaStream>,
     rank: usize,
@@ -50,26 +62,33 @@ impl Nccl {
             .map_err(failed)?;
         let traffic = computation.context().new_stream().w()?;
         Ok(Self {
-            communicator: Mutex::new(Communicator(handle)),
+            communicator: Communicator(handle),
+            starting: Mutex::default(),
+            underway: Mutex::default(),
             computation,
             traffic,
             rank,
             ranks,
         })
     }
+
+    fn underway(&self) -> MutexGuard<'_, VecDeque<Arc<Underway>>> {
+        self.underway.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl Collectives for Nccl {
     fn start(&self, collective: Collective, buffer: &Tensor) -> Result<Pending> {
         use sys::ncclDataType_t::{ncclBfloat16, ncclFloat32};
-        let communicator = self.communicator.lock().unwrap_or_else(PoisonError::into_inner);
+        let _only_this_thread = self.starting.lock().unwrap_or_else(PoisonError::into_inner);
         let (count, part) = (buffer.elem_count(), buffer.elem_count() / self.ranks);
         let (whole, own) = (address(buffer)?, address(&buffer.narrow(0, self.rank * part, part)?)?);
         let kind = if buffer.dtype() == DType::BF16 { ncclBfloat16 } else { ncclFloat32 };
         let (sum, handle, stream) =
-            (sys::ncclRedOp_t::ncclSum, communicator.0, self.traffic.cu_stream().cast());
+            (sys::ncclRedOp_t::ncclSum, self.communicator.0, self.traffic.cu_stream().cast());
 
-        self.traffic.wait(&self.computation.record_event(None).w()?).w()?;
+        let ready = self.computation.record_event(None).w()?;
+        self.traffic.wait(&ready).w()?;
         // SAFETY: these are NCCL's in-place forms, and `Pending` keeps the buffer until the
         // computation's stream, which frees it, has waited for them.
         unsafe {
@@ -84,8 +103,25 @@ impl Collectives for Nccl {
             }
         }
         .map_err(failed)?;
-        let done = self.traffic.record_event(None).w()?;
+        let events = Arc::new(Underway { ready, done: self.traffic.record_event(None).w()? });
+        self.underway().push_back(events.clone());
         let (computation, buffer) = (self.computation.clone(), buffer.clone());
-        Ok(Pending::new(move || computation.wait(&done).w().map(|()| drop(buffer))))
+        Ok(Pending::new(move || computation.wait(&events.done).w().map(|()| drop(buffer))))
+    }
+
+    fn poll(&self) -> Result<bool> {
+        let mut status = sys::ncclResult_t::ncclSuccess;
+        // SAFETY: it writes one status.
+        let asked = unsafe { sys::ncclCommGetAsyncError(self.communicator.0, &mut status) };
+        asked.result().and(status.result()).map_err(failed)?;
+
+        self.computation.context().bind_to_thread().w()?;
+        loop {
+            let Some(oldest) = self.underway().front().cloned() else { return Ok(false) };
+            if !oldest.done.try_is_complete().w()? {
+                return oldest.ready.try_is_complete().w();
+            }
+            self.underway().pop_front();
+        }
     }
 }

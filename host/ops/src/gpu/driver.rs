@@ -1,5 +1,4 @@
-//! The little that the GPU kernels ask of a device. CUDA provides it, and so does the emulator
-//! that the tests run the same kernels on.
+//! The little that the GPU kernels ask of a device.
 
 use candle_core::{DType, Device, Result, Shape, Tensor, WithDType};
 
@@ -22,6 +21,9 @@ pub trait Driver: Send + Sync + 'static {
     fn empty(&self, shape: Shape, dtype: DType) -> Result<Tensor>;
     /// Copies numbers to the device without waiting for it.
     fn upload<T: WithDType>(&self, values: &[T]) -> Result<Tensor>;
+    /// Both are contiguous, and alike in size and type.
+    fn copy(&self, target: &Tensor, source: &Tensor) -> Result<()>;
+    fn zero(&self, target: &Tensor) -> Result<()>;
     fn launch(&self, launch: &Launch) -> Result<()>;
     fn gemm(&self, gemm: &Gemm) -> Result<()>;
 }
@@ -49,6 +51,27 @@ pub enum Argument<'a> {
 }
 
 impl Argument<'_> {
+    /// Whether a parameter can take it, given its `KIND` in `kernels/entry.cuh`.
+    pub fn fits(&self, kind: u8) -> bool {
+        let points = |access: u8, tensor: Option<&Tensor>| match tensor.map(Tensor::dtype) {
+            None => kind & 0xf0 == access,
+            Some(DType::U32) => kind == access | 2,
+            Some(DType::I64) => kind == access | 4,
+            Some(DType::F32) => kind == access | 5,
+            Some(DType::BF16) => kind == access | 6,
+            Some(_) => false,
+        };
+        match *self {
+            Self::In(tensor) => points(0x10, tensor),
+            Self::Out(tensor) => points(0x20, tensor),
+            Self::Int(_) => kind == 1,
+            Self::Unsigned(_) => kind == 2,
+            Self::Count(_) => kind == 3,
+            Self::Key(_) => kind == 4,
+            Self::Float(_) => kind == 5,
+        }
+    }
+
     /// The argument in the low bytes of a word, which is where a little-endian kernel reads it.
     pub fn word(&self, address: impl FnOnce(&Tensor) -> Result<u64>) -> Result<u64> {
         Ok(match *self {

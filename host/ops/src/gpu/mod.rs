@@ -1,5 +1,5 @@
 //! The tuned GPU form of every op: which kernel of `kernels/` runs, on what, with how many threads.
-//! It needs no CUDA to compile, so that the tests can drive it.
+//! It needs no CUDA to compile.
 
 mod attention;
 mod driver;
@@ -151,7 +151,35 @@ impl<D: Driver> Kernels for TunedGpu<D> {
     }
 
     fn input(&self, numbers: Vec<f32>, shape: (usize, usize), _: &Device) -> Result<Tensor> {
-        self.driver.upload(&numbers)?.reshape(shape)?.to_dtype(self.dtype)
+        self.cast(&self.driver.upload(&numbers)?.reshape(shape)?, self.dtype)
+    }
+
+    fn cast(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        if x.dtype() == dtype {
+            return Ok(x.clone());
+        }
+        let out = self.driver.empty(x.shape().clone(), dtype)?;
+        let kernel = if dtype == DType::F32 { "to_f32" } else { "from_f32" };
+        self.launch_flat(kernel, x, &[output(&out), input(x)], &[])?;
+        Ok(out)
+    }
+
+    fn set_rows(&self, target: &Tensor, first: usize, rows: &Tensor) -> Result<()> {
+        self.driver.copy(&target.narrow(0, first, rows.dim(0)?)?, rows)
+    }
+
+    fn join_rows(&self, parts: &[Tensor]) -> Result<Tensor> {
+        let rows = parts.iter().map(|part| part.dim(0)).sum::<Result<usize>>()?;
+        let (out, mut first) = (self.empty((rows, parts[0].dim(1)?))?, 0);
+        for part in parts {
+            self.set_rows(&out, first, part)?;
+            first += part.dim(0)?;
+        }
+        Ok(out)
+    }
+
+    fn zero(&self, x: &Tensor) -> Result<()> {
+        self.driver.zero(x)
     }
 
     fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {

@@ -111,6 +111,10 @@ impl<'a> Tape<'a> {
         Self { backend, steps: None }
     }
 
+    pub fn backend(&self) -> &'a Backend {
+        self.backend
+    }
+
     fn record(
         &mut self,
         value: Tensor,

@@ -3,6 +3,7 @@
 use candle_core::{Result, Tensor};
 
 use super::{Tape, Var};
+use crate::Op;
 
 impl<'a> Tape<'a> {
     /// Starts an empty tape with an input whose gradient it keeps.
@@ -54,14 +55,15 @@ impl<'a> Tape<'a> {
             start += len;
         }
         let (input, needs_gradient) = (x.step, runs.iter().any(|run| run.2.is_some()));
-        Ok(self.record(Tensor::cat(&outputs, 0)?, needs_gradient, move |dy, gradients| {
+        let kernels = self.backend.kernels(Op::Copy);
+        Ok(self.record(kernels.join_rows(&outputs)?, needs_gradient, move |dy, gradients| {
             let mut parts = Vec::new();
             for (inner, leaf, output, start, len) in runs {
                 let mut found =
                     inner.backward(output, dy.narrow(0, start, len)?, leaf.iter().len())?;
                 parts.extend(leaf.and_then(|step| found.take(step)));
             }
-            input.map_or(Ok(()), |_| gradients.add(input, Tensor::cat(&parts, 0)?))
+            input.map_or(Ok(()), |_| gradients.add(input, kernels.join_rows(&parts)?))
         }))
     }
 }

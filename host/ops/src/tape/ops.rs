@@ -15,6 +15,11 @@ impl<'a> Tape<'a> {
         kernels.input(numbers, shape, self.backend.device()).map(Var::constant)
     }
 
+    /// The numbers of `x`, row by row. It waits for the device.
+    pub fn output(&self, x: &Var) -> Result<Vec<f32>> {
+        self.backend.kernels(Op::Copy).cast(&x.value, DType::F32)?.flatten_all()?.to_vec1()
+    }
+
     /// The row of `padding_id` gets no gradient.
     pub fn embedding(
         &mut self,
@@ -39,8 +44,9 @@ impl<'a> Tape<'a> {
 
     /// The rows of `a`, then those of `b`.
     pub fn join_rows(&mut self, a: &Var, b: &Var) -> Result<Var> {
-        let (value, rows) = (Tensor::cat(&[&a.value, &b.value], 0)?, a.value.dim(0)?);
-        let (a, b) = (a.step, b.step);
+        let value =
+            self.backend.kernels(Op::Copy).join_rows(&[a.value.clone(), b.value.clone()])?;
+        let (rows, a, b) = (a.value.dim(0)?, a.step, b.step);
         Ok(self.record(value, a.or(b).is_some(), move |dy, gradients| {
             gradients.add(a, dy.narrow(0, 0, rows)?)?;
             gradients.add(b, dy.narrow(0, rows, dy.dim(0)? - rows)?)
@@ -57,13 +63,13 @@ impl<'a> Tape<'a> {
     }
 
     pub fn select_rows(&mut self, x: &Var, rows: Vec<u32>) -> Result<Var> {
-        let kernels = self.backend.kernels(Op::Embedding);
+        let [kernels, copying] = [Op::Embedding, Op::Copy].map(|op| self.backend.kernels(op));
         let (input, shape) = (x.step, x.value.shape().clone());
         let value = kernels.gather_rows(&x.value, &rows)?;
         Ok(self.record(value, input.is_some(), move |dy, gradients| {
             let dx = Tensor::zeros(shape, DType::F32, dy.device())?;
             kernels.gather_rows_grad(&dy, &rows, &dx)?;
-            gradients.add(input, dx.to_dtype(dy.dtype())?)
+            gradients.add(input, copying.cast(&dx, dy.dtype())?)
         }))
     }
 
@@ -72,7 +78,8 @@ impl<'a> Tape<'a> {
         let (kernels, input) = (self.backend.kernels(Op::Embedding), x.step);
         let sums = Tensor::zeros((count, x.value.dim(1)?), DType::F32, x.value.device())?;
         kernels.gather_rows_grad(&x.value, &targets, &sums)?;
-        Ok(self.record(sums.to_dtype(x.value.dtype())?, input.is_some(), move |dy, gradients| {
+        let value = self.backend.kernels(Op::Copy).cast(&sums, x.value.dtype())?;
+        Ok(self.record(value, input.is_some(), move |dy, gradients| {
             gradients.add(input, kernels.gather_rows(&dy, &targets)?)
         }))
     }

@@ -52,7 +52,14 @@ impl Rendezvous<'_> {
     /// For the first rank: the connections to the others, in their order.
     pub fn admit(&self) -> Result<Vec<Connections>> {
         let path = self.folder.join(FILE);
-        let (listener, invitation) = self.listen().or_cannot("listen for ranks of", self.folder)?;
+        let chosen = env::var("RECIPEC_ADDRESS").ok().filter(|address| !address.is_empty());
+        let (listener, invitation) = self.listen(chosen.clone()).map_err(|error| {
+            let place =
+                chosen.map(|address| format!(" at `{address}`, which RECIPEC_ADDRESS names"));
+            let message = format!("rank 0 cannot listen{}: {error}", place.unwrap_or_default());
+            Problem::error(Code::RankFailed, message)
+                .hint("set RECIPEC_ADDRESS to an address of the machine that runs rank 0")
+        })?;
         let publish = || {
             let mut file = tempfile::NamedTempFile::with_prefix_in(
                 recipec_data::files::TEMPORARY_PREFIX,
@@ -67,8 +74,7 @@ impl Rendezvous<'_> {
         admitted
     }
 
-    fn listen(&self) -> io::Result<(TcpListener, Invitation)> {
-        let chosen = env::var("RECIPEC_ADDRESS").ok().filter(|address| !address.is_empty());
+    fn listen(&self, chosen: Option<String>) -> io::Result<(TcpListener, Invitation)> {
         let (listener, host) = match chosen {
             _ if self.place.local_ranks == self.place.ranks => {
                 (TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, Ipv4Addr::LOCALHOST.to_string())
@@ -134,22 +140,21 @@ impl Rendezvous<'_> {
     /// For the other ranks: the connections to the first.
     pub fn join(&self) -> Result<Connections> {
         let deadline = Instant::now() + self.patience;
-        loop {
+        let mut obstacle = format!("{} did not appear", self.folder.join(FILE).display());
+        while Instant::now() <= deadline {
             // The file may not be there yet, or be left from a run that was killed.
             match self.greet(0).and_then(|messages| Ok((messages, self.greet(1)?))) {
                 Ok((messages, numbers)) => return Ok([messages, numbers]),
                 Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
                     return Err(refusal(self.place.rank));
                 }
-                Err(error) if Instant::now() > deadline => {
-                    return Err(self.timed_out(&format!(
-                        "rank {} did not reach rank 0: {error}",
-                        self.place.rank
-                    )));
-                }
-                Err(_) => thread::sleep(5 * POLL),
+                // The first rank removes it when it gives up, which is not why it was not reached.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => obstacle = error.to_string(),
             }
+            thread::sleep(5 * POLL);
         }
+        Err(self.timed_out(&format!("rank {} did not reach rank 0: {obstacle}", self.place.rank)))
     }
 
     fn greet(&self, connection: usize) -> io::Result<TcpStream> {

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 
 use super::rendezvous::Rendezvous;
 use super::sockets::SocketCollectives;
-use super::watch::{Peer, Vitals, Watch};
+use super::watch::{Peer, Vitals, Watch, labelled};
 use super::wire::Message;
 use super::{Place, Report};
 
@@ -127,6 +127,14 @@ impl Team {
         result
     }
 
+    /// The host cannot tell what a GPU is waiting for, or that a collective has failed. `poll`
+    /// says whether it waits for other ranks, and its error ends the run.
+    pub fn watch_device(&self, poll: impl Fn() -> Result<bool> + Send + 'static) {
+        if let Some(watch) = self.link.as_ref().map(|link| link.watch.clone()) {
+            thread::spawn(move || watch.follow_device(poll));
+        }
+    }
+
     /// The first rank hears all others, and then answers them. The others speak, and then listen.
     fn converse(
         &self,
@@ -174,6 +182,15 @@ impl Team {
 
     pub fn any(&self, own: bool) -> Result<bool> {
         Ok(self.exchange(own)?.contains(&true))
+    }
+
+    /// The inner error has the errors of all ranks, and each of them gets it.
+    pub fn agree(&self, own: Problems) -> Result<Result<()>> {
+        let mut all = Problems::default();
+        for (rank, problems) in self.exchange(own)?.into_iter().enumerate() {
+            all.extend(if self.ranks > 1 { labelled(rank, problems) } else { problems });
+        }
+        Ok(all.stop_on_error())
     }
 
     /// Only the first rank does `work`, and all get its result.

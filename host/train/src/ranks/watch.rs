@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::sleep;
 use std::time::Duration;
 
-use recipec_plan::{Code, Problem, Problems};
+use recipec_plan::{Code, Problem, Problems, Result};
 
 use super::wire::{self, Message};
 
@@ -25,11 +25,27 @@ const RESUME: &str = "the same command resumes from the last checkpoint";
 /// Shows problems to the user, from any thread.
 pub type Report = Arc<dyn Fn(&Problems) + Send + Sync>;
 
+pub(super) fn labelled(rank: usize, problems: Problems) -> Problems {
+    let mut labelled = Problems::default();
+    labelled.extend(problems.into_iter().map(|mut problem| {
+        problem.message = format!("rank {rank}: {}", problem.message);
+        problem
+    }));
+    labelled
+}
+
 #[derive(Default)]
 pub(super) struct Vitals {
     pub progress: AtomicU64,
     /// For other ranks.
     pub is_waiting: AtomicBool,
+    is_device_waiting: AtomicBool,
+}
+
+impl Vitals {
+    fn waits(&self) -> bool {
+        self.is_waiting.load(Relaxed) || self.is_device_waiting.load(Relaxed)
+    }
 }
 
 pub(super) struct Peer {
@@ -86,12 +102,7 @@ impl Watch {
                 Ok(Message::Failed(_)) if self.rank > 0 => self.end(&Problems::default()),
                 Ok(Message::Failed(problems)) => {
                     sleep(DEFERENCE);
-                    let mut labelled = Problems::default();
-                    labelled.extend(problems.into_iter().map(|mut problem| {
-                        problem.message = format!("rank {}: {}", peer.rank, problem.message);
-                        problem
-                    }));
-                    self.end(&labelled)
+                    self.end(&labelled(peer.rank, problems))
                 }
                 Ok(message) => {
                     peer.is_done.store(matches!(message, Message::Done), Relaxed);
@@ -105,21 +116,40 @@ impl Watch {
         }
     }
 
+    fn active(&self) -> impl Iterator<Item = &Peer> {
+        self.peers.iter().filter(|peer| !peer.is_done.load(Relaxed))
+    }
+
+    /// On a thread of its own, because a driver that hangs must not stop the beats.
+    pub fn follow_device(&self, poll: impl Fn() -> Result<bool>) {
+        let mut failure = None;
+        while self.active().next().is_some() {
+            // By now a rank that has died is named, which is the better account.
+            if let Some(problems) = failure {
+                self.fail(problems)
+            }
+            let polled = poll();
+            self.vitals.is_device_waiting.store(matches!(polled, Ok(true)), Relaxed);
+            failure = polled.err();
+            sleep(BEAT);
+        }
+    }
+
     pub fn beat(&self) {
         let (mut last_progress, mut idle_beats) = (0, 0);
-        let active = || self.peers.iter().filter(|peer| !peer.is_done.load(Relaxed));
-        while active().next().is_some() {
-            let (progress, is_waiting) =
-                (self.vitals.progress.load(Relaxed), self.vitals.is_waiting.load(Relaxed));
-            active().for_each(|peer| peer.send(&Message::Beat { progress, is_waiting }));
+        while self.active().next().is_some() {
+            let (progress, is_waiting) = (self.vitals.progress.load(Relaxed), self.vitals.waits());
+            self.active().for_each(|peer| peer.send(&Message::Beat { progress, is_waiting }));
             sleep(BEAT);
 
             let all = progress
                 + self.peers.iter().map(|peer| peer.vitals.progress.load(Relaxed)).sum::<u64>();
             idle_beats =
                 if std::mem::replace(&mut last_progress, all) == all { idle_beats + 1 } else { 0 };
-            let silences: Vec<_> =
-                active().map(|peer| (peer.silent_beats.fetch_add(1, Relaxed), peer.rank)).collect();
+            let silences: Vec<_> = self
+                .active()
+                .map(|peer| (peer.silent_beats.fetch_add(1, Relaxed), peer.rank))
+                .collect();
             let (silence, quietest) = silences.into_iter().max().unwrap_or_default();
             let seconds = self.stall_seconds;
             let message = if silence >= seconds {
@@ -139,10 +169,8 @@ impl Watch {
         let all = [(0, &self.vitals)]
             .into_iter()
             .chain(self.peers.iter().map(|peer| (peer.rank, &peer.vitals)));
-        let busy: Vec<_> = all
-            .filter(|(_, vitals)| !vitals.is_waiting.load(Relaxed))
-            .map(|(rank, _)| rank.to_string())
-            .collect();
+        let busy: Vec<_> =
+            all.filter(|(_, vitals)| !vitals.waits()).map(|(rank, _)| rank.to_string()).collect();
         match busy.len() {
             count if count == 0 || count > self.peers.len() => String::new(),
             _ => format!("; the others wait for rank {}", busy.join(", ")),

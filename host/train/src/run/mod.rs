@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use recipec_data::{Environment, HeldOut, Prepared, Sample, prefetch};
-use recipec_plan::{Code, Problem, Result};
+use recipec_plan::{Code, Problem, Problems, Result};
 use recipec_report::{Journal, StepMetrics, read_metrics, record_answers};
 
 pub use self::observer::{Ending, Observer, Outcome, Start};
@@ -154,7 +154,10 @@ impl Run<'_> {
         {
             let is_due = |every: Option<u64>| every.is_some_and(|every| step.is_multiple_of(every));
 
-            let mut metrics = self.learn(&mut micro_batches, deal, step, step_started)?;
+            let mut metrics = match self.learn(&mut micro_batches, deal, step, step_started)? {
+                Ok(metrics) => metrics,
+                Err(shortage) => return self.save_and_fail(journal, shortage),
+            };
             if is_due(plan.eval.every) || step == self.total_steps {
                 metrics.val_loss = self.measure(HeldOut::Validation, plan.eval.max_samples)?;
                 let samples = dataset.measured_samples(HeldOut::Validation, plan.eval.max_samples);
@@ -165,12 +168,13 @@ impl Run<'_> {
             }
             journal.iter_mut().try_for_each(|journal| journal.append(&metrics))?;
             self.observer.stepped(&metrics);
-            let excess = self.tell_bad_samples()?.filter(|_| !self.is_complete());
+            if let Some(excess) = self.tell_bad_samples()?.filter(|_| !self.is_complete()) {
+                return self.save_and_fail(journal, excess.into());
+            }
 
             // Signals and clocks differ between ranks, and all must decide alike.
             let has_ended = self.ending() != Ending::Interrupted;
-            let is_leaving = excess.is_some()
-                || self.team.any(has_ended || interrupted.load(Ordering::Relaxed))?;
+            let is_leaving = self.team.any(has_ended || interrupted.load(Ordering::Relaxed))?;
             let is_best = plan.checkpoint.keep_best
                 && self.position.best.is_some_and(|best| best.step == step);
             let minutes = last_save.elapsed().as_secs_f64() / 60.0;
@@ -180,26 +184,25 @@ impl Run<'_> {
                 || is_due(plan.checkpoint.every)
                 || self.team.any(is_overdue)?
             {
-                journal.iter().try_for_each(Journal::sync)?;
-                self.save()?;
+                self.save(journal)?;
                 last_save = Instant::now();
             }
             if is_leaving {
-                return excess.map_or(Ok(Some(metrics)), |problem| Err(problem.into()));
+                return Ok(Some(metrics));
             }
             step_started = Instant::now();
         }
         Ok(None)
     }
 
-    /// One optimizer step.
+    /// One optimizer step, unless some rank has no memory for it.
     fn learn(
         &mut self,
         micro_batches: &mut impl Iterator<Item = Result<Vec<Sample>>>,
         (samples, deal): (Range<u64>, Deal),
         step: u64,
         started: Instant,
-    ) -> Result<StepMetrics> {
+    ) -> Result<Result<StepMetrics>> {
         let dataset = &self.prepared.dataset;
         let ended = || Err(Problem::error(Code::Internal, "the batches ended early").into());
         self.profile.iter().for_each(Profile::begin_step);
@@ -210,7 +213,11 @@ impl Run<'_> {
             data_wait_s += asked.elapsed().as_secs_f64();
             samples
         });
-        let gradient = self.trainer.backward(own, dataset.supervised_in(samples.clone()), step)?;
+        let expected = dataset.supervised_in(samples.clone());
+        let gradient = match self.trainer.backward(own, expected, step)? {
+            Ok(gradient) => gradient,
+            Err(shortage) => return Ok(Err(shortage)),
+        };
         let Gradient { loss, norm: grad_norm, tokens: step_tokens, .. } = gradient;
         self.require_finite(loss.is_finite(), &format!("the loss of step {step} is {loss}"))?;
         self.require_finite(
@@ -225,7 +232,7 @@ impl Run<'_> {
         self.position.tokens += step_tokens;
         let seconds = started.elapsed().as_secs_f64();
         self.profile.iter_mut().for_each(|profile| profile.end_step(seconds, data_wait_s));
-        Ok(StepMetrics {
+        Ok(Ok(StepMetrics {
             step,
             loss,
             grad_norm,
@@ -238,7 +245,7 @@ impl Run<'_> {
             val_loss: None,
             test_loss: None,
             routing: gradient.routing,
-        })
+        }))
     }
 
     /// Returns the error for too many of them.
@@ -268,7 +275,17 @@ impl Run<'_> {
         self.require_finite(loss.is_none_or(f64::is_finite), &fault).map(|()| loss)
     }
 
-    fn save(&mut self) -> Result<()> {
+    /// For what all ranks know, and leaves the last step sound. Only the first rank fails, because
+    /// another's failure would end it while it writes.
+    fn save_and_fail<T>(&mut self, journal: &Option<Journal>, why: Problems) -> Result<Option<T>> {
+        if self.position.step > self.saved_step {
+            self.save(journal)?;
+        }
+        if self.team.is_first() { Err(why) } else { Ok(None) }
+    }
+
+    fn save(&mut self, journal: &Option<Journal>) -> Result<()> {
+        journal.iter().try_for_each(Journal::sync)?;
         let step = self.position.step;
         self.require_finite(
             self.trainer.weights_are_finite()?,

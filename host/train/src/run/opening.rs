@@ -4,9 +4,10 @@ use std::cell::LazyCell;
 
 use recipec_data::{HeldOut, Prepared, digest, files, layout};
 use recipec_ops::Backend;
-use recipec_plan::estimate::{Job, Load};
+use recipec_plan::estimate::{Execution, Job, Load};
 use recipec_plan::rate::{RateCurve, total_steps};
-use recipec_plan::schema::DeviceCount;
+use recipec_plan::schema::{DeviceCount, Shard};
+use recipec_plan::wording::byte_size;
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
 
 use super::{Observer, Run, RunOptions};
@@ -29,6 +30,8 @@ const ESTIMATE_ERROR: f64 = 0.15;
 pub(super) struct Arrival {
     pub team: Team,
     unit: Unit,
+    /// Before this rank took any.
+    available_bytes: Option<u64>,
     backend: Backend,
     folder: Option<RunFolder>,
     remarks: Problems,
@@ -49,12 +52,13 @@ fn job_on<'a>(
     Job::new(&plan.model, (&plan.train, &plan.parallel), on_gpu, heaviest).on_ranks(ranks)
 }
 
+/// With the memory that it has available.
 fn fitting_unit(
     Prepared { plan, dataset, .. }: &Prepared,
     devices: &Devices,
     place: &Place,
     remarks: &mut Problems,
-) -> Result<Unit> {
+) -> Result<(Unit, Option<u64>)> {
     let (machine, ranks) = (Machine::survey(), place.ranks);
     if ranks == 1 {
         // It tells why further GPUs stay idle.
@@ -67,22 +71,50 @@ fn fitting_unit(
         let message = format!("the plan's device count is {count}, and it runs on {ranks}");
         remarks.push(Problem::note(Code::UnsupportedDevice, message).at("parallel.devices"));
     }
-    if let Some(available) = unit.memory_bytes(place.local_ranks).map(|bytes| bytes as f64) {
+    let available_bytes = unit.available_bytes(place.local_ranks)?;
+    if let Some(available) = available_bytes.map(|bytes| bytes as f64) {
         let heaviest = dataset.heaviest(&plan.train);
         let job = job_on(&unit, plan, ranks, &heaviest);
         let may_fit = job.memory().peak <= available * (1.0 + ESTIMATE_ERROR);
-        let misfit = job.misfit(available);
+        let misfit =
+            job.misfit(available).map(|problem| with_other_users(problem, &unit, available));
         remarks
             .extend(misfit.map(|problem| if may_fit { problem.into_warning() } else { problem }));
     }
-    remarks.require(Some(unit))
+    remarks.require(Some((unit, available_bytes)))
+}
+
+fn with_other_users(mut problem: Problem, unit: &Unit, free: f64) -> Problem {
+    /// More than the driver and a context take.
+    const NOTICEABLE_BYTES: f64 = (1_u64 << 30) as f64;
+    if let Unit::Gpu(number, gpu) = unit
+        && gpu.memory_bytes as f64 - free > NOTICEABLE_BYTES
+    {
+        problem.message += &format!(
+            "\nGPU {number} has {} in all; `nvidia-smi` shows which processes hold the rest",
+            byte_size(gpu.memory_bytes as f64)
+        );
+    }
+    problem
+}
+
+/// Free memory changes from day to day, and shardings round differently. So `auto` stays what it
+/// came to before, for as long as that fits.
+fn settled(job: Job, available: f64, earlier: Option<Execution>) -> Execution {
+    let Execution { ranks, shard, precision } = job.execution;
+    let may_stay = |earlier: &Execution| {
+        (ranks, shard, precision) == (earlier.ranks, Shard::Auto, earlier.precision)
+            && Job { execution: *earlier, ..job }.memory().peak <= available
+    };
+    earlier.filter(may_stay).unwrap_or_else(|| job.settled(available).execution)
 }
 
 impl Arrival {
     pub fn new(prepared: &Prepared, options: &RunOptions) -> Result<Self> {
         let (plan, RunOptions { place, hardware, out, .. }) = (&prepared.plan, options);
         let mut remarks = Problems::default();
-        let unit = fitting_unit(prepared, &hardware.devices, place, &mut remarks)?;
+        let (unit, available_bytes) =
+            fitting_unit(prepared, &hardware.devices, place, &mut remarks)?;
         if place.rank == 0 {
             let last = total_steps(&plan.train, prepared.dataset.samples_per_epoch());
             require_disk(prepared, out, last.min(options.stop_after.unwrap_or(last)))?;
@@ -105,7 +137,7 @@ impl Arrival {
             plan.parallel.stall_seconds,
             options.report.clone(),
         )?;
-        Ok(Self { team, unit, backend, folder, remarks })
+        Ok(Self { team, unit, available_bytes, backend, folder, remarks })
     }
 
     pub fn open<'a>(
@@ -114,29 +146,35 @@ impl Arrival {
         options: &'a RunOptions,
         observer: &'a dyn Observer,
     ) -> Result<Run<'a>> {
-        let Self { team, unit, backend, folder, remarks } = self;
+        let Self { team, unit, available_bytes, backend, folder, remarks } = self;
         let (plan, environment) = (&prepared.plan, options.environment);
         let mut problems = Problems::default();
         problems.extend(team.exchange(remarks)?.into_iter().flatten());
-        let heaviest = LazyCell::new(|| prepared.dataset.heaviest(&plan.train));
-        let heaviest = |samples| heaviest(samples);
-        let job = job_on(&unit, plan, options.place.ranks, &heaviest);
-        let profile = options.is_profiled.then(Profile::default);
-        let backend =
-            profile.iter().fold(backend, |backend, profile| backend.timed(&profile.timings));
-        let engine = Engine::joined(backend, &unit, team.clone(), &options.place, job)?;
-
         let latest = team.decided_by_first(|| {
             load_latest(options.out, &mut problems, |checkpoint| {
                 require_same_run(&checkpoint.plan()?, plan, checkpoint.folder())?;
                 checkpoint.verify(|| team.progress()).map(|()| files::name_of(checkpoint.folder()))
             })
         })?;
+        let checkpoints = options.out.join(layout::CHECKPOINTS);
+        let latest = latest.map(|name| Checkpoint::open(&checkpoints.join(name))).transpose()?;
+
+        let heaviest = LazyCell::new(|| prepared.dataset.heaviest(&plan.train));
+        let heaviest = |samples| heaviest(samples);
+        let least = team.exchange(available_bytes)?.into_iter().flatten().min();
+        let execution = settled(
+            job_on(&unit, plan, options.place.ranks, &heaviest),
+            least.map_or(f64::INFINITY, |bytes| bytes as f64),
+            latest.as_ref().map(Checkpoint::execution),
+        );
+        let profile = options.is_profiled.then(Profile::default);
+        let backend =
+            profile.iter().fold(backend, |backend, profile| backend.timed(&profile.timings));
+        let engine = Engine::joined(backend, &unit, team.clone(), execution)?;
+
         let total_steps = total_steps(&plan.train, prepared.dataset.samples_per_epoch());
         let (mut position, trainer) = match latest {
-            Some(name) => {
-                let checkpoint =
-                    Checkpoint::open(&options.out.join(layout::CHECKPOINTS).join(name))?;
+            Some(checkpoint) => {
                 (checkpoint.position(), checkpoint.resume(prepared, engine, environment)?)
             }
             None => {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use candle_core::{DType, Tensor};
-use recipec_ops::{Backend, Parameter};
+use recipec_ops::{Backend, Op, Parameter};
 use recipec_plan::Result;
 use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::schema::Shard;
@@ -89,15 +89,15 @@ impl Bucket {
             }
         };
         let zeros = || Tensor::zeros(range.len(), DType::F32, backend.device());
-        // In f32 this is the very same tensor.
-        let master = || own.weights.to_dtype(DType::F32);
+        let is_f32 = backend.dtype() == DType::F32;
+        let master = || if is_f32 { Ok(own.weights.clone()) } else { zeros() };
         let optimizer =
             if layout.is_trained { Some([master()?, zeros()?, zeros()?]) } else { None };
         Ok(Self { layout, spread, range, whole, own, optimizer })
     }
 
     /// Takes this rank's share from `source`, which is asked for one tensor at a time.
-    pub fn fill(&self, source: &Source, on_progress: impl Fn()) -> Result<()> {
+    pub fn fill(&self, engine: &Engine, source: &Source) -> Result<()> {
         let everything = 0..self.layout.len;
         let mut targets = vec![match self.spread {
             Spread::Streamed => (Kept::Weight, &self.own.weights, &self.range),
@@ -128,10 +128,11 @@ impl Bucket {
                             both.len(),
                         )?;
                         let piece = piece.to_dtype(target.dtype())?.to_device(target.device())?;
-                        target.slice_set(&piece, 0, both.start - range.start)
+                        let kernels = engine.backend.kernels(Op::Copy);
+                        kernels.set_rows(target, both.start - range.start, &piece)
                     })?;
                 }
-                on_progress();
+                engine.team.progress();
             }
         }
         Ok(())

@@ -9,9 +9,9 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use candle_core::{DType, Device, Error, Tensor};
+use candle_core::{Device, Error, Tensor};
 use recipec_model::{Host, Visit, Weights};
-use recipec_ops::Collective;
+use recipec_ops::{Collective, Op, is_out_of_memory};
 use recipec_plan::Result;
 use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::schema::Model;
@@ -53,7 +53,7 @@ pub(crate) struct State {
 impl State {
     pub fn new(engine: Engine, model: &Model, source: &Source) -> Result<Self> {
         let buckets = compute(|| Self::allocate(&engine, model))?;
-        buckets.iter().try_for_each(|bucket| bucket.fill(source, || engine.team.progress()))?;
+        buckets.iter().try_for_each(|bucket| bucket.fill(&engine, source))?;
         Ok(Self { engine, traffic: Mutex::new(Traffic::new(&buckets)), buckets })
     }
 
@@ -94,14 +94,18 @@ impl State {
     }
 
     /// Runs `work`, which goes through the network at most once. All ranks must make the same passes.
+    ///
+    /// The inner error is that `work` ran out of memory. The ranks are then still in step.
     pub fn pass<T>(
         &self,
         pass: Pass,
         work: impl FnOnce() -> candle_core::Result<T>,
-    ) -> candle_core::Result<T> {
+    ) -> candle_core::Result<candle_core::Result<T>> {
         self.traffic().begin_pass(&self.engine, &self.buckets, pass)?;
-        let result = work()?;
-        self.traffic().end_pass(&self.engine, &self.buckets).map(|()| result)
+        match work() {
+            Err(error) if !is_out_of_memory(&error) => Err(error),
+            result => self.traffic().end_pass(&self.engine, &self.buckets).map(|()| result),
+        }
     }
 
     /// Whether a pass needs the other ranks.
@@ -126,23 +130,25 @@ impl State {
         })
     }
 
+    /// Between steps the gradient is not needed, so saving takes no more of the device's memory.
     fn gather(&self, bucket: &Bucket, kept: Kept) -> candle_core::Result<Vec<Tensor>> {
-        let (engine, Some(optimizer)) = (&self.engine, &bucket.optimizer) else {
+        let (Some(optimizer), Some(grad)) = (&bucket.optimizer, &bucket.whole.grad) else {
             return Ok(Vec::new());
         };
+        let (engine, own) = (&self.engine, &optimizer[kept as usize]);
         self.traffic().await_all_weights(engine)?;
-        let mut whole = optimizer[kept as usize].clone();
-        if bucket.spread != Spread::Replicated {
-            let own = whole;
-            whole = Tensor::zeros(bucket.layout.len, DType::F32, own.device())?;
-            whole.slice_set(&own, 0, bucket.range.start)?;
-            engine.wait(engine.start(Collective::AllGather, &whole)?)?;
-        }
+        let whole = if bucket.spread == Spread::Replicated {
+            engine.team.is_first().then(|| own.to_device(&Device::Cpu)).transpose()?
+        } else {
+            let kernels = engine.backend.kernels(Op::Copy);
+            kernels.set_rows(grad, bucket.range.start, own)?;
+            engine.wait(engine.start(Collective::AllGather, grad)?)?;
+            let copy = || Tensor::from_vec(grad.to_vec1::<f32>()?, grad.shape(), &Device::Cpu);
+            let whole = engine.team.is_first().then(copy).transpose()?;
+            kernels.zero(grad).map(|()| whole)?
+        };
         engine.team.progress();
-        if !engine.team.is_first() {
-            return Ok(Vec::new());
-        }
-        let whole = whole.to_device(&Device::Cpu)?;
+        let Some(whole) = whole else { return Ok(Vec::new()) };
         bucket.layout.members.iter().map(|(_, member)| part(&whole, member)).collect()
     }
 }

@@ -117,7 +117,8 @@ impl Traffic {
         }
         for (number, bucket) in buckets_of(buckets, Some(block)) {
             if bucket.spread == Spread::Streamed {
-                bucket.whole.weights.slice_set(&bucket.own.weights, 0, bucket.range.start)?;
+                let kernels = engine.backend.kernels(Op::Copy);
+                kernels.set_rows(&bucket.whole.weights, bucket.range.start, &bucket.own.weights)?;
                 self.weights[number] =
                     engine.start(Collective::AllGather, &bucket.whole.weights)?;
             }
@@ -168,7 +169,7 @@ impl Traffic {
         if let (Spread::Streamed, Some(slot), Some(kept)) = (spread, &whole.grad, &own.grad) {
             let summed = slot.narrow(0, range.start, range.len())?;
             engine.backend.kernels(Op::Optimizer).move_gradient(&summed, kept)?;
-            slot.zero_set()?;
+            engine.backend.kernels(Op::Copy).zero(slot)?;
         }
         Ok(())
     }
@@ -177,7 +178,7 @@ impl Traffic {
     pub fn publish(&mut self, engine: &Engine, bucket: &Bucket, number: usize) -> Result<()> {
         self.in_slots = [None; SLOTS];
         if let (Spread::Split, Some(grad)) = (bucket.spread, &bucket.whole.grad) {
-            grad.zero_set()?;
+            engine.backend.kernels(Op::Copy).zero(grad)?;
             self.weights[number] = engine.start(Collective::AllGather, &bucket.whole.weights)?;
         }
         Ok(())

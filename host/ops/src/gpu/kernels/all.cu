@@ -2,11 +2,10 @@
 //
 // No kernel uses atomics, so the same inputs always give the same bits.
 
-#ifndef EMULATED
 #include "hardware.cuh"
-#endif
-
 #include "numbers.cuh"
+
+#include "entry.cuh"
 #include "random.cuh"
 
 #include "activation.cu"

@@ -1,8 +1,6 @@
-// Everything that only a GPU can execute. The emulator in `tests/gpu` replaces this one file.
+// Shared memory, and the instructions that C++ has no words for.
 #pragma once
 
-#define KERNEL(name, max_threads, ...) \
-  extern "C" __global__ void __launch_bounds__(max_threads) name(__VA_ARGS__)
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 

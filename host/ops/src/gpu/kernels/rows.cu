@@ -9,6 +9,15 @@ KERNEL(add, 256, real* out, const real* a, const real* b, count numbers) {
   store(out + start, left, sum);
 }
 
+template <class To, class From>
+DEVICE void convert(To* out, const From* x, count numbers) {
+  const count start = thread_number() * PACK, left = numbers - start;
+  if (left > 0) store(out + start, left, load(x + start, left));
+}
+
+KERNEL(from_f32, 256, real* out, const float* x, count numbers) { convert(out, x, numbers); }
+KERNEL(to_f32, 256, float* out, const real* x, count numbers) { convert(out, x, numbers); }
+
 KERNEL(scale_rows, 256, real* out, const real* x, const float* factors, float factor, count rows,
        int width) {
   const auto [row, column] = place_in_rows(width);
