@@ -1,55 +1,62 @@
-"""The rows about the machine: whether recipec and PyTorch start, and the kernel comparison."""
+"""The recipec under test, with its devices, and the row that compares its kernels."""
 
-import gzip
-import json
-import platform
-import re
-import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import runs
-from libraries import loader_environment
 from processes import Ended, Failed
 from session import Session
 
-SURVEY = """
-import json, torch, importlib.metadata as m
-print(json.dumps([torch.__version__, m.version("transformers"), torch.cuda.device_count()]))
-"""
+STAND_IN = "stand-in: "
 
 
+@dataclass
 class Machine:
-    def __init__(self, session: Session, bundle: Path, folder: Path, *, rehearsal: bool) -> None:
-        self.session, self.bundle, self.folder = session, bundle, folder
-        self.is_gpu = not rehearsal
-        self.device = "cpu" if rehearsal else "cuda:0"
-        self.binary = folder / "recipec"
-        self.environment = {"RECIPEC_CACHE": str(folder / "cache")}
-        # What `--devices` calls two ranks, if there can be two.
-        self.pair = "cpu:2" if rehearsal else None
+    session: Session
+    folder: Path
+    binary: Path
+    # What trains on the CPU, for comparison.
+    reference: Path
+    is_gpu: bool = True
+    gpus: int = 0
+    # The major one, once `compare_kernels` has found it.
+    capability: int | None = None
+    environment: dict[str, str] = field(default_factory=dict)
 
-    def recipec(self, *words: object) -> Ended:
-        return self.session.execute([self.binary, *words], self.environment)
+    def __post_init__(self) -> None:
+        self.device = "cuda:0" if self.is_gpu else "cpu"
+        self.environment["RECIPEC_CACHE"] = str(self.folder / "cache")
 
-    def install(self) -> str:
-        self.binary.write_bytes(gzip.decompress((self.bundle / "recipec.gz").read_bytes()))
-        self.binary.chmod(0o755)
-        needed = re.findall(r"glibc (\S+)", (self.bundle / "NEEDS.txt").read_text())[0]
-        found = platform.libc_ver()[1]
-        glibc = f"needs glibc {needed}, and this machine has {found or 'none'}"
-        if [*map(int, re.findall(r"\d+", found))] < [*map(int, needed.split("."))]:
-            raise Failed(f"recipec {glibc}; pack the bundle on an older system")
-        self.environment |= loader_environment(self.session, self.binary)
-        return f"{self.recipec('--version').require_success().stdout.strip()} {glibc}"
+    def devices(self, ranks: int) -> str | None:
+        """What `--devices` calls so many ranks, if there can be so many."""
+        if not self.is_gpu:
+            return f"cpu:{ranks}"
+        return "cuda:" + ",".join(map(str, range(ranks))) if ranks <= self.gpus else None
 
-    def survey(self) -> str:
-        ended = self.session.execute([sys.executable, "-c", SURVEY], {}).require_success()
-        torch, transformers, gpus = json.loads(ended.stdout.splitlines()[-1])
-        if self.is_gpu and gpus == 0:
-            raise Failed(f"torch {torch} sees no GPU")
-        if self.is_gpu and gpus >= 2:
-            self.pair = "cuda:0,1"
-        return f"torch {torch}, transformers {transformers}, GPUs: {gpus}"
+    def attempt(
+        self,
+        *words: object,
+        variables: Mapping[str, str] | None = None,
+        watch: Callable[[int], None] = lambda pid: None,
+    ) -> Ended:
+        environment = {**self.environment, **(variables or {})}
+        return self.session.execute([self.binary, *words], environment, watch)
+
+    def recipec(
+        self,
+        *words: object,
+        variables: Mapping[str, str] | None = None,
+        watch: Callable[[int], None] = lambda pid: None,
+    ) -> Ended:
+        """It fails if a stand-in objects, even to a call whose error recipec ignores."""
+        ended = self.attempt(*words, variables=variables, watch=watch)
+        if STAND_IN in ended.stderr:
+            raise Failed(ended.stderr[ended.stderr.index(STAND_IN) :])
+        return ended
+
+    def on_cpu(self, *words: object) -> Ended:
+        return self.session.execute([self.reference, *words, "--devices", "cpu"], self.environment)
 
     def compare_kernels(self) -> str:
         ended = self.recipec("doctor", "--devices", self.device, "--json")
@@ -58,6 +65,7 @@ class Machine:
         [found] = runs.records(ended.stdout)
         [device] = found["devices"]
         checks = device["checks"]
+        self.capability = device["capability"] and device["capability"][0]
         wrong = [f"{check['op']} ({check['precision']})" for check in checks if not check["passed"]]
         if wrong or not checks:
             raise Failed(f"{len(wrong)} of {len(checks)} disagree: {', '.join(wrong)}")

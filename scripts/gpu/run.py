@@ -1,4 +1,4 @@
-"""Test recipec on this machine's GPU, in under 8 minutes, and print one table.
+"""Test recipec on this machine's GPU, in under 10 minutes, and print one table.
 
 Run it from the bundle that scripts/gpu-check packs. It exits with 1 if a row fails.
 """
@@ -7,11 +7,14 @@ import argparse
 import signal
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 BUNDLE = Path(__file__).resolve().parents[1]
 sys.path[1:1] = [str(BUNDLE / "common"), str(BUNDLE / "benchmark")]
 
+from bundle import install, survey  # noqa: E402
+from failures import check_killing  # noqa: E402
 from machine import Machine  # noqa: E402
 from session import FAILED, Session  # noqa: E402
 from speed import check_speed  # noqa: E402
@@ -21,17 +24,17 @@ from training import check_ranks, check_recipes  # noqa: E402
 def check_all(machine: Machine, *, skip_compile: bool) -> None:
     """Each part has a deadline of its own, so that one that hangs leaves time for the rest."""
     session = machine.session
-    # The driver compiles the kernels when they first run.
-    session.allow(until=130, each=100)
-    if not session.check("recipec", machine.install):
+    session.allow(until=100, each=80)
+    if not session.check("recipec", partial(install, machine)):
         return
-    session.check("PyTorch", machine.survey)
+    session.check("PyTorch", partial(survey, machine))
     session.check("kernels against their portable forms", machine.compare_kernels)
-    session.allow(until=260, each=40)
+    session.allow(until=370, each=40)
     cases = check_recipes(machine)
-    session.allow(until=320, each=30)
+    session.allow(until=430, each=30)
     check_ranks(machine, cases)
-    session.allow(until=465, each=75)
+    check_killing(machine)
+    session.allow(until=570, each=75)
     check_speed(machine, skip_compile=skip_compile)
 
 
@@ -49,7 +52,8 @@ def main() -> None:
 
     session = Session(args.out)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        machine = Machine(session, BUNDLE, Path(folder), rehearsal=args.rehearse)
+        binary = Path(folder, "recipec")
+        machine = Machine(session, Path(folder), binary, binary, is_gpu=not args.rehearse)
         check_all(machine, skip_compile=args.skip_compile)
     print(session.table(), end="")
     if args.rehearse:

@@ -2,9 +2,11 @@
 
 import shlex
 import sys
+import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import processes
@@ -16,7 +18,8 @@ SLOW = "SLOW"
 
 
 class Session:
-    def __init__(self, out: Path) -> None:
+    def __init__(self, out: Path, workers: int = 1) -> None:
+        self.workers, self.lock = workers, threading.Lock()
         out.mkdir(parents=True, exist_ok=True)
         self.table_path, self.log_path = out / "table.md", out / "log.txt"
         self.log_path.write_text("")
@@ -44,10 +47,20 @@ class Session:
         limit = min(self.each, self.until - self.elapsed())
         if limit <= 0:
             raise Failed("not run: the rows before it took its time")
-        self.log(f"$ {shlex.join(map(str, command))}")
         ended = processes.execute(command, environment, limit=limit, watch=watch)
-        self.log(f"{ended.stderr}{ended.stdout}[status {ended.status}, {ended.seconds:.1f} s]")
+        line, ending = shlex.join(map(str, command)), f"{ended.status}, {ended.seconds:.1f} s"
+        self.log(f"$ {line}\n{ended.stderr}{ended.stdout}[status {ending}]")
         return ended
+
+    def together(self, jobs: Iterable[Callable[[], object]]) -> None:
+        """Runs as many at once as there are workers."""
+        if self.workers == 1:
+            # In this thread, where a signal unwinds it.
+            for job in jobs:
+                job()
+            return
+        with ThreadPoolExecutor(self.workers) as pool:
+            list(pool.map(lambda job: job(), jobs))
 
     def check(self, name: str, action: Callable[[], str]) -> bool:
         """Adds a row with what `action` returns. Whatever it raises fails that row alone."""
@@ -65,11 +78,11 @@ class Session:
     def add(self, name: str, verdict: str, detail: str, seconds: str = "") -> None:
         self.log(f"{verdict} {name}: {detail}")
         print(f"{self.elapsed():4.0f} s  {verdict:8}{name}", file=sys.stderr, flush=True)
-        self.rows.append(
-            (name, verdict, seconds, detail.partition("\n")[0][:200].replace("|", "/"))
-        )
-        # After every row, so that it survives a machine that does not.
-        self.table_path.write_text(self.table(), encoding="utf-8")
+        summary = detail.partition("\n")[0][:200].replace("|", "/")
+        with self.lock:
+            self.rows.append((name, verdict, seconds, summary))
+            # After every row, so that it survives a machine that does not.
+            self.table_path.write_text(self.table(), encoding="utf-8")
 
     def count(self, verdict: str) -> int:
         return sum(row[1] == verdict for row in self.rows)
