@@ -28,10 +28,20 @@ fn assert_as_released(scratch: &Scratch, run: &str, recipe: &str) {
 fn a_released_recipe_and_plugin_build_the_same_run() {
     let scratch = with_release();
     scratch.ok(&format!("build recipe.wasm --plugin bytes=plugin.wasm {SETTINGS} -o new.json"));
-    assert_eq!(
-        parse(scratch.ok("diff gpt.json new.json --json").stdout)["differences"],
-        serde_json::json!([])
-    );
+    let differences = &parse(scratch.ok("diff gpt.json new.json --json").stdout)["differences"];
+    // The built-in plugin that it calls has been rebuilt.
+    let fields = Vec::from_iter(differences.as_array().unwrap().iter().map(|it| &it["field"]));
+    assert_eq!(fields, ["recipe.plugins.hf-model", "data.rules"]);
+    scratch.ok("run new.json --out new");
+    assert_as_released(&scratch, "new", "gpt");
+}
+
+#[test]
+fn the_command_that_began_a_released_run_resumes_it() {
+    let scratch = with_release();
+    let line = format!("run recipe.wasm --plugin bytes=plugin.wasm {SETTINGS} --out run");
+    assert!(scratch.ok(&line).stderr.contains("resuming after step 4"));
+    assert_as_released(&scratch, "run", "gpt");
 }
 
 #[test]

@@ -107,7 +107,7 @@ fn every_format_gives_the_same_sample() {
     for source in ["absolute.jsonl", "typed.jsonl", "bare", "bare/0.tar", "energon"] {
         assert!(read(source) == first, "{source}");
     }
-    let mapped = "--input data=mapped.jsonl --set data.fields.image=file --set data.fields.context=qa[0] --set data.fields.answers=qa[1]";
+    let mapped = "--input data=mapped.jsonl --set data.allow_overlap=true --set data.fields.image=file --set data.fields.context=qa[0] --set data.fields.answers=qa[1]";
     assert!(read(&format!("mapped.jsonl {mapped}")) == first);
 }
 
@@ -136,7 +136,7 @@ fn templates_supervise_each_answer_and_its_end() {
     };
     assert_eq!(
         read("long.jsonl --set template=v1"),
-        "Be brief. USER: ▣\nIs it red? ASSISTANT:⟦ red¶⟧USER: Sure? ASSISTANT:⟦ Yes.¶⟧"
+        "Be brief. ASSISTANT: Hello.¶USER: ▣\nIs it red? ASSISTANT:⟦ red¶⟧USER: Sure? ASSISTANT:⟦ Yes.¶⟧"
     );
     assert_eq!(read("caption.jsonl --set template=plain"), "▣⟦A red sea.\n⟧");
     scratch.fails(
@@ -161,15 +161,18 @@ fn answers(scratch: &Scratch, template: &str) -> Vec<String> {
 fn a_models_own_template_is_completed_or_refused() {
     let scratch = Scratch::new();
     scratch.copy_folder("fixtures/families/llava-clip", "model");
-    let each =
-        |body: &str| format!("{{% for m in messages %}}{{{{ m.role }}}}: {body}{{% endfor %}}");
+    let each = |body: &str| {
+        format!(
+            "{{% for m in messages %}}{{{{ m.role }}}}: {body}{{% endfor %}}{{{{ 'assistant: ' if add_generation_prompt }}}}"
+        )
+    };
     let without_end = each("{% generation %}{{ m.content }} {% endgeneration %}");
     let blind_to_parts = each("{{ m.content if m.content is string else m.content[-1].text }}</s>");
     for template in [without_end, blind_to_parts] {
         assert_eq!(answers(&scratch, &template)[2], "March is the third.</s>", "{template}");
     }
     for (body, expected) in [
-        ("{{ m.content.split(',')[-1] }}</s>", "rewrites an answer"),
+        ("{{ m.content.split(',')[-1] }}</s>", "no place for"),
         ("{{ m.content if m.role == 'assistant' }}</s>", "leaves questions out"),
     ] {
         scratch.write("model/chat_template.jinja", each(body));
@@ -184,10 +187,6 @@ fn records_that_would_be_half_read_are_refused() {
     for (record, expected) in [
         (json!({ "file_name": "sub/a.jpg", "caption": "A sea." }), "`file_name`"),
         (json!({ "image": "sub/a.jpg", "caption": " " }), "a caption is empty"),
-        (
-            json!({ "context": "A sea.", "question": "What?", "answer": "Sea" }),
-            "both a `question` and a `context`",
-        ),
         (json!({ "question": ["What?", "Why?"], "answer": "Sea" }), "differ in number: 2 and 1"),
         (json!({ "question": "What?", "answer": "Sea" }), "nothing would learn"),
     ] {
@@ -223,7 +222,7 @@ fn bad_samples_are_found_at_build_and_can_be_skipped() {
         record("", &"Long? ".repeat(100)),
     ];
     scratch.write("bad.jsonl", records.join("\n"));
-    let arguments = "--input data=bad.jsonl --input validation=bad.jsonl --input images=pictures --set seq_len=300";
+    let arguments = "--input data=bad.jsonl --input validation=bad.jsonl --set data.allow_overlap=true --input images=pictures --set seq_len=300";
     let expected = [
         "is missing: `gone.png`",
         "bad.jsonl:2",

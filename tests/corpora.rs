@@ -63,7 +63,7 @@ fn text_reads_the_same_however_it_was_saved() {
     scratch.write("latin.txt", b"caf\xe9 noir");
     scratch.fails(
         "build gpt --input data=latin.txt --set data.encoding=shift_jis",
-        &["is not valid Shift_JIS"],
+        &["error[bad-encoding]", "latin.txt:1"],
     );
 }
 

@@ -9,7 +9,8 @@ use crate::families::samples;
 use crate::support::{SMALL, Scratch, chat, json_lines, prose, tokens_of};
 
 const LLAMA: &str = "fixtures/families/llama";
-const BOTH: &str = "--input data=chats.jsonl --input validation=chats.jsonl";
+const BOTH: &str =
+    "--input data=chats.jsonl --input validation=chats.jsonl --set data.allow_overlap=true";
 
 #[test]
 fn a_batch_that_does_not_divide() {

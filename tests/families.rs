@@ -27,7 +27,7 @@ const FAMILIES: [&str; 11] = [
 ];
 pub const CONVERSATIONS: &str = "--input data=fixtures/families/conversations.jsonl \
     --input validation=fixtures/families/conversations.jsonl --input images=fixtures/families/images \
-    --set train.global_batch=3 --set train.micro_batch=2";
+    --set train.global_batch=3 --set train.micro_batch=2 --set data.allow_overlap=true";
 
 pub fn arguments(family: &str, expected: &str) -> String {
     let model = format!("--input model=fixtures/families/{family}");
@@ -45,10 +45,13 @@ pub fn arguments(family: &str, expected: &str) -> String {
             let sides = ["", "validation_"].map(|part| {
                 format!("--input {part}source={own}/pairs.src --input {part}target={own}/pairs.tgt")
             });
-            format!("translate {model} {} --set train.global_batch=3", sides.join(" "))
+            format!(
+                "translate {model} {} --set train.global_batch=3 --set data.allow_overlap=true",
+                sides.join(" ")
+            )
         }
         _ => format!(
-            "{} {model} --input data={corpus} --input validation={corpus} --set seq_len=20 --set train.global_batch=3",
+            "{} {model} --input data={corpus} --input validation={corpus} --set data.allow_overlap=true --set seq_len=20 --set train.global_batch=3",
             if family == "mixtral" { "mixtral.wasm" } else { "gpt" }
         ),
     }
@@ -58,7 +61,7 @@ pub fn samples(prepared: &Prepared) -> Vec<Sample> {
     prepared.dataset.held_out(HeldOut::Validation, None).map(Result::unwrap).collect()
 }
 
-fn tensors(scratch: &Scratch, name: &str) -> HashMap<String, Tensor> {
+pub fn tensors(scratch: &Scratch, name: &str) -> HashMap<String, Tensor> {
     candle_core::safetensors::load(scratch.path(name), &Device::Cpu).unwrap()
 }
 
@@ -119,6 +122,8 @@ fn ids_labels_and_pixels_match_the_processors() {
         for (index, sample) in ours.iter().enumerate() {
             let [ids, supervised] =
                 ["ids", "supervised"].map(|key| values["samples"][index][key].as_array().unwrap());
+            // A sample ends with its last label.
+            let ids = &ids[..=supervised.iter().rposition(|is| is == 1).unwrap()];
             let labels: Vec<_> = ids
                 .iter()
                 .zip(supervised)

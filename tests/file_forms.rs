@@ -7,8 +7,9 @@ use crate::families::samples;
 use crate::support::{Scratch, json_lines};
 
 fn read(scratch: &Scratch, recipe: &str, file: &str) -> (Value, Vec<Sample>) {
-    let prepared =
-        scratch.prepare(&format!("{recipe} --input data={file} --input validation={file}"));
+    let prepared = scratch.prepare(&format!(
+        "{recipe} --input data={file} --input validation={file} --set data.allow_overlap=true"
+    ));
     (json!(prepared.plan.tokenizers), samples(&prepared))
 }
 

@@ -137,8 +137,10 @@ fn molmo_fully_sharded() {
 fn translation_with_two_tokenizers_from_text_or_binarised_files() {
     let scratch = Scratch::new();
     scratch.copy_folder("fixtures/sentencepiece", "inputs");
-    scratch.write("inputs/train.en", prose(60));
-    scratch.write("inputs/train.sl", prose(60).replace("Line", "Vrstica"));
+    // These small vocabularies lack most digits.
+    let text = prose(60).replace(|c: char| c.is_ascii_digit(), "a");
+    scratch.write("inputs/train.en", &text);
+    scratch.write("inputs/train.sl", text.replace("Line", "Vrstica"));
     let build = "translate --input source_tokenizer=inputs/yttm.model --input target_tokenizer=inputs/bpe-plain.model \
                  --set size=tiny --set train.global_batch=4 --set bucket_batches=1";
     let text = format!(

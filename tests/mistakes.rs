@@ -82,10 +82,6 @@ fn what_is_probably_not_meant_gets_a_warning() {
     let llama = format!("build gpt --input model={FAMILIES}/llama --input tokenizer={FAMILIES}");
     for (line, told) in [
         (&*format!("{llama}/t5"), "not the model's own tokenizer"),
-        (
-            "build gpt --input data=corpus.txt --input test=corpus.txt",
-            "both held out and trained on",
-        ),
         ("build llava --input images=fixtures/families/images", "no record names a picture's file"),
         ("run first --out second", "starts again from step 1"),
         ("run first --set train.steps=3", "at step 8 already"),

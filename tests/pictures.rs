@@ -52,7 +52,7 @@ fn a_jpeg_is_turned_upright_unless_cut_short() {
 }
 
 #[test]
-fn deep_gray_is_clipped_with_a_warning_or_scaled() {
+fn deep_gray_is_scaled_or_clipped_with_a_warning() {
     let scratch = Scratch::new();
     let picture = image::ImageBuffer::<image::Luma<u16>, _>::from_vec(2, 1, vec![100, 0x4000]);
     picture.unwrap().save(scratch.path("scan.png")).unwrap();
@@ -64,6 +64,11 @@ fn deep_gray_is_clipped_with_a_warning_or_scaled() {
     }
     scratch.write("one.jsonl", r#"{"image": "scan.png", "caption": "a scan"}"#);
     let build = "build llava --input data=one.jsonl --input images=. --set data.split=100";
-    assert!(scratch.ok(build).stderr.contains("warning[clipped-picture]"));
-    assert!(!scratch.ok(&format!("{build} --set deep_gray=scale")).stderr.contains("warning"));
+    assert!(
+        scratch
+            .ok(&format!("{build} --set deep_gray=clip"))
+            .stderr
+            .contains("warning[clipped-picture]")
+    );
+    assert!(!scratch.ok(build).stderr.contains("warning"));
 }

@@ -98,7 +98,7 @@ fn a_fresh_model_learns_to_tell_two_pictures_apart() {
         "two.jsonl",
         r#"{"image": "wide.png", "caption": "sea"} {"image": "tall.png", "caption": "tree"}"#,
     );
-    let data = "--input data=two.jsonl --input validation=two.jsonl --input images=fixtures/families/images";
+    let data = "--input data=two.jsonl --input validation=two.jsonl --set data.allow_overlap=true --input images=fixtures/families/images";
     let output = scratch.ok(&format!("run llava {data} --set template=plain --set train.steps=150 --set train.global_batch=2 --set eval.answers=9"));
     assert!(output.stdout.contains("2 of 2 held-out answers are exact"), "{}", output.stdout);
     let output = scratch

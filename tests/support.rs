@@ -186,6 +186,11 @@ impl Scratch {
     #[track_caller]
     pub fn prepare(&self, arguments: &str) -> Prepared {
         self.ok(&format!("build {arguments}"));
+        self.open_plan()
+    }
+
+    #[track_caller]
+    pub fn open_plan(&self) -> Prepared {
         let plan = self.path("plan.json");
         self.with_environment(|environment| {
             recipec_compiler::verify(&plan, &[], &[], environment, &mut Problems::default())

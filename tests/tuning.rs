@@ -22,7 +22,7 @@ fn instruction_formats_give_the_same_sample_as_messages() {
     ];
     scratch.write("all.jsonl", records.map(|record| format!("{record}\n")).concat());
     let dataset =
-        scratch.prepare("finetune --input data=all.jsonl --input validation=all.jsonl").dataset;
+        scratch.prepare("finetune --input data=all.jsonl --input validation=all.jsonl --set data.allow_overlap=true").dataset;
     let samples: Vec<_> = dataset.held_out(HeldOut::Validation, None).map(Result::unwrap).collect();
     assert!(samples.len() == 4 && samples.iter().all(|sample| *sample == samples[0]));
 }
@@ -124,4 +124,22 @@ fn lora_settings_that_would_do_nothing_are_refused() {
     );
     scratch.ok(&format!("run {} --out run", arguments("llama", "llama")));
     scratch.fails("export run -o adapter --adapter", &["the run had no `lora_rank`"]);
+}
+
+#[test]
+fn an_adapter_gives_a_tied_head_its_trained_embedding() {
+    let scratch = Scratch::new();
+    scratch
+        .ok(&format!("build {} --set lora_rank=2 --set train.steps=1", arguments("gpt2", "gpt2")));
+    scratch.edit("plan.json", |plan| {
+        plan["model"]["lora"]["modules_to_save"] = json!(["decoder.embedding"])
+    });
+    scratch.ok("run plan.json --out run");
+    scratch.ok("export run --adapter -o adapter");
+    let config = scratch.json("adapter/adapter_config.json");
+    assert_eq!(config["modules_to_save"], json!(["transformer.wte", "lm_head"]));
+    let tensors = crate::families::tensors(&scratch, "adapter/adapter_model.safetensors");
+    let [embedding, head] = ["transformer.wte", "lm_head"]
+        .map(|name| tensors[&format!("base_model.model.{name}.weight")].to_vec2::<f32>().unwrap());
+    assert_eq!(embedding, head);
 }

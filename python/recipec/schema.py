@@ -77,10 +77,11 @@ class Decoder(TypedDict, total=False):
     family: str | None
 
 
-class Lora(TypedDict):
-    rank: int
-    alpha: float
-    targets: list[str]
+class Lora(TypedDict, total=False):
+    rank: Required[int]
+    alpha: Required[float]
+    targets: Required[list[str]]
+    modules_to_save: list[str]
 
 
 class Model(TypedDict, total=False):
@@ -123,6 +124,8 @@ class Data(TypedDict, total=False):
     weights: list[float] | None
     fields: Json
     encoding: str
+    delimiter: str | None
+    allow_overlap: bool
     on_bad_sample: Literal["error", "skip"]
 
 

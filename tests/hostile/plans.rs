@@ -66,7 +66,7 @@ fn a_file_past_a_stated_limit_is_refused() {
     for (name, text, recipe) in [
         ("objects.jsonl", objects, "gpt"),
         ("long.jsonl", format!("{{\"text\": \"{}", "a".repeat(70 << 20)), "gpt"),
-        ("open.csv", format!("a,b\n1,2\n3,\"{}", "a\n".repeat(35 << 20)), "tabular"),
+        ("long.csv", format!("a,b\n1,2\n3,{}", "a".repeat(70 << 20)), "tabular"),
         ("chat.jsonl", json_lines([chat("?", &"a".repeat(5 << 20), &[])]), "finetune"),
     ] {
         scratch.write(name, text);

@@ -1,17 +1,19 @@
 //! Joins a recipe's draft with what only the host may write: provenance, inputs and tokenizers.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use recipec_data::inputs::{Folder, Inputs, Location, Pinned};
-use recipec_data::{Environment, conversation_files, corpus_files, table_files};
+use recipec_data::Environment;
+use recipec_data::inputs::{Inputs, Pinned};
 use recipec_plan::exchange::{InlineFile, Manifest};
-use recipec_plan::schema::Provenance;
+use recipec_plan::schema::{Data, Provenance};
 use recipec_plan::split::PARTS;
-use recipec_plan::{Code, FORMAT, Problem, Problems, Result, json, overrides};
+use recipec_plan::{Code, FORMAT, Plan, Problem, Problems, Result, json, overrides};
 use recipec_sandbox::Guest;
 use serde_json::{Value, json};
 
 use crate::Arguments;
+use crate::data_sources::DataSource;
 use crate::grants::Grant;
 use crate::recipe_host::RecipeHost;
 
@@ -66,12 +68,29 @@ impl Draft {
         problems: &mut Problems,
     ) -> Option<(Value, Inputs, bool)> {
         let mut document = self.sections;
+        if let Some(data) = document.get_mut("data").and_then(Value::as_object_mut) {
+            data.insert(
+                "rules".to_owned(),
+                arguments.resumed.map_or(Data::LATEST_RULES, |plan| plan.data.rules).into(),
+            );
+        }
         overrides::apply(arguments.settings, &mut document, problems);
+        let sources = data_sources(&host.grants.0, &document, environment, problems);
+        let has_validation = |(part, source): &(usize, Result<DataSource>)| {
+            *part == 0 && source.as_ref().is_ok_and(|source| source.has_part(1))
+        };
+        // The recipe's share for validation was meant for data that has none of its own.
+        if sources.iter().flatten().any(has_validation)
+            && !arguments.settings.iter().any(|setting| setting.key == "data.split")
+        {
+            document["data"]["split"] = "100".into();
+        }
 
         let mut inputs = Inputs::default();
         let mut all_pinned = true;
-        for grant in &host.grants.0 {
-            let pinned = pin(grant, &document, environment, problems);
+        for (grant, data) in host.grants.0.iter().zip(sources) {
+            let data = data.map(|(_, source)| source).transpose();
+            let pinned = data.and_then(|data| pin(grant, data, &document, environment));
             all_pinned &= pinned.is_ok();
             inputs.0.entry(grant.input.clone()).or_default().extend(problems.recover(pinned));
         }
@@ -99,24 +118,67 @@ impl Draft {
         let described = host.plugins.descriptions().used_by(&document["data"]["reader"]);
         document["tokenizers"] = json!(described.tokenizers);
         document["processors"] = json!(described.processors);
+        if let Some(earlier) = arguments.resumed.filter(|plan| plan.data.has_first_rules()) {
+            keep_picture_defaults(&mut document, earlier, arguments);
+        }
         Some((document, inputs, all_pinned))
     }
+}
+
+/// The `image` plugin had other defaults when `earlier` was built.
+fn keep_picture_defaults(document: &mut Value, earlier: &Plan, arguments: &Arguments) {
+    for (id, old) in &earlier.processors {
+        let Some(processor) = document["processors"].get_mut(id) else { continue };
+        for key in ["alpha", "deep_gray"] {
+            if !arguments.settings.iter().any(|setting| setting.key == key) {
+                processor[key] = json!(old)[key].take();
+            }
+        }
+    }
+}
+
+/// For each grant that is data: the part that it is bound for, and its files.
+fn data_sources(
+    grants: &[Arc<Grant>],
+    draft: &Value,
+    environment: Environment,
+    problems: &mut Problems,
+) -> Vec<Option<(usize, Result<DataSource>)>> {
+    let (data, reader) = (&draft["data"], &draft["data"]["reader"]);
+    let mut open = |grant: &Arc<Grant>| {
+        let part = PARTS
+            .iter()
+            .position(|part| data[part] == *grant.input || reader[part] == *grant.input)?;
+        let kind = reader["kind"].as_str().unwrap_or_default();
+        Some((part, DataSource::open(&grant.location, kind, problems)))
+    };
+    let mut sources = Vec::from_iter(grants.iter().map(&mut open));
+    let opened =
+        sources.iter_mut().flatten().filter_map(|(part, it)| Some((*part, it.as_mut().ok()?)));
+    let (training, mut held_out): (Vec<_>, Vec<_>) = opened.partition(|(part, _)| *part == 0);
+    held_out.iter_mut().for_each(|(part, source)| source.keep_to(*part, problems));
+    held_out.retain(|_| data["allow_overlap"] != true);
+    let held_out = Vec::from_iter(held_out.into_iter().map(|(part, source)| (part, &*source)));
+    training.into_iter().for_each(|(_, source)| source.keep_from(&held_out, environment, problems));
+    sources
 }
 
 /// Pins what the plan will read, and what guests have read.
 fn pin(
     grant: &Grant,
+    data: Option<DataSource>,
     draft: &Value,
     environment: Environment,
-    problems: &mut Problems,
 ) -> Result<Pinned> {
-    let (input, location, reader) = (&grant.input, &grant.location, &draft["data"]["reader"]);
-    if reader["images"] == *input {
+    let (input, mut location) = (&grant.input, &grant.location);
+    if draft["data"]["reader"]["images"] == *input {
         return Pinned::pictures(location);
     }
     let mut used = grant.opened().clone();
-    if PARTS.iter().any(|part| draft["data"][part] == *input || reader[part] == *input) {
-        used.extend(data_files(location, reader["kind"].as_str().unwrap_or_default(), problems)?);
+    if let Some(data) = &data {
+        location = &data.location;
+        used.extend(data.files.iter().cloned());
+        data.withheld.iter().for_each(|name| _ = used.remove(name));
     } else if used.is_empty() {
         let problem = Problem::error(
             Code::NoEffect,
@@ -130,33 +192,6 @@ fn pin(
         .filter_map(|weights| weights["stored"]["files"].as_array());
     used.extend(files.flatten().filter_map(Value::as_str).map(str::to_owned));
     Pinned::new(location, used.into_iter().collect(), environment.cache, environment.progress)
-}
-
-/// The files of a folder that a reader of some `kind` will read.
-pub(crate) fn data_files(
-    location: &Location,
-    kind: &str,
-    problems: &mut Problems,
-) -> Result<Vec<String>> {
-    match location {
-        Location::File(_) => Ok(Vec::new()),
-        Location::Megatron(_) if ["text", "pairs"].contains(&kind) => Ok(Vec::new()),
-        Location::Folder(Folder::Local(folder)) if kind == "conversations" => {
-            conversation_files(folder)
-        }
-        Location::Folder(Folder::Local(folder)) if kind == "table" => table_files(folder),
-        Location::Folder(Folder::Local(folder)) if kind == "text" => corpus_files(folder, problems),
-        Location::Folder(_) | Location::Checkpoint(_) | Location::Megatron(_) => {
-            let problem = Problem::error(
-                Code::UnsupportedInput,
-                "this kind of source cannot be this recipe's data",
-            );
-            Err(problem
-                .at(location.path().display())
-                .hint("bind local files; `recipec recipes` says which")
-                .into())
-        }
-    }
 }
 
 pub(crate) fn is_about_unbound_input(problem: &Problem) -> bool {

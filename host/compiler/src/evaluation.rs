@@ -10,13 +10,13 @@ use recipec_plan::schema::{Pairs, Reader, Source};
 use recipec_plan::split::PARTS;
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
 
-use crate::assemble::data_files;
+use crate::data_sources::DataSource;
 
 const TARGET: &str = "target";
 
 fn is_about_reading(key: &str) -> bool {
     key.starts_with("data.fields")
-        || ["data.encoding", "data.on_bad_sample", "data.seq_len"].contains(&key)
+        || ["data.encoding", "data.delimiter", "data.on_bad_sample", "data.seq_len"].contains(&key)
 }
 
 /// What `eval` was asked to measure.
@@ -65,7 +65,7 @@ fn with_settings(plan: &Plan, settings: &[Setting], problems: &mut Problems) -> 
         let problem =
             Problem::error(Code::NoEffect, format!("`{key}` does not say how data is read"));
         problems.push(problem.hint(
-            "`eval` takes `data.fields`, `data.encoding`, `data.on_bad_sample` and `data.seq_len`",
+            "`eval` takes `data.fields`, `data.encoding`, `data.delimiter`, `data.on_bad_sample` and `data.seq_len`",
         ));
     }
     let mut document = plan.to_json();
@@ -100,9 +100,10 @@ fn other_data(
     plan.data.scan_samples = None;
     let kind = serde_json::json!(plan.data.reader)["kind"].as_str().unwrap_or_default().to_owned();
     for Binding { name, source } in data {
-        let location = Location::find(source)?;
-        let used = data_files(&location, &kind, problems)?;
-        let pinned = Pinned::new(&location, used, environment.cache, environment.progress)?;
+        let mut source = DataSource::open(&Location::find(source)?, &kind, problems)?;
+        source.keep_to(if name.starts_with(PARTS[2]) { 2 } else { 1 }, problems);
+        let Environment { cache, progress } = environment;
+        let pinned = Pinned::new(&source.location, source.files, cache, progress)?;
         inputs
             .0
             .entry(if name.ends_with(TARGET) { TARGET } else { PARTS[1] }.to_owned())

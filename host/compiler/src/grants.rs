@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use recipec_data::files::{self, IoContext};
-use recipec_data::inputs::{Binding, Folder, Location};
+use recipec_data::inputs::{Binding, DataKind, Folder, Location, data_files};
+use recipec_data::text::{TextInput, TextSettings};
 use recipec_data::{Cache, Silent, digest};
 use recipec_plan::exchange::{BoundSource, InputDeclaration, Manifest};
 use recipec_plan::wording::suggestion;
@@ -20,8 +21,8 @@ pub(crate) struct Grant {
     pub input: String,
     pub location: Location,
     bound: BoundSource,
-    /// Of its text, unless a guest names another.
-    encoding: String,
+    /// `data.encoding`, unless a guest names another, and `data.delimiter`.
+    reading: (String, Option<String>),
     /// The paths that a guest has opened. They shaped the plan, so it pins them.
     opened: Mutex<BTreeSet<String>>,
 }
@@ -54,6 +55,16 @@ impl Grant {
     /// The file on disk. From now on the plan pins it.
     fn resolve_file(&self, path: &str) -> Result<PathBuf> {
         self.find_file(path).inspect(|_| _ = self.opened().insert(path.to_owned()))
+    }
+
+    /// The paths that reading `path` as records opens: a folder itself stands for its tables.
+    pub fn record_files(&self, path: &str) -> Result<Vec<String>> {
+        match &self.location {
+            Location::Folder(Folder::Local(folder)) if path.is_empty() => {
+                data_files(folder, DataKind::Table, &mut Problems::default())
+            }
+            _ => Ok(vec![path.to_owned()]),
+        }
     }
 
     fn find_file(&self, path: &str) -> Result<PathBuf> {
@@ -103,10 +114,9 @@ impl Grants {
         problems: &mut Problems,
     ) -> (Self, bool) {
         let declared = || manifest.inputs.iter().map(|input| &input.name);
-        let encoding = settings
-            .iter()
-            .rfind(|setting| setting.key == "data.encoding")
-            .map_or("utf-8", |setting| &setting.text);
+        let setting = |key| Some(settings.iter().rfind(|it| it.key == key)?.text.clone());
+        let reading =
+            (setting("data.encoding").unwrap_or("utf-8".into()), setting("data.delimiter"));
         let mut grants = Self::default();
         let bindings = [bindings, &defaults(manifest, bindings, problems)[..]].concat();
         for Binding { name, source } in &bindings {
@@ -130,7 +140,7 @@ impl Grants {
                 input: name.clone(),
                 location,
                 bound,
-                encoding: encoding.to_owned(),
+                reading: reading.clone(),
                 opened: Mutex::default(),
             }));
         }
@@ -149,7 +159,7 @@ impl Grants {
     /// Where the sources lie, and how their text is read.
     pub fn identity(&self) -> String {
         let place = |grant: &Arc<Grant>| {
-            (files::resolved(&grant.location.path()).ok(), grant.encoding.clone())
+            (files::resolved(&grant.location.path()).ok(), grant.reading.clone())
         };
         format!("{:?}", Vec::from_iter(self.0.iter().map(place)))
     }
@@ -163,7 +173,7 @@ impl Grants {
         sources.iter().map(|source| self.find(&source.id).cloned()).collect::<Result<_>>().map(Self)
     }
 
-    fn find(&self, id: &str) -> Result<&Arc<Grant>> {
+    pub fn find(&self, id: &str) -> Result<&Arc<Grant>> {
         let grant = self.0.iter().find(|grant| grant.bound.id == id);
         grant.ok_or_else(|| denied(format!("no source `{id}` was granted")))
     }
@@ -189,7 +199,24 @@ impl Host for Grants {
         options: &str,
     ) -> Result<Box<dyn GuestRecords>> {
         let grant = self.find(source)?;
-        records::open(&grant.resolve_file(path)?, options, &grant.encoding)
+        let input = |name: &String| {
+            let file = grant.resolve_file(name)?;
+            let name = if name.is_empty() { files::name_of(&file) } else { name.clone() };
+            Ok(TextInput::on_disk(file, &name))
+        };
+        let inputs = grant.record_files(path)?.iter().map(input).collect::<Result<_>>()?;
+        let (encoding, delimiter) = &grant.reading;
+        records::open(inputs, options, TextSettings::new(encoding, delimiter.as_deref())?)
+    }
+
+    fn size_of_records(&self, source: &str, path: &str) -> u64 {
+        let names = self.find(source).and_then(|grant| grant.record_files(path));
+        names
+            .iter()
+            .flatten()
+            .flat_map(|name| self.open(source, name))
+            .map(|file| file.size())
+            .sum()
     }
 
     fn describe(&self, _: &str, _: &str) -> Reply {

@@ -4,7 +4,9 @@
 #![doc(hidden)]
 
 mod assemble;
+mod data_sources;
 mod descriptions;
+mod end_token;
 mod evaluation;
 mod grants;
 mod manifest;
@@ -13,6 +15,7 @@ mod plugins;
 mod recipe_host;
 mod records;
 mod stored_model;
+mod table_stream;
 mod verify;
 
 use std::path::Path;
@@ -48,6 +51,9 @@ pub struct Arguments<'a> {
     /// Where the plan will lie. Its paths are relative to this.
     pub folder: &'a Path,
     pub limits: Limits,
+    /// The plan of the run that lies there already. The command that began it also resumes it,
+    /// under the rules that it had.
+    pub resumed: Option<&'a Plan>,
 }
 
 /// What a recipe or plugin says about itself.
@@ -112,7 +118,9 @@ pub fn compile(
             return None;
         }
         problems.extend(found);
-        let mut prepared = verify::prepare(plan?, inputs, environment, problems)?;
+        let mut plan = plan?;
+        end_token::make_trainable(&mut plan, &inputs, environment.progress, problems);
+        let mut prepared = verify::prepare(plan, inputs, environment, problems)?;
         // Reading the records has settled the digest of their pictures.
         prepared.plan.inputs = problems.recover(prepared.inputs.relative_to(arguments.folder))?;
         Some(prepared)

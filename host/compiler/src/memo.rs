@@ -14,13 +14,15 @@ use serde_json::json;
 use crate::grants::Grants;
 
 /// Raise it whenever the same files would give a guest other records.
-const CACHE_VERSION: u32 = 1;
+const CACHE_VERSION: u32 = 2;
 
 /// With a source's id and a path in it.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 enum Access {
     Listing(String, String),
     File(String, String),
+    /// The files that reading it as records opens.
+    Records(String, String),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -77,6 +79,10 @@ impl Memo {
             Access::Listing(source, path) => Some(digest::of_bytes(
                 self.grants.entries(source, path).ok()?.join("\0").as_bytes(),
             )),
+            Access::Records(source, path) => {
+                let names = self.grants.find(source).ok()?.record_files(path).ok()?;
+                Some(digest::of_bytes(names.join("\0").as_bytes()))
+            }
             Access::File(source, path) => self.grants.digest_of(source, path, &self.cache).ok(),
         }
     }
@@ -104,8 +110,15 @@ impl Host for Memo {
         path: &str,
         options: &str,
     ) -> Result<Box<dyn GuestRecords>> {
-        self.note(Access::File(source.into(), path.into()));
+        self.note(Access::Records(source.into(), path.into()));
+        for name in self.grants.find(source)?.record_files(path)? {
+            self.note(Access::File(source.into(), name));
+        }
         self.grants.open_records(source, path, options)
+    }
+
+    fn size_of_records(&self, source: &str, path: &str) -> u64 {
+        self.grants.size_of_records(source, path)
     }
 
     fn describe(&self, plugin: &str, request: &str) -> Reply {

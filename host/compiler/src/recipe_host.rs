@@ -29,6 +29,10 @@ impl Host for RecipeHost {
         self.grants.open_records(source, path, options)
     }
 
+    fn size_of_records(&self, source: &str, path: &str) -> u64 {
+        self.grants.size_of_records(source, path)
+    }
+
     fn describe(&self, plugin: &str, request: &str) -> Reply {
         let mut problems = Problems::default();
         let handles = self.plugins.describe(plugin, request, &self.grants, &mut problems);

@@ -1,13 +1,12 @@
 //! Streams a file to a guest through the host's own readers, so that it sees what training will.
 
-use std::path::Path;
-
-use recipec_data::files;
-use recipec_data::text::{Lines, Records, Rows, TextFile, encoding_named};
+use recipec_data::text::{Lines, Records, TextInput, TextSettings};
 use recipec_plan::{Code, Problem, Result};
 use recipec_sandbox::GuestRecords;
 use serde::Deserialize;
 use serde_json::Value;
+
+use crate::table_stream::TableStream;
 
 const MOST_RECORDS: u32 = 10_000;
 const BATCH_BYTES: usize = 4 << 20;
@@ -48,19 +47,23 @@ impl<Next: FnMut() -> Result<Option<Value>> + Send> GuestRecords for Stream<Next
     }
 }
 
+/// `files` are one file, or the tables of a folder.
 pub(crate) fn open(
-    path: &Path,
+    files: Vec<TextInput<'static>>,
     options: &str,
-    usual_encoding: &str,
+    usual: TextSettings,
 ) -> Result<Box<dyn GuestRecords>> {
     let Options { encoding, format } = serde_json::from_str(options).map_err(|error| {
         Problem::error(Code::InvalidValue, format!("bad options for reading records: {error}"))
     })?;
-    let encoding = encoding_named(encoding.as_deref().unwrap_or(usual_encoding))?;
-    let file = TextFile::open(path, &files::name_of(path), encoding, |_| {})?;
+    let settings = encoding.map_or(Ok(usual), |label| usual.with_encoding(&label))?;
+    let only = || match &files[..] {
+        [file] => file.open(settings, |_| {}),
+        _ => Err(Problem::error(Code::InvalidValue, "only `csv` reads a whole folder").into()),
+    };
     Ok(match format {
         Format::Json => {
-            let mut records = Records::new(file)?;
+            let mut records = Records::new(only()?)?;
             Box::new(Stream(move || {
                 Ok(records
                     .next_record()?
@@ -70,22 +73,12 @@ pub(crate) fn open(
             }))
         }
         Format::Lines => {
-            let mut lines = Lines::new(file)?;
+            let mut lines = Lines::new(only()?)?;
             Box::new(Stream(move || Ok(lines.next_line()?.map(Value::from))))
         }
         Format::Csv => {
-            let mut rows = Rows::new(file)?;
-            let mut header = Some(Value::from(rows.header.clone()));
-            Box::new(Stream(move || {
-                while header.is_none()
-                    && let Some(row) = rows.next_row()?
-                {
-                    if row.cells.len() == rows.header.len() {
-                        return Ok(Some(row.cells.into()));
-                    }
-                }
-                Ok(header.take())
-            }))
+            let mut rows = TableStream::open(files, settings)?;
+            Box::new(Stream(move || Ok(rows.next()?.map(Value::from))))
         }
     })
 }

@@ -2,7 +2,6 @@
 //! what one accepts the others do.
 
 use std::ops::Range;
-use std::sync::Mutex;
 
 use recipec_plan::random::Key;
 use recipec_plan::rate::{RateCurve, total_steps};
@@ -14,13 +13,14 @@ use recipec_plan::{Code, Plan, Problem, Problems, Result};
 use crate::conversation::Conversations;
 use crate::corpus::{self, Corpus, Pool};
 use crate::faults::Kind;
-use crate::inputs::{Inputs, Pinned};
+use crate::inputs::Inputs;
 use crate::late_faults::LateFaults;
+use crate::ledger::{Accounts, Ledger};
 use crate::order::Order;
 use crate::pairs::Pairs;
 use crate::records::{Questions, RecordSet};
 use crate::table::Tables;
-use crate::text::encoding_named;
+use crate::text::TextSettings;
 use crate::{Chat, Environment, Question, Reading, Sample, SourceCodec, TextCodec, files};
 
 pub struct Dataset {
@@ -30,7 +30,10 @@ pub struct Dataset {
     pub(crate) order: Key,
     /// Present after a sampled scan.
     pub(crate) late_faults: Option<LateFaults>,
+    /// Whether a run of so many epochs ends with a short batch, instead of going into the next.
+    pub(crate) ends_with_epoch: bool,
     skipped: Vec<Skipped>,
+    ledger: Ledger,
 }
 
 pub(crate) enum Samples {
@@ -55,19 +58,31 @@ fn as_recorded(
     Some(Skipped { input, source, reason: first.message, count, places })
 }
 
-/// A warning for each held-out file that is trained on too. A folder may have splits of its own.
+/// Each held-out file that is bound for training too. A training folder is pinned without such files.
 fn leaks<'a>(plan: &'a Plan, inputs: &'a Inputs) -> impl Iterator<Item = Problem> {
     let [train, held_out @ ..] = plan
         .data
         .inputs()
         .map(|input| input.and_then(|input| inputs.0.get(input)).map_or(&[][..], Vec::as_slice));
-    let is_trained_on = move |pinned: &&Pinned| {
-        pinned.files().is_empty() && train.iter().any(|other| other.digest() == pinned.digest())
-    };
-    held_out.into_iter().flatten().filter(is_trained_on).map(|pinned| {
-        let name = files::name_of(&pinned.path());
-        Problem::warning(Code::Conflict, format!("`{name}` is both held out and trained on"))
-            .hint("bind other data, or hold out a share with `data.split`")
+    let files = held_out.into_iter().flatten().filter(|_| !plan.data.allow_overlap).flat_map(
+        move |pinned| {
+            let is_copy = train.iter().any(|other| other.digest() == pinned.digest());
+            let paths =
+                Vec::from_iter(train.iter().flat_map(|other| files::resolved(&other.path())));
+            let within = pinned.files().iter().map(|name| pinned.path().join(name));
+            let within = within
+                .filter(move |path| files::resolved(path).is_ok_and(|path| paths.contains(&path)));
+            is_copy.then(|| pinned.path()).into_iter().chain(within)
+        },
+    );
+    files.map(|path| {
+        let name = files::name_of(&path);
+        let hint = "bind other data, or hold out a share with `data.split`; if it is meant, \
+                    `--set data.allow_overlap=true`";
+        let problem =
+            Problem::error(Code::Conflict, format!("`{name}` is both held out and trained on"))
+                .hint(hint);
+        if plan.data.has_first_rules() { problem.into_warning() } else { problem }
     })
 }
 
@@ -109,7 +124,7 @@ impl Dataset {
     ) -> Option<Self> {
         let (data, Environment { cache, progress }) = (&plan.data, environment);
         let codec = problems.recover(plan.tokenizer().and_then(TextCodec::new))?;
-        problems.recover(encoding_named(&data.encoding))?;
+        let text = problems.recover(TextSettings::of(data))?;
         for input in parts.into_iter().flatten() {
             problems.recover(
                 inputs
@@ -119,8 +134,8 @@ impl Dataset {
                     .try_for_each(|pinned| pinned.fetch(input, cache, progress)),
             )?;
         }
-        let skipped = Mutex::default();
-        let reading = Reading { data, codec: &codec, cache, progress, skipped: &skipped };
+        let accounts = Accounts::default();
+        let reading = Reading { data, codec: &codec, cache, progress, text, accounts: &accounts };
         let order = Key::new(plan.train.seed).named("order");
         let ordered = |records: Box<dyn RecordSet>| {
             let order = Order::new(plan, &*records, order);
@@ -146,17 +161,24 @@ impl Dataset {
                 ordered(Box::new(Pairs::open(sources, parts, split, inputs, &reading, problems)?))
             }
         };
-        let skipped = skipped.into_inner().unwrap_or_default().into_iter();
+        let ledger = accounts.ledger().clone();
+        let skipped = accounts.skipped.into_inner().unwrap_or_default().into_iter();
         Some(Self {
             codec,
             samples,
             seq_len: data.seq_len,
             order,
             late_faults: data.scan_samples.map(|_| LateFaults::default()),
+            ends_with_epoch: !data.has_first_rules(),
+            ledger,
             skipped: skipped
                 .filter_map(|(digest, kind)| as_recorded(&digest, kind, inputs))
                 .collect(),
         })
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
     }
 
     pub fn skipped(&self) -> &[Skipped] {

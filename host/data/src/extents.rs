@@ -1,7 +1,7 @@
 //! How large the training samples are, known without loading them.
 
 use recipec_plan::estimate::Load;
-use recipec_plan::rate::{samples_in, total_steps};
+use recipec_plan::rate::{round_up, samples_in, total_steps};
 use recipec_plan::schema::Train;
 
 use crate::Dataset;
@@ -18,6 +18,16 @@ pub struct Extent {
 }
 
 impl Dataset {
+    /// The samples that a whole run takes.
+    pub fn samples_in_run(&self, train: &Train) -> u64 {
+        let per_epoch = self.samples_per_epoch();
+        let in_whole_batches = samples_in(train, total_steps(train, per_epoch));
+        match train.epochs.filter(|_| train.steps.is_none() && self.ends_with_epoch) {
+            Some(epochs) => in_whole_batches.min(round_up(epochs * per_epoch as f64).max(1)),
+            None => in_whole_batches,
+        }
+    }
+
     /// Each size in one epoch, and how many records or windows have it. After a sampled scan, a
     /// record that was not tried stands for one that was.
     pub fn extents(&self) -> Box<dyn Iterator<Item = (Extent, u64)> + '_> {
@@ -35,8 +45,7 @@ impl Dataset {
     /// For a number of samples, the most that so many in a row of the run send through the model.
     pub fn heaviest(&self, train: &Train) -> impl Fn(usize) -> Load + use<> {
         let (per_epoch, seq_len) = (self.samples_per_epoch(), self.seq_len as u64);
-        let count =
-            samples_in(train, total_steps(train, per_epoch)).min(per_epoch.max(SAMPLES_FORESEEN));
+        let count = self.samples_in_run(train).min(per_epoch.max(SAMPLES_FORESEEN));
         let loads = match &self.samples {
             Samples::Records(all, order) if per_epoch > 0 => order.loads(&**all, count),
             _ => Vec::new(),

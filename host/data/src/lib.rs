@@ -11,6 +11,7 @@ mod corpus;
 mod dataset;
 mod detokenizer;
 pub mod digest;
+mod division;
 mod extents;
 mod faults;
 pub mod files;
@@ -18,6 +19,7 @@ mod hub;
 pub mod inputs;
 mod late_faults;
 pub mod layout;
+mod ledger;
 mod order;
 mod pairs;
 mod permutation;
@@ -32,21 +34,22 @@ mod table;
 pub mod text;
 mod tokenizer;
 mod tokenizer_files;
+mod unknown_tokens;
 mod word_cache;
 
 pub use batch::{Question, Sample, prefetch};
 pub use cache::Cache;
-pub use conversation::{Chat, conversation_files};
-pub use corpus::corpus_files;
+pub use conversation::{Chat, energon};
 pub use dataset::{Dataset, HeldOut};
 pub use detokenizer::Detokenizer;
 pub use extents::Extent;
+pub use ledger::Ledger;
 pub use pairs::SourceCodec;
 pub use prepared::{Prepared, read_json, read_plan};
 pub use preview::{Passage, Preview};
 pub use progress::{Amount, Progress, Silent};
 pub use stream::TrainingStream;
-pub use table::{ColumnCoder, table_files};
+pub use table::ColumnCoder;
 pub use tokenizer::TextCodec;
 pub use tokenizer_files::tokenizer_files;
 
@@ -63,6 +66,6 @@ struct Reading<'a> {
     codec: &'a TextCodec,
     cache: &'a Cache,
     progress: &'a dyn Progress,
-    /// What is left out, after the digest of its source.
-    skipped: &'a std::sync::Mutex<Vec<(String, faults::Kind)>>,
+    text: text::TextSettings,
+    accounts: &'a ledger::Accounts,
 }

@@ -6,6 +6,7 @@ use recipec_plan::Plan;
 use recipec_plan::estimate::Load;
 use recipec_plan::random::Key;
 
+use crate::corpus::Blend;
 use crate::permutation::Permutation;
 use crate::records::RecordSet;
 
@@ -19,6 +20,10 @@ pub(crate) struct Order {
     packs: Option<Vec<Vec<u64>>>,
     batch: u64,
     bucket_batches: u64,
+    /// Whether a bucket may sort the end of one epoch with the start of the next.
+    mixes_epochs: bool,
+    /// With the places of each of its members.
+    blend: Option<(Blend, Vec<Range<u64>>)>,
 }
 
 fn pack(records: &dyn RecordSet, room: u64, key: Key) -> Vec<Vec<u64>> {
@@ -51,6 +56,11 @@ impl Order {
             packs: is_packed.then(|| pack(records, plan.data.seq_len as u64, key.named("packs"))),
             batch: plan.train.global_batch as u64,
             bucket_batches: plan.data.reader.pairs().map_or(1, |pairs| pairs.bucket_batches as u64),
+            mixes_epochs: plan.data.has_first_rules(),
+            blend: records.blend().map(|members| {
+                let (places, weights): (_, Vec<_>) = members.into_iter().unzip();
+                (Blend::new(&weights), places)
+            }),
         }
     }
 
@@ -59,8 +69,13 @@ impl Order {
     }
 
     fn shuffled(&self, number: u64) -> u64 {
-        let per_epoch = self.per_epoch();
-        Permutation::new(per_epoch, self.key.with(number / per_epoch)).at(number % per_epoch)
+        let (member, number) =
+            self.blend.as_ref().map_or((0, number), |(blend, _)| blend.at(number));
+        let places =
+            self.blend.as_ref().map_or(0..self.per_epoch(), |(_, all)| all[member].clone());
+        let (count, member) = (places.end - places.start, (member as u64) << 40);
+        places.start
+            + Permutation::new(count, self.key.with((number / count) ^ member)).at(number % count)
     }
 
     /// The records of one bucket: sorted by length, and cut into batches in a new order.
@@ -68,6 +83,10 @@ impl Order {
         let size = self.batch * self.bucket_batches;
         let mut places: Vec<_> =
             (number * size..(number + 1) * size).map(|at| self.shuffled(at)).collect();
+        let epochs = [number * size, (number + 1) * size - 1].map(|at| at / self.records);
+        if epochs[0] != epochs[1] && !self.mixes_epochs {
+            return places;
+        }
         places.sort_by_cached_key(|&place| {
             let load = records.extent(place).load;
             (load.length(), load.supervised)

@@ -1,5 +1,7 @@
 //! Data that comes as separate records: conversations, pairs, or rows.
 
+use std::ops::Range;
+
 use recipec_plan::Result;
 
 use crate::{Extent, Question, Sample, TextCodec};
@@ -9,6 +11,10 @@ pub(crate) type Questions<'a> = Box<dyn Iterator<Item = Result<Question>> + 'a>;
 /// `part` is 0 for training, 1 for validation and 2 for test.
 pub(crate) trait RecordSet: Send + Sync {
     fn count(&self, part: usize) -> u64;
+    /// The training records of each member of a blend, and its weight.
+    fn blend(&self) -> Option<Vec<(Range<u64>, f64)>> {
+        None
+    }
     /// Of a training record.
     fn extent(&self, place: u64) -> Extent;
     fn sample(&self, codec: &TextCodec, part: usize, place: u64) -> Result<Sample>;

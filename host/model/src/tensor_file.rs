@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -131,6 +132,31 @@ pub(crate) fn read_shapes(folder: &Folder, file: &str) -> Result<Vec<(String, Ve
         _ => Vec::new(),
     };
     Ok(tensors.into_iter().map(|(name, info)| (name, shape(info))).collect())
+}
+
+/// Some rows of the matrix that `is_it`, without reading the others.
+pub(crate) fn read_rows(
+    folder: &Folder,
+    file: &str,
+    is_it: impl Fn(&str) -> bool,
+    ranges: &[Range<usize>],
+) -> Option<Vec<Tensor>> {
+    let read = |offset, length| folder.read_at(file, offset, length);
+    let (data_start, metadata) =
+        read_header(&folder.describe(file), folder.size(file).ok()?, read).ok()?;
+    let (_, info) = metadata.tensors().into_iter().find(|(name, _)| is_it(name))?;
+    let ([count, width], (start, end)) =
+        (<[usize; 2]>::try_from(&info.shape[..]).ok()?, info.data_offsets);
+    let row_bytes = (end - start).checked_div(count)?;
+    let load = |rows: &Range<usize>| {
+        let data = read(
+            data_start + (start + rows.start * row_bytes) as u64,
+            (rows.len() * row_bytes) as u64,
+        )
+        .ok()?;
+        TensorView::new(info.dtype, vec![rows.len(), width], &data).ok()?.load(&Device::Cpu).ok()
+    };
+    ranges.iter().map(load).collect()
 }
 
 pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Problems {

@@ -51,7 +51,7 @@ fn stage_after(train: &Train, samples: u64) -> (u64, Option<u64>) {
 }
 
 /// Rounds up, without letting 0.07 × 100 = 7.000000000000001 become 8.
-fn round_up(number: f64) -> u64 {
+pub fn round_up(number: f64) -> u64 {
     (number - 1e-9).ceil() as u64
 }
 

@@ -7,6 +7,23 @@ use crate::{Code, Problem, Result};
 /// The names of the three parts, in the order that every `[_; 3]` here uses.
 pub const PARTS: [&str; 3] = ["train", "validation", "test"];
 
+/// The part that a file is for, if its name or one of its folders' says so, as on the hub:
+/// `test-00000.parquet`, `dev/a.jsonl`. The outermost name that has just one such word decides.
+pub fn part_named(path: &str) -> Option<usize> {
+    const WORDS: [&[&str]; 3] = [
+        &["train", "training"],
+        &["validation", "valid", "val", "dev"],
+        &["test", "testing", "eval", "evaluation"],
+    ];
+    path.to_lowercase().split('/').find_map(|name| {
+        let has = |part: &usize| {
+            name.split(|c: char| !c.is_alphabetic()).any(|word| WORDS[*part].contains(&word))
+        };
+        let mut parts = (0..PARTS.len()).filter(has);
+        parts.next().filter(|_| parts.next().is_none())
+    })
+}
+
 /// Shares for training, validation and test that sum to one.
 #[derive(Clone, Copy, Debug)]
 pub struct Split([f64; 3]);

@@ -113,9 +113,10 @@ impl inputs::Host for State {
         options: String,
     ) -> Answer<Resource<OpenRecords>> {
         self.meter.file_call()?;
-        let bytes = self.host.open(&source, &path).map_or(0, |file| file.size());
+        let bytes = self.host.size_of_records(&source, &path);
         self.meter.credit(source.clone(), &path, bytes);
-        self.meter.transfer(source.len() + path.len() + options.len() + HEAD_BYTES)?;
+        let head = HEAD_BYTES.min(bytes as usize);
+        self.meter.transfer(source.len() + path.len() + options.len() + head)?;
         self.hold(self.host.open_records(&source, &path, &options).map(OpenRecords))
     }
 }

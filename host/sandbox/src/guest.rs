@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use recipec_plan::{Code, Problem, Problems, Result};
 use wasmtime::component::{Component, HasSelf, Linker};
-use wasmtime::{Store, Trap, UpdateDeadline};
+use wasmtime::{CallHook, Store, Trap, UpdateDeadline};
 
 use crate::bindings::plugin::{Plugin, PluginPre};
 use crate::bindings::recipe::{Recipe, RecipePre};
@@ -109,13 +109,21 @@ impl Guest {
         let mut store = Store::new(engine, State::new(host, limits));
         store.limiter(|state| &mut state.meter);
         store.set_hostcall_fuel(limits.reply_bytes as usize);
+        // Running code holds its fuel in a register, and reads it again only after a call.
+        let mut fuel_given = limits.fuel;
+        store.call_hook(move |mut store, hook| {
+            let fuel = store.data().meter.limits.fuel;
+            if matches!(hook, CallHook::ReturningFromHost) && fuel > fuel_given {
+                let earned = fuel - std::mem::replace(&mut fuel_given, fuel);
+                store.set_fuel(store.get_fuel()?.saturating_add(earned))?;
+            }
+            Ok(())
+        });
         // It is called only while the guest runs, so a slow download counts as one tick.
-        let (mut ticks, mut fuel_given) = (0, limits.fuel);
+        let mut ticks = 0;
         store.set_epoch_deadline(1);
-        store.epoch_deadline_callback(move |mut store| {
-            let Limits { fuel, seconds, .. } = store.data().meter.limits;
-            let earned = fuel - std::mem::replace(&mut fuel_given, fuel);
-            store.set_fuel(store.get_fuel()?.saturating_add(earned))?;
+        store.epoch_deadline_callback(move |store| {
+            let seconds = store.data().meter.limits.seconds;
             ticks += 1;
             match ticks > seconds.saturating_mul(TICKS_PER_SECOND) {
                 true => Err(Exceeded::count(seconds, "s", "--sandbox-seconds").into()),

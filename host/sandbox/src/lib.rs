@@ -40,6 +40,10 @@ pub trait Host: Send + Sync {
         path: &str,
         options: &str,
     ) -> Result<Box<dyn GuestRecords>>;
+    /// The bytes on disk that `open_records` would read.
+    fn size_of_records(&self, source: &str, path: &str) -> u64 {
+        self.open(source, path).map_or(0, |file| file.size())
+    }
     fn describe(&self, plugin: &str, request: &str) -> Reply;
 }
 

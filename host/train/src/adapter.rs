@@ -8,6 +8,7 @@ use recipec_plan::tensor_map::{Mapping, expand, with_new_prefix};
 use serde_json::{Map, Value, json};
 
 const PREFIX: &str = "base_model.model.";
+const EMBEDDING: &str = "decoder.embedding.weight";
 
 /// The two halves for a stored matrix. Where that joins several projections, their adapters are
 /// joined too, and each keeps to its own rows.
@@ -98,6 +99,15 @@ pub(crate) fn lay_out(
         .map(|(name, tensor)| (loaded_name(&name), tensor))
         .filter(|(name, _)| is_saved(name));
     tensors.extend(saved.map(|(name, tensor)| (format!("{PREFIX}{name}"), tensor)));
+    // peft unties a saved embedding, which would leave the head as it was.
+    let is_trained =
+        |name: &str| specs.iter().find(|spec| spec.name == name).map(|spec| spec.is_trained);
+    if (is_trained(EMBEDDING), is_trained("decoder.head.weight")) == (Some(true), None) {
+        tensors.extend(
+            weights.find(EMBEDDING).map(|table| (format!("{PREFIX}lm_head.weight"), table.value)),
+        );
+        whole.push("lm_head".to_owned());
+    }
     let config = json!({
         "peft_type": "LORA",
         "base_model_name_or_path": base,

@@ -98,10 +98,16 @@ impl Trainer {
     }
 
     /// From the step that follows `done` samples on: each global batch, and this rank's share of it.
-    pub(crate) fn deals(&self, mut done: u64) -> impl Iterator<Item = (Range<u64>, Deal)> + use<> {
+    /// The batch that reaches `end` is cut short there.
+    pub(crate) fn deals(
+        &self,
+        mut done: u64,
+        end: u64,
+    ) -> impl Iterator<Item = (Range<u64>, Deal)> + use<> {
         let (settings, seat) = (self.settings.clone(), self.team().seat());
         std::iter::repeat_with(move || {
-            let size = batch_after(&settings, done);
+            let left = if done < end { end - done } else { u64::MAX };
+            let size = batch_after(&settings, done).min(left);
             done += size;
             (done - size..done, Deal::new(size, settings.micro_batch, seat))
         })

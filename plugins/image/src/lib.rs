@@ -63,7 +63,9 @@ fn describe(context: &mut PluginContext) -> Result<Description> {
         steps(&Settings::read(&config)?)?
     };
     processor.orientation = options.orientation.unwrap_or(processor.orientation);
-    processor.deep_gray = options.deep_gray.unwrap_or(processor.deep_gray);
+    // Pillow's ways would leave a drawing all black, and an X-ray all white.
+    (processor.alpha, processor.deep_gray) =
+        (Alpha::White, options.deep_gray.unwrap_or(DeepGray::Scale));
     processor.config = config;
     let mut description = Description::default();
     description.processor = Some(Processor::Image(processor));
@@ -136,7 +138,6 @@ fn steps(settings: &Settings) -> Result<ImageProcessor> {
     if settings.kind == Kind::Idefics3 {
         let step = if settings.splits { ImageStep::Tile } else { ImageStep::Resize };
         processor.steps.push(step(to(settings.tile_side()?)));
-        processor.alpha = Alpha::White;
         let fence = "<fake_token_around_image>";
         let prompt = &mut processor.prompt;
         prompt.tile = format!("{fence}<row_{{row}}_col_{{column}}>{{tokens}}");

@@ -1,17 +1,17 @@
 //! Chooses a column's coding from its summary.
 
 use recipec_sdk::cells::{self, yeo_johnson};
-use recipec_sdk::schema::{Coding, Column, Digits, Floats, Integers, Transform};
-use recipec_sdk::{Code, PluginContext, Problem, Result};
+use recipec_sdk::schema::{Amount, Coding, Column, Digits, Floats, Integers, Notation, Transform};
+use recipec_sdk::{Code, PluginContext, Problem, Problems, Result};
 use serde::Deserialize;
 
-use crate::summary::{MOST_CATEGORIES, Numbers, Summary};
+use crate::summary::{Numbers, Summary, Times};
 
 const QUANTILES: usize = 100;
 const USUAL_BASE: usize = 32;
 
 /// What the user has said of a column.
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Choice {
     #[serde(rename = "type")]
@@ -20,6 +20,7 @@ pub struct Choice {
     base: Option<usize>,
     transform: Option<TransformKind>,
     decimal_comma: Option<bool>,
+    pub format: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -28,6 +29,7 @@ pub enum Kind {
     Category,
     Int,
     Float,
+    Time,
     Skip,
 }
 
@@ -39,37 +41,61 @@ enum TransformKind {
     Robust,
 }
 
-fn inferred(summary: &Summary, numbers: &Numbers) -> Kind {
-    match numbers {
-        Numbers { text: Some(_), .. } | Numbers { range: None, .. } => Kind::Category,
-        _ if summary.has_codes && !summary.has_too_many => Kind::Category,
-        Numbers { fraction: None, .. } => Kind::Int,
-        _ => Kind::Float,
-    }
+pub fn advice(name: &str, setting: &str) -> String {
+    format!(r#"use `--set 'columns={{"{name}": {{{setting}}}}}'`"#)
 }
 
-fn advice(name: &str, setting: &str) -> String {
-    format!(r#"correct the table, or use `--set 'columns={{"{name}": {{{setting}}}}}'`"#)
+pub fn unfit(code: Code, name: &str, fault: &str, setting: &str) -> Problems {
+    let problem = Problem::error(code, format!("the column `{name}` {fault}")).at("columns");
+    problem.hint(format!("correct the table, or {}", advice(name, setting))).into()
+}
+
+/// Fractions beside `250` would not all have three digits, so there `1.250` is a whole number too.
+fn has_decimal_comma(summary: &Summary, choice: &Choice) -> bool {
+    let [with_point, with_comma] = &summary.readings;
+    let has_dotted_thousands =
+        summary.has_hundreds && with_comma.amount.group == "." && with_comma.decimals == 0;
+    choice
+        .decimal_comma
+        .unwrap_or(with_comma.text.is_none() && (with_point.text.is_some() || has_dotted_thousands))
+}
+
+pub fn kind_of(summary: &Summary, choice: &Choice) -> Kind {
+    let numbers = &summary.readings[usize::from(has_decimal_comma(summary, choice))];
+    choice.kind.unwrap_or(match numbers {
+        _ if choice.format.is_some() || summary.times.iter().flatten().next().is_some() => {
+            Kind::Time
+        }
+        Numbers { text: Some(_), .. } | Numbers { range: None, .. } => Kind::Category,
+        _ if summary.has_codes => Kind::Category,
+        Numbers { fraction: None, .. } => Kind::Int,
+        _ => Kind::Float,
+    })
+}
+
+pub fn refuse_unused(name: &str, kind: Kind, choice: &Choice) -> Result<()> {
+    let has_digits = choice.code_len.or(choice.base).is_some() || choice.decimal_comma.is_some();
+    if (kind != Kind::Float && choice.transform.is_some())
+        || (kind != Kind::Time && choice.format.is_some())
+        || (kind == Kind::Category && has_digits)
+    {
+        return Err(unfit(
+            Code::NoEffect,
+            name,
+            "is of a type that has no use for those settings",
+            r#""type": "float""#,
+        ));
+    }
+    Ok(())
 }
 
 /// A guess about the column that the user should know of.
-fn doubt(name: &str, summary: &Summary, choice: Choice, kind: Kind) -> Option<Problem> {
+fn doubt(name: &str, summary: &Summary, choice: &Choice) -> Option<Problem> {
     let [with_point, with_comma] = &summary.readings;
-    let numeric =
-        summary.values.iter().filter(|value| cells::number(value, false).is_some()).count();
-    let (message, hint) = match (kind, &with_point.text, &summary.grouped) {
-        (Kind::Category, Some(text), _)
-            if choice.kind.is_none() && numeric * 10 > summary.values.len() * 9 =>
-        {
-            (
-                format!("is taken as categories, because `{text}` is no number"),
-                advice(name, r#""type": "category""#),
-            )
-        }
-        (Kind::Category, ..) => return None,
-        (_, None, Some(cell)) if with_comma.text.is_none() && choice.decimal_comma.is_none() => (
+    let (message, hint) = match (&with_point.text, &summary.grouped) {
+        (None, Some(cell)) if with_comma.text.is_none() && choice.decimal_comma.is_none() => (
             format!("has `{cell}`, whose comma is taken to mark thousands"),
-            advice(name, r#""decimal_comma": true"#),
+            format!("correct the table, or {}", advice(name, r#""decimal_comma": true"#)),
         ),
         _ if choice.kind.is_none() && cells::number(name, false).is_some() => (
             "has a number for its name".to_owned(),
@@ -84,69 +110,80 @@ fn doubt(name: &str, summary: &Summary, choice: Choice, kind: Kind) -> Option<Pr
     )
 }
 
+fn integers((minimum, maximum): (i64, i64), choice: &Choice) -> Coding {
+    Coding::Integer(Integers::new(minimum, maximum, digits_for(maximum.abs_diff(minimum), choice)))
+}
+
+fn times(name: &str, summary: &Summary, choice: &Choice) -> Result<(Coding, Notation)> {
+    let all = summary.times.as_deref().unwrap_or_default();
+    let Some(Times { format, range: Some((first, last)), step, .. }) = all.first() else {
+        let fault = summary
+            .timeless
+            .as_ref()
+            .map_or("holds no time".to_owned(), |cell| format!("holds `{cell}`"));
+        return Err(unfit(Code::WrongType, name, &fault, r#""format": "%Y-%m-%d %H:%M:%S""#));
+    };
+    let starts_with_day = |format: &str| format.starts_with("%d") || format.starts_with("%-d");
+    if let Some(other) =
+        all.iter().find(|other| starts_with_day(&other.format) != starts_with_day(format))
+    {
+        let fault = format!("has dates that fit both `{format}` and `{}`", other.format);
+        return Err(unfit(Code::WrongType, name, &fault, &format!(r#""format": "{format}""#)));
+    }
+    let [Ok(first), Ok(last)] = [first, last].map(|time| i64::try_from(time / step)) else {
+        return Err(unfit(
+            Code::WrongType,
+            name,
+            "has nanoseconds, and years far from ours",
+            r#""type": "skip""#,
+        ));
+    };
+    Ok((
+        integers((first, last), choice),
+        Notation::Time { format: format.clone(), step: *step as u64 },
+    ))
+}
+
+/// For any kind but categories.
 pub fn fit(
     name: &str,
     summary: &Summary,
-    choice: Choice,
+    kind: Kind,
+    choice: &Choice,
     context: &mut PluginContext,
 ) -> Result<Column> {
-    let unfit = |code, fault: String, kind: &str| {
-        let problem = Problem::error(code, format!("the column `{name}` {fault}")).at("columns");
-        Err(problem.hint(advice(name, &format!(r#""type": "{kind}""#))).into())
-    };
-    let [with_point, with_comma] = &summary.readings;
-    let decimal_comma =
-        choice.decimal_comma.unwrap_or(with_point.text.is_some() && with_comma.text.is_none());
-    let numbers = if decimal_comma { with_comma } else { with_point };
-    let kind = choice.kind.unwrap_or_else(|| inferred(summary, numbers));
-    let has_digits = choice.code_len.or(choice.base).is_some() || choice.decimal_comma.is_some();
-    if (kind != Kind::Float && choice.transform.is_some()) || (kind == Kind::Category && has_digits)
-    {
-        return unfit(
-            Code::NoEffect,
-            "is of a type that has no use for those settings".to_owned(),
-            "float",
-        );
-    }
-    doubt(name, summary, choice, kind).into_iter().for_each(|problem| context.report(problem));
+    doubt(name, summary, choice).into_iter().for_each(|problem| context.report(problem));
+    let decimal_comma = has_decimal_comma(summary, choice);
+    let numbers = &summary.readings[usize::from(decimal_comma)];
+    let amount =
+        (numbers.amount != Amount::default()).then(|| Notation::Amount(numbers.amount.clone()));
     let obstacle =
         numbers.text.as_ref().or(numbers.fraction.as_ref().filter(|_| kind == Kind::Int));
-    let coding = match (kind, numbers.integers, numbers.range) {
-        (Kind::Category, ..) if summary.has_too_many => {
-            let such =
-                numbers.text.as_ref().map(|text| format!(", such as `{text}`")).unwrap_or_default();
-            return unfit(
-                Code::UnsupportedInput,
-                format!("has over {MOST_CATEGORIES} values or 1 MiB of text{such}"),
-                "skip",
-            );
-        }
-        (Kind::Category, ..) => {
-            return Ok(Column::new(
-                name,
-                Coding::Category { values: summary.values.iter().cloned().collect() },
-            ));
+    let (coding, notation) = match (kind, numbers.integers, numbers.range) {
+        (Kind::Time, ..) => {
+            times(name, summary, choice).map(|(coding, notation)| (coding, Some(notation)))?
         }
         _ if let Some(cell) = obstacle => {
-            return unfit(Code::WrongType, format!("holds `{cell}`"), "category");
+            return Err(unfit(
+                Code::WrongType,
+                name,
+                &format!("holds `{cell}`"),
+                r#""type": "category""#,
+            ));
         }
-        (Kind::Int, Some((minimum, maximum)), _) => Coding::Integer(Integers::new(
-            minimum,
-            maximum,
-            digits_for(maximum.abs_diff(minimum), choice),
-        )),
+        (Kind::Int, Some(range), _) => (integers(range, choice), amount),
         (Kind::Float, _, Some(range)) => {
-            Coding::Float(floats(numbers, range, choice, decimal_comma))
+            (Coding::Float(floats(numbers, range, choice, decimal_comma)), amount)
         }
-        _ => return unfit(Code::WrongType, "holds no number".to_owned(), "skip"),
+        _ => return Err(unfit(Code::WrongType, name, "holds no number", r#""type": "skip""#)),
     };
     let mut column = Column::new(name, coding);
-    column.missing.clone_from(&summary.missing);
+    (column.missing, column.notation) = (summary.missing.clone(), notation);
     Ok(column)
 }
 
 /// The fewest digits that reach `span`, in the smallest base.
-fn digits_for(span: u64, choice: Choice) -> Digits {
+fn digits_for(span: u64, choice: &Choice) -> Digits {
     let reaches = |length, base| Digits::new(length, base).highest() >= span;
     let length = choice
         .code_len
@@ -161,7 +198,7 @@ fn digits_for(span: u64, choice: Choice) -> Digits {
 fn floats(
     numbers: &Numbers,
     (minimum, maximum): (f64, f64),
-    choice: Choice,
+    choice: &Choice,
     decimal_comma: bool,
 ) -> Floats {
     let transform = match choice.transform.unwrap_or(TransformKind::Quantile) {

@@ -1,17 +1,18 @@
-//! The `tabular` plugin: reads tables once, in bounded memory, and describes how their columns
+//! The `tabular` plugin: reads tables, in bounded memory, and describes how their columns
 //! are coded.
 
+mod categories;
 mod coding;
+mod formats;
 mod summary;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use recipec_sdk::schema::{Codec, Table, Tokenizer};
-use recipec_sdk::{
-    BoundSource, Code, Description, PluginContext, Problem, Problems, Result, cells,
-};
+use recipec_sdk::{BoundSource, Code, Description, PluginContext, Problem, Problems, Result};
 use serde::Deserialize;
 
+use crate::categories::Values;
 use crate::coding::{Choice, Kind};
 use crate::summary::Summary;
 
@@ -31,64 +32,72 @@ struct Options {
     rows: Vec<Vec<String>>,
 }
 
-#[derive(Default)]
-struct Survey {
-    /// In the order of the first header.
-    columns: Vec<(String, Summary)>,
-    rows: u64,
+/// Numbers that are kept for the quantiles of one column, and of all.
+const MOST_KEPT: [usize; 2] = [1 << 14, 1 << 21];
+
+type Rows<'a> = Box<dyn Iterator<Item = Result<Vec<String>>> + 'a>;
+
+/// Each begins with its header.
+fn tables<'a>(
+    given: &'a [Vec<String>],
+    sources: &'a [BoundSource],
+) -> impl Iterator<Item = Result<Rows<'a>>> {
+    let stored =
+        sources.iter().map(|source| Ok(Box::new(recipec_sdk::records(source, "", "csv")?) as Rows));
+    [Ok(Box::new(given.iter().cloned().map(Ok)) as Rows)].into_iter().chain(stored)
 }
 
-impl Survey {
-    fn read(
-        &mut self,
-        place: &str,
-        mut rows: impl Iterator<Item = Result<Vec<String>>>,
-    ) -> Result<()> {
-        let Some(header) = rows.next().transpose()? else { return Ok(()) };
-        if self.columns.is_empty() {
-            self.columns = header.iter().map(|name| (name.clone(), Summary::default())).collect();
-        }
-        let places =
-            header.iter().map(|name| self.columns.iter().position(|(known, _)| known == name));
-        let places = places
-            .collect::<Option<Vec<_>>>()
-            .filter(|places| places.len() == self.columns.len())
-            .ok_or_else(|| {
-                Problem::error(Code::Conflict, "this table has other columns than the first")
-                    .at(place)
-                    .hint("give all tables the same header")
-            })?;
+/// The columns of all tables, as they first appear. The reader refuses a table that lacks one,
+/// unless it is of JSON records.
+fn names_in<'a>(tables: impl Iterator<Item = Result<Rows<'a>>>) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for rows in tables {
+        let header = rows?.next().transpose()?.unwrap_or_default();
+        let known = BTreeSet::from_iter(names.clone());
+        names.extend(header.into_iter().filter(|name| !known.contains(name)));
+    }
+    Ok(names)
+}
+
+/// Gives each cell with its column's place in `names`, and counts the rows.
+fn read<'a>(
+    tables: impl Iterator<Item = Result<Rows<'a>>>,
+    names: &[String],
+    mut take: impl FnMut(usize, &str),
+) -> Result<u64> {
+    let mut count = 0;
+    for rows in tables {
+        let mut rows = rows?;
+        let header = BTreeMap::from_iter(rows.next().transpose()?.into_iter().flatten().zip(0..));
+        let places = Vec::from_iter(names.iter().map(|name| header.get(name).copied()));
         for row in rows {
-            row?.iter().zip(&places).for_each(|(cell, &place)| self.columns[place].1.add(cell));
-            self.rows += 1;
+            let row = row?;
+            for (column, place) in places.iter().enumerate() {
+                take(column, place.and_then(|place: usize| row.get(place)).map_or("", |cell| cell));
+            }
+            count += 1;
         }
-        Ok(())
     }
-}
-
-fn tables_of(source: &BoundSource) -> Result<Vec<String>> {
-    match &*source.kind {
-        "folder" => Ok(recipec_sdk::entries(source, "")?
-            .into_iter()
-            .filter(|name| cells::is_table(name))
-            .collect()),
-        _ => Ok(vec![String::new()]),
-    }
+    Ok(count)
 }
 
 fn describe(context: &mut PluginContext) -> Result<Description> {
     let Options { columns, group_by, rows } = context.options()?;
-    let mut survey = Survey::default();
-    survey.read("data", rows.into_iter().map(Ok))?;
-    for source in context.sources() {
-        for path in tables_of(source)? {
-            survey.read(
-                &format!("{}: {}{path}", source.input, source.name),
-                recipec_sdk::records(source, &path, "csv")?,
-            )?;
-        }
-    }
-    if survey.rows == 0 {
+    let sources = context.sources().to_vec();
+    let tables = || tables(&rows, &sources);
+    let all_names = names_in(tables())?;
+    let mut names = all_names.clone();
+    names.retain(|name| {
+        Some(name) != group_by.as_ref()
+            && columns.get(name).is_none_or(|choice| choice.kind != Some(Kind::Skip))
+    });
+    let choices =
+        Vec::from_iter(names.iter().map(|name| columns.get(name).cloned().unwrap_or_default()));
+    let most_kept = MOST_KEPT[0].min(MOST_KEPT[1] / names.len().max(1));
+    let mut summaries =
+        Vec::from_iter(choices.iter().map(|choice| Summary::new(most_kept, choice.format.clone())));
+    let count = read(tables(), &names, |column, cell| summaries[column].add(cell))?;
+    if count == 0 {
         let problem = Problem::error(
             Code::EmptyData,
             "the table has no row with as many cells as its header",
@@ -102,25 +111,41 @@ fn describe(context: &mut PluginContext) -> Result<Description> {
     }
 
     let (mut problems, mut table) = (Problems::default(), Table::default());
-    let names: Vec<_> = survey.columns.iter().map(|(name, _)| &**name).collect();
     let named = columns
         .keys()
         .map(|name| ("columns", name))
         .chain(group_by.iter().map(|name| ("group_by", name)));
-    for (at, name) in named.filter(|(_, name)| !names.contains(&name.as_str())) {
+    for (at, name) in named.filter(|(_, name)| !all_names.contains(name)) {
         let problem =
             Problem::error(Code::UnknownReference, format!("the table has no column `{name}`"));
-        problems.push(problem.at(at).hint(format!("its columns are {}", names.join(", "))));
+        problems.push(problem.at(at).hint(format!("its columns are {}", all_names.join(", "))));
     }
-    for (name, summary) in survey.columns.iter().filter(|(name, _)| Some(name) != group_by.as_ref())
-    {
-        let choice = columns.get(name).copied().unwrap_or_default();
-        if choice.kind != Some(Kind::Skip) {
-            table.columns.extend(problems.recover(coding::fit(name, summary, choice, context)));
-        }
+    // Only now is it known whose values are worth keeping.
+    let kinds = Vec::from_iter(
+        summaries.iter().zip(&choices).map(|(summary, choice)| coding::kind_of(summary, choice)),
+    );
+    let mut values =
+        Vec::from_iter(kinds.iter().map(|kind| (*kind == Kind::Category).then(Values::default)));
+    if kinds.contains(&Kind::Category) {
+        read(tables(), &names, |column, cell| {
+            values[column].iter_mut().for_each(|values| values.add(cell))
+        })?;
+    }
+    for (column, values) in values.into_iter().enumerate() {
+        let (name, summary, kind, choice) =
+            (&names[column], &summaries[column], kinds[column], &choices[column]);
+        let fitted = coding::refuse_unused(name, kind, choice).and_then(|()| match values {
+            Some(values) => values.fit(name, summary, choice, context),
+            None => coding::fit(name, summary, kind, choice, context).map(Some),
+        });
+        table.columns.extend(problems.recover(fitted).flatten());
     }
     problems.stop_on_error()?;
-    table.rows = survey.rows;
+    if table.columns.is_empty() {
+        let problem = Problem::error(Code::EmptyData, "no column is left to learn").at("columns");
+        return Err(problem.hint("give one a `type` in `columns`").into());
+    }
+    table.rows = count;
     let end = table.row_end() + 1;
     let mut tokenizer = Tokenizer::new(Codec::Table(table), end + 1);
     tokenizer.special.eos = Some(end as u32);

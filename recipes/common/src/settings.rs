@@ -1,7 +1,7 @@
 //! The settings that all built-in recipes start from.
 
 use recipec_sdk::schema::{Conversations, Data, Model, Reader, ScheduleKind};
-use recipec_sdk::{Draft, InlineFile, RecipeContext, Result};
+use recipec_sdk::{Draft, InlineFile, RecipeContext};
 
 #[derive(Clone, Copy)]
 pub struct Pace {
@@ -45,22 +45,16 @@ pub fn held_out(context: &RecipeContext, mut data: Data, [validation, test]: [&s
     data
 }
 
-/// Conversations of up to 2048 tokens, unless `seq_len` is given. An Energon folder keeps its own splits.
+/// Conversations of up to 2048 tokens, unless `seq_len` is given.
 pub fn conversations(
     context: &RecipeContext,
     reader: Conversations,
     model: &Model,
     seq_len: Option<usize>,
-) -> Result<Data> {
+) -> Data {
     let longest = model.decoder.positions.max_len().map_or(2048, |length| length.min(2048));
     let data = Data::new(Reader::Conversations(reader), "data", seq_len.unwrap_or(longest));
-    let mut data = held_out(context, data, ["validation", "test"]);
-    for source in context.input("data").iter().filter(|source| source.kind == "folder") {
-        if recipec_sdk::entries(source, "")?.iter().any(|name| name == ".nv-meta/") {
-            data.split = "100".to_owned();
-        }
-    }
-    Ok(data)
+    held_out(context, data, ["validation", "test"])
 }
 
 /// Supplies an input that the user left unbound.

@@ -83,7 +83,7 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     let lr = if model.lora.is_some() { 2e-4 } else { 2e-5 };
     let pace =
         if is_pretrained { Pace::one_epoch(global_batch, micro_batch, lr) } else { preset.pace };
-    let data = conversations(context, reader, &model, set.seq_len)?;
+    let data = conversations(context, reader, &model, set.seq_len);
     let mut draft = usual_draft(model, data, pace);
     if is_pretrained {
         (draft.optimizer.betas, draft.optimizer.weight_decay) = ([0.9, 0.999], 0.0);

@@ -55,7 +55,7 @@ pub fn build(context: &mut RecipeContext, parameters: Parameters) -> Result<Draf
         1 => Pace::one_epoch(256, 4, 1e-3),
         _ => Pace::one_epoch(128, 4, if model.lora.is_some() { 2e-4 } else { 2e-5 }),
     };
-    let data = conversations(context, reader, &model, parameters.seq_len)?;
+    let data = conversations(context, reader, &model, parameters.seq_len);
     let mut draft = usual_draft(model, data, pace);
     if !has_data {
         embed(&mut draft, "data", "shapes.jsonl", shapes::records());

@@ -86,7 +86,7 @@ pub fn build(context: &mut RecipeContext, mut set: Parameters) -> Result<Draft> 
         true => Pace::one_epoch(128, 1, if has_lora { 1e-4 } else { 1e-5 }),
         false => Pace::steps(if has_data { 500 } else { 1500 }, 32, 32, 2e-3),
     };
-    let data = conversations(context, reader, &model, set.seq_len)?;
+    let data = conversations(context, reader, &model, set.seq_len);
     let mut draft = usual_draft(model, data, pace);
     draft.optimizer.groups = set.rates.groups();
     if !has_data {

@@ -12,8 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 /// Many more would teach a small table by heart.
-const MOST_EPOCHS: u64 = 40;
-const FEWEST_STEPS: u64 = 300;
+const MOST_EPOCHS: u64 = 20;
 
 recipec_sdk::recipe! {
     name: "tabular",
@@ -61,6 +60,8 @@ struct Column {
     transform: Option<Transform>,
     /// Whether a comma in a number is its point; inferred unless set.
     decimal_comma: Option<bool>,
+    /// How its dates or times are written, as in `%d/%m/%Y`; inferred unless set.
+    format: Option<String>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -69,6 +70,7 @@ enum Kind {
     Category,
     Int,
     Float,
+    Time,
     Skip,
 }
 
@@ -113,12 +115,15 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     model.export = context.export("hf-model", &model, &tokenizer, None)?;
 
     let Pace { steps, global_batch, micro_batch, .. } = preset.pace;
-    let enough =
-        (MOST_EPOCHS * tokenizer.rows.unwrap_or(0) / global_batch as u64).max(FEWEST_STEPS);
+    let samples = tokenizer.rows.unwrap_or(0) / (seq_len / row_len).max(1) as u64;
+    let is_small = steps.is_some_and(|steps| MOST_EPOCHS * samples < steps * global_batch as u64);
     let micro_batch = (micro_batch * preset.seq_len / seq_len).clamp(1, global_batch);
-    let pace = Pace { steps: steps.min(Some(enough)), micro_batch, ..preset.pace };
+    let pace = Pace { micro_batch, ..preset.pace };
     let data = Data::new(Reader::Table(Rows::new(tokenizer.id, set.group_by)), "data", seq_len);
     let mut draft = usual_draft(model, held_out(context, data, ["validation", "test"]), pace);
+    if is_small {
+        (draft.train.steps, draft.train.epochs) = (None, Some(MOST_EPOCHS as f64));
+    }
     if !sample.is_empty() {
         embed(
             &mut draft,

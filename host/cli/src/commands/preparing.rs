@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use recipec_compiler::Arguments;
 use recipec_data::inputs::not_found;
 use recipec_data::text::Layout;
-use recipec_data::{Cache, Environment, Prepared, files, layout};
+use recipec_data::{Cache, Environment, Prepared, files, layout, read_plan};
 use recipec_plan::wording::nearest;
 use recipec_plan::{Code, Problem, Result};
 use recipec_train::inherited_inputs;
@@ -25,11 +25,14 @@ pub(super) fn compile(
 ) -> Result<Prepared> {
     let (recipe, plugins) = (find_recipe(recipe, sandboxing, console)?, sandboxing.plugins()?);
     console.origins().settings.clone_from(&choices.settings);
+    let resumed =
+        layout::is_run(folder).then(|| read_plan(&folder.join(layout::PLAN)).ok()).flatten();
     let arguments = Arguments {
         inputs: &choices.inputs,
         settings: &choices.settings,
         folder,
         limits: sandboxing.limits(),
+        resumed: resumed.as_ref(),
     };
     let environment = Environment { cache: &Cache::from_environment()?, progress: console };
     console

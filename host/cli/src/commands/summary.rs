@@ -2,7 +2,7 @@
 
 use recipec_data::Prepared;
 use recipec_plan::parameters;
-use recipec_plan::rate::{samples_in, total_steps};
+use recipec_plan::rate::total_steps;
 use recipec_plan::schema::Reader;
 use recipec_plan::wording::{counted, grouped};
 use serde_json::{Value, json};
@@ -13,7 +13,7 @@ pub(super) fn summary(prepared: &Prepared) -> (String, Value) {
     let ((weights, trained), tokens) = (parameters::count(&plan.model), dataset.training_tokens());
     let steps = total_steps(&plan.train, dataset.samples_per_epoch());
     let (batch, seq_len) = (plan.train.global_batch, plan.data.seq_len);
-    let epochs = samples_in(&plan.train, steps) as f64 / dataset.samples_per_epoch() as f64;
+    let epochs = dataset.samples_in_run(&plan.train) as f64 / dataset.samples_per_epoch() as f64;
     let samples = match &plan.data.reader {
         Reader::Text { .. } => format!("{batch} × {seq_len} tokens"),
         Reader::Conversations(reader) if reader.packing => {

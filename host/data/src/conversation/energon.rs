@@ -8,10 +8,12 @@ use recipec_plan::{Code, Problem, Problems, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::metadataset;
 use crate::files;
 
 const DATASET: &str = ".nv-meta/dataset.yaml";
 const SPLITS: [&str; 2] = [".nv-meta/split.yaml", ".nv-meta/split.json"];
+pub(super) const SPLIT_NAMES: [&str; 3] = ["train", "val", "test"];
 const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_SHARDS: usize = 1 << 20;
 const MAX_NAME_BYTES: usize = 128 << 20;
@@ -24,13 +26,77 @@ pub(crate) struct Energon {
     split_file: &'static str,
 }
 
-fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+/// One split of one prepared folder, as it serves a part of the data.
+pub(super) struct Member {
+    /// What its files' names start with.
+    pub prefix: String,
+    pub own_part: usize,
+    pub part: usize,
+    pub weight: f64,
+}
+
+/// The members that a source's pinned files make up, by part.
+pub(super) fn members(root: &Path, files: &[String]) -> Result<Vec<Member>> {
+    match files.iter().find(|name| !name.contains('/') && is_metadataset(&root.join(name))) {
+        Some(name) => metadataset::members(root, name),
+        None => Ok((0..3)
+            .map(|part| Member { prefix: String::new(), own_part: part, part, weight: 1.0 })
+            .collect()),
+    }
+}
+
+pub fn is_among(files: &[String]) -> bool {
+    files.iter().any(|file| file.ends_with(DATASET))
+}
+
+pub fn is_metadataset(file: &Path) -> bool {
+    #[derive(Deserialize)]
+    struct Class {
+        #[serde(rename = "__class__")]
+        name: String,
+    }
+    file.extension().is_some_and(|ending| ending == "yaml" || ending == "yml")
+        && read(file).is_ok_and(|Class { name }| name.starts_with("Metadataset"))
+}
+
+/// Every file that reading depends on.
+pub fn files_of_metadataset(root: &Path, name: &str) -> Result<Vec<String>> {
+    let mut files = BTreeSet::from([name.to_owned()]);
+    for Member { prefix, own_part, .. } in metadataset::members(root, name)? {
+        let own = Energon::open(&root.join(&prefix))?.files_for(own_part);
+        files.extend(own.iter().map(|file| format!("{prefix}{file}")));
+    }
+    Ok(files.into_iter().collect())
+}
+
+/// Nothing, if Energon's metadata has no say in the folder.
+pub(crate) fn files_of(folder: &Path) -> Result<Option<Vec<String>>> {
+    if Energon::is_in(folder) {
+        return Ok(Some(Energon::open(folder)?.files()));
+    }
+    let names = files::names_below(folder)?;
+    let blends = Vec::from_iter(
+        names.iter().filter(|name| !name.contains('/') && is_metadataset(&folder.join(name))),
+    );
+    let folders =
+        BTreeSet::from_iter(names.iter().flat_map(|name| Path::new(name).ancestors().skip(1)));
+    let cause =
+        match (&blends[..], folders.iter().find(|inner| Energon::is_in(&folder.join(inner)))) {
+            ([blend], _) => return files_of_metadataset(folder, blend).map(Some),
+            ([], None) => return Ok(None),
+            ([], Some(inner)) => format!("`{}` in it has splits of its own", inner.display()),
+            _ => "it has several metadatasets".to_owned(),
+        };
+    Err(unusable(folder, cause, "bind each prepared folder, or one metadataset's YAML file"))
+}
+
+pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let text = crate::text::decode(&files::read_limited(path, MAX_FILE_BYTES)?).unwrap_or_default();
     serde_yaml_ng::from_str(&text)
         .map_err(|error| unusable(path, error.to_string(), "run `energon prepare` again"))
 }
 
-fn unusable(path: &Path, cause: String, hint: &str) -> Problems {
+pub(super) fn unusable(path: &Path, cause: String, hint: &str) -> Problems {
     let message = format!("this Energon folder cannot be read: {cause}");
     Problem::error(Code::UnsupportedInput, message).at(path.display()).hint(hint).into()
 }
@@ -38,10 +104,6 @@ fn unusable(path: &Path, cause: String, hint: &str) -> Problems {
 impl Energon {
     pub fn is_in(folder: &Path) -> bool {
         folder.join(DATASET).is_file()
-    }
-
-    pub fn is_among(files: &[String]) -> bool {
-        files.iter().any(|file| file == DATASET)
     }
 
     pub fn open(folder: &Path) -> Result<Self> {
@@ -64,7 +126,7 @@ impl Energon {
         };
         let excluded: BTreeSet<_> = expand_all(exclude)?.into_iter().collect();
         let mut shards: [Vec<String>; 3] = Default::default();
-        for (shards, part) in shards.iter_mut().zip(["train", "val", "test"]) {
+        for (shards, part) in shards.iter_mut().zip(SPLIT_NAMES) {
             *shards = expand_all(split_parts.remove(part).flatten())?;
             shards.retain(|shard| !excluded.contains(shard));
         }
@@ -80,6 +142,10 @@ impl Energon {
             .collect()
     }
 
+    pub fn files_for(&self, part: usize) -> Vec<String> {
+        [&[DATASET, self.split_file].map(str::to_owned), &self.shards[part][..]].concat()
+    }
+
     /// The folder's `field_map`, under the user's own fields.
     pub fn fields(folder: &Path, chosen: &Fields) -> Result<Fields> {
         #[derive(Deserialize)]
@@ -89,6 +155,10 @@ impl Energon {
         }
         let path = folder.join(DATASET);
         let Dataset { field_map, sample_loader } = read(&path)?;
+        // A crude folder leaves its samples to the reader, as a shard alone does.
+        if field_map.is_none() && sample_loader.is_none() {
+            return Ok(chosen.clone());
+        }
         let (mut map, mut fields) = (field_map.unwrap_or_default(), chosen.clone());
         fields.image = fields.image.or(map.remove("image"));
         if fields.caption.is_some() || fields.context.is_some() {

@@ -1,24 +1,32 @@
 //! Conversations with pictures: reading them in any format, and turning them into samples.
 
 mod chat;
-pub(crate) mod energon;
-mod fields;
+pub mod energon;
+mod first_rules;
 mod index;
-mod messages;
+mod indexing;
+mod metadataset;
 mod pictures;
+mod record;
 mod scan;
 mod set;
 mod template;
 mod webdataset;
 
+use recipec_plan::wording::brief;
+use recipec_plan::{Code, Problem};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 pub use self::chat::Chat;
-pub use self::index::conversation_files;
 pub(crate) use self::set::Conversations;
+pub(crate) use self::webdataset::is_shard;
 
 /// Marks a picture's place in a message.
 const MARKER: &str = "<image>";
+
+/// About a million tokens.
+const MAX_TEXT_BYTES: usize = 4 << 20;
 
 /// What every format is read into.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -27,13 +35,34 @@ struct Conversation {
     place: String,
     turns: Vec<Turn>,
     pictures: Vec<Picture>,
+    tools: Vec<Value>,
+    /// For the template.
+    variables: Map<String, Value>,
 }
 
+/// An empty string is an absent one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Turn {
     role: Role,
     /// Text, or `None` for the next picture.
     parts: Vec<Option<String>>,
+    is_supervised: bool,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    reasoning: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    calls: Vec<Call>,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    name: String,
+    /// Of the call that a tool's result answers.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    call_id: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Call {
+    id: String,
+    name: String,
+    arguments: Map<String, Value>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,9 +71,10 @@ enum Role {
     System,
     User,
     Assistant,
+    Tool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Picture {
     /// In the folder of pictures.
     File(String),
@@ -57,7 +87,85 @@ enum Picture {
     Base64(String),
 }
 
+fn fault(message: impl Into<String>, hint: impl Into<String>) -> Problem {
+    Problem::error(Code::BadSample, message).hint(hint)
+}
+
+fn blind() -> Problem {
+    fault("there is a picture, and the model has no image encoder", "use the `llava` recipe")
+}
+
+impl From<Vec<Turn>> for Conversation {
+    fn from(turns: Vec<Turn>) -> Self {
+        Self { turns, ..Self::default() }
+    }
+}
+
+impl Conversation {
+    /// Its first `count` turns.
+    fn up_to(&self, count: usize) -> Self {
+        let turns = self.turns[..count].to_vec();
+        let pictures = self.pictures.iter().take(picture_count(&turns)).cloned().collect();
+        Self {
+            place: self.place.clone(),
+            turns,
+            pictures,
+            tools: self.tools.clone(),
+            variables: self.variables.clone(),
+        }
+    }
+
+    /// A question, a call and its result, to try a template with.
+    fn with_a_call() -> Self {
+        // Mistral's templates want an id of nine letters.
+        let (id, name) = ("abcdefghi".to_owned(), "look".to_owned());
+        let call =
+            Call { id: id.clone(), name, arguments: Map::from_iter([("at".into(), "it".into())]) };
+        let calling = Turn { calls: vec![call], ..Turn::of_text(Role::Assistant, "") };
+        let result = Turn { call_id: id, ..Turn::of_text(Role::Tool, "Seen") };
+        vec![Turn::of_text(Role::User, "Which?"), calling, result].into()
+    }
+}
+
+impl Picture {
+    /// By a file's name, a data URL, or an object that has one.
+    fn named(value: &Value) -> Result<Self, Problem> {
+        let inner = ["bytes", "url", "path"].iter().map(|key| &value[key]).find(|it| !it.is_null());
+        let name = inner.unwrap_or(value).as_str();
+        let name = name.ok_or_else(|| {
+            fault(format!("a picture has no name: {}", brief(value)), "name its file")
+        })?;
+        Ok(match name.strip_prefix("data:").and_then(|rest| rest.split_once(";base64,")) {
+            Some((_, encoded)) => Self::Base64(encoded.to_owned()),
+            None => Self::File(name.strip_prefix("file://").unwrap_or(name).replace('\\', "/")),
+        })
+    }
+}
+
 impl Turn {
+    fn of_text(role: Role, text: &str) -> Self {
+        Self {
+            role,
+            parts: vec![Some(text.to_owned())],
+            is_supervised: role == Role::Assistant,
+            reasoning: String::new(),
+            calls: Vec::new(),
+            name: String::new(),
+            call_id: String::new(),
+        }
+    }
+
+    /// Text joins the text before it.
+    fn extend(&mut self, parts: impl IntoIterator<Item = Option<String>>) {
+        for part in parts {
+            match (self.parts.last_mut(), part) {
+                (Some(Some(last)), Some(text)) => *last += &text,
+                (Some(last @ Some(_)), None) if last.as_deref() == Some("") => *last = None,
+                (_, part) => self.parts.push(part),
+            }
+        }
+    }
+
     /// Each marker becomes a picture, and takes the line end after it, or else the one before.
     fn new(role: Role, text: &str) -> Self {
         let mut parts = Vec::new();
@@ -73,7 +181,7 @@ impl Turn {
         if parts.len() > 1 {
             parts.retain(|part| part.as_deref() != Some(""));
         }
-        Self { role, parts }
+        Self { parts, ..Self::of_text(role, "") }
     }
 
     fn text(&self) -> String {

@@ -7,8 +7,7 @@ use base64::Engine;
 use recipec_plan::{Problem, Result};
 
 use super::index::Index;
-use super::messages::fault;
-use super::{Conversation, Picture};
+use super::{Conversation, Picture, fault};
 use crate::inputs::{Folder, inside};
 use crate::{Reading, digest, files};
 

@@ -5,25 +5,36 @@ use recipec_plan::wording::grouped;
 use recipec_plan::{Code, Problem, Problems, Result};
 use serde::{Deserialize, Serialize};
 
+use super::chat::{TOO_LONG, divided};
 use super::index::Index;
 use super::pictures::Pictures;
 use super::{Chat, Conversation};
 use crate::faults::Faults;
 use crate::progress::Task;
+use crate::unknown_tokens::UnknownTokens;
 use crate::{Reading, files};
 
 /// Raise it whenever the same records would give another scan.
-pub(super) const CACHE_VERSION: u32 = 3;
+pub(super) const CACHE_VERSION: u32 = 4;
 const RECORDS_PER_ROUND: usize = 1024;
 
 /// Tokens that are read, supervised and cut off, and tiles.
 pub(super) type Size = [u32; 4];
 
+/// One sample of a record.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Piece {
+    /// The place of its last answer; absent if the record was not tried.
+    pub turn: Option<u32>,
+    pub size: Size,
+}
+
 /// What a scan found, kept in the cache.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Scan {
-    /// Of each record that was tried; zeros if it cannot be used.
-    pub sizes: Vec<Size>,
+    /// Of each record that was tried; none if it cannot be used.
+    pub pieces: Vec<Vec<Piece>>,
+    unknown: UnknownTokens,
     truncated: u64,
     clipped: u64,
     pub has_pictures: bool,
@@ -46,16 +57,30 @@ impl Scan {
         let try_out = |conversation: &Conversation| {
             let files = pictures.load(conversation, &index.root)?;
             let (_, grids) = chat.decode(&files)?;
-            let encoded = chat.encode(reading.codec, &conversation.turns, &grids)?;
-            let [read, supervised, lost] = encoded.lengths();
-            let tiles =
-                grids.iter().map(|grid| 1 + grid.map_or(0, |(rows, columns)| rows * columns));
-            Ok((
-                [read, supervised, lost, tiles.sum()],
-                encoded.is_truncated,
-                chat.clips_any(&files),
-                !files.is_empty(),
-            ))
+            let samples = chat.encode(reading.codec, conversation, &grids)?;
+            if samples.len() > 1 && tried < index.len() {
+                return Err(divided());
+            }
+            samples.last().map_or(Ok(()), |last| chat.refuse_omissions(conversation, last.turn))?;
+            let mut own = Self {
+                has_pictures: !files.is_empty(),
+                clipped: chat.clips_any(&files).into(),
+                ..Self::default()
+            };
+            let mut pieces = Vec::new();
+            for sample in &samples {
+                let [read, supervised, lost] = sample.lengths();
+                let tiles = grids[..sample.pictures]
+                    .iter()
+                    .map(|grid| 1 + grid.map_or(0, |(rows, columns)| rows * columns));
+                pieces.push(Piece {
+                    turn: Some(sample.turn as u32),
+                    size: [read, supervised, lost, tiles.sum()],
+                });
+                own.unknown += UnknownTokens::among(sample.ids.iter().copied(), reading.codec);
+                own.truncated |= u64::from(sample.is_truncated);
+            }
+            Ok((pieces, own))
         };
         let measure = |number| {
             let conversation = index.get(record_tried(number, tried, index.len()))?;
@@ -66,38 +91,44 @@ impl Scan {
         for start in (0..tried).step_by(RECORDS_PER_ROUND) {
             let records = start..tried.min(start + RECORDS_PER_ROUND);
             for outcome in records.into_par_iter().map(measure).collect::<Result<Vec<_>>>()? {
-                let (size, is_truncated, is_clipped, has_pictures) =
+                let (pieces, own) =
                     outcome.map_err(|fault| scan.faults.add(fault)).unwrap_or_default();
-                scan.sizes.push(size);
-                scan.truncated += u64::from(is_truncated);
-                scan.clipped += u64::from(is_clipped);
-                scan.has_pictures |= has_pictures;
+                scan.pieces.push(pieces);
+                scan.unknown += own.unknown;
+                scan.truncated += own.truncated;
+                scan.clipped += own.clipped;
+                scan.has_pictures |= own.has_pictures;
             }
+        }
+        if !reading.data.has_first_rules() {
+            scan.faults.tolerate(|reason| TOO_LONG.contains(&reason), tried as u64 / 100);
         }
         Ok(scan)
     }
 
     /// A record that was not tried gets the size of a good one near it.
-    pub fn size_of_each(&self, records: usize) -> Vec<Size> {
-        let mut good = self.sizes.iter().copied().find(|size| size[0] > 0).unwrap_or_default();
-        let mut sizes = Vec::with_capacity(records);
-        for (number, &size) in self.sizes.iter().enumerate() {
-            good = if size[0] > 0 { size } else { good };
-            sizes.push(size);
-            sizes.resize(record_tried(number + 1, self.sizes.len(), records), good);
+    pub fn pieces_of_each(self, records: usize) -> Vec<Vec<Piece>> {
+        let (tried, mut good) = (self.pieces.len(), self.pieces.iter().flatten().next().copied());
+        let mut all = Vec::with_capacity(records);
+        for (number, pieces) in self.pieces.into_iter().enumerate() {
+            good = pieces.first().copied().or(good);
+            all.push(pieces);
+            let guess = || Vec::from_iter(good.map(|piece| Piece { turn: None, ..piece }));
+            all.resize_with(record_tried(number + 1, tried, records), guess);
         }
-        sizes
+        all
     }
 }
 
 pub(super) fn findings(index: &Index, scan: &Scan, reading: &Reading) -> Problems {
     let mut problems = index.summary.faults.report(&index.source, reading);
     problems.extend(scan.faults.report(&index.source, reading));
+    problems.extend(scan.unknown.problem(&index.root, reading));
     if scan.truncated > 0 {
         let message = format!(
             "{} of {} conversations lose part of an answer",
             grouped(scan.truncated),
-            grouped(scan.sizes.len() as u64)
+            grouped(scan.pieces.len() as u64)
         );
         problems.push(
             Problem::warning(Code::Truncated, message)
@@ -113,7 +144,7 @@ pub(super) fn findings(index: &Index, scan: &Scan, reading: &Reading) -> Problem
         let problem = Problem::warning(Code::ClippedPicture, message).at(index.root.display());
         problems.push(problem.hint("keep its shades with `--set deep_gray=scale`"));
     }
-    if !problems.has_errors() && scan.sizes.iter().all(|size| size[0] == 0) {
+    if !problems.has_errors() && scan.pieces.iter().all(Vec::is_empty) {
         let problem = Problem::error(Code::EmptyData, "the source holds no usable conversation");
         problems.push(problem.at(index.root.display()).hint("bind a file with records in it"));
     }

@@ -1,5 +1,6 @@
 //! The usable conversations of all sources, divided into splits.
 
+use std::ops::Range;
 use std::path::Path;
 
 use recipec_plan::estimate::Load;
@@ -10,9 +11,11 @@ use serde_json::json;
 
 use super::index::Index;
 use super::pictures::Pictures;
-use super::scan::{CACHE_VERSION, Scan, Size, findings};
+use super::record::Reader;
+use super::scan::{CACHE_VERSION, Piece, Scan, findings};
 use super::{Chat, Conversation, picture_count};
 use crate::digest::cache_key;
+use crate::division::parts_of;
 use crate::inputs::Inputs;
 use crate::records::{Questions, RecordSet};
 use crate::{Extent, Question, Reading, Sample, TextCodec, files};
@@ -21,15 +24,16 @@ use crate::{Extent, Question, Reading, Sample, TextCodec, files};
 struct Usable {
     source: u32,
     record: u32,
-    size: Size,
+    piece: Piece,
 }
 
 pub(crate) struct Conversations {
     chat: Chat,
     pictures: Pictures,
     indexes: Vec<Index>,
-    /// For training, validation and test: the usable records.
+    /// For training, validation and test: the samples of the usable records.
     pools: [Vec<Usable>; 3],
+    blend: Vec<(Range<u64>, f64)>,
 }
 
 impl Conversations {
@@ -44,16 +48,15 @@ impl Conversations {
         problems: &mut Problems,
     ) -> Option<Self> {
         let reader = plan.data.reader.conversations()?;
+        let sees = reader.processor.is_some();
+        let records =
+            Reader { fields: &plan.data.fields, caption_prompt: &reader.caption_prompt, sees };
         let (mut roles, mut indexes) = (Vec::new(), Vec::new());
         for (part, input) in parts.into_iter().enumerate() {
             let Some(input) = input else { continue };
             for pinned in inputs.0.get(input)? {
                 roles.push(part);
-                indexes.push(problems.recover(Index::open(
-                    pinned,
-                    &reader.caption_prompt,
-                    reading,
-                )));
+                indexes.push(problems.recover(Index::open(pinned, part, records, reading)));
             }
         }
         let indexes: Vec<_> = indexes.into_iter().collect::<Option<_>>()?;
@@ -90,7 +93,8 @@ impl Conversations {
             plan.data.scan_samples
         ]);
 
-        let mut all = Self { chat, pictures, indexes, pools: Default::default() };
+        let mut all =
+            Self { chat, pictures, indexes, pools: Default::default(), blend: Vec::new() };
         let (mut is_clean, mut trains_on_pictures) = (true, false);
         for (source, part) in roles.into_iter().enumerate() {
             let index = &all.indexes[source];
@@ -108,9 +112,20 @@ impl Conversations {
             let found = findings(index, &scan, reading);
             is_clean &= !found.has_errors();
             trains_on_pictures |=
-                part == 0 && (scan.has_pictures || scan.sizes.len() < index.len());
+                part == 0 && (scan.has_pictures || scan.pieces.len() < index.len());
             problems.extend(found);
-            all.divide(source, part, &scan, split, parts);
+            all.divide((source, part), scan, split, parts, reading);
+        }
+        if !all.blend.is_empty()
+            && (reader.packing || inputs.0.get(&plan.data.train).is_some_and(|it| it.len() > 1))
+        {
+            let message =
+                "a metadataset's weights cannot hold beside `packing`, or other training data";
+            problems.push(
+                Problem::error(Code::Conflict, message)
+                    .at("data.train")
+                    .hint("bind it alone, without `packing`"),
+            );
         }
         if is_clean && parts[0].is_some() && plan.model.vision.is_some() && !trains_on_pictures {
             problems.push(without_pictures(plan));
@@ -118,46 +133,67 @@ impl Conversations {
         is_clean.then_some(all)
     }
 
-    /// An Energon folder has splits of its own. They serve where no input is bound for that part.
+    /// A folder may have splits of its own. They serve where no input is bound for that part.
     fn divide(
         &mut self,
-        source: usize,
-        part: usize,
-        scan: &Scan,
+        (source, bound): (usize, usize),
+        scan: Scan,
         split: Split,
         parts: [Option<&str>; 3],
+        reading: &Reading,
     ) {
-        let [train, validation, test] =
-            self.indexes[source].summary.counts.map(|count| count as u64);
-        let own =
-            [0..train, train..train + validation, train + validation..train + validation + test];
-        let ranges: Vec<_> = match part {
-            0 => {
-                let held_out = (1..3)
-                    .filter(|&part| parts[part].is_none())
-                    .map(|part| (part, own[part].clone()));
-                split.ranges(train).into_iter().enumerate().chain(held_out).collect()
+        let index = &self.indexes[source];
+        let counts = index.summary.counts;
+        let mut shares = parts_of(counts[0] as u64, split, reading.data);
+        let own_parts = (0..3).flat_map(|part| std::iter::repeat_n(part, counts[part]));
+        let (mut ledger, first) = (reading.accounts.ledger(), self.pools[0].len());
+        for (record, (own, pieces)) in own_parts.zip(scan.pieces_of_each(index.len())).enumerate() {
+            let part = match (bound, own) {
+                (0, 0) => shares.next(),
+                (0, _) => Some(own).filter(|_| parts[own].is_none()),
+                _ => Some(bound).filter(|_| own == if counts[bound] == 0 { 0 } else { bound }),
+            };
+            match part {
+                _ if pieces.is_empty() => {}
+                Some(part) => {
+                    ledger.enter(part, 1);
+                    let (source, record) = (source as u32, record as u32);
+                    self.pools[part].extend(pieces.into_iter().map(|piece| Usable {
+                        source,
+                        record,
+                        piece,
+                    }));
+                }
+                None => ledger.leave_out("it is in a split that this input is not bound for", 1),
             }
-            _ => vec![(part, own[if own[part].is_empty() { 0 } else { part }].clone())],
-        };
-        let sizes = scan.size_of_each(self.indexes[source].len());
-        for (part, records) in ranges {
-            let usable = records.filter_map(|record| {
-                let size = *sizes.get(record as usize).filter(|size| size[0] > 0)?;
-                Some(Usable { source: source as u32, record: record as u32, size })
-            });
-            self.pools[part].extend(usable);
+        }
+        if bound == 0 && index.summary.blend.len() > 1 {
+            let own = &self.pools[0][first..];
+            let place = |record: usize| {
+                (first + own.partition_point(|usable| (usable.record as usize) < record)) as u64
+            };
+            let mut end = 0;
+            for &(count, weight) in &index.summary.blend {
+                end += count;
+                self.blend.extend(
+                    Some((place(end - count)..place(end), weight))
+                        .filter(|(places, _)| !places.is_empty()),
+                );
+            }
         }
     }
 
+    /// `make` is given the conversation up to the sample's last answer.
     fn with<T>(
         &self,
         (part, place): (usize, u64),
         make: impl FnOnce(&Conversation, &[(String, Vec<u8>)]) -> Result<T, Problem>,
     ) -> Result<T> {
-        let Usable { source, record, .. } = self.pools[part][place as usize];
+        let Usable { source, record, piece } = self.pools[part][place as usize];
         let index = &self.indexes[source as usize];
         let conversation = index.get(record as usize)?;
+        let conversation =
+            piece.turn.map(|turn| conversation.up_to(turn as usize + 1)).unwrap_or(conversation);
         let made = self
             .pictures
             .load(&conversation, &index.root)
@@ -171,14 +207,20 @@ impl RecordSet for Conversations {
         self.pools[part].len() as u64
     }
 
+    fn blend(&self) -> Option<Vec<(Range<u64>, f64)>> {
+        (self.blend.len() > 1).then(|| self.blend.clone())
+    }
+
     fn extent(&self, place: u64) -> Extent {
-        let [tokens, supervised, lost, tiles] = self.pools[0][place as usize].size.map(u64::from);
+        let [tokens, supervised, lost, tiles] =
+            self.pools[0][place as usize].piece.size.map(u64::from);
         Extent { load: Load { tokens, supervised, source: 0, tiles }, lost }
     }
 
     fn sample(&self, codec: &TextCodec, part: usize, place: u64) -> Result<Sample> {
         self.with((part, place), |conversation, files| {
-            self.chat.sample(codec, &conversation.turns, files)
+            let is_untried = self.pools[part][place as usize].piece.turn.is_none();
+            self.chat.sample(codec, conversation, files, is_untried)
         })
     }
 
@@ -190,13 +232,13 @@ impl RecordSet for Conversations {
         places: Vec<u64>,
     ) -> Questions<'a> {
         Box::new(places.into_iter().map(move |place| {
-            self.with((part, place), |Conversation { place, turns, .. }, files| {
-                let (asked, answer) = turns.split_at(turns.len() - 1);
-                let prompt = self.chat.question(codec, asked, &files[..picture_count(asked)])?;
+            self.with((part, place), |conversation, files| {
+                let last = conversation.turns.len() - 1;
+                let files = &files[..picture_count(&conversation.turns[..last])];
                 Ok(Question {
-                    place: place.clone(),
-                    prompt,
-                    expected: answer[0].text().trim().to_owned(),
+                    place: conversation.place.clone(),
+                    prompt: self.chat.question(codec, conversation.up_to(last), files)?,
+                    expected: self.chat.expected(codec, conversation, last)?,
                 })
             })
         }))

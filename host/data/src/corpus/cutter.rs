@@ -6,7 +6,7 @@
 
 use recipec_plan::Result;
 
-use crate::TextCodec;
+use crate::{Reading, TextCodec};
 
 /// How far on each side of a cut its effect is looked for.
 const CONTEXT_BYTES: usize = 256;
@@ -40,12 +40,14 @@ pub(super) struct Cutter<'a> {
     piece_bytes: usize,
     open: Piece,
     has_content: bool,
+    cuts_words: bool,
 }
 
 impl<'a> Cutter<'a> {
-    pub fn new(codec: &'a TextCodec, piece_bytes: usize) -> Self {
+    pub fn new(reading: &Reading<'a>, piece_bytes: usize) -> Self {
         let open = Piece { text: String::new(), overlap: 0 };
-        Self { codec, piece_bytes, open, has_content: false }
+        let cuts_words = !reading.data.has_first_rules();
+        Self { codec: reading.codec, piece_bytes, open, has_content: false, cuts_words }
     }
 
     /// Adds text, and returns a piece if one is ready. Without a safe cut the piece just grows.
@@ -67,10 +69,12 @@ impl<'a> Cutter<'a> {
     }
 
     /// Where a safe cut's context starts, and the cut. The end of a word is tried first, then
-    /// punctuation, for scripts without spaces.
+    /// punctuation, for scripts without spaces, and last any place, for a word as long as a genome.
     fn find_cut(&self) -> Result<Option<(usize, usize)>> {
         let text = &self.open.text;
-        let earliest = text.ceil_char_boundary(2 * CONTEXT_BYTES);
+        // What lies further back has been tried.
+        let earliest = text.len().saturating_sub(2 * self.piece_bytes).max(2 * CONTEXT_BYTES);
+        let earliest = text.ceil_char_boundary(earliest);
         let range =
             &text[earliest..text.floor_char_boundary(text.len() - CONTEXT_BYTES).max(earliest)];
         let places = |is_cut: fn(char, char) -> bool| {
@@ -81,7 +85,8 @@ impl<'a> Cutter<'a> {
         let word_ends = places(|before, after| !before.is_whitespace() && after.is_whitespace());
         let punctuation =
             places(|before, after| before.is_alphabetic() && !after.is_alphanumeric());
-        for cut in word_ends.chain(punctuation) {
+        let is_endless = self.cuts_words && text.len() > 2 * self.piece_bytes;
+        for cut in word_ends.chain(punctuation).chain(places(|_, _| true).filter(|_| is_endless)) {
             let start = text.floor_char_boundary(cut - CONTEXT_BYTES);
             let end = text.floor_char_boundary(cut + CONTEXT_BYTES);
             let before = self.codec.encode(&text[start..cut])?;

@@ -1,11 +1,13 @@
 //! Sources on disk: finding what the user named, pinning it in a plan, and verifying it later.
 
 mod folder;
+mod listing;
 mod location;
 mod pinned;
 mod set;
 
 pub use folder::Folder;
+pub use listing::{DataKind, data_files, unread};
 pub use location::{Location, inside, not_found};
 pub use pinned::Pinned;
 pub use set::Inputs;

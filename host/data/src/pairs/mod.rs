@@ -10,6 +10,7 @@ use recipec_plan::{Code, Problem, Problems, Result};
 
 use self::side::Side;
 pub use self::source::SourceCodec;
+use crate::division::parts_of;
 use crate::faults::Faults;
 use crate::inputs::Inputs;
 use crate::records::{Questions, RecordSet};
@@ -60,17 +61,12 @@ impl Pairs {
                     continue;
                 };
                 let usable = all.usable_lines(&sides, reading, &mut found);
-                let ranges = split
-                    .ranges(usable.len() as u64)
-                    .map(|range| range.start as usize..range.end as usize);
-                let shares: Vec<_> = if part == 0 {
-                    ranges.into_iter().enumerate().collect()
-                } else {
-                    vec![(part, 0..usable.len())]
-                };
-                for (part, range) in shares {
-                    all.pools[part]
-                        .extend(usable[range].iter().map(|&line| (all.files.len() as u32, line)));
+                for (&line, share) in
+                    usable.iter().zip(parts_of(usable.len() as u64, split, reading.data))
+                {
+                    let part = if part == 0 { share } else { part };
+                    reading.accounts.ledger().enter(part, 1);
+                    all.pools[part].push((all.files.len() as u32, line));
                 }
                 all.files.push(sides.into());
             }
@@ -99,9 +95,10 @@ impl Pairs {
         }
         let (mut usable, mut faults, mut cut, room) =
             (Vec::new(), <[Faults; 2]>::default(), 0, self.sources.room());
+        faults[0].found = source.lines();
         for line in 0..source.lines() {
             match [source.len(line), target.len(line)] {
-                [0, 0] => {}
+                [0, 0] => reading.accounts.ledger().leave_out("both lines are blank", 1),
                 lengths @ ([0, _] | [_, 0]) => {
                     let side = usize::from(lengths[0] > 0);
                     let name = files::name_of(&[source, target][side].path());
@@ -117,6 +114,7 @@ impl Pairs {
         }
         for (faults, side) in faults.iter().zip([source, target]) {
             problems.extend(faults.report(&side.pinned, reading));
+            problems.extend(side.unknown.problem(&side.path(), reading));
         }
         if cut > 0 {
             let message = format!(

@@ -9,19 +9,21 @@ use serde_json::json;
 
 use crate::corpus::{TokenFile, TokenWriter};
 use crate::digest::cache_key;
-use crate::files::IoContext;
+use crate::files::{self, IoContext};
 use crate::inputs::Pinned;
 use crate::progress::Task;
-use crate::text::{Layout, Lines, TextInput, encoding_named};
+use crate::text::{Layout, Lines, TextInput, TextSettings};
+use crate::unknown_tokens::UnknownTokens;
 use crate::{Reading, TextCodec};
 
 /// Raise it whenever the same input would give other cache files.
-const CACHE_VERSION: u32 = 1;
+const CACHE_VERSION: u32 = 2;
 const LINES_PER_ROUND: usize = 1 << 14;
 
 pub(super) struct Side {
     pub pinned: Pinned,
-    encoding: String,
+    pub unknown: UnknownTokens,
+    settings: TextSettings,
     /// A document for each line.
     file: TokenFile,
     /// The prefix of binarised sources. That of text is tokenized with it.
@@ -31,7 +33,7 @@ pub(super) struct Side {
 
 fn lines_of<'a>(
     pinned: &'a Pinned,
-    encoding: &str,
+    settings: TextSettings,
     advance: impl Fn(u64) + Send + 'a,
 ) -> Result<Lines<'a>> {
     let refused = |message| {
@@ -44,7 +46,7 @@ fn lines_of<'a>(
         .filter(|_| matches!(pinned.source(), Source::File { .. } | Source::Inline { .. }));
     let file = input
         .ok_or_else(|| refused("a folder cannot be one side of pairs"))?
-        .open(encoding_named(encoding)?, advance)?;
+        .open(settings, advance)?;
     if file.layout != Layout::Plain {
         return Err(refused("this holds records or a table, not lines of text").into());
     }
@@ -54,15 +56,17 @@ fn lines_of<'a>(
 fn tokenize(pinned: &Pinned, prefix: &str, entry: &Path, reading: &Reading) -> Result<()> {
     let bytes = TextInput::all_of(pinned)?.iter().map(TextInput::bytes).sum();
     let task = Task::begin(reading.progress, "tokenizing", bytes);
-    let mut lines = lines_of(pinned, &reading.data.encoding, |bytes| task.advance(bytes))?;
+    let mut lines = lines_of(pinned, reading.text, |bytes| task.advance(bytes))?;
     let mut writer = TokenWriter::create(&entry.join("lines"), reading.codec.spec().vocab_size)
         .or_cannot("write", entry)?;
+    let mut unknown = UnknownTokens::default();
     loop {
         let round = std::iter::from_fn(|| lines.next_line().transpose())
             .take(LINES_PER_ROUND)
             .collect::<Result<Vec<_>>>()?;
         if round.is_empty() {
-            return writer.finish().or_cannot("write", entry);
+            writer.finish().or_cannot("write", entry)?;
+            return files::write_value(&entry.join("unknown.json"), &unknown);
         }
         let encode = |line: &String| {
             if line.is_empty() {
@@ -72,6 +76,7 @@ fn tokenize(pinned: &Pinned, prefix: &str, entry: &Path, reading: &Reading) -> R
             }
         };
         for ids in round.par_iter().map(encode).collect::<Result<Vec<_>>>()? {
+            unknown += UnknownTokens::among(ids.iter().copied(), reading.codec);
             writer.push_document(&ids).or_cannot("write", entry)?;
         }
     }
@@ -79,25 +84,23 @@ fn tokenize(pinned: &Pinned, prefix: &str, entry: &Path, reading: &Reading) -> R
 
 impl Side {
     pub fn open(pinned: &Pinned, prefix: &str, reading: &Reading) -> Result<Self> {
-        let (codec, encoding) = (reading.codec, reading.data.encoding.clone());
-        let (file, prefix) = if let Source::Megatron { .. } = pinned.source() {
+        let (codec, data) = (reading.codec, reading.data);
+        let ((file, unknown), prefix) = if let Source::Megatron { .. } = pinned.source() {
             let file = TokenFile::open(&pinned.path())?;
             file.check_ids(&format!("{} 0", pinned.digest()), reading)?;
-            (file, codec.encode(prefix.trim_end())?)
+            ((file, UnknownTokens::default()), codec.encode(prefix.trim_end())?)
         } else {
-            let key = cache_key(
-                &json!([CACHE_VERSION, pinned.digest(), codec.digest(), encoding, prefix])
-                    .to_string(),
-            );
+            let settings = json!([codec.digest(), data.rules, data.encoding, prefix]);
+            let key = cache_key(&json!([CACHE_VERSION, pinned.digest(), settings]).to_string());
             let produce = |entry: &Path| tokenize(pinned, prefix, entry, reading);
-            (
-                reading
-                    .cache
-                    .entry("lines", &key, produce, |entry| TokenFile::open(&entry.join("lines")))?,
-                Vec::new(),
-            )
+            let open = |entry: &Path| {
+                let unknown = files::read_value(&entry.join("unknown.json"))?;
+                Ok((TokenFile::open(&entry.join("lines"))?, unknown))
+            };
+            (reading.cache.entry("lines", &key, produce, open)?, Vec::new())
         };
-        Ok(Self { pinned: pinned.clone(), encoding, file, prefix, eos: codec.spec().special.eos })
+        let (settings, eos) = (reading.text, codec.spec().special.eos);
+        Ok(Self { pinned: pinned.clone(), unknown, settings, file, prefix, eos })
     }
 
     pub fn path(&self) -> PathBuf {
@@ -136,7 +139,7 @@ impl Side {
             return wanted.iter().map(|&line| codec.decode(&ids(line))).collect();
         }
         let (mut lines, mut texts, mut next) =
-            (lines_of(&self.pinned, &self.encoding, |_| {})?, Vec::new(), 0);
+            (lines_of(&self.pinned, self.settings, |_| {})?, Vec::new(), 0);
         for &line in wanted {
             (next..line).try_for_each(|_| lines.next_line().map(drop))?;
             texts.push(lines.next_line()?.unwrap_or_default());

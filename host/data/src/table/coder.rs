@@ -1,9 +1,10 @@
 //! From a cell to its ids, and back.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use recipec_plan::cells::{self, inverse_yeo_johnson, yeo_johnson};
-use recipec_plan::schema::{Coding, Column, Digits, Floats, Table, Transform};
+use recipec_plan::schema::{Coding, Column, Digits, Floats, Notation, Table, Transform};
 
 pub struct ColumnCoder<'a> {
     pub column: &'a Column,
@@ -84,9 +85,32 @@ impl<'a> ColumnCoder<'a> {
         ids
     }
 
+    /// The cell as a plain number.
+    fn bare<'c>(&self, cell: &'c str, decimal_comma: bool) -> Option<Cow<'c, str>> {
+        Some(match &self.column.notation {
+            None => cell.into(),
+            Some(Notation::Amount(amount)) => {
+                cells::bare_amount(cell, amount, decimal_comma)?.into()
+            }
+            Some(Notation::Time { format, step }) => {
+                cells::time(cell, format)?.div_euclid(i128::from(*step)).to_string().into()
+            }
+        })
+    }
+
+    fn written(&self, bare: String) -> String {
+        match &self.column.notation {
+            None => bare,
+            Some(Notation::Amount(amount)) => cells::written_amount(&bare, amount),
+            Some(Notation::Time { format, step }) => {
+                cells::written_time(bare.parse().unwrap_or(0) * i128::from(*step), format)
+            }
+        }
+    }
+
     /// Or why the column has no code for it.
     pub(super) fn encode(&self, cell: &str) -> Result<Vec<u32>, &'static str> {
-        const OUTSIDE: &str = "is not a number within the range that the column was fitted to";
+        const OUTSIDE: &str = "is not a value within the range that the column was fitted to";
         match &self.column.coding {
             Coding::Category { values } => {
                 let place = values.binary_search_by(|value| value.as_str().cmp(cell));
@@ -101,12 +125,16 @@ impl<'a> ColumnCoder<'a> {
                 ])
             }
             Coding::Integer(range) => {
-                let value = cells::integer(cell)
+                let value = self
+                    .bare(cell, false)
+                    .and_then(|bare| cells::integer(&bare))
                     .filter(|value| (range.minimum..=range.maximum).contains(value));
                 Ok(self.spell(value.ok_or(OUTSIDE)?.abs_diff(range.minimum), range.digits))
             }
             Coding::Float(range) => {
-                let value = cells::number(cell, range.decimal_comma)
+                let value = self
+                    .bare(cell, range.decimal_comma)
+                    .and_then(|bare| cells::number(&bare, range.decimal_comma))
                     .filter(|value| (range.minimum..=range.maximum).contains(value));
                 let share = share_of(value.ok_or(OUTSIDE)?, range).clamp(0.0, 1.0);
                 Ok(self.spell((share * range.digits.highest() as f64).round() as u64, range.digits))
@@ -146,7 +174,7 @@ impl<'a> ColumnCoder<'a> {
                 self.column.missing.clone().unwrap_or_default()
             }
             Coding::Integer(range) => {
-                range.minimum.wrapping_add_unsigned(number(range.digits)).to_string()
+                self.written(range.minimum.wrapping_add_unsigned(number(range.digits)).to_string())
             }
             Coding::Float(range) => {
                 let value =
@@ -154,7 +182,7 @@ impl<'a> ColumnCoder<'a> {
                 let text = format!("{value:.*}", range.decimals);
                 let is_zero = text.parse() == Ok(0.0);
                 let text = text.strip_prefix('-').filter(|_| is_zero).unwrap_or(&text);
-                text.replace('.', if range.decimal_comma { "," } else { "." })
+                self.written(text.replace('.', if range.decimal_comma { "," } else { "." }))
             }
         }
     }

@@ -10,33 +10,23 @@ use recipec_plan::estimate::Load;
 use recipec_plan::random::Key;
 use recipec_plan::schema::{self, Table};
 use recipec_plan::split::Split;
-use recipec_plan::{Code, Problem, Problems, Result, cells};
+use recipec_plan::{Problems, Result};
 use serde_json::json;
 
 pub use self::coder::ColumnCoder;
 use crate::corpus::TokenFile;
 use crate::digest::cache_key;
+use crate::division::files_by_part;
 use crate::faults::Faults;
 use crate::files;
-use crate::inputs::Inputs;
+use crate::inputs::{Inputs, Pinned};
 use crate::permutation::Permutation;
 use crate::records::{Questions, RecordSet};
+use crate::text::TextInput;
 use crate::{Extent, Reading, Sample, TextCodec};
 
 /// Raise it whenever the same input would give other cache files.
-const CACHE_VERSION: u32 = 2;
-
-/// The sorted names of a folder's tables.
-pub fn table_files(folder: &Path) -> Result<Vec<String>> {
-    let mut names = files::names_below(folder)?;
-    names.retain(|name| !name.contains('/') && cells::is_table(name));
-    if names.is_empty() {
-        let problem =
-            Problem::error(Code::EmptyData, "the folder holds no .csv, .tsv or .parquet file");
-        return Err(problem.at(folder.display()).hint("bind a table by its name").into());
-    }
-    Ok(names)
-}
+const CACHE_VERSION: u32 = 3;
 
 /// One source's rows, coded.
 struct Coded {
@@ -63,6 +53,25 @@ pub(crate) struct Tables {
     row_end: u32,
 }
 
+/// The rows' ids, the number of each one's group, and what else was found.
+fn coded(
+    pinned: &Pinned,
+    inputs: &[TextInput],
+    described: (&Table, &schema::Rows),
+    reading: &Reading,
+) -> Result<(TokenFile, TokenFile, Faults)> {
+    let data = reading.data;
+    let settings = json!([described.1.group_by, data.rules, data.encoding, data.delimiter]);
+    let files = json!([pinned.cache_identity(), inputs[0].name, inputs.len()]);
+    let key = json!([CACHE_VERSION, files, reading.codec.digest(), settings]);
+    let open = |entry: &Path| {
+        let faults = files::read_value(&entry.join("faults.json"))?;
+        Ok((TokenFile::open(&entry.join("rows"))?, TokenFile::open(&entry.join("groups"))?, faults))
+    };
+    let produce = |entry: &Path| coding::write(inputs, described, entry, reading);
+    reading.cache.entry("tables", &cache_key(&key.to_string()), produce, open)
+}
+
 impl Tables {
     /// `parts` names the input of each split that has one.
     pub fn open(
@@ -75,40 +84,18 @@ impl Tables {
     ) -> Option<Self> {
         let (row_len, row_end) = (described.0.row_len() as u64, described.0.row_end() as u32);
         let mut all = Self { sources: Vec::new(), pools: Default::default(), row_len, row_end };
-        for (part, input) in parts.into_iter().enumerate() {
+        for (bound, input) in parts.into_iter().enumerate() {
             let Some(input) = input else { continue };
             for pinned in inputs.0.get(input)? {
-                let key = json!([
-                    CACHE_VERSION,
-                    pinned.cache_identity(),
-                    reading.codec.digest(),
-                    described.1.group_by,
-                    reading.data.encoding
-                ]);
-                let open = |entry: &Path| {
-                    let faults: Faults = files::read_value(&entry.join("faults.json"))?;
-                    Ok((
-                        TokenFile::open(&entry.join("rows"))?,
-                        TokenFile::open(&entry.join("groups"))?,
-                        faults,
-                    ))
-                };
-                let produce = |entry: &Path| coding::write(pinned, described, entry, reading);
-                let (rows, groups, faults) = problems.recover(reading.cache.entry(
-                    "tables",
-                    &cache_key(&key.to_string()),
-                    produce,
-                    open,
-                ))?;
-                problems.extend(faults.report(pinned, reading));
-                let groups: Vec<_> =
-                    groups.ids(0..groups.tokens()).map(|group| group as u64).collect();
-                all.add(
-                    rows,
-                    &groups,
-                    (part, split),
-                    (reading.data.seq_len as u64 / row_len).max(1) as u32,
-                );
+                let by_part = problems.recover(files_by_part(pinned, bound, reading.data))?;
+                for (part, files) in by_part.iter().enumerate().filter(|(_, it)| !it.is_empty()) {
+                    let (rows, groups, faults) =
+                        problems.recover(coded(pinned, files, described, reading))?;
+                    problems.extend(faults.report(pinned, reading));
+                    let groups: Vec<_> =
+                        groups.ids(0..groups.tokens()).map(|group| group as u64).collect();
+                    all.add(rows, &groups, (part, split), reading);
+                }
             }
         }
         Some(all)
@@ -120,8 +107,9 @@ impl Tables {
         rows: TokenFile,
         groups: &[u64],
         (part, split): (usize, Split),
-        rows_per_sample: u32,
+        reading: &Reading,
     ) {
+        let rows_per_sample = (reading.data.seq_len as u64 / self.row_len).max(1) as u32;
         let count = groups.iter().max().map_or(0, |last| last + 1);
         let (shuffle, ranges) =
             (Permutation::new(count, Key::new(0).named("table")), split.ranges(count));
@@ -149,8 +137,9 @@ impl Tables {
                 (!last.ends_group)
                     .then(|| piece(last.rows.end - rows_per_sample / 2, rows_per_sample / 2))
             };
-            self.pools[if part == 0 { share } else { part }]
-                .extend(std::iter::successors(Some(piece(start, 0)), next));
+            let part = if part == 0 { share } else { part };
+            reading.accounts.ledger().enter(part, group.len() as u64);
+            self.pools[part].extend(std::iter::successors(Some(piece(start, 0)), next));
             start = end;
         }
         self.sources.push(Coded { rows, order });

@@ -57,7 +57,7 @@ fn title_rows(rows: &[Cells]) -> usize {
 }
 
 impl Dialect {
-    pub fn of(head: &[u8]) -> Self {
+    pub fn of(head: &[u8], chosen: Option<u8>) -> Self {
         let stated =
             head.trim_ascii_start().strip_prefix(b"sep=").and_then(|rest| rest.first().copied());
         let reading = |delimiter: u8| {
@@ -69,7 +69,8 @@ impl Dialect {
             let fit = (header > 1, if header == usual { alike } else { 0 }, header);
             (fit, Self { delimiter, is_stated: stated.is_some(), title_rows })
         };
-        let choices = stated.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref);
+        let known = chosen.or(stated);
+        let choices = known.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref);
         let best =
             choices.iter().copied().map(reading).max_by_key(|((divides, alike, header), _)| {
                 (*divides, if *divides { (*alike, *header) } else { (0, 0) })

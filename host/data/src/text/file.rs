@@ -1,16 +1,15 @@
 //! Opens a text file as UTF-8, whatever its compression, encoding and byte-order mark.
 
-use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::{Path, PathBuf};
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
-use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::bufread::MultiGzDecoder;
+use encoding_rs::{Encoding, UTF_8};
+use recipec_plan::schema::Data;
 use recipec_plan::{Code, Problem, Result, file_ending};
 use serde_json::{Map, Value};
 
+use super::decoding::{Decoded, decompressed, encoding_named, undecodable};
 use super::parquet::ParquetLines;
 use crate::files::IoContext;
 
@@ -37,23 +36,40 @@ impl Layout {
             _ => None,
         }
     }
+}
 
-    /// Tells which of a folder's files are its data. Data sets in Parquet come with a README and
-    /// JSON about them, and others with tables about them.
-    pub(crate) fn chooser(
-        names: &[String],
-        usual: &'static [Self],
-    ) -> impl Fn(&str) -> bool + use<> {
-        let is_parquet = |name: &str| file_ending(name) == "parquet";
-        let is_usual =
-            move |name: &str| Self::of_name(name).is_some_and(|layout| usual.contains(&layout));
-        let has_parquet = names.iter().any(|name| is_parquet(name));
-        let has_usual = names.iter().any(|name| is_usual(name) || file_ending(name) == "bin");
-        move |name| match (has_parquet, has_usual) {
-            (true, _) => is_parquet(name),
-            (_, true) => is_usual(name),
-            _ => Self::of_name(name) == Some(Self::Table),
-        }
+/// What a plan says of how its files are read.
+#[derive(Clone, Copy, Debug)]
+pub struct TextSettings {
+    encoding: &'static Encoding,
+    pub(super) delimiter: Option<u8>,
+    pub(crate) has_first_rules: bool,
+}
+
+impl TextSettings {
+    pub fn new(encoding: &str, delimiter: Option<&str>) -> Result<Self> {
+        let byte = |text: &str| match text.as_bytes() {
+            b"\\t" | b"tab" => Ok(b'\t'),
+            &[byte] if !b"\"\r\n".contains(&byte) => Ok(byte),
+            _ => Err(Problem::error(Code::InvalidValue, format!("`{text}` is no delimiter"))
+                .at("data.delimiter")
+                .hint("give one ASCII character, such as `;`, or `tab`")),
+        };
+        let (encoding, delimiter) = (encoding_named(encoding)?, delimiter.map(byte).transpose()?);
+        Ok(Self { encoding, delimiter, has_first_rules: false })
+    }
+
+    pub(crate) fn of(data: &Data) -> Result<Self> {
+        let settings = Self::new(&data.encoding, data.delimiter.as_deref())?;
+        Ok(Self { has_first_rules: data.has_first_rules(), ..settings })
+    }
+
+    pub fn with_encoding(self, label: &str) -> Result<Self> {
+        Ok(Self { encoding: encoding_named(label)?, ..self })
+    }
+
+    pub(super) fn in_utf8(self) -> Self {
+        Self { encoding: UTF_8, ..self }
     }
 }
 
@@ -64,6 +80,7 @@ pub struct TextFile<'a> {
     /// Holds UTF-8 if the file was in its stated encoding. Its readers check that.
     pub(crate) reader: Box<dyn BufRead + Send + 'a>,
     pub(crate) layout: Layout,
+    pub(super) settings: TextSettings,
     /// Whether the first line is a JSON object, whatever the name says.
     pub(crate) starts_with_record: bool,
 }
@@ -74,45 +91,37 @@ impl<'a> TextFile<'a> {
     pub fn open(
         path: &Path,
         name: &str,
-        encoding: &'static Encoding,
+        settings: TextSettings,
         advance: impl Fn(u64) + Send + 'a,
     ) -> Result<Self> {
         let file = File::open(path).or_cannot("read", path)?;
         if ParquetLines::is_for(&file, name) {
-            let lines =
-                ParquetLines::open(file, advance).or_cannot("read this Parquet file", path)?;
-            let file = Self::from_reader(lines, path, name, UTF_8)?;
+            let lines = ParquetLines::open(file, name, advance)
+                .or_cannot("read this Parquet file", path)?;
+            let file = Self::from_reader(lines, path, name, settings.in_utf8())?;
             return Ok(Self { layout: Layout::Records, starts_with_record: true, ..file });
         }
-        Self::from_reader(Counted(file, advance), path, name, encoding)
+        Self::from_reader(Counted(file, advance), path, name, settings)
     }
 
     pub(crate) fn from_reader(
         raw: impl Read + Send + 'a,
         path: &Path,
         name: &str,
-        encoding: &'static Encoding,
+        settings: TextSettings,
     ) -> Result<Self> {
-        let mut reader = transcoded(raw, encoding).or_cannot("read", path)?;
+        let plain = decompressed(raw).or_cannot("read", path)?;
+        let mut reader = Decoded::new(plain, settings.encoding, settings.has_first_rules);
         let mut head = Vec::new();
         reader.by_ref().take(HEAD_BYTES).read_to_end(&mut head).or_cannot("read", path)?;
         if head.iter().take(1024).any(|&byte| byte == 0) || head.starts_with(b"PAR1") {
-            return Err(Problem::error(Code::UnsupportedInput, "this is a binary file, not text")
+            let message = "this is a binary file, not text, or UTF-16 without a byte-order mark";
+            let hint = "save it as Parquet, or as text, JSON Lines or CSV, which may be gzipped; for \
+                        UTF-16, use `--set data.encoding=utf-16le`; `recipec recipes` says what each \
+                        input takes";
+            return Err(Problem::error(Code::UnsupportedInput, message)
                 .at(path.display())
-                .hint(
-                    "save it as Parquet, or as text, JSON Lines or CSV, which may be gzipped; `recipec recipes` says what each input takes",
-                )
-                .into());
-        }
-        // A decoder replaces what it cannot read, so its mark shows that the encoding is wrong.
-        if encoding != UTF_8 && head.windows(3).any(|bytes| bytes == "\u{fffd}".as_bytes()) {
-            let problem = Problem::error(
-                Code::BadEncoding,
-                format!("this file is not valid {}", encoding.name()),
-            );
-            return Err(problem
-                .at(path.display())
-                .hint("correct `data.encoding`, or save the file as UTF-8")
+                .hint(hint)
                 .into());
         }
         let start = head.trim_ascii_start();
@@ -128,6 +137,7 @@ impl<'a> TextFile<'a> {
             name: name.to_owned(),
             reader,
             layout,
+            settings,
             starts_with_record,
         })
     }
@@ -148,7 +158,7 @@ impl<'a> TextFile<'a> {
             let text = if at_end { valid } else { valid.strip_suffix('\r').unwrap_or(valid) };
             line += text.matches('\n').count() as u64;
             if pending.len() - valid.len() > if at_end { 0 } else { 3 } {
-                return Err(not_utf8(self.path.display(), line).into());
+                return Err(undecodable(self.path.display(), line).into());
             }
             take(&text.replace("\r\n", "\n").replace('\r', "\n"))?;
             if at_end {
@@ -157,53 +167,6 @@ impl<'a> TextFile<'a> {
             pending.drain(..text.len());
         }
     }
-}
-
-pub(crate) fn not_utf8(file: impl Display, line: u64) -> Problem {
-    Problem::error(Code::BadEncoding, "this line is not valid UTF-8")
-        .at(format!("{file}:{line}"))
-        .hint("save the file as UTF-8, or name its encoding: `--set data.encoding=windows-1252`")
-}
-
-pub fn encoding_named(label: &str) -> Result<&'static Encoding> {
-    // Python's names, such as `latin-1` and `utf_8`, differ in their hyphens.
-    let spellings = [label.to_owned(), label.replace('_', "-"), label.replace(['-', '_'], "")];
-    let known = |label: &String| {
-        Encoding::for_label_no_replacement(label.trim_end_matches("-sig").as_bytes())
-    };
-    spellings.iter().find_map(known).ok_or_else(|| {
-        Problem::error(Code::InvalidValue, format!("`{label}` is not a known encoding"))
-            .at("data.encoding")
-            .hint("use a name such as utf-8, windows-1252, latin1, shift_jis or gbk")
-            .into()
-    })
-}
-
-/// A small file's text, if it is UTF-8 or has a byte-order mark.
-pub fn decode(bytes: &[u8]) -> Option<String> {
-    let (text, _, had_errors) = UTF_8.decode(bytes);
-    (!had_errors).then(|| text.into_owned())
-}
-
-fn transcoded<'a>(
-    raw: impl Read + Send + 'a,
-    encoding: &'static Encoding,
-) -> io::Result<Box<dyn Read + Send + 'a>> {
-    let mut raw = BufReader::new(raw);
-    let mut plain: Box<dyn BufRead + Send> = match raw.fill_buf()? {
-        [0x1f, 0x8b, ..] => Box::new(BufReader::new(MultiGzDecoder::new(raw))),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(BufReader::new(zstd::Decoder::with_buffer(raw)?)),
-        _ => Box::new(raw),
-    };
-    let encoding = match plain.fill_buf()? {
-        head if Encoding::for_bom(head).is_some() => None,
-        [1..=127, 0, 1..=127, 0, 1..=127, 0, ..] => Some(UTF_16LE),
-        [0, 1..=127, 0, 1..=127, 0, 1..=127, ..] => Some(UTF_16BE),
-        // UTF-8 passes through unrepaired, so that a bad byte is reported, not replaced.
-        _ => Some(encoding).filter(|&encoding| encoding != UTF_8),
-    };
-    let mut builder = DecodeReaderBytesBuilder::new();
-    Ok(Box::new(builder.encoding(encoding).utf8_passthru(true).strip_bom(true).build(plain)))
 }
 
 struct Counted<R, F>(R, F);

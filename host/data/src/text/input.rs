@@ -2,30 +2,36 @@
 
 use std::path::PathBuf;
 
-use encoding_rs::{Encoding, UTF_8};
 use recipec_plan::Result;
 use recipec_plan::schema::Source;
 
-use super::TextFile;
+use super::{TextFile, TextSettings};
 use crate::inputs::{Pinned, inside};
 
-pub(crate) struct TextInput<'a> {
+#[derive(Clone)]
+pub struct TextInput<'a> {
     pub path: PathBuf,
-    /// Its ending decides how the file is read.
-    pub name: &'a str,
+    /// Within its source. Its ending decides how the file is read.
+    pub name: String,
     inline: Option<&'a str>,
 }
 
 impl<'a> TextInput<'a> {
-    pub fn all_of(pinned: &'a Pinned) -> Result<Vec<Self>> {
+    pub fn on_disk(path: PathBuf, name: &str) -> Self {
+        Self { path, name: name.to_owned(), inline: None }
+    }
+
+    pub(crate) fn all_of(pinned: &'a Pinned) -> Result<Vec<Self>> {
         let path = pinned.path();
         match pinned.source() {
-            Source::File { name, .. } => Ok(vec![Self { path, name, inline: None }]),
-            Source::Inline { name, text } => Ok(vec![Self { path, name, inline: Some(text) }]),
+            Source::File { name, .. } => Ok(vec![Self::on_disk(path, name)]),
+            Source::Inline { name, text } => {
+                Ok(vec![Self { inline: Some(text), ..Self::on_disk(path, name) }])
+            }
             _ => pinned
                 .files()
                 .iter()
-                .map(|name| Ok(Self { path: inside(&path, name)?, name, inline: None }))
+                .map(|name| Ok(Self::on_disk(inside(&path, name)?, name)))
                 .collect(),
         }
     }
@@ -37,12 +43,14 @@ impl<'a> TextInput<'a> {
 
     pub fn open(
         &self,
-        encoding: &'static Encoding,
+        settings: TextSettings,
         advance: impl Fn(u64) + Send + 'a,
     ) -> Result<TextFile<'a>> {
         match self.inline {
-            Some(text) => TextFile::from_reader(text.as_bytes(), &self.path, self.name, UTF_8),
-            None => TextFile::open(&self.path, self.name, encoding, advance),
+            Some(text) => {
+                TextFile::from_reader(text.as_bytes(), &self.path, &self.name, settings.in_utf8())
+            }
+            None => TextFile::open(&self.path, &self.name, settings, advance),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::io::{BufRead, Read};
 use recipec_plan::{Code, Problem, Result};
 
 use super::TextFile;
-use super::file::not_utf8;
+use super::decoding::undecodable;
 use crate::files::IoContext;
 
 const MAX_LINE_BYTES: u64 = 4 << 20;
@@ -44,7 +44,7 @@ impl<'a> Lines<'a> {
             }
             _ => {
                 let text = std::str::from_utf8(&line)
-                    .map_err(|_| not_utf8(path.display(), self.number))?;
+                    .map_err(|_| undecodable(path.display(), self.number))?;
                 // Joined files bring a byte-order mark each.
                 Ok(Some(text.trim_start_matches('\u{feff}').trim().to_owned()))
             }

@@ -1,5 +1,7 @@
 //! Reading text, JSON records, CSV and Parquet, as people save them.
 
+mod csv_rows;
+mod decoding;
 mod dialect;
 mod file;
 mod input;
@@ -9,14 +11,18 @@ mod parquet;
 mod record;
 mod records;
 mod rows;
+mod table_rows;
 
-pub use file::{Layout, TextFile, decode, encoding_named};
-pub(crate) use input::TextInput;
+pub use decoding::decode;
+pub(crate) use decoding::decompressed;
+pub use file::{Layout, TextFile, TextSettings};
+pub use input::TextInput;
 pub use lines::Lines;
 pub use record::Record;
 pub(crate) use record::with_excerpt;
 pub use records::Records;
 pub(crate) use rows::ragged;
 pub use rows::{Row, Rows};
+pub use table_rows::TableRows;
 
 const MAX_RECORD_BYTES: usize = 64 << 20;

@@ -11,6 +11,7 @@ use parquet::basic::{LogicalType, TimeUnit};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::reader::RowIter;
 use parquet::record::{Field, Row};
+use percent_encoding::percent_decode_str;
 use recipec_plan::file_ending;
 use serde_json::Value;
 
@@ -23,6 +24,7 @@ pub(super) struct ParquetLines<Advance> {
     rows: RowIter<'static>,
     /// The columns of times in nanoseconds, which the library gives as plain numbers.
     nanoseconds: Vec<String>,
+    partitions: Vec<(String, Value)>,
     line: Cursor<Vec<u8>>,
     bytes_per_row: u64,
     advance: Advance,
@@ -49,7 +51,7 @@ impl ParquetLines<()> {
 }
 
 impl<Advance: Fn(u64)> ParquetLines<Advance> {
-    pub fn open(file: File, advance: Advance) -> io::Result<Self> {
+    pub fn open(file: File, name: &str, advance: Advance) -> io::Result<Self> {
         let bytes = file.metadata()?.len();
         guarded(|| {
             let reader = SerializedFileReader::new(file)?;
@@ -61,6 +63,7 @@ impl<Advance: Fn(u64)> ParquetLines<Advance> {
                 nanoseconds: in_nanoseconds.map(|column| column.path().string()).collect(),
                 bytes_per_row: bytes / about.num_rows().max(1) as u64,
                 rows: reader.into_iter().with_batch_size(ROWS_AT_ONCE),
+                partitions: partitions(name),
                 line: Cursor::default(),
                 advance,
             })
@@ -70,7 +73,15 @@ impl<Advance: Fn(u64)> ParquetLines<Advance> {
     fn next_line(&mut self) -> io::Result<Vec<u8>> {
         let line = guarded(|| {
             let row = self.rows.next().transpose()?;
-            Ok(row.map(|row| format!("{}\n", object(&row, &self.nanoseconds))))
+            Ok(row.map(|row| {
+                let mut record = object(&row, &self.nanoseconds);
+                for (column, value) in &self.partitions {
+                    if record.get(column).is_none() {
+                        record[column] = value.clone();
+                    }
+                }
+                format!("{record}\n")
+            }))
         })?;
         (self.advance)(self.bytes_per_row);
         Ok(line.unwrap_or_default().into_bytes())
@@ -84,6 +95,16 @@ impl<Advance: Fn(u64)> Read for ParquetLines<Advance> {
         }
         self.line.read(buffer)
     }
+}
+
+/// The columns that a partitioned data set keeps in its folders' names: `year=2023/part-0.parquet`.
+fn partitions(name: &str) -> Vec<(String, Value)> {
+    let folders = name.rsplit_once('/').map_or("", |(folders, _)| folders).split('/');
+    let column = |(key, value): (&str, &str)| {
+        let text = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        (text(key), (value != "__HIVE_DEFAULT_PARTITION__").then(|| text(value)).into())
+    };
+    folders.filter_map(|folder| folder.split_once('=')).map(column).collect()
 }
 
 fn object(row: &Row, nanoseconds: &[String]) -> Value {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use recipec_plan::{Code, Problem, Problems, json};
 use serde_json::{Map, Value};
 
-use super::file::not_utf8;
+use super::decoding::undecodable;
 
 /// Up to this size, whatever a record parses to is small.
 const SMALL_BYTES: usize = 1 << 20;
@@ -34,7 +34,8 @@ impl Record {
         if let Some(defect) = &self.defect {
             return Err(defect.clone().at(self.place()));
         }
-        let text = std::str::from_utf8(&self.bytes).map_err(|_| not_utf8(&self.file, self.line))?;
+        let text =
+            std::str::from_utf8(&self.bytes).map_err(|_| undecodable(&self.file, self.line))?;
         if text.len() > SMALL_BYTES {
             let mut found = Problems::default();
             json::parse(&without_non_finite(text), &self.place(), &mut found);

@@ -1,19 +1,17 @@
-//! The rows of a table: a CSV file with any usual delimiter, or JSON records with the same fields.
+//! The rows of a table: a CSV file with any usual delimiter, or JSON records.
 
 use std::collections::HashSet;
-use std::io::{self, BufRead, Read, Take};
+use std::io::BufRead;
 use std::path::PathBuf;
 
 use recipec_plan::{Code, Problem, Result};
 use serde_json::{Map, Value};
 
-use super::dialect::{self, Dialect};
-use super::file::not_utf8;
+use super::TextFile;
+use super::csv_rows::CsvRows;
+use super::dialect::Dialect;
 use super::json_records::JsonRecords;
-use super::{MAX_RECORD_BYTES, TextFile};
 use crate::files::IoContext;
-
-const MOST_CELLS: usize = 100_000;
 
 pub struct Rows<'a> {
     pub header: Vec<String>,
@@ -24,7 +22,7 @@ pub struct Rows<'a> {
 }
 
 enum Format<'a> {
-    Csv(csv::Reader<Take<Box<dyn BufRead + Send + 'a>>>),
+    Csv(Box<CsvRows<'a>>),
     /// With the first row, which gave the header.
     Json(JsonRecords<'a>, Option<Row>),
 }
@@ -50,10 +48,10 @@ impl<'a> Rows<'a> {
             .into())
     }
 
-    fn of_csv(TextFile { mut reader, path, name, .. }: TextFile<'a>) -> Result<Self> {
+    fn of_csv(TextFile { mut reader, path, name, settings, .. }: TextFile<'a>) -> Result<Self> {
         let Dialect { delimiter, is_stated, title_rows } =
-            Dialect::of(reader.fill_buf().or_cannot("read", &path)?);
-        let format = Format::Csv(dialect::reader(delimiter).from_reader(reader.take(0)));
+            Dialect::of(reader.fill_buf().or_cannot("read", &path)?, settings.delimiter);
+        let format = Format::Csv(CsvRows::new(reader, delimiter, !settings.has_first_rules).into());
         let mut rows = Self { header: Vec::new(), format, path, title: None };
         if is_stated {
             rows.next_row()?;
@@ -76,6 +74,12 @@ impl<'a> Rows<'a> {
             first = Some(Row { line: record.line, cells: cells_of(fields, &header) });
         }
         Ok(Self { header, format: Format::Json(records, first), path, title: None })
+    }
+
+    /// JSON records whose fields are all in `header`.
+    pub(super) fn under(header: Vec<String>, file: TextFile<'a>) -> Self {
+        let path = file.path.clone();
+        Self { header, format: Format::Json(JsonRecords::new(file), None), path, title: None }
     }
 
     /// Says what was taken for a title.
@@ -101,7 +105,7 @@ impl<'a> Rows<'a> {
                 };
                 records.next_record()?.map(row).transpose()
             }
-            Format::Csv(reader) => next_of_csv(reader, self.header.len(), &self.path),
+            Format::Csv(reader) => reader.next(self.header.len(), &self.path),
         }
     }
 }
@@ -127,36 +131,4 @@ fn cells_of(mut fields: Map<String, Value>, header: &[String]) -> Vec<String> {
     let known: Vec<_> =
         header.iter().map(|name| fields.swap_remove(name).unwrap_or_default()).collect();
     known.into_iter().chain(fields.into_values()).map(text).collect()
-}
-
-/// Spreadsheets leave empty rows at the end, and empty cells at the right. Both are passed over.
-fn next_of_csv(
-    reader: &mut csv::Reader<Take<impl Read>>,
-    width: usize,
-    path: &std::path::Path,
-) -> Result<Option<Row>> {
-    let mut record = csv::ByteRecord::new();
-    loop {
-        reader.get_mut().set_limit(MAX_RECORD_BYTES as u64);
-        if !reader.read_byte_record(&mut record).map_err(io::Error::from).or_cannot("read", path)? {
-            return Ok(None);
-        }
-        let line = record.position().map_or(0, csv::Position::line);
-        if reader.get_ref().limit() == 0 || record.len() > MOST_CELLS {
-            let message = format!(
-                "a row is longer than {} MiB or {MOST_CELLS} cells",
-                MAX_RECORD_BYTES >> 20
-            );
-            let problem =
-                Problem::error(Code::TooLarge, message).at(format!("{}:{line}", path.display()));
-            return Err(problem.hint("look for a quote that is never closed").into());
-        }
-        let text = |cell| std::str::from_utf8(cell).map(|text| text.trim().replace("\r\n", "\n"));
-        let cells = record.iter().map(text).collect::<Result<Vec<_>, _>>();
-        let mut cells = cells.map_err(|_| not_utf8(path.display(), line))?;
-        if cells.iter().any(|cell| !cell.is_empty() && cell != "\u{1a}") {
-            while cells.len() > width && cells.pop_if(|cell| cell.is_empty()).is_some() {}
-            return Ok(Some(Row { line, cells }));
-        }
-    }
 }

@@ -4,10 +4,11 @@
 mod reader;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 
-use candle_core::Tensor;
-use candle_core::pickle::read_pth_tensor_info;
+use candle_core::pickle::{PthTensors, read_pth_tensor_info};
+use candle_core::{DType, Tensor};
 use recipec_data::inputs::{Folder, Inputs, Pinned};
 use recipec_data::{Progress, layout, read_plan};
 use recipec_plan::parameters::{self, ParameterSpec};
@@ -18,7 +19,7 @@ use recipec_plan::{Code, Problem, Problems, Result};
 
 pub use self::reader::{Reader, with_added_rows};
 use crate::Weights;
-use crate::tensor_file::read_shapes;
+use crate::tensor_file::{read_rows, read_shapes};
 
 const MISMATCHES_SHOWN: usize = 5;
 
@@ -147,6 +148,40 @@ fn shapes(
         shapes.extend(found.into_iter().map(|(name, shape)| (renamed(stored, &name), shape)));
     }
     Ok(shapes)
+}
+
+/// The stored rows of one parameter in each of `ranges`, if they can be read.
+pub fn rows(
+    model: &Model,
+    inputs: &Inputs,
+    name: &str,
+    ranges: &[Range<usize>],
+    progress: &dyn Progress,
+) -> Option<Vec<Vec<Vec<f32>>>> {
+    let specs = parameters::list(model);
+    let spec = specs.iter().find(|spec| spec.name == name)?;
+    let pretrained = model.pretrained.iter().find(|pretrained| spec.comes_from(pretrained))?;
+    let stored = pretrained.stored.as_ref()?;
+    let folder = inputs.only(&pretrained.input)?.folder_with(&stored.files).ok()?;
+    let mapping = expand(&stored.tensors, &specs)
+        .into_iter()
+        .find(|mapping| mapping.parameters[0].name == name)?;
+    let is_it = |name: &str| renamed(stored, name) == mapping.name;
+    let from_pickle = |file: &str| {
+        let tensors = PthTensors::new(folder.local(file, progress).ok()?, None).ok()?;
+        let whole = tensors.get(tensors.tensor_infos().keys().find(|name| is_it(name))?).ok()??;
+        ranges.iter().map(|rows| whole.narrow(0, rows.start, rows.len()).ok()).collect()
+    };
+    let read = |file: &String| {
+        if is_pickle(file) { from_pickle(file) } else { read_rows(folder, file, is_it, ranges) }
+    };
+    // Files are in the order of the layers, so the tables are in the outer ones.
+    let mut files = stored.files.last().into_iter().chain(&stored.files);
+    files
+        .find_map(read)?
+        .iter()
+        .map(|rows| rows.to_dtype(DType::F32).ok()?.to_vec2().ok())
+        .collect()
 }
 
 fn unreadable_pickle(path: &Path, error: candle_core::Error) -> Problem {

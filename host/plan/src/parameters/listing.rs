@@ -26,7 +26,9 @@ pub fn list(model: &Model) -> Vec<ParameterSpec> {
     }
     list.decoder(&model.decoder, model.encoder.as_ref().map(|encoder| encoder.blocks.width));
     for spec in list.specs.iter_mut().filter(|spec| !spec.is_adapter) {
-        spec.is_trained &= !model.frozen.iter().any(|pattern| spec.matches(pattern));
+        let mut saved = model.lora.iter().flat_map(|lora| &lora.modules_to_save);
+        spec.is_trained &= !model.frozen.iter().any(|pattern| spec.matches(pattern))
+            || saved.any(|pattern| spec.matches(pattern));
     }
     list.specs
 }

@@ -8,6 +8,11 @@ use super::{MAX_SIZE, Reader};
 #[non_exhaustive]
 pub struct Data {
     pub reader: Reader,
+    /// The edition of the rules by which records are read, split and supervised. `build` writes
+    /// the latest, which is 2, whatever the recipe says. 1 is release 0.1.0's.
+    #[serde(default = "first_rules")]
+    #[schemars(range(min = 1, max = Data::LATEST_RULES))]
+    pub rules: u32,
     /// The input that holds the training data.
     pub train: String,
     /// An input of validation data, in place of a share of `split`.
@@ -20,6 +25,9 @@ pub struct Data {
     /// absent share turns that split off.
     #[serde(default = "default_split")]
     pub split: String,
+    /// Whether a held-out file may be trained on too, as to see that a model can learn it by heart.
+    #[serde(default)]
+    pub allow_overlap: bool,
     /// Blends text: each source of the training input is drawn from in proportion to its weight.
     /// Null pools the sources.
     #[serde(default)]
@@ -32,6 +40,9 @@ pub struct Data {
     /// The encoding of text files without a byte-order mark, such as `windows-1252`.
     #[serde(default = "default_encoding")]
     pub encoding: String,
+    /// What divides the cells of CSV files; null takes what divides their first rows most evenly.
+    #[serde(default)]
+    pub delimiter: Option<String>,
     /// What to do with a record that cannot be used.
     #[serde(default)]
     pub on_bad_sample: OnBadSample,
@@ -44,6 +55,10 @@ pub struct Data {
     /// met more than this many since it last started.
     #[serde(default = "default_max_bad_samples")]
     pub max_bad_samples: u64,
+}
+
+fn first_rules() -> u32 {
+    1
 }
 
 fn default_max_bad_samples() -> u64 {
@@ -59,21 +74,32 @@ fn default_encoding() -> String {
 }
 
 impl Data {
+    #[doc(hidden)]
+    pub const LATEST_RULES: u32 = 2;
+
     pub fn new(reader: Reader, train: impl Into<String>, seq_len: usize) -> Self {
         Self {
             reader,
+            rules: Self::LATEST_RULES,
             train: train.into(),
             validation: None,
             test: None,
             split: default_split(),
+            allow_overlap: false,
             weights: None,
             seq_len,
             fields: Fields::default(),
             encoding: default_encoding(),
+            delimiter: None,
             on_bad_sample: OnBadSample::default(),
             scan_samples: None,
             max_bad_samples: default_max_bad_samples(),
         }
+    }
+
+    #[doc(hidden)]
+    pub fn has_first_rules(&self) -> bool {
+        self.rules == first_rules()
     }
 
     /// The input names for training, validation and test.
@@ -98,11 +124,20 @@ pub struct Fields {
     pub context: Option<String>,
     /// Likewise, the answer or answers to `context`.
     pub answers: Option<String>,
+    /// Fields of a conversation's record that are passed over, whatever their names would mean.
+    pub ignore: Vec<String>,
 }
 
 impl Default for Fields {
     fn default() -> Self {
-        Self { text: "text".to_owned(), image: None, caption: None, context: None, answers: None }
+        Self {
+            text: "text".to_owned(),
+            image: None,
+            caption: None,
+            context: None,
+            answers: None,
+            ignore: Vec::new(),
+        }
     }
 }
 

@@ -110,11 +110,15 @@ pub struct Lora {
     /// Patterns of the projections inside blocks that get an adapter, as in `optimizer.groups`.
     #[schemars(length(max = MAX_PATTERNS))]
     pub targets: Vec<String>,
+    /// Patterns of parameters that train whole, although `frozen` covers them.
+    #[serde(default)]
+    #[schemars(length(max = MAX_PATTERNS))]
+    pub modules_to_save: Vec<String>,
 }
 
 impl Lora {
     pub fn new(rank: usize, alpha: f64, targets: Vec<String>) -> Self {
-        Self { rank, alpha, targets }
+        Self { rank, alpha, targets, modules_to_save: Vec::new() }
     }
 
     pub fn scale(&self) -> f64 {

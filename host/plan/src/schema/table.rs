@@ -39,11 +39,42 @@ pub struct Column {
     #[serde(default)]
     pub missing: Option<String>,
     pub coding: Coding,
+    /// How its numbers are written; null for plain ones.
+    #[serde(default)]
+    pub notation: Option<Notation>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum Notation {
+    /// With a currency sign, a percent sign or grouped thousands.
+    Amount(Amount),
+    /// A date, a time or both, for an integer that counts steps since 1970.
+    Time {
+        /// As for `strftime`.
+        format: String,
+        /// In nanoseconds.
+        #[schemars(range(min = 1, max = 86_400_000_000_000_u64))]
+        step: u64,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Amount {
+    /// Before the digits.
+    pub prefix: String,
+    /// After them.
+    pub suffix: String,
+    /// Between their thousands.
+    pub group: String,
 }
 
 impl Column {
     pub fn new(name: impl Into<String>, coding: Coding) -> Self {
-        Self { name: name.into(), missing: None, coding }
+        Self { name: name.into(), missing: None, coding, notation: None }
     }
 
     pub fn digits(&self) -> Option<Digits> {

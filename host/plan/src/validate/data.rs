@@ -8,6 +8,7 @@ use crate::{Code, Plan, Problem, Problems};
 fn check_reader(plan: &Plan, problems: &mut Problems) {
     let (fields, usual) = (&plan.data.fields, Fields::default());
     let unused = match plan.data.reader {
+        Reader::Pairs(_) if plan.data.delimiter.is_some() => Some("data.delimiter"),
         Reader::Text { .. } | Reader::Table(_) if plan.eval.answers > 0 => Some("eval.answers"),
         Reader::Text { .. } => (Fields { text: usual.text.clone(), ..fields.clone() } != usual)
             .then_some("data.fields"),

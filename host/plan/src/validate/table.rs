@@ -1,7 +1,7 @@
 //! A table's coding against itself, its reader and the sequence length.
 
 use crate::cells::yeo_johnson;
-use crate::schema::{Codec, Coding, Column, Floats, Reader, Transform};
+use crate::schema::{Codec, Coding, Column, Floats, Notation, Reader, Transform};
 use crate::{Code, Plan, Problem, Problems};
 
 pub(super) fn check(plan: &Plan, problems: &mut Problems) {
@@ -47,6 +47,12 @@ fn unmatched(at: &str) -> Problem {
 
 fn fault(column: &Column) -> Option<String> {
     match &column.coding {
+        Coding::Category { .. } if column.notation.is_some() => {
+            Some("has no numbers for its `notation`".to_owned())
+        }
+        Coding::Float(_) if matches!(column.notation, Some(Notation::Time { .. })) => {
+            Some("needs integers for its times".to_owned())
+        }
         Coding::Category { values } => {
             let is_sound =
                 !values.is_empty() && values.is_sorted_by(|a, b| a < b) && column.missing.is_none();

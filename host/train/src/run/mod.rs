@@ -105,6 +105,11 @@ impl Run<'_> {
         })
     }
 
+    fn deals(&self) -> impl Iterator<Item = (Range<u64>, Deal)> + use<> {
+        let Prepared { plan, dataset, .. } = self.prepared;
+        self.trainer.deals(self.position.samples, dataset.samples_in_run(&plan.train))
+    }
+
     fn last_step(&self) -> u64 {
         self.options.stop_after.map_or(self.total_steps, |step| step.min(self.total_steps))
     }
@@ -134,8 +139,7 @@ impl Run<'_> {
             execution: self.trainer.state.engine.execution,
         });
         let mut samples = self.prepared.dataset.training();
-        let deals =
-            self.trainer.deals(self.position.samples).take((last_step - resumed_at) as usize);
+        let deals = self.deals().take((last_step - resumed_at) as usize);
         let shares = deals.flat_map(|(batch, deal)| deal.micro_batches(batch.start));
         let batches = shares.map(move |numbers| samples.batch(numbers));
         std::thread::scope(|scope| self.train(prefetch(scope, batches), journal))
@@ -149,9 +153,7 @@ impl Run<'_> {
         let Prepared { plan, dataset, .. } = self.prepared;
         let interrupted = (self.options.watch_interruptions)()?;
         let (mut step_started, mut last_save) = (Instant::now(), Instant::now());
-        for (step, deal) in
-            (self.position.step + 1..).zip(self.trainer.deals(self.position.samples))
-        {
+        for (step, deal) in (self.position.step + 1..).zip(self.deals()) {
             let is_due = |every: Option<u64>| every.is_some_and(|every| step.is_multiple_of(every));
 
             let mut metrics = match self.learn(&mut micro_batches, deal, step, step_started)? {

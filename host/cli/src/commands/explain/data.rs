@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use recipec_data::{HeldOut, Passage, Prepared};
+use recipec_data::{HeldOut, Ledger, Passage, Prepared};
 use recipec_plan::Result;
 use recipec_plan::estimate::{Flops, Load};
-use recipec_plan::rate::{samples_in, total_steps};
+use recipec_plan::rate::total_steps;
 use recipec_plan::wording::{counted, grouped};
 use serde_json::{Value, json};
 
@@ -16,6 +16,26 @@ const RANKS: [(&str, f64); 5] =
 
 fn percent(part: u64, whole: u64) -> String {
     format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
+}
+
+fn account(page: &mut Page, ledger: &Ledger) {
+    let Ledger { found, train, validation, test, left_out, unread } = ledger;
+    if *found == 0 {
+        return;
+    }
+    page.text(format!(
+        "{} found = {} trained + {} held out + {} left out",
+        counted(*found, "record"),
+        grouped(*train),
+        grouped(validation + test),
+        grouped(left_out.values().sum())
+    ));
+    for (reason, count) in left_out {
+        page.text(format!("  {} left out: {reason}", grouped(*count)));
+    }
+    for (field, count) in unread {
+        page.text(format!("  not read in {}: {field}", counted(*count, "record")));
+    }
 }
 
 pub(super) fn lengths(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) {
@@ -66,12 +86,7 @@ pub(super) fn lengths(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared
             percent(lost, lost + read.length())
         ),
     });
-    if skipped > 0 {
-        page.text(format!(
-            "bad records left out: {}; the plan's `skipped` lists them",
-            grouped(skipped)
-        ));
-    }
+    account(page, dataset.ledger());
     let data = json!({
         "samples": { "train": samples, "validation": validation, "test": test },
         "tokens": read.length(),
@@ -80,6 +95,7 @@ pub(super) fn lengths(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared
         "truncated_samples": cut,
         "lost_tokens": lost,
         "skipped_records": skipped,
+        "ledger": dataset.ledger(),
     });
     page.field("data", data);
 }
@@ -87,7 +103,7 @@ pub(super) fn lengths(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared
 /// Returns the run's steps.
 pub(super) fn run(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) -> u64 {
     let steps = total_steps(&plan.train, dataset.samples_per_epoch());
-    let epochs = samples_in(&plan.train, steps) as f64 / dataset.samples_per_epoch() as f64;
+    let epochs = dataset.samples_in_run(&plan.train) as f64 / dataset.samples_per_epoch() as f64;
     let (rates, mut flops, mut tokens) = (Flops::of(&plan.model), 0.0, 0.0);
     for (extent, count) in dataset.extents() {
         flops += epochs * count as f64 * rates.for_sample(extent.load);

@@ -103,6 +103,7 @@ pub(super) fn explain_model(
         settings: &[],
         folder: Path::new("."),
         limits: sandboxing.limits(),
+        resumed: None,
     };
     let plugin = sandboxing.plugins()?.into_iter().find(|plugin| plugin.name == PLUGIN);
     let (plugin, cache) = (plugin.expect("it is built in"), Cache::from_environment()?);

@@ -1,19 +1,20 @@
 //! What the text of a table's cell stands for. The plugin that fits a table and the reader that
 //! codes it both use this, so they agree.
 
-const MISSING: [&str; 9] = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"];
+mod amount;
+mod time;
 
-/// Whether a file in a folder is one of its tables.
-pub fn is_table(name: &str) -> bool {
-    !name.starts_with('.') && ["csv", "tsv", "parquet"].contains(&&*crate::file_ending(name))
-}
+pub use self::amount::{Signed, bare_amount, is_currency_sign, written_amount};
+pub use self::time::{DAY, SECOND, time, time_at_start, written_time};
+
+const MISSING: [&str; 9] = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"];
 
 pub fn is_missing(cell: &str) -> bool {
     MISSING.iter().any(|mark| cell.trim().eq_ignore_ascii_case(mark))
 }
 
 /// Whether commas stand between its thousands, as in `1,250`.
-pub fn is_grouped(cell: &str) -> bool {
+fn is_grouped(cell: &str) -> bool {
     let whole = cell.trim().trim_start_matches(['+', '-']).split('.').next().unwrap_or_default();
     whole.split_once(',').is_some_and(|(first, rest)| {
         (1..=3).contains(&first.len())
@@ -39,14 +40,17 @@ fn plain(cell: &str, decimal_comma: bool) -> String {
 
 /// A finite number, with a decimal comma or else with a decimal point.
 pub fn number(cell: &str, decimal_comma: bool) -> Option<f64> {
-    plain(cell, decimal_comma).parse().ok().filter(|x: &f64| x.is_finite())
+    cell.parse()
+        .or_else(|_| plain(cell, decimal_comma).parse())
+        .ok()
+        .filter(|x: &f64| x.is_finite())
 }
 
 /// A whole number, also where a program has written it as `3.0`.
 pub fn integer(cell: &str) -> Option<i64> {
     let is_exact = |x: &f64| x.fract() == 0.0 && x.abs() < 1e15;
-    plain(cell, false)
-        .parse()
+    cell.parse()
+        .or_else(|_| plain(cell, false).parse())
         .ok()
         .or_else(|| number(cell, false).filter(is_exact).map(|x| x as i64))
 }

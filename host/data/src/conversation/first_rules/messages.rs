@@ -7,16 +7,11 @@ use recipec_plan::{Code, Problem};
 use serde_json::Value;
 
 use super::fields::lookup;
-use super::{Conversation, Picture, Role, Turn, mark_pictures, picture_count};
+use crate::conversation::{
+    Conversation, MAX_TEXT_BYTES, Picture, Role, Turn, fault, mark_pictures, picture_count,
+};
 
 type Result<T> = std::result::Result<T, Problem>;
-
-/// About a million tokens.
-const MAX_TEXT_BYTES: usize = 4 << 20;
-
-pub(super) fn fault(message: impl Into<String>, hint: impl Into<String>) -> Problem {
-    Problem::error(Code::BadSample, message).hint(hint)
-}
 
 fn first<'a>(object: &'a Value, keys: &[&str]) -> &'a Value {
     keys.iter().map(|key| &object[key]).find(|value| !value.is_null()).unwrap_or(&Value::Null)
@@ -42,19 +37,8 @@ fn text(value: &Value) -> Result<String> {
     }
 }
 
-fn picture(value: &Value) -> Result<Picture> {
-    let name = value.as_str().or(first(value, &["bytes", "url", "path"]).as_str());
-    let name = name.ok_or_else(|| {
-        fault(format!("a picture has no name: {}", brief(value)), "name its file")
-    })?;
-    Ok(match name.strip_prefix("data:").and_then(|rest| rest.split_once(";base64,")) {
-        Some((_, encoded)) => Picture::Base64(encoded.to_owned()),
-        None => Picture::File(name.strip_prefix("file://").unwrap_or(name).replace('\\', "/")),
-    })
-}
-
 /// `embedded` are the pictures that came with the record, in a WebDataset sample.
-pub(super) fn read(
+pub(in crate::conversation) fn read(
     record: &Value,
     embedded: Vec<Picture>,
     fields: &Fields,
@@ -66,7 +50,7 @@ pub(super) fn read(
     let is_embedded = !pictures.is_empty();
     if !is_embedded {
         let named = items(field(&fields.image, "image,images")).iter().filter(|name| *name != "");
-        pictures = named.map(picture).collect::<Result<_>>()?;
+        pictures = named.map(Picture::named).collect::<Result<_>>()?;
     }
     let messages = lookup(record, "conversations,messages,json[conversations],json[messages]");
     let messages =
@@ -201,7 +185,7 @@ fn turn(message: &Value, pictures: &mut Vec<Picture>) -> Result<Turn> {
             Some("text") => parts.extend(Turn::new(role, &text(&part["text"])?).parts),
             Some("image" | "image_url") => {
                 let named = first(part, &["image", "image_url", "url", "path"]);
-                pictures.extend((!named.is_null()).then(|| picture(named)).transpose()?);
+                pictures.extend((!named.is_null()).then(|| Picture::named(named)).transpose()?);
                 parts.push(None);
             }
             _ => {
@@ -212,7 +196,7 @@ fn turn(message: &Value, pictures: &mut Vec<Picture>) -> Result<Turn> {
             }
         }
     }
-    Ok(Turn { role, parts })
+    Ok(Turn { parts, ..Turn::of_text(role, "") })
 }
 
 /// Drops what cannot be learned from: an answer before any question, as LLaVA does, and
@@ -249,5 +233,5 @@ fn finish(mut turns: Vec<Turn>, mut pictures: Vec<Picture>) -> Result<Conversati
     };
     turns.truncate(last + 1);
     pictures.truncate(picture_count(&turns));
-    Ok(Conversation { place: String::new(), turns, pictures })
+    Ok(Conversation { turns, pictures, ..Conversation::default() })
 }

@@ -1,0 +1,91 @@
+//! What a conversation must be like, whatever its layout was.
+
+use recipec_plan::{Code, Problem};
+
+use super::{Result, fault};
+use crate::conversation::{
+    Conversation, MAX_TEXT_BYTES, Picture, Role, Turn, blind, picture_count,
+};
+
+pub(super) fn caption(caption: &str, pictures: &[Picture], keys: &str) -> Result<()> {
+    if pictures.is_empty() {
+        let hint = format!("the record has {keys}; name one with `--set data.fields.image=NAME`");
+        return Err(fault("a caption has no picture", hint));
+    }
+    if caption.trim().is_empty() {
+        return Err(fault("a caption is empty", "write one"));
+    }
+    Ok(())
+}
+
+fn is_empty(turn: &Turn) -> bool {
+    turn.calls.is_empty()
+        && turn.parts.iter().all(|part| part.as_ref().is_some_and(|text| text.trim().is_empty()))
+}
+
+/// Also takes off what follows the last supervised answer, which nothing would be learned from.
+pub(super) fn finish(
+    conversation: &mut Conversation,
+    sees: bool,
+    unread: &mut Vec<String>,
+) -> Result<()> {
+    let Conversation { turns, pictures, .. } = conversation;
+    let texts = turns.iter().flat_map(|turn| turn.parts.iter().flatten().chain([&turn.reasoning]));
+    if texts.map(String::len).sum::<usize>() > MAX_TEXT_BYTES {
+        let message = format!("the conversation has over {} MiB of text", MAX_TEXT_BYTES >> 20);
+        return Err(Problem::error(Code::TooLarge, message).hint("divide it into several"));
+    }
+    let marked = picture_count(turns);
+    if !sees && marked + pictures.len() > 0 {
+        return Err(blind());
+    }
+    if marked != pictures.len() {
+        let message = format!(
+            "`<image>` markers and pictures differ in number: {marked} and {}",
+            pictures.len()
+        );
+        return Err(fault(message, "write one `<image>` for each picture"));
+    }
+    if turns.iter().any(|turn| turn.role != Role::User && turn.parts.contains(&None)) {
+        return Err(fault(
+            "a picture is outside the user's messages",
+            "move its `<image>` into a question",
+        ));
+    }
+
+    turns.retain(|turn| turn.role != Role::System || !is_empty(turn));
+    // No prompt leads to a greeting that opens a conversation.
+    for greeting in turns.iter_mut().take_while(|turn| turn.role != Role::User) {
+        unread.extend(
+            std::mem::take(&mut greeting.is_supervised)
+                .then(|| "answers before any question, but as context".to_owned()),
+        );
+    }
+    let Some(last) = turns.iter().rposition(|turn| turn.is_supervised) else {
+        return Err(
+            match turns
+                .iter()
+                .skip_while(|turn| turn.role != Role::User)
+                .any(|turn| turn.role == Role::Assistant)
+            {
+                true => fault(
+                    "no answer is marked to be learned",
+                    "give one a weight of 1, or remove the record",
+                ),
+                false => fault(
+                    "the conversation has no answer",
+                    "give it a user's and an assistant's message",
+                ),
+            },
+        );
+    };
+    unread.extend((last + 1 < turns.len()).then(|| "messages after the last answer".to_owned()));
+    turns.truncate(last + 1);
+    pictures.truncate(picture_count(turns));
+    match turns.iter().find(|turn| turn.role != Role::Tool && is_empty(turn)).map(|turn| turn.role)
+    {
+        Some(Role::User) => Err(fault("a question is empty", "write one, or remove the record")),
+        Some(_) => Err(fault("an answer is empty", "write one, or remove the record")),
+        None => Ok(()),
+    }
+}
