@@ -14,6 +14,15 @@ TOWER = "google/siglip-base-patch16-224"
 LOSSY_FORMATS = {"JPEG", "WEBP"}
 
 
+def on_white(picture: Image.Image) -> Image.Image:
+    """Pillow alone would clip 16-bit grey, and ignore transparency."""
+    if picture.mode.startswith("I;16"):
+        high_bytes = picture.convert("I").tobytes("raw", "I;16B")[::2]
+        picture = Image.frombytes("L", picture.size, high_bytes)
+    white = Image.new("RGBA", picture.size, "white")
+    return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
+
+
 def main() -> None:
     args = harness.parser(__doc__, data=True).parse_args()
     root = args.data / "awkward_images"
@@ -29,7 +38,7 @@ def main() -> None:
         samples = recipec.samples("llava", *harness.choices(inputs | {"vision": f"hf:{TOWER}"}, {}))
         for name, sample in zip(names, samples, strict=True):
             with Image.open(root / name) as picture:
-                upright = ImageOps.exif_transpose(picture).convert("RGB")
+                upright = on_white(ImageOps.exif_transpose(picture))
                 report.pixels(
                     f"{name} ({picture.mode})",
                     sample["pixels"],

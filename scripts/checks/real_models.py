@@ -71,7 +71,9 @@ def check_tokens(
     for sample in theirs:
         pairs = zip(sample.ids, sample.supervised, strict=True)
         labels = [token if counts else harness.UNSUPERVISED for token, counts in pairs]
-        expected.append((sample.ids[:-1], labels[1:]))
+        # A sample ends with its last label.
+        end = max(place for place, counts in enumerate(sample.supervised) if counts)
+        expected.append((sample.ids[:end], labels[1 : end + 1]))
     found = [(sample["tokens"].tolist(), sample["labels"].tolist()) for sample in ours]
     count = sum(len(ids) for ids, _ in expected)
     verdict = "are identical" if found == expected else f"differ:\n{found}\n{expected}"

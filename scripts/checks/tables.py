@@ -1,10 +1,12 @@
-"""Check that `tabular`, with its defaults, generates penguins like the real ones."""
+"""Check that `tabular`, with its defaults, generates lifelike penguins, and few copies."""
 
 import csv
 import io
+import random
 import re
 from bisect import bisect_right
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 
 import harness
@@ -20,7 +22,7 @@ NUMERIC = {
     "body_mass_g": INTEGER,
     "year": INTEGER,
 }
-DISTANCE, FLIPPERS = 0.15, 0.05
+DISTANCE, FLIPPERS, MORE_COPIES = 0.15, 0.05, 0.01
 
 Row = dict[str, str]
 
@@ -66,8 +68,40 @@ def compare(report: Report, written: str, real: Sequence[Row]) -> None:
             for table in (rows, real)
         )
         report.close(f"{species}: mean flipper length", ours, theirs, FLIPPERS)
-    known = {identity(row) for row in real}
-    print(f"{fmean(identity(row) in known for row in rows):.1%} of the rows are copies")
+
+
+def people(count: int) -> list[Row]:
+    """Nothing in a row follows from the rest, so all that a model can learn of it is by heart."""
+    return [
+        {
+            "email": f"p{random.getrandbits(32)}@example.org",
+            "diagnosis": random.choice(["flu", "asthma", "diabetes", "gout"]),
+            "age": str(random.randint(18, 90)),
+            "district": str(random.randint(100, 500)),
+        }
+        for _ in range(count)
+    ]
+
+
+def copies(report: Report, binary: Path, name: str, rows: Sequence[Row], trained: int) -> None:
+    """Trains on the first rows, which generated ones may equal about as rarely as the others do."""
+    with report.case(name, binary) as recipec:
+        data = recipec.folder / "t.csv"
+        lines = [list(rows[0]), *(list(row.values()) for row in rows[:trained])]
+        data.write_text("".join(",".join(line) + "\n" for line in lines))
+        recipec.train("run", "tabular", "--input", f"data={data}")
+        written = recipec.execute(binary, "generate", "run", "--rows", ROWS)
+        generated = list(csv.DictReader(io.StringIO(written)))
+
+        def learned(row: Row) -> tuple[str | float, ...]:
+            return identity({column: row[column] for column in generated[0]})
+
+        known = set(map(learned, rows[:trained]))
+        ours, usual = (fmean(learned(r) in known for r in it) for it in (generated, rows[trained:]))
+        report.check(
+            ours <= usual + MORE_COPIES,
+            f"{name}: {ours:.1%} of generated rows are copies, and {usual:.1%} of held-out ones",
+        )
 
 
 def main() -> None:
@@ -79,6 +113,9 @@ def main() -> None:
     with report.case("penguins", args.recipec) as recipec:
         recipec.train("run", "tabular", "--input", f"data={path}")
         compare(report, recipec.execute(recipec.binary, "generate", "run", "--rows", ROWS), real)
+    random.seed(0)
+    copies(report, args.recipec, "275 penguins", random.sample(real, len(real)), 275)
+    copies(report, args.recipec, "200 people", people(1200), 200)
     report.finish()
 
 
