@@ -282,3 +282,20 @@ fn lora_trains_an_end_token_that_the_model_never_learned() {
     scratch.ok("export run --adapter -o adapter");
     assert_eq!(scratch.json("adapter/adapter_config.json")["modules_to_save"], json!(["lm_head"]));
 }
+
+#[test]
+fn an_answer_of_code_or_json_is_kept_as_it_is() {
+    let scratch = Scratch::new();
+    let answer = messages(&[("user", "Hi")]).to_string();
+    let record = json!({ "prompt": "Q", "completion": answer });
+    assert_eq!(samples(&scratch, FULL, &[record]), [format!("user:Q¶assistant:⟦{answer}¶⟧")]);
+    scratch.write("v.csv", "prompt, completion\nQ,\"    return 1\n\"\n");
+    plan_with(&scratch, FULL, "v.csv");
+    assert_eq!(shown(&scratch.open_plan()), ["user:Q¶assistant:⟦    return 1\n¶⟧"]);
+
+    let cuts = FULL.replace(
+        "{{ m.content }}",
+        "{{ m.content.split('</think>')[0] }}{{ m.content.split('</think>')[-1] }}",
+    );
+    refuse(&scratch, &cuts, &[(chat("Q", "a</think>b</think>c", &[]), "no place for")]);
+}

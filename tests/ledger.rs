@@ -31,7 +31,7 @@ fn file(key: Key, recipe: &str, next: &mut usize, good: &mut usize) -> (&'static
 
 #[test]
 fn for_any_mix_of_files_all_that_is_found_is_trained_held_out_or_left_out() {
-    let places = ["a", "sub/b", "deep/er/c", "train-0", "dev/d", "val", "test/e", "sub/test_1"];
+    let places = ["a", "sub/b", "deep/er/c", "train-0", "dev/d", "valData", "test/e", "sub/test_1"];
     for (seed, recipe) in (0..18).zip(["finetune", "gpt", "tabular"].into_iter().cycle()) {
         let (scratch, key) = (Scratch::new(), Key::new(seed));
         let (mut written, mut good) = (0, [0; 3]);

@@ -145,3 +145,45 @@ fn a_plugin_gets_fuel_for_each_megabyte_that_it_reads() {
     scratch.write("t.csv", format!("a,b\n{}", "1.5,x\n".repeat(100_000)));
     scratch.ok(&format!("build {QUICK} --sandbox-fuel 50000000"));
 }
+
+#[test]
+fn a_report_with_a_title_and_subtotals_gives_its_data_alone() {
+    let scratch = Scratch::new();
+    let group =
+        |name: &str| format!("{}{name} Total,,12\n", format!("{name},x,1\n{name},y,3\n").repeat(3));
+    let rows = [group("a"), group("b"), "Grand Total,,24\nAverage,,2\n".into()].concat();
+    for title in ["Sales,,2024\n,,\n", "Sales\nExported,2024-01-05\n"] {
+        scratch.write("t.csv", format!("{title}item,kind,count\n{rows}"));
+        scratch.ok(&format!("build {QUICK}"));
+        let table = &scratch.json("plan.json")["tokenizers"]["tokenizer-1"]["codec"];
+        assert_eq!((&table["rows"], &table["columns"][2]["name"]), (&json!(12), &json!("count")));
+    }
+    scratch.write(
+        "t.csv",
+        format!(
+            "name,age\nAnn,unknown\n{}",
+            String::from_iter((0..30).map(|n| format!("Bo,{n}\n")))
+        ),
+    );
+    scratch.fails(&format!("build {QUICK}"), &["`unknown`"]);
+    scratch.write("t.json", r#"{"a": {"0": 1, "1": 2}, "b": {"0": 3, "1": 4}}"#);
+    scratch.fails(&format!("build {}", QUICK.replace("csv", "json")), &["orient"]);
+}
+
+#[test]
+fn losses_short_years_and_codes_keep_their_meaning() {
+    let row = |n: i64| {
+        format!(
+            "-${}.50,22/01/{},8944100030000000000{},+4917956048{}",
+            n + 1,
+            55 + n % 25,
+            n % 2,
+            n % 2
+        )
+    };
+    let columns = generated(&Scratch::new(), "loss,born,card,phone", row);
+    assert!(columns[0].iter().all(|cell| cell.starts_with("-$")));
+    assert!(columns[1].iter().all(|cell| ("55"..="79").contains(&&cell[6..])));
+    assert!(columns[2].iter().all(|cell| cell.starts_with("8944100030000000000")));
+    assert!(columns[3].iter().all(|cell| cell.starts_with("+4917956048")));
+}

@@ -159,7 +159,10 @@ fn data_sources(
     held_out.iter_mut().for_each(|(part, source)| source.keep_to(*part, problems));
     held_out.retain(|_| data["allow_overlap"] != true);
     let held_out = Vec::from_iter(held_out.into_iter().map(|(part, source)| (part, &*source)));
-    training.into_iter().for_each(|(_, source)| source.keep_from(&held_out, environment, problems));
+    for (_, source) in training {
+        source.keep_from(&held_out, environment, problems);
+        problems.extend(source.held_out_by_name());
+    }
     sources
 }
 

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use recipec_data::inputs::{DataKind, Folder, Location, data_files, unread};
 use recipec_data::{Environment, digest, energon, files};
-use recipec_plan::split::part_named;
+use recipec_plan::split::{PARTS, part_named};
+use recipec_plan::wording::listed;
 use recipec_plan::{Code, Problem, Problems, Result};
 
 /// A source of data, and the files in it that are read, if it is a folder.
@@ -98,6 +99,22 @@ impl DataSource {
             problems,
             is_held_out,
         );
+    }
+
+    /// Names the files of a training folder that are not trained on.
+    pub fn held_out_by_name(&self) -> Option<Problem> {
+        let named = |part: usize| {
+            let names =
+                Vec::from_iter(self.files.iter().filter(|name| part_named(name) == Some(part)));
+            (!names.is_empty() && !self.has_own_splits)
+                .then(|| format!("{} for {}", listed(names), PARTS[part]))
+        };
+        let parts = Vec::from_iter((1..PARTS.len()).filter_map(named));
+        let note =
+            Problem::note(Code::SkippedFiles, format!("held out by name: {}", parts.join("; ")));
+        (!parts.is_empty()).then(|| {
+            note.at(self.location.path().display()).hint("rename what is to be trained on")
+        })
     }
 
     fn paths(&self) -> Vec<PathBuf> {

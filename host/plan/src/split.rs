@@ -8,7 +8,7 @@ use crate::{Code, Problem, Result};
 pub const PARTS: [&str; 3] = ["train", "validation", "test"];
 
 /// The part that a file is for, if its name or one of its folders' says so, as on the hub:
-/// `test-00000.parquet`, `dev/a.jsonl`. The outermost name that has just one such word decides.
+/// `test-00000.parquet`, `dev/a.jsonl`, `testset.csv`. The outermost name that has just one such word decides.
 pub fn part_named(path: &str) -> Option<usize> {
     const WORDS: [&[&str]; 3] = [
         &["train", "training"],
@@ -17,7 +17,9 @@ pub fn part_named(path: &str) -> Option<usize> {
     ];
     path.to_lowercase().split('/').find_map(|name| {
         let has = |part: &usize| {
-            name.split(|c: char| !c.is_alphabetic()).any(|word| WORDS[*part].contains(&word))
+            name.split(|c: char| !c.is_alphabetic()).any(|word| {
+                WORDS[*part].contains(&word.trim_end_matches("set").trim_end_matches("data"))
+            })
         };
         let mut parts = (0..PARTS.len()).filter(has);
         parts.next().filter(|_| parts.next().is_none())

@@ -116,7 +116,12 @@ fn integers((minimum, maximum): (i64, i64), choice: &Choice) -> Coding {
 
 fn times(name: &str, summary: &Summary, choice: &Choice) -> Result<(Coding, Notation)> {
     let all = summary.times.as_deref().unwrap_or_default();
-    let Some(Times { format, range: Some((first, last)), step, .. }) = all.first() else {
+    // Years of two digits are taken in the century that keeps them together.
+    let decades =
+        |times: &&Times| times.range.map(|(first, last)| (last - first) / (3653 * cells::DAY));
+    let Some(Times { format, range: Some((first, last)), step, .. }) =
+        all.iter().min_by_key(decades)
+    else {
         let fault = summary
             .timeless
             .as_ref()

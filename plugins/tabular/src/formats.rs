@@ -67,6 +67,8 @@ pub fn candidates(cell: &str) -> Vec<String> {
                 .map(|zone| format!("{format}{zone}")),
         );
     }
+    let earlier = formats.iter().filter(|format| format.contains("%y"));
+    formats.extend(Vec::from_iter(earlier.map(|format| format.replace("%y", "%3y"))));
     formats.retain(|format| time(cell, format).is_some());
     formats
 }

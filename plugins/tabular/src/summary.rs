@@ -13,7 +13,7 @@ const USUAL_TIMES: std::ops::Range<i128> = -25_567 * DAY..47_482 * DAY;
 pub struct Summary {
     /// The first cell that stands for a gap.
     pub missing: Option<String>,
-    /// Whether a cell starts with a zero and another digit, as postcodes do.
+    /// Whether a cell is like a postcode or a telephone number, or too long for an integer.
     pub has_codes: bool,
     /// Whether a cell is three digits and nothing else.
     pub has_hundreds: bool,
@@ -107,7 +107,11 @@ impl Summary {
         if times.is_empty() && self.timeless.is_none() {
             self.timeless = Some(cell.to_owned());
         }
-        self.has_codes |= matches!(cell.as_bytes(), [b'0', b'0'..=b'9', ..]);
+        self.has_codes |= match cell.as_bytes() {
+            [b'0', b'0'..=b'9', ..] => true,
+            [b'+', digits @ ..] => digits.len() >= 9 && whole.is_some(),
+            digits => whole.is_none() && digits.iter().all(u8::is_ascii_digit),
+        };
         self.has_hundreds |= matches!(whole, Some(100..1000));
         for (numbers, decimal_comma) in self.readings.iter_mut().zip([false, true]) {
             match whole {

@@ -110,9 +110,10 @@ fn write_rows(
 
 /// An apostrophe keeps a spreadsheet from running text as a formula.
 fn csv_cell(cell: &str) -> String {
+    let is_amount = |comma| cells::number(&cells::Signed::of(cell).bare(comma), comma).is_some();
     let is_formula = cell.starts_with(['=', '+', '-', '@', '\t', '\r'])
         && cell != "-"
-        && cells::number(cell, true).is_none();
+        && ![false, true].into_iter().any(is_amount);
     let text = format!("{}{cell}", if is_formula { "'" } else { "" });
     if text.contains([',', ';', '"', '\t', '\n', '\r']) {
         format!("\"{}\"", text.replace('"', "\"\""))

@@ -18,7 +18,7 @@ use crate::files::{self, IoContext};
 use crate::inputs::Pinned;
 
 /// Raise it whenever the same input would give other cache files.
-const CACHE_VERSION: u32 = 4;
+const CACHE_VERSION: u32 = 5;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Summary {

@@ -15,7 +15,7 @@ use crate::unknown_tokens::UnknownTokens;
 use crate::{Reading, files};
 
 /// Raise it whenever the same records would give another scan.
-pub(super) const CACHE_VERSION: u32 = 4;
+pub(super) const CACHE_VERSION: u32 = 5;
 const RECORDS_PER_ROUND: usize = 1024;
 
 /// Tokens that are read, supervised and cut off, and tiles.

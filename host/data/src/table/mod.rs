@@ -26,7 +26,7 @@ use crate::text::TextInput;
 use crate::{Extent, Reading, Sample, TextCodec};
 
 /// Raise it whenever the same input would give other cache files.
-const CACHE_VERSION: u32 = 3;
+const CACHE_VERSION: u32 = 4;
 
 /// One source's rows, coded.
 struct Coded {

@@ -34,12 +34,19 @@ pub(super) struct CsvRows<'a> {
     reader: csv::Reader<Recorder<'a>>,
     delimiter: u8,
     checks_quotes: bool,
+    /// Whether a cell in quotes keeps the white space around it.
+    pub is_verbatim: bool,
 }
 
 impl<'a> CsvRows<'a> {
     pub fn new(source: Box<dyn BufRead + Send + 'a>, delimiter: u8, checks_quotes: bool) -> Self {
         let recorder = Recorder { source, kept: Vec::new(), start: 0 };
-        Self { reader: dialect::reader(delimiter).from_reader(recorder), delimiter, checks_quotes }
+        Self {
+            reader: dialect::reader(delimiter).from_reader(recorder),
+            delimiter,
+            checks_quotes,
+            is_verbatim: false,
+        }
     }
 
     /// Spreadsheets leave empty rows at the end, and empty cells at the right. Both are passed over.
@@ -58,8 +65,9 @@ impl<'a> CsvRows<'a> {
             let (line, raw) = (before.line() + line_ends(&raw[..blank]), &raw[blank..]);
 
             let mut cells = Vec::from_iter(record.iter());
+            let mut are_quoted = Vec::new();
             if self.checks_quotes && raw.contains(&b'"') {
-                restore_quotes(&mut cells, raw, self.delimiter).map_err(|offset| {
+                are_quoted = restore_quotes(&mut cells, raw, self.delimiter).map_err(|offset| {
                     let place = format!("{}:{}", path.display(), line + line_ends(&raw[..offset]));
                     Problem::error(
                         Code::BadSample,
@@ -76,8 +84,12 @@ impl<'a> CsvRows<'a> {
                     .at(format!("{}:{line}", path.display()));
                 return Err(problem.hint("look for a quote that is never closed").into());
             }
-            let text = |cell| str::from_utf8(cell).map(|text| text.trim().replace("\r\n", "\n"));
-            let cells = cells.into_iter().map(text).collect::<Result<Vec<_>, _>>();
+            let text = |(cell, place): (&[u8], usize)| {
+                let is_kept = self.is_verbatim && are_quoted.get(place) == Some(&true);
+                str::from_utf8(cell)
+                    .map(|text| if is_kept { text } else { text.trim() }.replace("\r\n", "\n"))
+            };
+            let cells = cells.into_iter().zip(0..).map(text).collect::<Result<Vec<_>, _>>();
             let mut cells = cells.map_err(|_| undecodable(path.display(), line))?;
             if cells.iter().any(|cell| !cell.is_empty() && cell != "\u{1a}") {
                 while cells.len() > width && cells.pop_if(|cell| cell.is_empty()).is_some() {}
@@ -92,8 +104,13 @@ fn line_ends(bytes: &[u8]) -> u64 {
 }
 
 /// A cell that only starts with a quotation, such as `"Weird Al" Yankovic`, is taken as it is
-/// written. The error is the place of a quote that has swallowed other cells or lines.
-fn restore_quotes<'a>(cells: &mut [&'a [u8]], raw: &'a [u8], delimiter: u8) -> Result<(), usize> {
+/// written. Says which cells are in quotes. The error is the place of a quote that has swallowed other cells or lines.
+fn restore_quotes<'a>(
+    cells: &mut [&'a [u8]],
+    raw: &'a [u8],
+    delimiter: u8,
+) -> Result<Vec<bool>, usize> {
+    let mut are_quoted = Vec::new();
     let (is_end, mut start) = (|byte: &u8| [delimiter, b'\r', b'\n'].contains(byte), 0);
     for cell in cells {
         let rest = raw.get(start..).unwrap_or_default();
@@ -105,9 +122,10 @@ fn restore_quotes<'a>(cells: &mut [&'a [u8]], raw: &'a [u8], delimiter: u8) -> R
             }
             *cell = &rest[..len];
         }
+        are_quoted.push(quoted == len);
         start += len + 1;
     }
-    Ok(())
+    Ok(are_quoted)
 }
 
 /// Up to and with the closing quote.

@@ -2,6 +2,9 @@
 
 use recipec_plan::cells;
 
+use super::TextSettings;
+use super::totals::number;
+
 /// Where two fit as well, the later one is taken.
 const DELIMITERS: [u8; 4] = *b"|\t;,";
 const ROWS_READ: usize = 50;
@@ -43,7 +46,7 @@ fn agreement(rows: &[Cells]) -> (usize, usize) {
 }
 
 /// Short rows are a title only if what follows them can be a header: full, and without a number.
-fn title_rows(rows: &[Cells]) -> usize {
+fn title_rows(rows: &[Cells], has_first_rules: bool) -> usize {
     let (_, usual) = agreement(rows);
     let width = rows.iter().filter(|cells| cells.len() == usual).map(filled).max().unwrap_or(0);
     let is_title = |cells: &&Cells| {
@@ -53,23 +56,43 @@ fn title_rows(rows: &[Cells]) -> usize {
     let is_header = |cells: &Cells| {
         filled(cells) + 1 >= width && cells.iter().all(|cell| cells::number(cell, true).is_none())
     };
-    if rows.get(count).is_some_and(is_header) { count } else { 0 }
+    // A fuller title shows by the numbers below its header. An unnamed first column is an index.
+    let has_numbers = |rows: &[Cells]| {
+        let is_number = |cells: &Cells, column: usize| {
+            cells.get(column).is_some_and(|cell| number(cell).is_some())
+        };
+        rows.len() >= 3
+            && (0..width).any(|column| rows[..3].iter().all(|cells| is_number(cells, column)))
+    };
+    let short = rows.iter().take(MOST_TITLE_ROWS).take_while(|cells| filled(cells) < width).count();
+    match &rows[short..] {
+        [header, below @ ..]
+            if !has_first_rules
+                && is_header(header)
+                && has_numbers(below)
+                && !rows[0][0].is_empty() =>
+        {
+            short
+        }
+        _ if rows.get(count).is_some_and(is_header) => count,
+        _ => 0,
+    }
 }
 
 impl Dialect {
-    pub fn of(head: &[u8], chosen: Option<u8>) -> Self {
+    pub fn of(head: &[u8], settings: TextSettings) -> Self {
         let stated =
             head.trim_ascii_start().strip_prefix(b"sep=").and_then(|rest| rest.first().copied());
         let reading = |delimiter: u8| {
             let rows = first_rows(head, delimiter);
             let rows = &rows[rows.len().min(stated.iter().len())..];
-            let title_rows = title_rows(rows);
+            let title_rows = title_rows(rows, settings.has_first_rules);
             let (alike, usual) = agreement(&rows[title_rows..]);
             let header = rows.get(title_rows).map_or(0, Vec::len);
             let fit = (header > 1, if header == usual { alike } else { 0 }, header);
             (fit, Self { delimiter, is_stated: stated.is_some(), title_rows })
         };
-        let known = chosen.or(stated);
+        let known = settings.delimiter.or(stated);
         let choices = known.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref);
         let best =
             choices.iter().copied().map(reading).max_by_key(|((divides, alike, header), _)| {

@@ -12,6 +12,7 @@ mod record;
 mod records;
 mod rows;
 mod table_rows;
+mod totals;
 
 pub use decoding::decode;
 pub(crate) use decoding::decompressed;

@@ -19,9 +19,11 @@ enum Format<'a> {
 impl<'a> Records<'a> {
     pub fn new(file: TextFile<'a>) -> Result<Self> {
         Ok(Self(match file.layout {
-            Layout::Table => {
-                Format::Table { file: file.name.as_str().into(), rows: Rows::new(file)?, count: 0 }
-            }
+            Layout::Table => Format::Table {
+                file: file.name.as_str().into(),
+                rows: Rows::new(file)?.verbatim(),
+                count: 0,
+            },
             Layout::Plain | Layout::Records => Format::Json(JsonRecords::new(file)),
         }))
     }

@@ -50,7 +50,7 @@ impl<'a> Rows<'a> {
 
     fn of_csv(TextFile { mut reader, path, name, settings, .. }: TextFile<'a>) -> Result<Self> {
         let Dialect { delimiter, is_stated, title_rows } =
-            Dialect::of(reader.fill_buf().or_cannot("read", &path)?, settings.delimiter);
+            Dialect::of(reader.fill_buf().or_cannot("read", &path)?, settings);
         let format = Format::Csv(CsvRows::new(reader, delimiter, !settings.has_first_rules).into());
         let mut rows = Self { header: Vec::new(), format, path, title: None };
         if is_stated {
@@ -80,6 +80,14 @@ impl<'a> Rows<'a> {
     pub(super) fn under(header: Vec<String>, file: TextFile<'a>) -> Self {
         let path = file.path.clone();
         Self { header, format: Format::Json(JsonRecords::new(file), None), path, title: None }
+    }
+
+    /// For text, in which indentation counts.
+    pub(super) fn verbatim(mut self) -> Self {
+        if let Format::Csv(rows) = &mut self.format {
+            rows.is_verbatim = true;
+        }
+        self
     }
 
     /// Says what was taken for a title.

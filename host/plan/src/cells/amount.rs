@@ -2,7 +2,7 @@
 
 use crate::schema::Amount;
 
-pub fn is_currency_sign(letter: char) -> bool {
+fn is_currency_sign(letter: char) -> bool {
     matches!(letter, '$' | '¢'..='¥' | '฿' | '\u{20a0}'..='\u{20c0}' | '元' | '円')
 }
 

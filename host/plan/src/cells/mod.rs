@@ -4,7 +4,7 @@
 mod amount;
 mod time;
 
-pub use self::amount::{Signed, bare_amount, is_currency_sign, written_amount};
+pub use self::amount::{Signed, bare_amount, written_amount};
 pub use self::time::{DAY, SECOND, time, time_at_start, written_time};
 
 const MISSING: [&str; 9] = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"];

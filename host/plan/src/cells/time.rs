@@ -81,7 +81,12 @@ pub fn time_at_start<'a>(mut text: &'a str, format: &str) -> Option<(i128, &'a s
         };
         match letter {
             'Y' => year = digits(text, 4, 4)?.0,
-            'y' => year = 1969 + (small(text, 0..100)? + 31) % 100,
+            'y' => {
+                // `%3y` takes the century from 1930.
+                let first =
+                    flag.and_then(|flag| flag.to_digit(10)).map_or(69, |tens| 10 * i64::from(tens));
+                year = 1900 + first + (small(text, 0..100)? - first).rem_euclid(100);
+            }
             'm' => month = small(text, 1..13)?,
             'b' => month = 1 + word(text, MONTHS.iter().map(|name| &name[..3]))?,
             'B' => month = 1 + word(text, MONTHS.into_iter())?,

@@ -1,5 +1,7 @@
 //! Finds what a template has no place for, by rendering a conversation with a tracer in each part.
 
+use std::collections::BTreeSet;
+
 use recipec_plan::Problem;
 
 use super::Chat;
@@ -33,8 +35,16 @@ fn trace(conversation: &mut Conversation, with_questions: bool) -> Vec<Traced> {
             turn.reasoning += &next("reasoning", at);
         }
         if turn.is_supervised && turn.text().contains(THINK[1]) {
-            turn.parts =
-                vec![Some(turn.text().replacen(THINK[1], &(next("reasoning", at) + THINK[1]), 1))];
+            let mut text = turn.text();
+            let marks =
+                THINK.iter().flat_map(|mark| text.match_indices(mark)).map(|(place, _)| place);
+            let marks = BTreeSet::from_iter(
+                marks.filter(|&place| !["", THINK[0]].contains(&text[..place].trim())),
+            );
+            marks.into_iter().rev().for_each(|place| {
+                text.insert_str(place, &next("reasoning, or the text around `<think>`", at))
+            });
+            turn.parts = vec![Some(text)];
         }
         let (what, at) = match turn.role {
             Role::System => ("a system message", at.filter(|_| index > 0)),

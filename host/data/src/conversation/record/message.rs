@@ -32,7 +32,9 @@ pub(super) fn truth(value: &Value) -> Option<bool> {
 
 /// Whether a field that may also be plain text holds messages.
 pub(super) fn are_messages(value: &Value) -> bool {
-    let has_role = |message: &Value| ROLE.iter().any(|key| message.get(key).is_some());
+    let has = |message: &Value, keys: &[&str]| keys.iter().any(|key| message.get(key).is_some());
+    let has_role =
+        |message: &Value| has(message, &ROLE) && has(message, &["content", "value", "tool_calls"]);
     match value {
         Value::String(text) if text.trim_start().starts_with('[') => {
             serde_json::from_str(text).is_ok_and(|list: Value| has_role(&list[0]))

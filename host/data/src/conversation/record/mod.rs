@@ -198,6 +198,9 @@ impl Reader<'_> {
         };
         asked.retain(|part| !part.is_null());
         asked.dedup();
+        // After a plain question, JSON text is what the model is to write.
+        let has_turns =
+            are_messages(&answer) && (!answer.is_string() || asked.iter().any(are_messages));
         match &mut asked[..] {
             [prompt] if are_messages(prompt) => {
                 let start = turns.len();
@@ -227,7 +230,7 @@ impl Reader<'_> {
                 turns.push(self.turn(Role::User, &parts.collect::<Result<Vec<_>>>()?.join("\n\n")));
             }
         }
-        if are_messages(&answer) {
+        if has_turns {
             return self.messages(answer, turns, pictures);
         }
         // SQuAD gives an answer's text beside its place.
