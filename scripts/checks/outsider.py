@@ -329,7 +329,8 @@ def kmers(report: Report, outsider: Outsider) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(outsider.folder / "export")
     theirs = harness.mean_loss(model, windows(expected, len(expected) - 1)).item()
     report.close("kmers: the loss on those ids", loss, theirs, TOLERANCE)
-    same(report, "kmers: ids for k = 2, asked from Python", facts(outsider, "kmers", *plugin), 22)
+    size = facts(outsider, "kmers", *plugin, data=outsider.write("dna.txt", "GATTACA" * 3000))
+    same(report, "kmers: ids for k = 2, asked from Python", size, 22)
 
 
 def windows(ids: Sequence[int], length: int) -> list[Batch]:
