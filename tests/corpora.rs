@@ -228,3 +228,12 @@ fn the_cache_is_keyed_by_content_and_tokenizer_and_repairs_itself() {
     scratch.build("--input tokenizer=fixtures/tokenizers/byte-level");
     assert_eq!(entries().len(), 2);
 }
+
+#[test]
+fn a_long_line_without_a_space_keeps_every_token() {
+    let scratch = Scratch::new();
+    let letter = |at: u64| b"ACGT"[recipec_plan::random::Key::new(at).bits() as usize % 4] as char;
+    let text = String::from_iter((0..3 << 20).map(letter));
+    scratch.write("dna.txt", &text);
+    assert!(read(&scratch, "dna.txt") == ids(&[&text]));
+}

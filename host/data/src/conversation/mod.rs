@@ -25,9 +25,6 @@ pub(crate) use self::webdataset::is_shard;
 /// Marks a picture's place in a message.
 const MARKER: &str = "<image>";
 
-/// About a million tokens.
-const MAX_TEXT_BYTES: usize = 4 << 20;
-
 /// What every format is read into.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Conversation {

@@ -1,15 +1,14 @@
 //! Reads a JSON record: LLaVA's and ShareGPT's `conversations`, OpenAI's `messages`, an
 //! instruction with its response, or a picture with a caption or with questions and answers.
 
+use recipec_plan::Problem;
 use recipec_plan::schema::Fields;
 use recipec_plan::wording::{brief, listed};
-use recipec_plan::{Code, Problem};
 use serde_json::Value;
 
 use super::fields::lookup;
-use crate::conversation::{
-    Conversation, MAX_TEXT_BYTES, Picture, Role, Turn, fault, mark_pictures, picture_count,
-};
+use crate::conversation::record::check_size_and_markers;
+use crate::conversation::{Conversation, Picture, Role, Turn, fault, mark_pictures, picture_count};
 
 type Result<T> = std::result::Result<T, Problem>;
 
@@ -202,25 +201,7 @@ fn turn(message: &Value, pictures: &mut Vec<Picture>) -> Result<Turn> {
 /// Drops what cannot be learned from: an answer before any question, as LLaVA does, and
 /// questions after the last answer.
 fn finish(mut turns: Vec<Turn>, mut pictures: Vec<Picture>) -> Result<Conversation> {
-    let bytes: usize = turns.iter().flat_map(|turn| &turn.parts).flatten().map(String::len).sum();
-    if bytes > MAX_TEXT_BYTES {
-        let message = format!("the conversation has over {} MiB of text", MAX_TEXT_BYTES >> 20);
-        return Err(Problem::error(Code::TooLarge, message).hint("divide it into several"));
-    }
-    let marked = picture_count(&turns);
-    if marked != pictures.len() {
-        let message = format!(
-            "`<image>` markers and pictures differ in number: {marked} and {}",
-            pictures.len()
-        );
-        return Err(fault(message, "write one `<image>` for each picture"));
-    }
-    if turns.iter().any(|turn| turn.role != Role::User && turn.parts.contains(&None)) {
-        return Err(fault(
-            "a picture is outside the user's messages",
-            "move its `<image>` into a question",
-        ));
-    }
+    check_size_and_markers(&turns, pictures.len())?;
     let opening = turns.iter().take_while(|turn| turn.role == Role::System).count();
     if turns.get(opening).is_some_and(|turn| turn.role == Role::Assistant) {
         turns.remove(opening);

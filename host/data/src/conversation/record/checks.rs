@@ -3,9 +3,10 @@
 use recipec_plan::{Code, Problem};
 
 use super::{Result, fault};
-use crate::conversation::{
-    Conversation, MAX_TEXT_BYTES, Picture, Role, Turn, blind, picture_count,
-};
+use crate::conversation::{Conversation, Picture, Role, Turn, blind, picture_count};
+
+/// About a million tokens.
+const MAX_TEXT_BYTES: usize = 4 << 20;
 
 pub(super) fn caption(caption: &str, pictures: &[Picture], keys: &str) -> Result<()> {
     if pictures.is_empty() {
@@ -23,27 +24,19 @@ fn is_empty(turn: &Turn) -> bool {
         && turn.parts.iter().all(|part| part.as_ref().is_some_and(|text| text.trim().is_empty()))
 }
 
-/// Also takes off what follows the last supervised answer, which nothing would be learned from.
-pub(super) fn finish(
-    conversation: &mut Conversation,
-    sees: bool,
-    unread: &mut Vec<String>,
+pub(in crate::conversation) fn check_size_and_markers(
+    turns: &[Turn],
+    pictures: usize,
 ) -> Result<()> {
-    let Conversation { turns, pictures, .. } = conversation;
     let texts = turns.iter().flat_map(|turn| turn.parts.iter().flatten().chain([&turn.reasoning]));
     if texts.map(String::len).sum::<usize>() > MAX_TEXT_BYTES {
         let message = format!("the conversation has over {} MiB of text", MAX_TEXT_BYTES >> 20);
         return Err(Problem::error(Code::TooLarge, message).hint("divide it into several"));
     }
     let marked = picture_count(turns);
-    if !sees && marked + pictures.len() > 0 {
-        return Err(blind());
-    }
-    if marked != pictures.len() {
-        let message = format!(
-            "`<image>` markers and pictures differ in number: {marked} and {}",
-            pictures.len()
-        );
+    if marked != pictures {
+        let message =
+            format!("`<image>` markers and pictures differ in number: {marked} and {pictures}");
         return Err(fault(message, "write one `<image>` for each picture"));
     }
     if turns.iter().any(|turn| turn.role != Role::User && turn.parts.contains(&None)) {
@@ -52,6 +45,20 @@ pub(super) fn finish(
             "move its `<image>` into a question",
         ));
     }
+    Ok(())
+}
+
+/// Also takes off what follows the last supervised answer, which nothing would be learned from.
+pub(super) fn finish(
+    conversation: &mut Conversation,
+    sees: bool,
+    unread: &mut Vec<String>,
+) -> Result<()> {
+    let Conversation { turns, pictures, .. } = conversation;
+    if !sees && picture_count(turns) + pictures.len() > 0 {
+        return Err(blind());
+    }
+    check_size_and_markers(turns, pictures.len())?;
 
     turns.retain(|turn| turn.role != Role::System || !is_empty(turn));
     // No prompt leads to a greeting that opens a conversation.

@@ -9,6 +9,7 @@ use recipec_plan::Problem;
 use recipec_plan::schema::Fields;
 use serde_json::{Map, Value};
 
+pub(super) use self::checks::check_size_and_markers;
 use self::message::{REASONING, are_messages, truth};
 use self::object::{Object, items, structure, text};
 use super::{Conversation, Picture, Role, Turn, fault, mark_pictures};
