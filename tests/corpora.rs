@@ -188,7 +188,8 @@ fn documents_split_whole_and_a_long_text_by_tokens() {
 
 #[test]
 fn each_epoch_covers_the_training_documents_in_a_new_order() {
-    let dataset = numbered_documents(&Scratch::new()).dataset;
+    let scratch = Scratch::new();
+    let dataset = numbered_documents(&scratch).dataset;
     // The 450 training tokens give 89 windows. Five tokens are no sample's input.
     assert_eq!(dataset.samples_per_epoch(), 89);
     let samples: Vec<_> = dataset.training().batch(0..3 * 89).unwrap();

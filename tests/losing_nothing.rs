@@ -10,7 +10,7 @@ use recipec_data::files::{TEMPORARY_PREFIX, children, name_of};
 use recipec_plan::random::Key;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::support::{Scratch, parse};
+use crate::support::{Scratch, assert_close, parse};
 use crate::training::assert_same_run;
 
 fn assert_whole(path: &Path, allows_temporaries: bool) {
@@ -272,11 +272,27 @@ fn the_best_checkpoint_stays_and_can_be_asked_for() {
     assert_eq!(scratch.list("latest/checkpoints"), ["step-60"]);
     scratch
         .fails("generate latest --best", &[&format!("the best step, {step}, has no checkpoint")]);
-    let said = scratch.ok("run run --set train.steps=62 --set eval.max_samples=1").stderr;
-    assert!(
-        said.contains("chosen afresh") && scratch.list("run/checkpoints") == ["step-62"],
-        "{said}"
-    );
+}
+
+#[test]
+fn the_best_checkpoint_is_measured_again_on_other_samples() {
+    for devices in ["cpu", "cpu:2"] {
+        let scratch = overfitting("");
+        scratch.ok(&format!("run plan.json --out run --devices {devices}"));
+        let best = || {
+            parse(scratch.ok("eval run --best --max-samples 5 --json").stdout)["loss"]
+                .as_f64()
+                .unwrap()
+        };
+        let loss = best();
+        for length in ["", "--set train.steps=62"] {
+            scratch.ok(&format!("run run --devices {devices} --set eval.max_samples=5 {length}"));
+            assert_eq!(best(), loss);
+        }
+        let stated = scratch.json("run/checkpoints/step-62/state.json")["position"]["best"].clone();
+        assert_close(&[stated["val_loss"].as_f64().unwrap()], &[loss], 1e-6);
+        assert!(scratch.path(&format!("run/checkpoints/step-{}/keep", stated["step"])).exists());
+    }
 }
 
 #[test]

@@ -1,12 +1,15 @@
 //! Tests of whole commands, through the built binary and its committed components.
 
 mod building;
+mod cache;
+mod changing;
 mod compatibility;
 mod conversations;
 mod corpora;
 mod costs;
 mod dialogue;
 mod explaining;
+mod exports;
 mod failures;
 mod families;
 mod file_forms;
@@ -19,6 +22,8 @@ mod hub;
 mod interface;
 mod kernels;
 mod ledger;
+mod links;
+mod loading;
 mod losing_nothing;
 mod mistakes;
 mod outsiders;

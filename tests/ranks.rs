@@ -120,10 +120,9 @@ fn a_rank_that_is_alive_but_stuck_is_named() {
     scratch.build(ENDLESS);
     scratch.ok("run plan.json --out run --stop-after 2");
     // Reading a pipe that nobody writes to hangs, as a dead file server does.
-    fs::remove_file(scratch.path("run/metrics.jsonl")).unwrap();
-    assert!(
-        Command::new("mkfifo").arg(scratch.path("run/metrics.jsonl")).status().unwrap().success()
-    );
+    let state = scratch.path("run/checkpoints/step-2/state.json");
+    fs::remove_file(&state).unwrap();
+    assert!(Command::new("mkfifo").arg(state).status().unwrap().success());
     let line = format!("{THREE_RANKS} --out run --set parallel.stall_seconds=4");
     scratch.fails(&line, &["no rank has made progress for 4 s; the others wait for rank 0"]);
 }

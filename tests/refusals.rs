@@ -120,7 +120,7 @@ fn a_folder_that_holds_something_else_is_left_alone() {
     assert_eq!(scratch.list("thesis"), ["draft.txt"]);
 
     scratch.ok(&format!("run gpt {SMALL} --out run"));
-    scratch.fails("build gpt -o run/plan.json", &["this plan belongs to a run"]);
+    scratch.fails("build gpt -o run/plan.json", &["this file belongs to a run"]);
     scratch.fails("run run/checkpoints/step-8", &["this is a checkpoint"]);
     let before = (scratch.read("run/plan.json"), scratch.read("run/metrics.jsonl"));
     scratch

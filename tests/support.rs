@@ -71,6 +71,12 @@ impl Scratch {
         fs::write(self.path(name), content).unwrap();
     }
 
+    /// Makes `name` a symbolic link to `target`. Both are relative to the scratch folder.
+    pub fn link(&self, name: &str, target: &str) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::os::unix::fs::symlink(self.path(target), self.path(name)).unwrap();
+    }
+
     pub fn read(&self, name: &str) -> Vec<u8> {
         fs::read(self.path(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
     }
@@ -125,11 +131,14 @@ impl Scratch {
         let mut command = Command::new(env!("CARGO_BIN_EXE_recipec"));
         command.args(line.split_whitespace().map(|argument| argument.replace('␣', " ")));
         command.current_dir(self.path("")).env("RECIPEC_CACHE", self.path(".cache"));
-        command
-            .env("HF_HOME", self.path(".hf"))
-            .env_remove("HF_HUB_CACHE")
-            .env_remove("HF_TOKEN")
-            .env("NO_PROXY", "127.0.0.1");
+        for (name, _) in std::env::vars_os() {
+            let upper = name.to_string_lossy().to_uppercase();
+            let starts = ["HF_", "HUGGING", "TRANSFORMERS_", "RECIPEC_CACHE_"];
+            if starts.iter().any(|start| upper.starts_with(start)) || upper.ends_with("_PROXY") {
+                command.env_remove(name);
+            }
+        }
+        command.env("HF_HOME", self.path(".hf"));
         command.envs(self.variables.iter().cloned());
         command
     }

@@ -77,18 +77,19 @@ fn settings_of_the_mathematics_take_effect() {
 }
 
 #[test]
-fn an_extended_run_keeps_its_schedule() {
+fn added_steps_follow_the_schedule_of_the_new_length() {
     let scratch = Scratch::new();
     scratch.build("--set optimizer.lr=0.01 --set checkpoint.every=3 --set checkpoint.keep=2");
+    scratch.ok("run plan.json --out long --set train.steps=40");
     scratch.ok("run plan.json --out run");
-    assert!(
-        scratch
-            .ok("run plan.json --out run --set train.steps=10")
-            .stderr
-            .contains("note[kept-schedule]")
-    );
-    assert_close(&scratch.metric("run", "lr")[8..], &[0.001, 0.001], 1e-9);
-    assert_eq!(scratch.list("run/checkpoints"), ["step-10", "step-9"]);
+    scratch.ok("run run --set train.steps=40 --stop-after 20");
+    scratch.ok("run run");
+    assert_eq!(scratch.metric("run", "lr")[8..], scratch.metric("long", "lr")[8..]);
+    assert_eq!(scratch.list("run/checkpoints"), ["step-39", "step-40"]);
+
+    scratch.ok("run plan.json --out short --set train.steps=40 --stop-after 5");
+    assert!(scratch.ok("run short --set train.steps=9").stderr.contains("note[kept-schedule]"));
+    assert_eq!(scratch.metric("short", "lr"), scratch.metric("long", "lr")[..9]);
 }
 
 #[test]

@@ -73,6 +73,9 @@ pub enum Command {
     /// Show the devices and libraries, and test every kernel on them
     #[command(after_help = examples(&["doctor --devices cuda:0"]))]
     Doctor(Doctor),
+    /// Show what the cache of prepared data holds, clear it, or share it
+    #[command(after_help = examples(&["cache --json", "cache clear"]))]
+    Cache { action: Option<CacheAction> },
     /// Print the JSON Schema of a plan
     #[command(after_help = examples(&["schema > plan.schema.json"]))]
     Schema,
@@ -90,6 +93,23 @@ pub struct Choices {
     /// execution setting (train.micro_batch=4)
     #[arg(long = "set", value_name = "KEY=VALUE")]
     pub settings: Vec<Setting>,
+    #[command(flatten)]
+    pub links: Links,
+}
+
+#[derive(Args)]
+pub struct Links {
+    /// Let links inside a bound folder lead into this one
+    #[arg(long, value_name = "DIR")]
+    pub allow_read: Vec<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum CacheAction {
+    /// Remove all that no command is using
+    Clear,
+    /// Empty it, and open it to its folder's group from now on
+    Share,
 }
 
 #[derive(Args)]
@@ -218,6 +238,8 @@ pub struct Eval {
     /// Change how the data is read, as in data.fields.text=body
     #[arg(long = "set", value_name = "KEY=VALUE")]
     pub settings: Vec<Setting>,
+    #[command(flatten)]
+    pub links: Links,
     /// Measure the run's test split instead of its validation split
     #[arg(long)]
     pub test: bool,

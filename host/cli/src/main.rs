@@ -16,8 +16,9 @@ use std::process::ExitCode;
 use std::sync::Mutex;
 
 use clap::Parser;
-use recipec_data::confinement;
+use recipec_data::{confinement, hub};
 use recipec_plan::{Code, Problem, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::arguments::{Arguments, Command};
 use crate::console::Console;
@@ -32,6 +33,8 @@ fn main() -> ExitCode {
     }
     allocator::explain_exhaustion(console.shown(&exhausted));
     signals::survive_file_size_limit();
+    allow_many_open_files();
+    hub::tell_of_waits(|note| console.problem(&note));
     confinement::enforce(|problem| {
         console.problem(&problem);
         signal_hook::low_level::exit(1)
@@ -40,6 +43,12 @@ fn main() -> ExitCode {
         console.report_failure(&problems);
         ExitCode::FAILURE
     })
+}
+
+/// Each token file of a blend stays open, and there may be thousands.
+fn allow_many_open_files() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
 fn execute(command: Command, console: &'static Console) -> Result<ExitCode> {
@@ -58,6 +67,7 @@ fn execute(command: Command, console: &'static Console) -> Result<ExitCode> {
         Command::Recipes(arguments) => commands::recipes(&arguments, console),
         Command::Pack(arguments) => commands::pack(&arguments, console),
         Command::Doctor(arguments) => commands::doctor(&arguments, console),
+        Command::Cache { action } => commands::cache(action, console),
         Command::Completions { shell } => console.write(&arguments::completions(shell)),
         Command::Schema => console.write(&recipec_plan::json::pretty(recipec_plan::json_schema())),
     }

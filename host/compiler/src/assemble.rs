@@ -17,8 +17,8 @@ use crate::data_sources::DataSource;
 use crate::grants::Grant;
 use crate::recipe_host::RecipeHost;
 
-const HOST_SECTIONS: [&str; 6] =
-    ["format", "recipe", "inputs", "skipped", "tokenizers", "processors"];
+const HOST_SECTIONS: [&str; 7] =
+    ["format", "recipe", "inputs", "skipped", "source_settings", "tokenizers", "processors"];
 const MAX_INLINE_BYTES: usize = 4 << 20;
 
 pub(crate) struct Draft {
@@ -150,7 +150,7 @@ fn data_sources(
             .iter()
             .position(|part| data[part] == *grant.input || reader[part] == *grant.input)?;
         let kind = reader["kind"].as_str().unwrap_or_default();
-        Some((part, DataSource::open(&grant.location, kind, problems)))
+        Some((part, DataSource::open(&grant.location, kind, &grant.links, problems)))
     };
     let mut sources = Vec::from_iter(grants.iter().map(&mut open));
     let opened =
@@ -175,7 +175,7 @@ fn pin(
 ) -> Result<Pinned> {
     let (input, mut location) = (&grant.input, &grant.location);
     if draft["data"]["reader"]["images"] == *input {
-        return Pinned::pictures(location);
+        return Pinned::pictures(location, &grant.links);
     }
     let mut used = grant.opened().clone();
     if let Some(data) = &data {
@@ -194,7 +194,8 @@ fn pin(
         .filter(|weights| weights["input"] == *input)
         .filter_map(|weights| weights["stored"]["files"].as_array());
     used.extend(files.flatten().filter_map(Value::as_str).map(str::to_owned));
-    Pinned::new(location, used.into_iter().collect(), environment.cache, environment.progress)
+    let pinned = Pinned::new(location, used.into_iter().collect(), &grant.links, environment)?;
+    grant.require_untouched().map(|()| pinned)
 }
 
 pub(crate) fn is_about_unbound_input(problem: &Problem) -> bool {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use recipec_data::inputs::{DataKind, Folder, Location, data_files, unread};
+use recipec_data::inputs::{DataKind, Folder, LinkPolicy, Location, data_files, unread};
 use recipec_data::{Environment, digest, energon, files};
 use recipec_plan::split::{PARTS, part_named};
 use recipec_plan::wording::listed;
@@ -21,7 +21,12 @@ pub(crate) struct DataSource {
 
 impl DataSource {
     /// `reader` is a plan's `data.reader.kind`.
-    pub fn open(location: &Location, reader: &str, problems: &mut Problems) -> Result<Self> {
+    pub fn open(
+        location: &Location,
+        reader: &str,
+        links: &LinkPolicy,
+        problems: &mut Problems,
+    ) -> Result<Self> {
         let mut location = location.clone();
         let files = match (&location, DataKind::named(reader)) {
             (Location::File(file), Some(DataKind::Conversations))
@@ -35,7 +40,7 @@ impl DataSource {
             (Location::File(_), _) => Vec::new(),
             (Location::Megatron(_), _) if ["text", "pairs"].contains(&reader) => Vec::new(),
             (Location::Folder(Folder::Local(folder)), Some(kind)) => {
-                data_files(folder, kind, problems)?
+                data_files(folder, kind, links, problems)?
             }
             _ => {
                 let message = "this kind of source cannot be this recipe's data";

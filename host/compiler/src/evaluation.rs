@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use recipec_data::inputs::{Binding, Inputs, Location, Pinned};
+use recipec_data::inputs::{Binding, Inputs, LinkPolicy, Location, Pinned};
 use recipec_data::{Dataset, Environment, HeldOut};
 use recipec_plan::overrides::{self, Setting};
 use recipec_plan::schema::{Pairs, Reader, Source};
@@ -25,13 +25,14 @@ pub struct Evaluation<'a> {
     pub folder: &'a Path,
     pub bindings: &'a [Binding],
     pub settings: &'a [Setting],
+    pub links: &'a LinkPolicy,
     pub part: HeldOut,
 }
 
 /// The plan's own splits, or else all the data that is bound, with the part to measure.
 pub fn evaluation_data(
     plan: &Plan,
-    &Evaluation { folder, bindings, settings, part }: &Evaluation,
+    &Evaluation { folder, bindings, settings, links, part }: &Evaluation,
     environment: Environment,
     problems: &mut Problems,
 ) -> Result<(Dataset, HeldOut)> {
@@ -53,7 +54,7 @@ pub fn evaluation_data(
                 Problem::error(Code::NoEffect, "other data is measured whole, not by split");
             problems.push(problem.at("--test").hint("leave it out"));
         }
-        let dataset = other_data(plan, folder, [&data, &images], environment, problems)?;
+        let dataset = other_data(plan, folder, [&data, &images], links, environment, problems)?;
         return Ok((dataset, HeldOut::Validation));
     };
     let dataset = Dataset::open(plan, &mut inputs, environment, problems);
@@ -91,6 +92,7 @@ fn other_data(
     plan: &Plan,
     folder: &Path,
     [data, images]: [&[Binding]; 2],
+    links: &LinkPolicy,
     environment: Environment,
     problems: &mut Problems,
 ) -> Result<Dataset> {
@@ -100,10 +102,9 @@ fn other_data(
     plan.data.scan_samples = None;
     let kind = serde_json::json!(plan.data.reader)["kind"].as_str().unwrap_or_default().to_owned();
     for Binding { name, source } in data {
-        let mut source = DataSource::open(&Location::find(source)?, &kind, problems)?;
+        let mut source = DataSource::open(&Location::find(source)?, &kind, links, problems)?;
         source.keep_to(if name.starts_with(PARTS[2]) { 2 } else { 1 }, problems);
-        let Environment { cache, progress } = environment;
-        let pinned = Pinned::new(&source.location, source.files, cache, progress)?;
+        let pinned = Pinned::new(&source.location, source.files, links, environment)?;
         inputs
             .0
             .entry(if name.ends_with(TARGET) { TARGET } else { PARTS[1] }.to_owned())
@@ -131,7 +132,10 @@ fn other_data(
             .or(recorded.filter(|path| path.is_dir()));
         reader.images = Some("images".to_owned());
         if let Some(path) = path {
-            inputs.0.insert("images".to_owned(), vec![Pinned::pictures(&Location::find(&path)?)?]);
+            inputs.0.insert(
+                "images".to_owned(),
+                vec![Pinned::pictures(&Location::find(&path)?, links)?],
+            );
         }
     }
     let dataset = Dataset::open_held_out(&plan, PARTS[1], &mut inputs, environment, problems);

@@ -3,16 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use recipec_data::digest::{self, Stamp};
 use recipec_data::files::{self, IoContext};
-use recipec_data::inputs::{Binding, DataKind, Folder, Location, data_files};
+use recipec_data::inputs::{
+    Binding, DataKind, Folder, LinkPolicy, Location, changed, data_files, inside,
+};
 use recipec_data::text::{TextInput, TextSettings};
-use recipec_data::{Cache, Silent, digest};
+use recipec_data::{Cache, Silent};
 use recipec_plan::exchange::{BoundSource, InputDeclaration, Manifest};
+use recipec_plan::schema::Source;
 use recipec_plan::wording::suggestion;
-use recipec_plan::{Code, Problem, Problems, Result};
+use recipec_plan::{Code, Plan, Problem, Problems, Result};
 use recipec_sandbox::{GuestFile, GuestRecords, Host, Reply};
 
 use crate::{Arguments, records};
@@ -20,11 +24,14 @@ use crate::{Arguments, records};
 pub(crate) struct Grant {
     pub input: String,
     pub location: Location,
+    pub links: LinkPolicy,
     bound: BoundSource,
     /// `data.encoding`, unless a guest names another, and `data.delimiter`.
     reading: (String, Option<String>),
     /// The paths that a guest has opened. They shaped the plan, so it pins them.
     opened: Mutex<BTreeSet<String>>,
+    /// Each file, as it was when it was first looked at.
+    stamps: Mutex<BTreeMap<PathBuf, Option<Stamp>>>,
 }
 
 impl Grant {
@@ -32,17 +39,32 @@ impl Grant {
         self.opened.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn stamps(&self) -> MutexGuard<'_, BTreeMap<PathBuf, Option<Stamp>>> {
+        self.stamps.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Refuses a file that has been written to since a guest read it.
+    pub fn require_untouched(&self) -> Result<()> {
+        let stamps = self.stamps();
+        let touched = stamps.iter().find(|(file, stamp)| Stamp::of(file) != **stamp);
+        touched.map_or(Ok(()), |(file, _)| Err(changed(file)))
+    }
+
     /// The folder that holds a path of this source, and its name there.
-    fn resolve(&self, path: &str) -> Result<(Folder, String)> {
+    pub fn resolve(&self, path: &str) -> Result<(Folder, String)> {
         match &self.location {
-            Location::Folder(folder) => Ok((folder.clone(), path.to_owned())),
+            Location::Folder(folder) => {
+                inside(&folder.path(), path)?;
+                self.links.check(&folder.path(), &[path])?;
+                Ok((folder.clone(), path.to_owned()))
+            }
             Location::File(file) if path.is_empty() => {
                 Ok((Folder::Local(files::parent(file).into()), files::name_of(file)))
             }
             Location::File(_) => {
                 Err(denied(format!("`{}` is a file, and has no `{path}` inside", self.bound.id)))
             }
-            Location::Megatron(_) | Location::Checkpoint(_) => {
+            Location::Megatron(_) | Location::Checkpoint(..) => {
                 let message =
                     format!("a {} source cannot serve as `{}`", self.location.kind(), self.input);
                 let problem = Problem::error(Code::UnsupportedInput, message)
@@ -61,7 +83,7 @@ impl Grant {
     pub fn record_files(&self, path: &str) -> Result<Vec<String>> {
         match &self.location {
             Location::Folder(Folder::Local(folder)) if path.is_empty() => {
-                data_files(folder, DataKind::Table, &mut Problems::default())
+                data_files(folder, DataKind::Table, &self.links, &mut Problems::default())
             }
             _ => Ok(vec![path.to_owned()]),
         }
@@ -76,6 +98,7 @@ impl Grant {
                 .hint("bind a folder that holds it")
                 .into());
         }
+        self.stamps().entry(file.clone()).or_insert_with(|| Stamp::of(&file));
         Ok(file)
     }
 }
@@ -103,6 +126,14 @@ fn defaults(manifest: &Manifest, bindings: &[Binding], problems: &mut Problems) 
     unbound.filter_map(bind).collect()
 }
 
+/// A run resumes at the commit that it began with, wherever the repository's branch has gone.
+fn pinned_commit(resumed: &Plan, input: &str, source: &Path) -> Option<PathBuf> {
+    let named = source.to_str()?.strip_prefix("hf:")?;
+    let is_named =
+        |it: &&Source| matches!(it, Source::Hub { repository, .. } if repository == named);
+    Location::recorded(resumed.inputs.get(input)?.iter().find(is_named)?, Path::new(""))
+}
+
 #[derive(Default)]
 pub(crate) struct Grants(pub Vec<Arc<Grant>>);
 
@@ -110,7 +141,7 @@ impl Grants {
     /// The sources that exist, and whether that is all of them.
     pub fn bind(
         manifest: &Manifest,
-        Arguments { inputs: bindings, settings, .. }: &Arguments,
+        Arguments { inputs: bindings, settings, links, resumed, .. }: &Arguments,
         problems: &mut Problems,
     ) -> (Self, bool) {
         let declared = || manifest.inputs.iter().map(|input| &input.name);
@@ -127,7 +158,10 @@ impl Grants {
                 );
                 continue;
             }
-            let Some(location) = problems.recover(Location::find(source)) else { continue };
+            let source = resumed
+                .and_then(|plan| pinned_commit(plan, name, source))
+                .unwrap_or(source.clone());
+            let Some(location) = problems.recover(Location::find(&source)) else { continue };
             let mut bound = BoundSource::default();
             bound.id =
                 format!("{name}/{}", grants.0.iter().filter(|grant| grant.input == *name).count());
@@ -141,7 +175,9 @@ impl Grants {
                 location,
                 bound,
                 reading: reading.clone(),
+                links: (*links).clone(),
                 opened: Mutex::default(),
+                stamps: Mutex::default(),
             }));
         }
         let all_found = grants.0.len() == bindings.len();

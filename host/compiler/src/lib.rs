@@ -14,6 +14,7 @@ mod memo;
 mod plugins;
 mod recipe_host;
 mod records;
+mod source_settings;
 mod stored_model;
 mod table_stream;
 mod verify;
@@ -21,7 +22,7 @@ mod verify;
 use std::path::Path;
 use std::sync::Arc;
 
-use recipec_data::inputs::Binding;
+use recipec_data::inputs::{Binding, LinkPolicy};
 use recipec_data::{Cache, Environment, Prepared, digest};
 use recipec_plan::exchange::{BuildRequest, Manifest};
 use recipec_plan::overrides::{self, Setting};
@@ -51,6 +52,7 @@ pub struct Arguments<'a> {
     /// Where the plan will lie. Its paths are relative to this.
     pub folder: &'a Path,
     pub limits: Limits,
+    pub links: &'a LinkPolicy,
     /// The plan of the run that lies there already. The command that began it also resumes it,
     /// under the rules that it had.
     pub resumed: Option<&'a Plan>,
@@ -119,6 +121,9 @@ pub fn compile(
         }
         problems.extend(found);
         let mut plan = plan?;
+        problems.recover(source_settings::keep(&mut plan, &host.plugins, arguments));
+        let foreign = problems.recover(verify::foreign_code(&plan, &inputs))?;
+        problems.extend(foreign);
         end_token::make_trainable(&mut plan, &inputs, environment.progress, problems);
         let mut prepared = verify::prepare(plan, inputs, environment, problems)?;
         // Reading the records has settled the digest of their pictures.

@@ -2,10 +2,9 @@
 //! the reply holds for as long as all of that is the same.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use recipec_data::{Cache, digest, files};
+use recipec_data::{Area, Cache, digest};
 use recipec_plan::{Problems, Result};
 use recipec_sandbox::{GuestFile, GuestRecords, Host, Reply};
 use serde::{Deserialize, Serialize};
@@ -14,7 +13,7 @@ use serde_json::json;
 use crate::grants::Grants;
 
 /// Raise it whenever the same files would give a guest other records.
-const CACHE_VERSION: u32 = 2;
+const CACHE_VERSION: u32 = 3;
 
 /// With a source's id and a path in it.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -37,20 +36,19 @@ struct Entry {
 pub(crate) struct Memo {
     grants: Grants,
     cache: Cache,
-    path: PathBuf,
+    key: String,
     seen: Mutex<BTreeMap<Access, Option<String>>>,
 }
 
 impl Memo {
     pub fn new(grants: Grants, cache: &Cache, plugin_digest: &str, request: &str) -> Self {
         let key = json!([CACHE_VERSION, plugin_digest, request, grants.identity()]).to_string();
-        let path = cache.root().join("descriptions").join(digest::cache_key(&key));
-        Self { grants, cache: cache.clone(), path, seen: Mutex::default() }
+        Self { grants, cache: cache.clone(), key, seen: Mutex::default() }
     }
 
     /// The reply of last time, or else that of `call`.
     pub fn reply(self, call: impl FnOnce(Arc<dyn Host>) -> Result<Reply>) -> Result<Reply> {
-        let entry = files::read_value::<Entry>(&self.path).ok();
+        let entry = self.cache.recall::<Entry>(Area::Descriptions, &self.key);
         let still_holds =
             |entry: &Entry| entry.seen.iter().all(|(access, seen)| self.look(access) == *seen);
         if let Some(Entry { seen, value, problems }) = entry.filter(still_holds) {
@@ -64,12 +62,12 @@ impl Memo {
         }
         let memo = Arc::new(self);
         let reply = call(memo.clone())?;
+        memo.grants.0.iter().try_for_each(|grant| grant.require_untouched())?;
         if let Some(value) = reply.value.clone().filter(|_| !reply.problems.has_errors()) {
             let seen = memo.seen.lock().unwrap_or_else(PoisonError::into_inner).clone();
             let entry =
                 Entry { seen: seen.into_iter().collect(), value, problems: reply.problems.clone() };
-            // It only saves time, so a read-only cache is no failure.
-            _ = files::write_atomically(&memo.path, json!(entry).to_string().as_bytes());
+            memo.cache.remember(Area::Descriptions, &memo.key, &entry);
         }
         Ok(reply)
     }

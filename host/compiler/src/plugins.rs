@@ -1,17 +1,17 @@
 //! Calls plugins for a recipe, and keeps what they describe.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use recipec_data::inputs::Location;
 use recipec_data::{Cache, digest, layout, read_plan};
-use recipec_plan::exchange::{DescribeRequest, Description};
+use recipec_plan::exchange::{DescribeRequest, Description, ModelParts};
 use recipec_plan::wording::{byte_size, suggestion};
 use recipec_plan::{Code, Problem, Problems, Result, json};
 use recipec_sandbox::{Role, Sandbox, failure};
 
 use crate::descriptions::{self, Descriptions};
-use crate::grants::Grants;
+use crate::grants::{Grant, Grants};
 use crate::memo::Memo;
 use crate::{Component, manifest};
 
@@ -23,6 +23,8 @@ pub(crate) struct Plugins {
     available: Vec<Component>,
     /// Those that the recipe's manifest names.
     declared: Vec<String>,
+    /// A model that is only costed needs none.
+    pub reads_weights: bool,
     used: Mutex<Used>,
 }
 
@@ -30,6 +32,8 @@ pub(crate) struct Plugins {
 struct Used {
     digests: BTreeMap<String, String>,
     descriptions: Descriptions,
+    /// By the tokenizer's id.
+    tokenizer_sources: BTreeMap<String, Vec<Arc<Grant>>>,
     /// The length of each reply, by its digest.
     replies: BTreeMap<String, u64>,
 }
@@ -46,6 +50,7 @@ impl Plugins {
             cache: cache.clone(),
             available,
             declared: declared.to_vec(),
+            reads_weights: true,
             used: Mutex::default(),
         }
     }
@@ -61,6 +66,10 @@ impl Plugins {
 
     pub fn descriptions(&self) -> Descriptions {
         self.used().descriptions.clone()
+    }
+
+    pub fn sources_of_tokenizer(&self, id: &str) -> Vec<Arc<Grant>> {
+        self.used().tokenizer_sources.get(id).cloned().unwrap_or_default()
     }
 
     /// The JSON of the handles to what the plugin describes.
@@ -94,8 +103,9 @@ impl Plugins {
                 .into());
         }
         let grants = grants.narrowed_to(&parsed.sources)?;
-        let description = match &grants.0[..] {
-            [grant] if let Location::Checkpoint(folder) = &grant.location => {
+        let sources = grants.0.clone();
+        let mut description = match &sources[..] {
+            [grant] if let Location::Checkpoint(folder, _) = &grant.location => {
                 grant.opened().extend(layout::CHECKPOINT_FILES.map(str::to_owned));
                 descriptions::of_run(
                     read_plan(&folder.path().join(layout::PLAN))?,
@@ -105,7 +115,26 @@ impl Plugins {
             }
             _ => self.call(name, request, grants, problems)?,
         };
-        Ok(serde_json::json!(self.used().descriptions.keep(description, &parsed)).to_string())
+        if let ([grant], Some(parts), true) =
+            (&sources[..], &mut description.model, self.reads_weights)
+        {
+            self.fit_to_files(parts, grant)?;
+        }
+        let mut used = self.used();
+        let handles = used.descriptions.keep(description, &parsed);
+        if let Some(tokenizer) = &handles.tokenizer {
+            used.tokenizer_sources.entry(tokenizer.id.clone()).or_insert(sources);
+        }
+        Ok(serde_json::json!(handles).to_string())
+    }
+
+    fn fit_to_files(&self, parts: &mut ModelParts, grant: &Grant) -> Result<()> {
+        let stored = parts.pretrained.as_ref().and_then(|pretrained| pretrained.stored.as_ref());
+        let (Location::Folder(folder), Some(stored)) = (&grant.location, stored) else {
+            return Ok(());
+        };
+        stored.files.iter().try_for_each(|file| grant.resolve(file).map(drop))?;
+        recipec_model::stored::fit_to_files(parts, folder, &self.cache)
     }
 
     /// The host keeps what plugins describe, so the limit holds for all replies together.

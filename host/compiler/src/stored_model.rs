@@ -31,7 +31,8 @@ pub fn stored_model(
 
     let (name, sandbox) =
         (plugin.name.clone(), Sandbox::new(cache.root(), arguments.limits, problems)?);
-    let plugins = Plugins::new(sandbox, cache, vec![plugin], std::slice::from_ref(&name));
+    let mut plugins = Plugins::new(sandbox, cache, vec![plugin], std::slice::from_ref(&name));
+    plugins.reads_weights = false;
     let handles = plugins.describe(&name, &json!(request).to_string(), &grants, problems)?;
     let parts = serde_json::from_str(&handles)
         .ok()

@@ -34,6 +34,8 @@ pub struct Dataset {
     pub(crate) ends_with_epoch: bool,
     skipped: Vec<Skipped>,
     ledger: Ledger,
+    /// They keep its cache entries from being evicted.
+    _leases: Vec<files::Lease>,
 }
 
 pub(crate) enum Samples {
@@ -135,7 +137,16 @@ impl Dataset {
             )?;
         }
         let accounts = Accounts::default();
-        let reading = Reading { data, codec: &codec, cache, progress, text, accounts: &accounts };
+        let leases = std::sync::Mutex::default();
+        let reading = Reading {
+            data,
+            codec: &codec,
+            cache,
+            progress,
+            text,
+            accounts: &accounts,
+            leases: &leases,
+        };
         let order = Key::new(plan.train.seed).named("order");
         let ordered = |records: Box<dyn RecordSet>| {
             let order = Order::new(plan, &*records, order);
@@ -161,6 +172,8 @@ impl Dataset {
                 ordered(Box::new(Pairs::open(sources, parts, split, inputs, &reading, problems)?))
             }
         };
+        let leases = leases.into_inner().unwrap_or_default();
+        cache.trim();
         let ledger = accounts.ledger().clone();
         let skipped = accounts.skipped.into_inner().unwrap_or_default().into_iter();
         Some(Self {
@@ -171,6 +184,7 @@ impl Dataset {
             late_faults: data.scan_samples.map(|_| LateFaults::default()),
             ends_with_epoch: !data.has_first_rules(),
             ledger,
+            _leases: leases,
             skipped: skipped
                 .filter_map(|(digest, kind)| as_recorded(&digest, kind, inputs))
                 .collect(),
@@ -313,9 +327,11 @@ impl Dataset {
         share: Range<u64>,
     ) -> impl Iterator<Item = Result<Sample>> {
         let samples = self.spread(part, limit, share).map(move |place| match &self.samples {
-            Samples::Windows(corpus) => Ok(Sample::from_window(
-                &corpus.held_out[part as usize - 1].window_in_order(place, self.seq_len),
-            )),
+            Samples::Windows(corpus) => {
+                let window =
+                    corpus.held_out[part as usize - 1].window_in_order(place, self.seq_len);
+                window.map(|window| Sample::from_window(&window))
+            }
             Samples::Records(all, _) => all.sample(&self.codec, part as usize, place),
         });
         samples.filter_map(|sample| self.tolerating(sample))

@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 
 use crate::files::{self, IoContext};
 use crate::progress::Task;
-use crate::{Cache, Progress};
+use crate::{Area, Cache, Progress};
 
 const PREFIX: &str = "sha256:";
 /// Below this size, hashing is about as quick as looking up.
@@ -81,25 +81,10 @@ fn remembered(
     cache: &Cache,
     compute: impl FnOnce() -> Result<String>,
 ) -> Result<String> {
-    let memo = cache.root().join("digests").join(cache_key(state));
-    let recall = || fs::read_to_string(&memo).ok().filter(|text| text.len() == PREFIX.len() + 64);
-    if let Some(digest) = recall() {
-        return Ok(digest);
-    }
-    // Ranks that start together wait here for one of them to read the files.
-    let _lock = is_settled.then(|| cache.lock(&cache_key(state)).ok());
-    if let Some(digest) = recall() {
-        return Ok(digest);
-    }
-    let digest = compute()?;
-    if is_settled {
-        // The memo only saves time, so a read-only cache is no failure.
-        let _ = files::write_atomically(&memo, digest.as_bytes());
-    }
-    Ok(digest)
+    if is_settled { cache.remembered(Area::Digests, state, compute) } else { compute() }
 }
 
-fn is_settled(metadata: &Metadata) -> bool {
+pub(crate) fn is_settled(metadata: &Metadata) -> bool {
     metadata
         .modified()
         .ok()
@@ -111,10 +96,32 @@ pub fn of_file_uncached(path: &Path) -> Result<String> {
     hash(path, &|_| {})
 }
 
-/// The change time is part of the key, because tools that copy files can set the other one.
 fn state_of(path: &Path, metadata: &Metadata) -> String {
-    let times = (metadata.mtime(), metadata.mtime_nsec(), metadata.ctime(), metadata.ctime_nsec());
-    format!("{:?}", (path, metadata.len(), times))
+    format!("{:?}", (path, Stamp::from(metadata)))
+}
+
+/// Changes whenever a file is written or replaced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    len: u64,
+    /// Of the last write, which tools that copy files can set, and of the last change.
+    nanoseconds: [i64; 2],
+}
+
+impl Stamp {
+    /// `None` if the file is gone.
+    pub fn of(path: &Path) -> Option<Self> {
+        path.metadata().ok().as_ref().map(Self::from)
+    }
+}
+
+impl From<&Metadata> for Stamp {
+    fn from(file: &Metadata) -> Self {
+        let times = [(file.mtime(), file.mtime_nsec()), (file.ctime(), file.ctime_nsec())];
+        let nanoseconds =
+            times.map(|(seconds, part)| seconds.wrapping_mul(1_000_000_000).wrapping_add(part));
+        Self { len: file.len(), nanoseconds }
+    }
 }
 
 /// Tells `advance` of the bytes as it reads them.

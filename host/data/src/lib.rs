@@ -12,10 +12,11 @@ mod dataset;
 mod detokenizer;
 pub mod digest;
 mod division;
+pub mod export;
 mod extents;
 mod faults;
 pub mod files;
-mod hub;
+pub mod hub;
 pub mod inputs;
 mod late_faults;
 pub mod layout;
@@ -28,6 +29,7 @@ mod prepared;
 mod preview;
 pub mod probes;
 mod progress;
+mod reading;
 mod records;
 mod stream;
 mod table;
@@ -38,7 +40,7 @@ mod unknown_tokens;
 mod word_cache;
 
 pub use batch::{Question, Sample, prefetch};
-pub use cache::Cache;
+pub use cache::{Area, Cache, Usage};
 pub use conversation::{Chat, energon};
 pub use dataset::{Dataset, HeldOut};
 pub use detokenizer::Detokenizer;
@@ -48,6 +50,7 @@ pub use pairs::SourceCodec;
 pub use prepared::{Prepared, read_json, read_plan};
 pub use preview::{Passage, Preview};
 pub use progress::{Amount, Progress, Silent};
+use reading::Reading;
 pub use stream::TrainingStream;
 pub use table::ColumnCoder;
 pub use tokenizer::TextCodec;
@@ -58,14 +61,4 @@ pub use tokenizer_files::tokenizer_files;
 pub struct Environment<'a> {
     pub cache: &'a Cache,
     pub progress: &'a dyn Progress,
-}
-
-/// What a reader needs.
-struct Reading<'a> {
-    data: &'a recipec_plan::schema::Data,
-    codec: &'a TextCodec,
-    cache: &'a Cache,
-    progress: &'a dyn Progress,
-    text: text::TextSettings,
-    accounts: &'a ledger::Accounts,
 }

@@ -11,7 +11,7 @@ use crate::corpus::TokenFile;
 /// Reads every document, and counts their tokens.
 pub fn read_token_file(prefix: &Path) -> Result<usize> {
     let file = TokenFile::open(prefix)?;
-    Ok((0..file.documents()).map(|number| file.document(number).count()).sum())
+    (0..file.documents()).map(|number| Ok(file.document(number)?.len())).sum()
 }
 
 pub fn read_energon_metadata(folder: &Path) -> Result<(Vec<String>, Fields)> {

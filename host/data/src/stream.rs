@@ -62,12 +62,10 @@ impl TrainingStream<'_> {
                             Epoch::new(pool, *seq_len, order.with(epoch ^ (source as u64) << 40)),
                         )
                     };
-                    Sample {
-                        identity,
-                        ..Sample::from_window(&current.get_or_insert_with(fresh).1.window(place))
-                    }
+                    let window = current.get_or_insert_with(fresh).1.window(place)?;
+                    Ok(Sample { identity, ..Sample::from_window(&window) })
                 };
-                Ok(numbers.map(window).collect())
+                numbers.map(window).collect()
             }
         }
     }

@@ -29,7 +29,7 @@ impl TextCodec {
             Codec::Bytes => 256,
             Codec::Table(ref table) => table.row_end().saturating_add(2),
             Codec::HuggingFace { .. } => {
-                let text = tokenizer_json(spec);
+                let text = tokenizer_json(spec).to_string();
                 let _confinement = Confinement::of(Program::Tokenizer, text.len() / 10);
                 let pipeline: tokenizers::Tokenizer = guarded(|| text.parse())?;
                 let is_moved =
@@ -90,6 +90,12 @@ impl TextCodec {
     /// The token that starts each document and prompt, if there is one.
     pub fn leading_id(&self) -> Option<u32> {
         self.spec.special.bos.filter(|_| self.spec.add_bos)
+    }
+
+    /// The ids that the pipeline itself puts around a text.
+    pub(crate) fn frame(&self) -> Result<Vec<u32>> {
+        let Some(pipeline) = &self.pipeline else { return Ok(Vec::new()) };
+        Ok(guarded(|| pipeline.encode_fast("", true))?.get_ids().to_vec())
     }
 
     /// The ids of `text` alone, without BOS or EOS.

@@ -10,17 +10,24 @@ pub fn tokenizer_files(codec: &TextCodec) -> Vec<(&'static str, String)> {
     if let Codec::Table(table) = &codec.spec().codec {
         return vec![("columns.json", format!("{:#}\n", json!(table)))];
     }
-    // The generic class follows tokenizer.json, where a family's own class may rebuild it.
-    let mut config = json!({ "tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": false });
-    config["model_input_names"] = json!(["input_ids", "attention_mask"]);
-    codec.special_tokens().into_iter().for_each(|(name, token)| config[name] = token.into());
     vec![
-        ("tokenizer.json", tokenizer_json(codec.spec())),
-        ("tokenizer_config.json", format!("{config:#}\n")),
+        ("tokenizer.json", tokenizer_json(codec.spec()).to_string()),
+        ("tokenizer_config.json", format!("{:#}\n", Value::from(tokenizer_config(codec)))),
     ]
 }
 
-pub(crate) fn tokenizer_json(spec: &Tokenizer) -> String {
+pub(crate) fn tokenizer_config(codec: &TextCodec) -> Map<String, Value> {
+    let fixed = [
+        // The generic class follows tokenizer.json, where a family's own class may rebuild it.
+        ("tokenizer_class", json!("PreTrainedTokenizerFast")),
+        ("clean_up_tokenization_spaces", json!(false)),
+        ("model_input_names", json!(["input_ids", "attention_mask"])),
+    ];
+    let tokens = codec.special_tokens().into_iter().map(|(name, token)| (name, token.into()));
+    fixed.into_iter().chain(tokens).map(|(key, value)| (key.to_owned(), value)).collect()
+}
+
+pub(crate) fn tokenizer_json(spec: &Tokenizer) -> Value {
     let pipeline = match &spec.codec {
         Codec::HuggingFace { pipeline } => pipeline,
         Codec::Bytes | Codec::Table(_) => &bytes_pipeline(),
@@ -29,7 +36,7 @@ pub(crate) fn tokenizer_json(spec: &Tokenizer) -> String {
     for stage in ["normalizer", "pre_tokenizer", "post_processor", "decoder", "model"] {
         file[stage] = pipeline.get(stage).cloned().unwrap_or(Value::Null);
     }
-    file.to_string()
+    file
 }
 
 /// Byte-level BPE without merges. It spells each byte that is not a visible character as a

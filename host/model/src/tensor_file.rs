@@ -83,16 +83,48 @@ impl TensorFile {
         let info = self.metadata.info(name).filter(|info| info.shape == shape);
         let info = info
             .ok_or_else(|| damaged(&self.path, format!("it has no `{name}` of shape {shape:?}")))?;
-        let (start, end) = info.data_offsets;
-        let data =
-            read_at(&self.file, &self.path, self.data_start + start as u64, (end - start) as u64)?;
-        let load = || {
-            TensorView::new(info.dtype, info.shape.clone(), &data)?
-                .load(&Device::Cpu)?
-                .to_dtype(DType::F32)
-        };
-        load().map_err(|error| damaged(&self.path, error))
+        self.load_part(info, 0, shape)
     }
+
+    /// Some rows of a tensor whose numbers make a matrix of this shape.
+    pub(crate) fn load_rows(
+        &self,
+        name: &str,
+        [count, width]: [usize; 2],
+        rows: Range<usize>,
+    ) -> Result<Tensor> {
+        let fits = |info: &&TensorInfo| {
+            info.shape.last() == Some(&width)
+                && info.shape.iter().product::<usize>() == count * width
+        };
+        let info = self.metadata.info(name).filter(fits);
+        let info = info.ok_or_else(|| {
+            damaged(&self.path, format!("it has no `{name}` of {count} by {width}"))
+        })?;
+        self.load_part(info, rows.start * width, &[rows.len(), width])
+    }
+
+    fn load_part(&self, info: &TensorInfo, first: usize, shape: &[usize]) -> Result<Tensor> {
+        let read =
+            |offset, length| read_at(&self.file, &self.path, self.data_start + offset, length);
+        load_part(&self.path, info, first, shape, read)
+    }
+}
+
+/// In f32, the numbers of a tensor from `first` on. `read` takes an offset in the data and a length.
+fn load_part(
+    path: &Path,
+    info: &TensorInfo,
+    first: usize,
+    shape: &[usize],
+    read: impl Fn(u64, u64) -> Result<Vec<u8>>,
+) -> Result<Tensor> {
+    let bytes = |numbers: usize| (numbers * info.dtype.bitsize() / 8) as u64;
+    let data = read(info.data_offsets.0 as u64 + bytes(first), bytes(shape.iter().product()))?;
+    let load = || {
+        TensorView::new(info.dtype, shape.to_vec(), &data)?.load(&Device::Cpu)?.to_dtype(DType::F32)
+    };
+    load().map_err(|error| damaged(path, error))
 }
 
 /// Where the data starts, and what it holds. `read` takes an offset and a length.
@@ -134,27 +166,23 @@ pub(crate) fn read_shapes(folder: &Folder, file: &str) -> Result<Vec<(String, Ve
     Ok(tensors.into_iter().map(|(name, info)| (name, shape(info))).collect())
 }
 
-/// Some rows of the matrix that `is_it`, without reading the others.
+/// Some rows of a matrix, without reading the others.
 pub(crate) fn read_rows(
     folder: &Folder,
     file: &str,
-    is_it: impl Fn(&str) -> bool,
+    name: &str,
     ranges: &[Range<usize>],
-) -> Option<Vec<Tensor>> {
-    let read = |offset, length| folder.read_at(file, offset, length);
-    let (data_start, metadata) =
-        read_header(&folder.describe(file), folder.size(file).ok()?, read).ok()?;
-    let (_, info) = metadata.tensors().into_iter().find(|(name, _)| is_it(name))?;
-    let ([count, width], (start, end)) =
-        (<[usize; 2]>::try_from(&info.shape[..]).ok()?, info.data_offsets);
-    let row_bytes = (end - start).checked_div(count)?;
-    let load = |rows: &Range<usize>| {
-        let data = read(
-            data_start + (start + rows.start * row_bytes) as u64,
-            (rows.len() * row_bytes) as u64,
-        )
-        .ok()?;
-        TensorView::new(info.dtype, vec![rows.len(), width], &data).ok()?.load(&Device::Cpu).ok()
+) -> Result<Vec<Tensor>> {
+    let (path, read) =
+        (folder.describe(file), |offset, length| folder.read_at(file, offset, length));
+    let (data_start, metadata) = read_header(&path, folder.size(file)?, read)?;
+    let load = |rows: &Range<usize>| match metadata.info(name).map(|info| (info, &info.shape[..])) {
+        Some((info, &[count, width])) if rows.end <= count => {
+            load_part(&path, info, rows.start * width, &[rows.len(), width], |offset, length| {
+                read(data_start + offset, length)
+            })
+        }
+        _ => Err(damaged(&path, format!("`{name}` lacks the rows {rows:?}"))),
     };
     ranges.iter().map(load).collect()
 }

@@ -107,6 +107,10 @@ pub struct ModelParts {
     pub pretrained: Option<Pretrained>,
     /// How an encoder-decoder's sequences start.
     pub starts: Option<Starts>,
+    /// Other names for parameters. The host takes each rule whose tensor the files hold in place of
+    /// the usual one. A rule for the head says that it is tied unless it is stored.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub other_layouts: Vec<crate::schema::TensorRule>,
     /// For a model that can be exported only with files of its own.
     pub export: Option<Export>,
 }

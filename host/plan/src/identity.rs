@@ -18,7 +18,7 @@ pub const EXECUTION_SETTINGS: [&str; 9] = [
     "train.epochs",
     "data.max_bad_samples",
 ];
-const RECORDS: [&str; 3] = ["recipe", "skipped", "model.export"];
+const RECORDS: [&str; 4] = ["recipe", "skipped", "model.export", "source_settings"];
 
 fn is_within(path: &str, sections: &[&str]) -> bool {
     sections.iter().any(|section| {
@@ -97,7 +97,7 @@ fn effect_of(path: &str, old: &Value, new: &Value) -> Effect {
 
 /// A vocabulary, or a map of tensors, would differ in thousands of places.
 fn is_compared_whole(path: &str) -> bool {
-    [".codec", ".added_tokens", ".stored", "model.export"]
+    [".codec", ".added_tokens", ".stored", "model.export", "source_settings"]
         .iter()
         .any(|ending| path.ends_with(ending))
 }

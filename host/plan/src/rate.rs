@@ -55,7 +55,7 @@ pub fn round_up(number: f64) -> u64 {
     (number - 1e-9).ceil() as u64
 }
 
-/// A schedule with its ratios resolved. A checkpoint stores it, so extending a run keeps it.
+/// A schedule with its ratios resolved. A checkpoint stores it, so a resumed run keeps it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RateCurve {
     kind: ScheduleKind,
@@ -103,19 +103,16 @@ impl RateCurve {
         }
     }
 
-    /// What to tell a user who resumes this schedule in a run of another length.
+    /// What to tell a user who has shortened the run.
     pub fn kept_for(&self, total_steps: u64) -> Option<Problem> {
-        let last_rate = self.at(total_steps);
         let message = format!(
-            "the run now has {total_steps} steps and keeps its schedule for {}, ending at a rate of {last_rate:.2e}",
-            self.total_steps
+            "the run now has {total_steps} steps and keeps its schedule for {}, ending at a rate of {:.2e}",
+            self.total_steps,
+            self.at(total_steps)
         );
-        let problem = match last_rate > 0.0 {
-            true => Problem::note(Code::KeptSchedule, message),
-            false => Problem::warning(Code::ZeroRate, message),
-        };
         let hint = "for a schedule over the new length, train in a new folder";
-        (total_steps != self.total_steps).then(|| problem.hint(hint))
+        (total_steps < self.total_steps)
+            .then(|| Problem::note(Code::KeptSchedule, message).hint(hint))
     }
 
     /// Checks that the warmup and the tail fit in the run.

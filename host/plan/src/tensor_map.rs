@@ -23,6 +23,17 @@ impl Mapping<'_> {
         }
         shape
     }
+
+    /// Whether a stored tensor has that shape, or is a stack of matrices with the same rows.
+    pub fn fits(&self, stored: &[usize], rows: impl Fn(&ParameterSpec) -> usize) -> bool {
+        match *stored {
+            [count, height, width] if !self.transposed && self.parameters[0].shape.len() == 2 => {
+                self.parameters.len().is_multiple_of(count)
+                    && self.shape(rows) == [count * height, width]
+            }
+            _ => self.shape(rows) == stored,
+        }
+    }
 }
 
 /// A mapping for each rule, block and ending whose parameters all exist and can be joined.

@@ -42,7 +42,7 @@ impl Events {
         }
         let path = folder.join(format!("{}{:.3}{}", NAME[0], now(), NAME[1]));
         let mut events =
-            Self { file: BufWriter::new(File::create(&path).or_cannot("write", &path)?), path };
+            Self { file: BufWriter::new(File::create_new(&path).or_cannot("write", &path)?), path };
         events.write(now(), &nested(FILE_VERSION, b"brain.Event:2"))?;
         Ok(events)
     }

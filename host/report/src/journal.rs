@@ -23,10 +23,11 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// Forgets the steps after `done`, which are about to be taken again.
-    pub fn resume(run: &Path, prepared: &Prepared, done: u64) -> Result<Self> {
-        let log = MetricsLog::resume(run.join(layout::METRICS), done)?;
-        let mut view = RunView::new(run, &prepared.plan, Samples::of(prepared)?);
+    /// Forgets the steps after `done`, which are about to be taken again. The report calls
+    /// the run by `name`.
+    pub fn resume(run: &Path, name: &Path, prepared: &Prepared, done: u64) -> Result<Self> {
+        let log = MetricsLog::resume(run, done)?;
+        let mut view = RunView::new(name, &prepared.plan, Samples::of(prepared)?);
         view.samples.write(run)?;
         let mut events = Events::replace(run)?;
         for metrics in read_metrics(run)? {

@@ -13,6 +13,6 @@ mod page;
 mod samples;
 
 pub use journal::Journal;
-pub use metrics::{Routing, StepMetrics, now, read_metrics};
+pub use metrics::{Routing, StepMetrics, now, read_metrics, record_losses};
 pub use page::{is_report, report};
 pub use samples::{Answer, record_answers};

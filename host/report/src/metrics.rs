@@ -1,11 +1,12 @@
 //! `metrics.jsonl`: a line for each optimizer step.
 
-use std::fs::{File, OpenOptions};
-use std::io::{self, BufRead, BufReader, Write};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
-use recipec_data::files::IoContext;
+use recipec_data::files::{self, IoContext};
+use recipec_data::layout::METRICS;
 use recipec_plan::Result;
 use serde::{Deserialize, Serialize};
 
@@ -65,10 +66,18 @@ pub fn now() -> f64 {
 
 /// The steps that a run has logged. A line that is damaged, or still being written, is left out.
 pub fn read_metrics(run: &Path) -> Result<impl Iterator<Item = StepMetrics> + use<>> {
-    let path = run.join(recipec_data::layout::METRICS);
+    let path = run.join(METRICS);
     let file = path.is_file().then(|| File::open(&path)).transpose().or_cannot("read", &path)?;
     let lines = file.into_iter().flat_map(|file| BufReader::new(file).split(b'\n'));
     Ok(lines.map_while(io::Result::ok).filter_map(|line| serde_json::from_slice(&line).ok()))
+}
+
+/// Adds the validation and test losses to the line of the last step.
+pub fn record_losses(run: &Path, step: u64, [val_loss, test_loss]: [Option<f64>; 2]) -> Result<()> {
+    let Some(metrics) = read_metrics(run)?.find(|metrics| metrics.step == step) else {
+        return Ok(());
+    };
+    MetricsLog::resume(run, step - 1)?.append(&StepMetrics { val_loss, test_loss, ..metrics })
 }
 
 pub(crate) struct MetricsLog {
@@ -77,25 +86,25 @@ pub(crate) struct MetricsLog {
 }
 
 impl MetricsLog {
-    /// Drops the lines after step `done`, which are about to be computed again.
-    pub fn resume(path: PathBuf, done: u64) -> Result<Self> {
-        let open = || -> io::Result<File> {
-            let file = OpenOptions::new().read(true).append(true).create(true).open(&path)?;
-            let (mut reader, mut line, mut kept) = (BufReader::new(&file), Vec::new(), 0);
-            let is_later = |line: &[u8]| {
-                serde_json::from_slice(line).is_ok_and(|m: StepMetrics| m.step > done)
-            };
-            while reader.read_until(b'\n', &mut line)? > 0
-                && line.ends_with(b"\n")
-                && !is_later(&line)
+    /// Drops the lines after step `done`, which are about to be computed again. The file is
+    /// written anew, since the old one may be a hard link to another run's.
+    pub fn resume(run: &Path, done: u64) -> Result<Self> {
+        let path = run.join(METRICS);
+        let old = path.is_file().then(|| File::open(&path)).transpose().or_cannot("read", &path)?;
+        let is_later =
+            |line: &[u8]| serde_json::from_slice(line).is_ok_and(|m: StepMetrics| m.step > done);
+        let file = files::replace_file(&path, |new| {
+            let Some(old) = old else { return Ok(()) };
+            let (mut old, mut new, mut line) =
+                (BufReader::new(old), BufWriter::new(new), Vec::new());
+            while old.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") && !is_later(&line)
             {
-                kept += line.len() as u64;
+                new.write_all(&line)?;
                 line.clear();
             }
-            file.set_len(kept)?;
-            Ok(file)
-        };
-        Ok(Self { file: open().or_cannot("write", &path)?, path })
+            new.flush()
+        })?;
+        Ok(Self { file, path })
     }
 
     pub fn append(&mut self, metrics: &StepMetrics) -> Result<()> {

@@ -51,9 +51,10 @@ pub fn report(runs: &[impl AsRef<Path>]) -> Result<String> {
     render(&views, false)
 }
 
-/// Whether a file that starts so is such a page.
-pub fn is_report(head: &[u8]) -> bool {
-    head.starts_with(TEMPLATE.split("{%").next().unwrap_or_default().as_bytes())
+/// Whether the text is one such page, and nothing else.
+pub fn is_report(text: &str) -> bool {
+    text.starts_with(TEMPLATE.split("{%").next().unwrap_or_default())
+        && text.split_once("</html>").is_some_and(|(_, rest)| rest.trim().is_empty())
 }
 
 /// A page that `is_live` reloads itself.

@@ -21,10 +21,14 @@ pub(crate) fn open(root: &Path) -> Result<Cache, Problem> {
     })
 }
 
+/// This user's folder within the cache. wasmtime keeps it to 512 MB.
+pub fn compiled_components(root: &Path) -> PathBuf {
+    root.join(format!("components-{}", rustix::process::geteuid().as_raw()))
+}
+
 fn private_folder(root: &Path) -> io::Result<PathBuf> {
-    let user = rustix::process::geteuid().as_raw();
-    let folder = std::path::absolute(root)?.join(format!("components-{user}"));
-    std::fs::create_dir_all(root)?;
+    let (user, folder) =
+        (rustix::process::geteuid().as_raw(), compiled_components(&std::path::absolute(root)?));
     DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
     let metadata = folder.symlink_metadata()?;
     if metadata.uid() != user || metadata.mode() & 0o022 != 0 {

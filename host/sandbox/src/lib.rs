@@ -22,9 +22,10 @@ use recipec_plan::{Code, Problem, Problems, Result};
 use wasmtime::component::Component;
 use wasmtime::{Config, Engine};
 
+pub use compile_cache::compiled_components;
 pub use guest::{Guest, failure};
 pub use limits::Limits;
-pub use pack::pack;
+pub use pack::{is_component, pack};
 
 use crate::limits::Exceeded;
 

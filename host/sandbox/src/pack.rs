@@ -12,3 +12,8 @@ pub fn pack(name: &str, module: &[u8]) -> Result<Vec<u8>> {
             .into()
     })
 }
+
+/// Whether all of the bytes are one component.
+pub fn is_component(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"\0asm\x0d") && wit_component::decode(bytes).is_ok()
+}

@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use recipec_data::files::{self, IoContext};
+use recipec_data::files::{self, IoContext, Lease};
 use recipec_data::inputs::{Binding, Inputs};
-use recipec_data::layout::{PLAN, STATE, WEIGHTS};
+use recipec_data::layout::{self, MOMENTS, PLAN, STATE, WEIGHTS};
 use recipec_data::{Environment, Prepared, SourceCodec, digest, read_plan, tokenizer_files};
 use recipec_model::initial_value;
 use recipec_model::tensor_file::{self, TensorFile, damaged};
@@ -21,11 +21,11 @@ use serde_json::value::RawValue;
 use crate::Trainer;
 use crate::compute::compute;
 use crate::engine::Engine;
+use crate::export::needs_its_source;
 use crate::position::Position;
 use crate::starting_weights::{StartingWeights, referenced};
 use crate::state::Kept;
 
-pub(crate) const MOMENTS: &str = "optimizer.safetensors";
 const MOMENT_KINDS: [Kept; 2] = [Kept::FirstMoment, Kept::SecondMoment];
 
 /// The name of the digest that guards `state.json` itself.
@@ -45,6 +45,7 @@ pub(crate) struct Checkpoint {
     state: State,
     /// Whether its digests have been compared already, by this rank or the first.
     is_verified: bool,
+    lease: Lease,
 }
 
 /// The plan, and the files of its tokenizers and processor, for a checkpoint in `folder`.
@@ -74,10 +75,19 @@ fn digest_of(position: &str) -> String {
     digest::of_bytes(String::from_iter(position.split_ascii_whitespace()).as_bytes())
 }
 
+impl State {
+    fn into_text(mut self) -> String {
+        let digest = digest_of(&serde_json::json!(self.position).to_string());
+        self.digests.insert(POSITION.to_owned(), digest);
+        json::pretty(&serde_json::json!(self))
+    }
+}
+
 impl Checkpoint {
     /// All ranks call this together. The first writes what the others send it, a bucket at a time.
+    /// Its plan's paths are relative to `base`.
     pub fn save(
-        folder: &Path,
+        [folder, base]: [&Path; 2],
         prepared: &Prepared,
         trainer: &Trainer,
         position: Position,
@@ -91,7 +101,7 @@ impl Checkpoint {
         if !team.is_first() {
             return weights.chain(moments).try_for_each(|tensor| tensor.map(drop));
         }
-        let small_files = small_files(prepared, folder)?;
+        let small_files = small_files(prepared, base)?;
         files::create_folder_atomically(folder, |staging| {
             let write = |name: &str, text: &str| {
                 fs::write(staging.join(name), text).or_cannot("write", folder)
@@ -116,24 +126,27 @@ impl Checkpoint {
             let digest = |name: &str| {
                 Ok((name.to_owned(), digest::hash(&staging.join(name), &|_| team.progress())?))
             };
-            let mut digests: BTreeMap<_, _> =
+            let digests =
                 [PLAN, WEIGHTS, MOMENTS].map(digest).into_iter().collect::<Result<_>>()?;
-            digests
-                .insert(POSITION.to_owned(), digest_of(&serde_json::json!(position).to_string()));
-            write(
-                STATE,
-                &json::pretty(&serde_json::json!(State {
-                    format: FORMAT,
-                    position,
-                    execution,
-                    digests
-                })),
-            )
+            write(STATE, &State { format: FORMAT, position, execution, digests }.into_text())
         })
     }
 
+    /// Replaces the position that a checkpoint states, unless a plan may have pinned it.
+    pub fn restate(folder: &Path, position: Position) -> Result<()> {
+        let Self { state, lease, .. } = Self::open(folder)?;
+        drop(lease);
+        let text = State { position, ..state }.into_text();
+        match folder.is_symlink() {
+            true => Ok(()),
+            false => layout::unless_needed(folder, || {
+                files::write_atomically(&folder.join(STATE), text.as_bytes())
+            }),
+        }
+    }
+
     pub fn open(folder: &Path) -> Result<Self> {
-        let path = folder.join(STATE);
+        let (path, lease) = (folder.join(STATE), layout::lease(folder)?);
         let bytes = files::read_limited(&path, 1 << 20)?;
         let fields: BTreeMap<String, &RawValue> =
             serde_json::from_slice(&bytes).map_err(|error| damaged(&path, error))?;
@@ -151,11 +164,15 @@ impl Checkpoint {
         if state.digests.get(POSITION) != Some(&digest_of(text_of(POSITION))) {
             return Err(damaged(&path, "its position does not match its digest"));
         }
-        Ok(Self { folder: folder.to_owned(), state, is_verified: false })
+        Ok(Self { folder: folder.to_owned(), state, is_verified: false, lease })
     }
 
     pub fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    pub fn lease(&self) -> Lease {
+        self.lease.clone()
     }
 
     pub fn position(&self) -> Position {
@@ -210,7 +227,17 @@ impl Checkpoint {
     ) -> Result<Inputs> {
         let (mut sources, needed) = (plan.inputs.clone(), referenced(&plan.model));
         sources.retain(|input, _| needed.iter().any(|pretrained| pretrained.input == *input));
-        Inputs::verify(&sources, &self.folder, copies, environment)
+        // An export may still want the model, for its code or its settings.
+        let is_model =
+            |copy: &Binding| plan.model.pretrained.iter().any(|it| it.input == copy.name);
+        let is_for_export =
+            sources.is_empty() && needs_its_source(plan) && copies.iter().all(is_model);
+        Inputs::verify(
+            &sources,
+            &self.folder,
+            if is_for_export { &[] } else { copies },
+            environment,
+        )
     }
 
     pub fn load(

@@ -3,7 +3,6 @@
 //! It is internal to the `recipec` binary, and any release may change it.
 #![doc(hidden)]
 
-mod adapter;
 mod checkpoint;
 mod compute;
 mod device_choice;
@@ -29,6 +28,7 @@ mod trainer;
 
 pub use compute::out_of_memory;
 pub use device_choice::Devices;
+pub use export::Exporter;
 pub use generate::{Decoding, Generator, Sampling, Stop};
 pub use hardware::{Hardware, KernelChoice, check_kernels};
 pub use profile::ProfileRow;

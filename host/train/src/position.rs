@@ -12,6 +12,9 @@ pub(crate) struct Position {
     pub tokens: u64,
     pub schedule: RateCurve,
     pub best: Option<Best>,
+    /// Whether the run had to stop before it could measure this step's held-out losses.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_unmeasured: bool,
 }
 
 /// The lowest validation loss so far.
@@ -25,6 +28,10 @@ pub(crate) struct Best {
 }
 
 impl Position {
+    pub fn start(schedule: RateCurve) -> Self {
+        Self { step: 0, samples: 0, tokens: 0, schedule, best: None, is_unmeasured: false }
+    }
+
     pub fn enter_measurement(&mut self, val_loss: f64, samples: u64) {
         match &mut self.best {
             Some(best) if best.val_loss <= val_loss => best.measurements_since += 1,

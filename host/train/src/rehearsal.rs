@@ -12,7 +12,7 @@ use recipec_plan::{Code, Problem, Result, identity};
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
 
-use crate::checkpoint::{MOMENTS, small_files};
+use crate::checkpoint::small_files;
 
 /// Refuses a run to step `last` whose checkpoints the disk of `out` cannot hold.
 pub(crate) fn require_disk(
@@ -59,7 +59,7 @@ pub(crate) fn rehearse_saving(prepared: &Prepared, run: &Path) -> Result<()> {
         for (name, text) in small_files(prepared, &folder)? {
             fs::write(staging.join(name), text).or_cannot("save a checkpoint", run)?;
         }
-        [(layout::WEIGHTS, weights), (MOMENTS, moments)].into_iter().try_for_each(
+        [(layout::WEIGHTS, weights), (layout::MOMENTS, moments)].into_iter().try_for_each(
             |(name, bytes)| reserve(&staging.join(name), bytes).or_cannot("save a checkpoint", run),
         )
     })?;

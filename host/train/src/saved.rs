@@ -42,6 +42,10 @@ pub(crate) fn load_latest<T>(
     let mut failures = Problems::default();
     for (step, folder) in saved_steps(run)? {
         let Some(loaded) = failures.recover(Checkpoint::open(&folder).and_then(&load)) else {
+            if folder.symlink_metadata().is_err() {
+                // A live run has just replaced it.
+                return load_latest(run, problems, load);
+            }
             let is_damage =
                 |p: &Problem| p.code == Code::BadCheckpoint.name() || p.code == Code::Io.name();
             if failures.iter().all(is_damage) {

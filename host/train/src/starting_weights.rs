@@ -1,7 +1,5 @@
 //! Where each parameter's value comes from: a checkpoint, pretrained weights, or the seed.
 
-use std::path::PathBuf;
-
 use candle_core::Tensor;
 use recipec_data::inputs::{Inputs, Pinned};
 use recipec_data::{Environment, layout};
@@ -42,7 +40,7 @@ pub(crate) struct StartingWeights {
     model: Model,
     seed: u64,
     saved: Option<TensorFile>,
-    pretrained: Vec<(Vec<Part>, PathBuf, Origin)>,
+    pretrained: Vec<(Vec<Part>, Pinned, Origin)>,
 }
 
 enum Origin {
@@ -71,7 +69,7 @@ impl StartingWeights {
                     Origin::Run(earlier_run(pinned)?.load(pinned.copies(), environment)?.1.into())
                 }
             };
-            Ok((pretrained.parts.clone(), pinned.path(), origin))
+            Ok((pretrained.parts.clone(), pinned.clone(), origin))
         };
         let needed =
             if saved.is_some() { referenced(model) } else { model.pretrained.iter().collect() };
@@ -98,7 +96,7 @@ impl StartingWeights {
         if let Some(saved) = self.saved.as_ref().filter(|_| spec.is_saved(&self.model)) {
             return saved.load(&spec.name, &spec.shape);
         }
-        let Some((_, path, origin)) = self
+        let Some((_, pinned, origin)) = self
             .pretrained
             .iter()
             .find(|(parts, ..)| !spec.is_adapter && parts.contains(&spec.part))
@@ -106,16 +104,16 @@ impl StartingWeights {
             return compute(|| initial_value(spec, self.seed));
         };
         let tensor = match origin {
-            Origin::Files(reader) => reader.load(spec)?,
+            Origin::Files(reader) => reader.load(spec),
             Origin::Run(earlier) => {
                 let same =
                     parameters::list(&earlier.model).into_iter().find(|old| old.name == spec.name);
-                earlier.merged(
-                    &same.ok_or_else(|| damaged(path, format!("it has no `{}`", spec.name)))?,
-                )?
+                let absent = || damaged(&pinned.path(), format!("it has no `{}`", spec.name));
+                earlier.merged(&same.ok_or_else(absent)?)
             }
         };
-        stored::with_added_rows(tensor, spec).map_err(|error| damaged(path, error))
+        pinned.require_untouched()?;
+        stored::with_added_rows(tensor?, spec).map_err(|error| damaged(&pinned.path(), error))
     }
 }
 

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device};
+use recipec_data::files::Lease;
 use recipec_data::inputs::{Binding, not_found};
 use recipec_data::{Chat, Environment, Sample, TextCodec, layout};
 use recipec_model::{KvCache, Network, Resident, Weights};
@@ -27,6 +28,7 @@ pub struct Trained {
     pub(crate) backend: Backend,
     pub(crate) weights: Weights,
     pub(crate) network: Network,
+    _lease: Lease,
 }
 
 /// A small checkpoint can describe a vast model, by adding rows to its embedding.
@@ -80,6 +82,7 @@ impl Trained {
                 backend,
                 weights,
                 network,
+                _lease: checkpoint.lease(),
             })
         };
         let loaded = match layout::is_checkpoint(path) {

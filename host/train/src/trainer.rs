@@ -47,6 +47,11 @@ pub struct Gradient {
     correction: f64,
 }
 
+/// A rank that has failed still takes part in each pass, without samples.
+fn usable(samples: Result<Vec<Sample>>, failures: &mut Problems) -> Vec<Sample> {
+    if failures.has_errors() { Vec::new() } else { failures.recover(samples).unwrap_or_default() }
+}
+
 impl Trainer {
     /// On one device, from the plan's own starting weights.
     pub fn fresh(prepared: &Prepared, backend: Backend, environment: Environment) -> Result<Self> {
@@ -89,6 +94,10 @@ impl Trainer {
         })
     }
 
+    pub(crate) fn into_engine(self) -> Engine {
+        self.state.engine
+    }
+
     pub fn weights(&self) -> &Weights {
         &self.weights
     }
@@ -128,8 +137,8 @@ impl Trainer {
     /// time, because a whole batch of pictures may not fit in memory. So the batch's supervised
     /// tokens must be `expected`, and a wrong guess is made up for afterwards.
     ///
-    /// The inner error is that some rank ran out of memory. All ranks get it, and the weights and
-    /// moments are still those of the step before.
+    /// The inner error is that some rank lacked its samples or ran out of memory. All ranks get it,
+    /// and the weights and moments are still those of the step before.
     pub fn backward(
         &self,
         micro_batches: impl ExactSizeIterator<Item = Result<Vec<Sample>>>,
@@ -143,7 +152,7 @@ impl Trainer {
         let (passes, mut losses, mut loads) = (micro_batches.len(), Vec::new(), Vec::new());
         let mut shortage = Problems::default();
         for (number, samples) in (1..).zip(micro_batches) {
-            let samples = if shortage.has_errors() { Vec::new() } else { samples? };
+            let samples = usable(samples, &mut shortage);
             let keys: Vec<_> =
                 samples.iter().map(|sample| step_key.with(sample.identity)).collect();
             let learning = Learning { keys: &keys, gradient_scale, label_smoothing, recompute };
@@ -213,28 +222,31 @@ impl Trainer {
         compute(|| self.state.update(&self.optimizer, step, lr, clipping * gradient.correction))
     }
 
-    /// The mean loss without dropout or smoothing, if there is anything to measure.
+    /// The mean loss without dropout or smoothing, if there is anything to measure. The inner
+    /// error is as for `backward`.
     pub(crate) fn mean_loss(
         &self,
         prepared: &Prepared,
         part: HeldOut,
         limit: Option<u64>,
-    ) -> Result<Option<f64>> {
+    ) -> Result<Result<Option<f64>>> {
         let (dataset, seat) = (&prepared.dataset, self.team().seat());
         let deal = Deal::new(
             dataset.measured_samples(part, limit),
             micro_batch_of(&self.settings, seat[1]),
             seat,
         );
-        let (mut loss, mut supervised) = (0.0, 0);
+        let (mut loss, mut supervised, mut shortage) = (0.0, 0, Problems::default());
         for share in deal.micro_batches(0) {
-            let samples = dataset.held_out_share(part, limit, share).collect::<Result<Vec<_>>>()?;
-            let losses = self.losses(Pass::Measuring, &samples, None)??;
+            let samples =
+                usable(dataset.held_out_share(part, limit, share).collect(), &mut shortage);
+            let losses = shortage.recover(self.losses(Pass::Measuring, &samples, None)?).flatten();
             loss += compute(|| total(losses.as_slice()))?;
             supervised += samples.iter().map(Sample::supervised).sum::<usize>();
         }
+        let agreed = self.team().agree(shortage)?;
         let sums = self.team().sum(&[loss, supervised as f64])?;
-        Ok((sums[1] > 0.0).then(|| sums[0] / sums[1]))
+        Ok(agreed.map(|()| (sums[1] > 0.0).then(|| sums[0] / sums[1])))
     }
 
     /// What `eval.answers` asks for. The first rank answers, and the others lend it their weights.

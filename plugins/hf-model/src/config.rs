@@ -1,11 +1,14 @@
-//! Reads `config.json`, and gathers every option that cannot be honoured.
+//! Reads `config.json`. Each key is read, known to be inert, or refused.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use recipec_sdk::schema::Activation;
 use recipec_sdk::{Code, Problem, Problems, Result};
 use serde_json::Value;
+
+use crate::inert::is_inert;
 
 /// The first name of each is the one that is exported.
 const ACTIVATIONS: [(&str, Activation); 8] = [
@@ -19,6 +22,10 @@ const ACTIVATIONS: [(&str, Activation); 8] = [
     ("swish", Activation::Silu),
 ];
 
+pub fn activation_named(name: &str) -> Option<Activation> {
+    ACTIVATIONS.iter().find(|(known, _)| *known == name).map(|(_, kind)| *kind)
+}
+
 pub fn activation_name(activation: Activation) -> Option<&'static str> {
     ACTIVATIONS.iter().find(|(_, known)| *known == activation).map(|(name, _)| *name)
 }
@@ -28,36 +35,62 @@ pub fn activation_name(activation: Activation) -> Option<&'static str> {
 pub struct Config<'a> {
     value: &'a Value,
     place: String,
-    problems: Rc<RefCell<Problems>>,
+    account: Rc<RefCell<Account<'a>>>,
+}
+
+#[derive(Default)]
+struct Account<'a> {
+    /// Each object that has been opened, by its place.
+    sections: Vec<(String, &'a Value)>,
+    /// The places of the keys that have been dealt with.
+    known: BTreeSet<String>,
+    problems: Problems,
 }
 
 impl<'a> Config<'a> {
     pub fn new(value: &'a Value, input: &str) -> Self {
-        Self { value, place: format!("{input}: config.json: "), problems: Rc::default() }
+        Self { value, place: format!("{input}: config.json: "), account: Rc::default() }.opened()
     }
 
     pub fn section(&self, key: &str) -> Self {
-        Self {
-            value: &self.value[key],
-            place: format!("{}{key}.", self.place),
-            problems: self.problems.clone(),
-        }
+        self.read(key, "an object", Value::as_object);
+        let place = format!("{}{key}.", self.place);
+        Self { value: &self.value[key], place, account: self.account.clone() }.opened()
+    }
+
+    fn opened(self) -> Self {
+        self.account.borrow_mut().sections.push((self.place.clone(), self.value));
+        // transformers 4 removed these heads on loading.
+        self.require("pruned_heads", serde_json::Map::new());
+        self
+    }
+
+    /// For keys, parted by spaces, that change nothing in this place.
+    pub fn ignore(&self, keys: &str) {
+        let places = keys.split(' ').map(|key| format!("{}{key}", self.place));
+        self.account.borrow_mut().known.extend(places);
     }
 
     /// `None` if the key is absent, which for some keys differs from null.
     pub fn get(&self, key: &str) -> Option<&'a Value> {
+        self.ignore(key);
         self.value.get(key)
     }
 
     pub fn has(&self, key: &str) -> bool {
-        !self.value[key].is_null()
+        self.get(key).is_some_and(|value| !value.is_null())
+    }
+
+    /// The key to read, of two names for one setting. In transformers the alias wins.
+    pub fn either<'k>(&self, key: &'k str, alias: &'k str) -> &'k str {
+        self.ignore(key);
+        if self.has(alias) { alias } else { key }
     }
 
     pub fn refuse(&self, key: &str, hint: &str) {
-        let message = format!("`{key}` = {} is not supported", self.value[key]);
-        let problem =
-            Problem::error(Code::UnsupportedModel, message).at(format!("{}{key}", self.place));
-        self.problems.borrow_mut().push(problem.hint(hint));
+        self.ignore(key);
+        let problem = unsupported(&self.place, key, &self.value[key]).hint(hint);
+        self.account.borrow_mut().problems.push(problem);
     }
 
     /// Refuses an option that changes the mathematics, unless it has its usual value.
@@ -78,7 +111,7 @@ impl<'a> Config<'a> {
         convert: impl Fn(&'a Value) -> Option<T>,
     ) -> Option<T> {
         let converted = convert(&self.value[key]);
-        if converted.is_none() && self.has(key) {
+        if self.has(key) && converted.is_none() {
             self.refuse(key, &format!("it must be {expected}"));
         }
         converted
@@ -106,14 +139,28 @@ impl<'a> Config<'a> {
     }
 
     pub fn activation(&self, key: &str, default: Activation) -> Activation {
-        let known = |value: &Value| {
-            ACTIVATIONS.iter().find(|(name, _)| value == name).map(|(_, kind)| *kind)
-        };
+        let known = |value: &Value| activation_named(value.as_str()?);
         self.read(key, "gelu, gelu_new, gelu_pytorch_tanh, quick_gelu, relu or silu", known)
             .unwrap_or(default)
     }
 
+    /// Refuses the keys that nothing has read. After another fault, that would be no news.
     pub fn finish(&self) -> Result<()> {
-        self.problems.borrow_mut().stop_on_error()
+        let Account { sections, known, problems } = &mut *self.account.borrow_mut();
+        problems.stop_on_error()?;
+        let hint = "recipec does not know this key; if it changes nothing in transformers, remove it from a copy of the model";
+        for (place, section) in sections {
+            for (key, value) in section.as_object().into_iter().flatten() {
+                if !value.is_null() && !is_inert(key) && !known.contains(&format!("{place}{key}")) {
+                    problems.push(unsupported(place, key, value).hint(hint));
+                }
+            }
+        }
+        problems.stop_on_error()
     }
+}
+
+fn unsupported(place: &str, key: &str, value: &Value) -> Problem {
+    Problem::error(Code::UnsupportedModel, format!("`{key}` = {value} is not supported"))
+        .at(format!("{place}{key}"))
 }

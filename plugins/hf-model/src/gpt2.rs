@@ -9,6 +9,10 @@ use serde_json::{Value, json};
 use crate::config::{Config, activation_name};
 use crate::{renames, rules};
 
+/// For other heads, for half precision, and from before transformers.
+const INERT: &str = "summary_activation summary_first_dropout summary_proj_to_labels summary_type summary_use_proj \
+    reorder_and_upcast_attn n_ctx n_special predict_special_tokens";
+
 fn tensors() -> Vec<TensorRule> {
     let (stored, own) = ("transformer.h.{n}.", "decoder.blocks.{n}.");
     let joined = ["query", "key", "value"].map(|part| format!("{own}attention.{part}"));
@@ -31,17 +35,22 @@ pub fn import(config: &Config, stored: &mut StoredWeights) -> Decoder {
     config.require("scale_attn_weights", true);
     config.require("scale_attn_by_inverse_layer_idx", false);
     config.require("add_cross_attention", false);
-    let (width, heads) = (config.size("n_embd", 768), config.size("n_head", 12));
+    config.require("is_causal", true);
+    config.ignore(INERT);
+    let width = config.size(config.either("n_embd", "hidden_size"), 768);
+    let heads = config.size(config.either("n_head", "num_attention_heads"), 12);
+    let layers = config.size(config.either("n_layer", "num_hidden_layers"), 12);
+    let max_len = config.size(config.either("n_positions", "max_position_embeddings"), 1024);
     let mut norm = Norm::new(NormKind::Layer, config.number("layer_norm_epsilon", 1e-5));
     let mut attention = Attention::new(heads, heads, width / heads);
     let activation = config.activation("activation_function", Activation::GeluTanh);
     let mut mlp = Mlp::new(MlpKind::Plain, config.size("n_inner", 4 * width), activation);
     (norm.bias, attention.qkv_bias, attention.output_bias, mlp.bias) = (true, true, true, true);
     attention.dropout = config.number("attn_pdrop", 0.1);
-    let mut blocks = Blocks::new(config.size("n_layer", 12), width, norm, attention, mlp);
+    let mut blocks = Blocks::new(layers, width, norm, attention, mlp);
     blocks.residual_dropout = config.number("resid_pdrop", 0.1);
 
-    let positions = Positions::learned(config.size("n_positions", 1024));
+    let positions = Positions::learned(max_len);
     let mut decoder = Decoder::new(config.size("vocab_size", 50257), positions, blocks);
     decoder.embedding_dropout = config.number("embd_pdrop", 0.1);
     decoder.tied_head = config.flag("tie_word_embeddings", true);
@@ -69,6 +78,8 @@ pub fn export(decoder: &Decoder, export: &mut Export) -> Option<Value> {
         "model_type": "gpt2",
         "vocab_size": decoder.vocab_size,
         "n_positions": max_len,
+        // llama.cpp reads the length from here.
+        "n_ctx": max_len,
         "n_embd": width,
         "n_layer": layers,
         "n_head": attention.heads,

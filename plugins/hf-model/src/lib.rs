@@ -3,6 +3,7 @@
 
 mod config;
 mod gpt2;
+mod inert;
 mod llama;
 mod molmo;
 mod multimodal;
@@ -64,7 +65,7 @@ fn import(source: &BoundSource) -> Result<ModelParts> {
     match config.text("model_type", "") {
         "gpt2" => parts.decoder = Some(gpt2::import(&config, &mut stored)),
         family if llama::FAMILIES.contains(&family) => {
-            parts.decoder = Some(llama::import_alone(&config, &mut stored))
+            llama::import_alone(&config, &mut parts, &mut stored)
         }
         "clip" | "siglip" | "clip_vision_model" | "siglip_vision_model" => {
             parts.vision = Some(tower::import_alone(&config, &mut stored));
@@ -129,6 +130,9 @@ fn export(request: &ExportRequest) -> Option<Export> {
         if config.get("text_config").is_some() { &mut config["text_config"] } else { &mut config };
     let special = request.tokenizer.special;
     (text["bos_token_id"], text["eos_token_id"]) = (special.bos.into(), special.eos.into());
+    if let (Some(pad), true) = (special.pad, text["model_type"] == "gpt2") {
+        text["pad_token_id"] = pad.into();
+    }
     if request.export.encoder.is_some() {
         config["pad_token_id"] = special.pad.or(special.eos).into();
     }

@@ -1,5 +1,6 @@
 //! Llama, and Mistral, Mixtral and Qwen2, which differ from it in window, experts and biases.
 
+use recipec_sdk::ModelParts;
 use recipec_sdk::schema::{
     Activation, Attention, Blocks, Decoder, Experts, Export, Mlp, MlpKind, Norm, NormKind,
     Positions, RopeScaling, StoredWeights, TensorRule,
@@ -10,6 +11,13 @@ use crate::config::{Config, activation_name};
 use crate::{renames, rules};
 
 pub const FAMILIES: [&str; 4] = ["llama", "mistral", "mixtral", "qwen2"];
+
+/// transformers reads none of these: they are left over from the trainers that made the models.
+const INERT: &str = "is_llama_config rope_interleaved neftune_noise_alpha perceiver_config pixel_shuffle_factor \
+    qk_layer_norms use_resampler use_mrope";
+/// Each is read where the family has the feature, and transformers passes over it in the others.
+const OF_SOME_FAMILIES: &str =
+    "attention_bias mlp_bias sliding_window use_sliding_window max_window_layers";
 
 /// `body` and `head` are the prefixes of the stored names.
 pub fn tensors(body: &str, head: &str) -> Vec<TensorRule> {
@@ -43,13 +51,32 @@ fn tensors_alone(decoder: &Decoder) -> Vec<TensorRule> {
     all
 }
 
-pub fn import_alone(config: &Config, stored: &mut StoredWeights) -> Decoder {
+/// As transformers 5 holds Mixtral's experts, and may save them: stacked, with the gate joined on.
+fn stacked_experts(count: usize) -> Vec<TensorRule> {
+    let stack = |name: &str, parts: &[&str]| {
+        let of_expert = |expert| {
+            parts
+                .iter()
+                .map(move |part| format!("decoder.blocks.{{n}}.mlp.experts.{expert}.{part}.weight"))
+        };
+        TensorRule::new(
+            format!("model.layers.{{n}}.mlp.experts.{name}"),
+            (0..count.min(1024)).flat_map(of_expert).collect(),
+        )
+    };
+    let router = rules("model.layers.{n}.mlp.", "decoder.blocks.{n}.mlp.", &[("gate", "router")]);
+    router.chain([stack("gate_up_proj", &["gate", "up"]), stack("down_proj", &["down"])]).collect()
+}
+
+pub fn import_alone(config: &Config, parts: &mut ModelParts, stored: &mut StoredWeights) {
     let decoder = import(config);
     stored.tensors = tensors_alone(&decoder);
     stored.renames = renames([["model.", "model."], ["lm_head.", "lm_head."], ["", "model."]]);
     // Some files hold a copy of a tied head.
     stored.ignore.push("lm_head".to_owned());
-    decoder
+    parts.other_layouts =
+        decoder.blocks.mlp.experts.map_or(Vec::new(), |it| stacked_experts(it.count));
+    parts.decoder = Some(decoder);
 }
 
 pub fn import(config: &Config) -> Decoder {
@@ -62,6 +89,9 @@ pub fn import(config: &Config) -> Decoder {
     if !FAMILIES.contains(&family) {
         config.refuse("model_type", "the language model must be llama, mistral, mixtral or qwen2");
     }
+    config.require("is_causal", true);
+    config.ignore(INERT);
+    config.ignore(OF_SOME_FAMILIES);
     let (width, heads) = (config.size("hidden_size", 4096), config.size("num_attention_heads", 32));
     let layers = config.size("num_hidden_layers", 32);
     let kv_heads = config
@@ -78,8 +108,10 @@ pub fn import(config: &Config) -> Decoder {
     mlp.bias = family == "llama" && config.flag("mlp_bias", false);
     if family == "mixtral" {
         config.require("router_jitter_noise", 0.0);
+        // The balancing loss applies either way.
+        config.ignore("output_router_logits");
         let mut experts = Experts::new(
-            config.size("num_local_experts", 8),
+            config.size(config.either("num_local_experts", "num_experts"), 8),
             config.size("num_experts_per_tok", 2),
         );
         (experts.renormalize, experts.balance) =
@@ -125,15 +157,16 @@ fn window(config: &Config, family: &str, layers: usize) -> Option<usize> {
 }
 
 pub fn rope(config: &Config, usual_base: f64, max_len: usize) -> Positions {
-    let rope =
-        config.section(if config.has("rope_scaling") { "rope_scaling" } else { "rope_parameters" });
+    let rope = config.section(config.either("rope_parameters", "rope_scaling"));
     config.require("partial_rotary_factor", 1.0);
     rope.require("partial_rotary_factor", 1.0);
-    let key = if rope.has("rope_type") { "rope_type" } else { "type" };
+    let key = rope.either("type", "rope_type");
     let kind = rope.text(key, "default");
     if !["default", "llama3"].contains(&kind) {
         rope.refuse(key, "only plain RoPE and Llama 3's scaling are implemented");
     }
+    // Plain RoPE passes over it.
+    rope.ignore("factor");
     let scaling = (kind == "llama3").then(|| {
         let length = rope.size("original_max_position_embeddings", max_len) as f64;
         let [high, low] = [("high_freq_factor", 4.0), ("low_freq_factor", 1.0)]

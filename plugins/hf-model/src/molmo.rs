@@ -86,6 +86,7 @@ pub fn import(config: &Config, parts: &mut ModelParts, stored: &mut StoredWeight
     for key in ["attention_layer_norm", "norm_after", "weight_tying", "tie_word_embeddings"] {
         config.require(key, false);
     }
+    config.require("use_position_ids", true);
     config.require("layer_norm_type", "rms");
     config.require("clip_qkv", Value::Null);
     let (width, heads) = (config.size("hidden_size", 4096), config.size("num_attention_heads", 32));
@@ -116,6 +117,8 @@ pub fn import(config: &Config, parts: &mut ModelParts, stored: &mut StoredWeight
 
 fn tower(config: &Config) -> Vision {
     let tower = config.section("vision_backbone");
+    // They follow from the sizes, which the weights are checked against.
+    tower.ignore("image_num_pos image_pos_patch_size");
     let (width, heads, layers) = (
         tower.size("image_emb_dim", 1024),
         tower.size("image_num_heads", 16),

@@ -33,6 +33,8 @@ fn idefics3_tensors() -> Vec<TensorRule> {
 }
 
 pub fn import_llava(config: &Config, parts: &mut ModelParts, stored: &mut StoredWeights) {
+    // The tokenizer and the tower decide these.
+    config.ignore("image_token_index image_seq_length");
     let tower = config.section("vision_config");
     let kind = match tower.text("model_type", "clip_vision_model") {
         "clip_vision_model" => Kind::Clip,

@@ -7,17 +7,23 @@ use recipec_sdk::schema::{
 use recipec_sdk::{ModelParts, Starts};
 use serde_json::{Value, json};
 
-use crate::config::Config;
+use crate::config::{Config, activation_name, activation_named};
 use crate::rules;
 
-const FEED_FORWARDS: [(&str, MlpKind, Activation); 6] = [
-    ("relu", MlpKind::Plain, Activation::Relu),
-    ("gelu", MlpKind::Plain, Activation::Gelu),
-    ("gelu_new", MlpKind::Plain, Activation::GeluTanh),
-    ("gated-gelu", MlpKind::Gated, Activation::GeluTanh),
-    ("gated-relu", MlpKind::Gated, Activation::Relu),
-    ("gated-silu", MlpKind::Gated, Activation::Silu),
-];
+/// `dense_act_fn` and `is_gated_act` override what `feed_forward_proj` implies.
+fn feed_forward(config: &Config) -> (MlpKind, Activation) {
+    let known = |value: &Value| match value.as_str()? {
+        "gated-gelu" => Some((true, Activation::GeluTanh)),
+        name => {
+            Some((name.starts_with("gated-"), activation_named(name.trim_start_matches("gated-"))?))
+        }
+    };
+    let (is_gated, activation) = config
+        .read("feed_forward_proj", "an activation or its gated form", known)
+        .unwrap_or((false, Activation::Relu));
+    let kind = if config.flag("is_gated_act", is_gated) { MlpKind::Gated } else { MlpKind::Plain };
+    (kind, config.activation("dense_act_fn", activation))
+}
 
 fn tensors(mlp: MlpKind) -> Vec<TensorRule> {
     let mut all: Vec<_> =
@@ -58,20 +64,18 @@ fn head_scale(width: usize) -> f64 {
 }
 
 pub fn import(config: &Config, parts: &mut ModelParts, stored: &mut StoredWeights) {
-    let known = |value: &Value| FEED_FORWARDS.into_iter().find(|(name, ..)| value == name);
-    let (_, kind, activation) = config
-        .read("feed_forward_proj", "relu, gelu or their gated forms", known)
-        .unwrap_or(FEED_FORWARDS[0]);
-    let (width, heads, dropout) = (
-        config.size("d_model", 512),
-        config.size("num_heads", 8),
-        config.number("dropout_rate", 0.1),
-    );
-    let mut attention = Attention::new(heads, heads, config.size("d_kv", 64));
+    config.ignore("n_positions");
+    let (kind, activation) = feed_forward(config);
+    let width = config.size(config.either("d_model", "hidden_size"), 512);
+    let heads = config.size(config.either("num_heads", "num_attention_heads"), 8);
+    let layers = config.size(config.either("num_layers", "num_hidden_layers"), 6);
+    let dropout = config.number("dropout_rate", 0.1);
+    let mut attention =
+        Attention::new(heads, heads, config.size(config.either("d_kv", "head_dim"), 64));
     let mut mlp = Mlp::new(kind, config.size("d_ff", 2048), activation);
     (attention.scale, mlp.dropout) = (Some(1.0), dropout);
     let norm = Norm::new(NormKind::Rms, config.number("layer_norm_epsilon", 1e-6));
-    let mut blocks = Blocks::new(config.size("num_layers", 6), width, norm, attention, mlp);
+    let mut blocks = Blocks::new(layers, width, norm, attention, mlp);
     blocks.output_dropout = dropout;
     let positions = Positions::relative(
         config.size("relative_attention_num_buckets", 32),
@@ -79,11 +83,12 @@ pub fn import(config: &Config, parts: &mut ModelParts, stored: &mut StoredWeight
     );
 
     let mut encoder = Encoder::new(None, positions.clone(), blocks.clone());
-    blocks.layers = config.size("num_decoder_layers", blocks.layers);
+    blocks.layers = config.size("num_decoder_layers", config.size("num_layers", 6));
     let mut decoder = Decoder::new(config.size("vocab_size", 32_128), positions, blocks);
     encoder.set_dropout(dropout);
     decoder.set_dropout(dropout);
-    // transformers 5 saves every T5 as tied, and tells the two forms apart by the scale.
+    // transformers 5 saves every T5 as tied, and tells the two forms apart by the scale. A head
+    // that the files lack is tied all the same.
     decoder.tied_head =
         config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", true));
     decoder.head_scale = decoder.tied_head.then(|| head_scale(width));
@@ -93,6 +98,12 @@ pub fn import(config: &Config, parts: &mut ModelParts, stored: &mut StoredWeight
     (parts.encoder, parts.decoder, parts.starts) = (Some(encoder), Some(decoder), Some(starts));
 
     stored.tensors = tensors(kind);
+    let copies = [
+        ("encoder.embed_tokens", "embedding"),
+        ("decoder.embed_tokens", "embedding"),
+        ("shared", "head"),
+    ];
+    parts.other_layouts = rules("", "decoder.", &copies).collect();
     stored.ignore = ["*.embed_tokens", "lm_head", "*.EncDecAttention.relative_attention_bias"]
         .map(str::to_owned)
         .into();
@@ -108,9 +119,13 @@ pub fn export(encoder: &Encoder, decoder: &Decoder, export: &mut Export) -> Opti
         && norm.kind == NormKind::Rms
         && [norm.bias, attention.qkv_bias, attention.output_bias, mlp.bias] == [false; 4]
         && (attention.kv_heads, attention.scale) == (attention.heads, Some(1.0))
-        && decoder.head_scale == decoder.tied_head.then(|| head_scale(*width));
-    let (feed_forward, ..) =
-        FEED_FORWARDS.iter().find(|form| fits && (form.1, form.2) == (mlp.kind, mlp.activation))?;
+        && decoder.head_scale.is_none_or(|scale| scale == head_scale(*width));
+    let activation = activation_name(mlp.activation).filter(|_| fits)?;
+    let feed_forward = match (mlp.kind, mlp.activation) {
+        (MlpKind::Gated, Activation::GeluTanh) => "gated-gelu".to_owned(),
+        (MlpKind::Gated, _) => format!("gated-{activation}"),
+        _ => activation.to_owned(),
+    };
     export.tensors = tensors(mlp.kind);
     Some(json!({
         "architectures": ["T5ForConditionalGeneration"],
@@ -128,6 +143,8 @@ pub fn export(encoder: &Encoder, decoder: &Decoder, export: &mut Export) -> Opti
         "dropout_rate": decoder.blocks.residual_dropout,
         "layer_norm_epsilon": norm.eps,
         "feed_forward_proj": feed_forward,
-        "tie_word_embeddings": decoder.tied_head,
+        "dense_act_fn": activation,
+        "tie_word_embeddings": decoder.tied_head || decoder.head_scale.is_some(),
+        "scale_decoder_outputs": decoder.head_scale.is_some(),
     }))
 }

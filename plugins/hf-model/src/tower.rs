@@ -50,7 +50,8 @@ pub fn import_alone(config: &Config, stored: &mut StoredWeights) -> Vision {
     if family.ends_with("_vision_model") {
         import(config, kind)
     } else {
-        import(&config.section("vision_config"), kind)
+        config.ignore("text_config text_config_dict projection_dim logit_scale_init_value");
+        import(&config.section(config.either("vision_config", "vision_config_dict")), kind)
     }
 }
 
@@ -61,6 +62,8 @@ pub fn import(config: &Config, kind: Kind) -> Vision {
         Kind::Idefics3 => (1152, 16, 32, Activation::GeluTanh, 1e-6),
     };
     config.require("num_channels", 3);
+    // For the heads that are left off, for the processor, and what transformers never read.
+    config.ignore("projection_dim vision_use_head size max_image_size dropout use_base_siglip");
     let (width, heads) =
         (config.size("hidden_size", width), config.size("num_attention_heads", heads));
     let mut norm = Norm::new(NormKind::Layer, config.number("layer_norm_eps", eps));

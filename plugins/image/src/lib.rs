@@ -11,7 +11,7 @@ use recipec_sdk::{Code, Description, PluginContext, Problem, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::settings::{Kind, Settings, Size, unsupported};
+use crate::settings::{Kind, Settings, Size, refuse_unknown_keys, unsupported};
 
 recipec_sdk::plugin! {
     name: "image",
@@ -62,6 +62,7 @@ fn describe(context: &mut PluginContext) -> Result<Description> {
         apply(&options, &mut config)?;
         steps(&Settings::read(&config)?)?
     };
+    refuse_unknown_keys(&config)?;
     processor.orientation = options.orientation.unwrap_or(processor.orientation);
     // Pillow's ways would leave a drawing all black, and an X-ray all white.
     (processor.alpha, processor.deep_gray) =

@@ -61,6 +61,26 @@ pub fn unsupported(key: &str, value: &Value) -> Problem {
         .hint("the processors are CLIP's, SigLIP's, LLaVA's, Idefics3's and Molmo's, with square tiles")
 }
 
+/// Every key that is read for some class, or that changes no pixel. An option that is off is none.
+pub fn refuse_unknown_keys(config: &Map<String, Value>) -> Result<()> {
+    const KNOWN: &str = "auto_map base_image_input_size crop_size data_format default_to_square device \
+        disable_grouping do_center_crop do_convert_rgb do_image_splitting do_normalize do_pad do_rescale \
+        do_resize feature_extractor_type image_mean image_padding_mask image_patch_size \
+        image_processor_type image_seq_len image_seq_length image_std image_token_length_h \
+        image_token_length_w max_crops max_image_size overlap_margins processor_class resample \
+        rescale_factor return_tensors size transformers_version";
+    let is_unknown = |(key, value): &(&String, &Value)| {
+        !key.starts_with('_')
+            && !value.is_null()
+            && **value != false
+            && !KNOWN.split(' ').any(|known| known == *key)
+    };
+    config.iter().find(is_unknown).map_or(Ok(()), |(key, value)| {
+        let hint = "recipec does not know this key; if it changes nothing in transformers, remove it from a copy of the model";
+        Err(unsupported(key, value).hint(hint).into())
+    })
+}
+
 pub fn field<T>(
     config: &Map<String, Value>,
     key: &str,

@@ -8,7 +8,7 @@ use recipec_sandbox::Limits;
 use serde_json::json;
 
 use super::explain::explain_component;
-use super::{WASM_MAGIC, require_replaceable};
+use super::outputs::Output;
 use crate::arguments::{Pack, Recipes};
 use crate::builtins;
 use crate::console::Console;
@@ -33,8 +33,7 @@ pub fn pack(arguments: &Pack, console: &Console) -> Result<()> {
 }
 
 fn write_component(path: &Path, bytes: &[u8], console: &Console) -> Result<()> {
-    require_replaceable(path, "WebAssembly", |head| head.starts_with(WASM_MAGIC))?;
-    files::write_atomically(path, bytes)?;
+    Output::Component.write(path, bytes)?;
     let path = path.display().to_string();
     console.result(&format!("wrote {path}"), &json!({ "component": path }))
 }

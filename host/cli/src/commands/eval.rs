@@ -1,7 +1,7 @@
 //! `eval`.
 
 use recipec_compiler::{Evaluation, evaluation_data};
-use recipec_data::inputs::Binding;
+use recipec_data::inputs::{Binding, LinkPolicy};
 use recipec_data::{Cache, Environment, HeldOut};
 use recipec_plan::split::PARTS;
 use recipec_plan::wording::counted;
@@ -39,6 +39,7 @@ pub fn eval(arguments: &Eval, console: &Console) -> Result<()> {
         folder: &trained.folder,
         bindings: &data,
         settings: &arguments.settings,
+        links: &LinkPolicy::allowing(&arguments.links.allow_read)?,
         part: if arguments.test { HeldOut::Test } else { HeldOut::Validation },
     };
     let (dataset, part) = console

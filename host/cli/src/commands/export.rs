@@ -1,29 +1,21 @@
 //! `export`.
 
-use recipec_plan::wording::listed;
-use recipec_plan::{Code, Problem, Result};
+use recipec_data::{Cache, Environment, files};
+use recipec_plan::Result;
+use recipec_train::Exporter;
 use serde_json::json;
 
 use super::trained::load;
 use crate::arguments::Export;
 use crate::console::Console;
 
-pub fn export(arguments: &Export, console: &Console) -> Result<()> {
-    let trained = load(&arguments.checkpoint, &arguments.checkpoint.inputs, None, console)?;
-    if arguments.adapter {
-        trained.export_adapter(&arguments.out)
-    } else {
-        trained.export(&arguments.out)
-    }?;
-    let copies = trained.plan.model.export.iter().flat_map(|export| export.copies.keys());
-    let code: Vec<_> = copies.filter(|name| !arguments.adapter && name.ends_with(".py")).collect();
-    if !code.is_empty() {
-        let note = Problem::note(
-            Code::ExportedCode,
-            format!("the export holds the plan's Python code, unchecked: {}", listed(code)),
-        );
-        console.problem(&note.hint("read it before you load the model with `trust_remote_code`"));
-    }
-    let out = arguments.out.display().to_string();
+pub fn export(Export { checkpoint, adapter, out }: &Export, console: &Console) -> Result<()> {
+    files::require_vacant(out)?;
+    let trained = load(checkpoint, &checkpoint.inputs, None, console)?;
+    let environment = Environment { cache: &Cache::from_environment()?, progress: console };
+    let exporter = console
+        .reporting(|problems| Exporter::new(&trained, &checkpoint.inputs, environment, problems))?;
+    if *adapter { exporter.write_adapter(out) } else { exporter.write_model(out) }?;
+    let out = out.display().to_string();
     console.result(&format!("wrote {out}"), &json!({ "export": out }))
 }

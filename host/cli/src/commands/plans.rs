@@ -1,35 +1,30 @@
 //! `build`, `check` and `fetch`.
 
-use recipec_data::{Cache, Environment, files, layout};
-use recipec_plan::{Code, Problem, Result};
+use recipec_data::{Cache, Environment, files};
+use recipec_plan::Result;
 use recipec_train::inherited_inputs;
 
+use super::outputs::{Output, in_use};
 use super::preparing::{compile, verify};
-use super::require_replaceable;
 use super::summary::summary;
 use crate::arguments::{Build, Check};
 use crate::console::Console;
 
 pub fn build(arguments: &Build, console: &Console) -> Result<()> {
     let out = &arguments.out;
-    let is_plan = |head: &[u8]| {
-        ["\"format\"", "\"recipe\""].iter().all(|key| String::from_utf8_lossy(head).contains(key))
-    };
-    require_replaceable(out, "a plan", is_plan)?;
-    let folder = files::parent(out);
-    if out.ends_with(layout::PLAN) && (layout::is_run(folder) || layout::is_checkpoint(folder)) {
-        let problem =
-            Problem::error(Code::OutputInUse, "this plan belongs to a run, so it is not replaced");
-        return Err(problem.at(out.display()).hint("choose another name with `-o`").into());
-    }
+    Output::Plan.require_free(out)?;
     let prepared = compile(
         &arguments.recipe,
         &arguments.choices,
         &arguments.sandboxing,
         files::parent(out),
+        None,
         console,
     )?;
-    files::write_atomically(out, prepared.plan_text(files::parent(out))?.as_bytes())?;
+    if prepared.inputs.files().any(|file| files::is_same_file(&file, out)) {
+        return in_use(out, "this is one of the plan's inputs");
+    }
+    Output::Plan.write(out, prepared.plan_text(files::parent(out))?.as_bytes())?;
     prepared.inputs.keep_checkpoints();
     let (text, mut value) = summary(&prepared);
     value["plan"] = out.display().to_string().into();

@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use recipec_compiler::Arguments;
-use recipec_data::inputs::not_found;
+use recipec_data::inputs::{LinkPolicy, not_found};
 use recipec_data::text::Layout;
 use recipec_data::{Cache, Environment, Prepared, files, layout, read_plan};
 use recipec_plan::wording::nearest;
-use recipec_plan::{Code, Problem, Result};
+use recipec_plan::{Code, Plan, Problem, Result};
 use recipec_train::inherited_inputs;
 
 use super::recipe_name::find_recipe;
@@ -16,23 +16,33 @@ use crate::builtins;
 use crate::console::Console;
 use crate::sandboxing::Sandboxing;
 
+/// The plan of the run in `folder`, which the same command resumes.
+pub(super) fn resumed(folder: &Path) -> Option<Plan> {
+    layout::is_run(folder).then(|| read_plan(&folder.join(layout::PLAN)).ok())?
+}
+
 pub(super) fn compile(
     recipe: &Path,
     choices: &Choices,
     sandboxing: &Sandboxing,
     folder: &Path,
+    resumed: Option<&Plan>,
     console: &Console,
 ) -> Result<Prepared> {
     let (recipe, plugins) = (find_recipe(recipe, sandboxing, console)?, sandboxing.plugins()?);
     console.origins().settings.clone_from(&choices.settings);
-    let resumed =
-        layout::is_run(folder).then(|| read_plan(&folder.join(layout::PLAN)).ok()).flatten();
+    // A run resumes only on the content that it pins, wherever that lies.
+    let links = match resumed {
+        Some(_) => LinkPolicy::anywhere(),
+        None => LinkPolicy::allowing(&choices.links.allow_read)?,
+    };
     let arguments = Arguments {
         inputs: &choices.inputs,
         settings: &choices.settings,
         folder,
         limits: sandboxing.limits(),
-        resumed: resumed.as_ref(),
+        links: &links,
+        resumed,
     };
     let environment = Environment { cache: &Cache::from_environment()?, progress: console };
     console

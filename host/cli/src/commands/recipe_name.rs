@@ -7,7 +7,6 @@ use recipec_data::layout;
 use recipec_plan::wording::suggestion;
 use recipec_plan::{Code, Problem, Result};
 
-use super::{WASM_MAGIC, head_of};
 use crate::builtins;
 use crate::console::Console;
 use crate::sandboxing::Sandboxing;
@@ -23,7 +22,8 @@ fn builtin_named(path: &Path) -> Option<Component> {
 pub(super) fn is_recipe(path: &Path) -> bool {
     (builtin_named(path).is_some() && !layout::is_run(path))
         || path.extension().is_some_and(|ending| ending == "wasm")
-        || head_of(path).starts_with(WASM_MAGIC)
+        || (path.is_file()
+            && recipec_data::files::read_start(path, 4).is_ok_and(|head| head == b"\0asm"))
 }
 
 pub(super) fn find_recipe(

@@ -6,7 +6,7 @@ use recipec_data::{files, layout};
 use recipec_plan::{Code, Problem, Result};
 use serde_json::json;
 
-use super::require_replaceable;
+use super::outputs::Output;
 use crate::arguments::Report;
 use crate::console::Console;
 
@@ -17,8 +17,7 @@ pub fn report(arguments: &Report, console: &Console) -> Result<()> {
         (None, [run]) => run.join(layout::REPORT),
         (None, _) => layout::REPORT.into(),
     };
-    require_replaceable(&out, "a report", recipec_report::is_report)?;
-    files::write_atomically(&out, recipec_report::report(&runs)?.as_bytes())?;
+    Output::Report.write(&out, recipec_report::report(&runs)?.as_bytes())?;
     let out = out.display().to_string();
     console.result(&format!("wrote {out}"), &json!({ "report": out }))
 }

@@ -11,7 +11,7 @@ use recipec_train::{Ending, Outcome, Place, ProfileRow, RunOptions, check_fit};
 use serde_json::json;
 
 use super::answers::describe_answers;
-use super::preparing::{compile, verify};
+use super::preparing::{compile, resumed, verify};
 use super::recipe_name::is_recipe;
 use super::summary::summary;
 use crate::arguments::Run;
@@ -98,7 +98,14 @@ fn run_folder(arguments: &Run) -> Result<PathBuf> {
 fn prepare(arguments: &Run, out: &Path, console: &Console) -> Result<Prepared> {
     let target = &arguments.target;
     let prepared = match is_recipe(target) {
-        true => compile(target, &arguments.choices, &arguments.sandboxing, out, console)?,
+        true => compile(
+            target,
+            &arguments.choices,
+            &arguments.sandboxing,
+            out,
+            resumed(out).as_ref(),
+            console,
+        )?,
         false => arguments
             .sandboxing
             .require_unused()

@@ -69,12 +69,11 @@ pub fn files_of_metadataset(root: &Path, name: &str) -> Result<Vec<String>> {
     Ok(files.into_iter().collect())
 }
 
-/// Nothing, if Energon's metadata has no say in the folder.
-pub(crate) fn files_of(folder: &Path) -> Result<Option<Vec<String>>> {
+/// Nothing, if Energon's metadata has no say in the folder, which holds `names`.
+pub(crate) fn files_of(folder: &Path, names: &[String]) -> Result<Option<Vec<String>>> {
     if Energon::is_in(folder) {
         return Ok(Some(Energon::open(folder)?.files()));
     }
-    let names = files::names_below(folder)?;
     let blends = Vec::from_iter(
         names.iter().filter(|name| !name.contains('/') && is_metadataset(&folder.join(name))),
     );

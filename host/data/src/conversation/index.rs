@@ -11,11 +11,11 @@ use serde_json::json;
 use super::Conversation;
 use super::indexing::Writer;
 use super::record::Reader;
-use crate::Reading;
 use crate::digest::cache_key;
 use crate::faults::Faults;
 use crate::files::{self, IoContext};
 use crate::inputs::Pinned;
+use crate::{Area, Reading};
 
 /// Raise it whenever the same input would give other cache files.
 const CACHE_VERSION: u32 = 5;
@@ -75,7 +75,7 @@ impl Index {
                 .or_cannot("read", entry)
         };
         let produce = |entry: &Path| Writer::create(entry, reader, reading)?.read_all(pinned, part);
-        reading.cache.entry("conversations", &key, produce, open)
+        reading.cached(pinned, (Area::Conversations, &key), produce, open)
     }
 
     pub fn len(&self) -> usize {

@@ -1,20 +1,21 @@
-//! Finds the bytes of a conversation's pictures, and pins the folder that holds them.
+//! Finds the bytes of a conversation's pictures.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 
 use base64::Engine;
-use recipec_plan::{Problem, Result};
+use recipec_plan::{Code, Problem, Problems, Result};
 
 use super::index::Index;
 use super::{Conversation, Picture, fault};
-use crate::inputs::{Folder, inside};
-use crate::{Reading, digest, files};
+use crate::files;
+use crate::inputs::{Folder, Watch, inside};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 
-/// The absolute folder that the `images` input names, if it is bound.
-pub(super) struct Pictures(pub Option<PathBuf>);
+/// The pinned files of the `images` input, if it is bound.
+pub(super) struct Pictures(pub Option<Arc<Watch>>);
 
 impl Pictures {
     /// A file's name inside the folder. An absolute path is fine if it leads there.
@@ -36,13 +37,8 @@ impl Pictures {
         all.any(|record| record.pictures.iter().any(|picture| matches!(picture, Picture::File(_))))
     }
 
-    /// Over the files that exist. The scan reports those that do not.
-    pub fn digest<'a>(
-        &self,
-        indexes: impl Iterator<Item = &'a Index>,
-        reading: &Reading,
-    ) -> Result<String> {
-        let Some(folder) = &self.0 else { return Ok(String::new()) };
+    /// The files of an absolute folder that records name. The scan reports those that are missing.
+    pub fn named_in(indexes: &[Index], folder: &Path) -> Result<Vec<String>> {
         let mut names = BTreeSet::new();
         for index in indexes {
             for record in 0..index.len() {
@@ -54,33 +50,35 @@ impl Pictures {
                 ));
             }
         }
-        let names: Vec<_> = names.into_iter().filter(|name| folder.join(name).is_file()).collect();
-        digest::of_many_files(folder, &names, reading.cache, reading.progress)
+        Ok(names.into_iter().filter(|name| folder.join(name).is_file()).collect())
     }
 
     /// Each picture's name for messages, and its file's content.
     pub fn load(
         &self,
         conversation: &Conversation,
-        source: &Path,
+        index: &Index,
     ) -> Result<Vec<(String, Vec<u8>)>, Problem> {
-        let first = |problems: recipec_plan::Problems| {
-            let cause = problems.iter().map(|problem| problem.message.as_str()).collect::<String>();
-            fault(format!("a picture cannot be read: {cause}"), "restore the file")
-        };
         let load = |picture: &Picture| match picture {
-            Picture::File(name) => Ok((
-                name.clone(),
-                files::read_limited(&self.find(name)?, MAX_FILE_BYTES).map_err(first)?,
-            )),
+            Picture::File(name) => {
+                let (watch, file) = self.find(name)?;
+                let bytes = watch.reading(&file, |path| files::read_limited(path, MAX_FILE_BYTES));
+                Ok((name.clone(), bytes.map_err(unreadable)?))
+            }
             Picture::Member { shard, offset, len } => {
-                let (folder, file) = match source.is_dir() {
-                    true => (source, shard.clone()),
-                    false => (files::parent(source), files::name_of(source)),
+                let source = &index.source;
+                let file = if source.files().is_empty() {
+                    files::name_of(&index.root)
+                } else {
+                    shard.clone()
                 };
-                let bytes =
-                    Folder::Local(folder.into()).read_at(&file, *offset, MAX_FILE_BYTES.min(*len));
-                Ok((shard.clone(), bytes.map_err(first)?))
+                let read = |_: &Path| {
+                    Folder::Local(source.folder()).read_at(&file, *offset, MAX_FILE_BYTES.min(*len))
+                };
+                let bytes = source
+                    .watch()
+                    .map_or_else(|| read(&index.root), |watch| watch.reading(&file, read));
+                Ok((shard.clone(), bytes.map_err(unreadable)?))
             }
             Picture::Base64(text) => match base64::prelude::BASE64_STANDARD.decode(text) {
                 Ok(bytes) => Ok(("data URL".to_owned(), bytes)),
@@ -93,7 +91,7 @@ impl Pictures {
         conversation.pictures.iter().map(load).collect()
     }
 
-    fn find(&self, name: &str) -> Result<PathBuf, Problem> {
+    fn find(&self, name: &str) -> Result<(&Watch, String), Problem> {
         if name.starts_with("http://") || name.starts_with("https://") {
             return Err(fault(
                 format!("a picture is a web address: {name}"),
@@ -106,12 +104,21 @@ impl Pictures {
                 "bind its folder with `--input images=FOLDER`",
             )
         };
-        let folder = self.0.as_ref().ok_or_else(unbound)?;
+        let watch = self.0.as_ref().ok_or_else(unbound)?;
         let hint = "names are relative to the folder that is bound to `images`";
-        match Self::relative(folder, name).map(|name| folder.join(name)) {
-            Some(path) if path.is_file() => Ok(path),
+        match Self::relative(watch.folder(), name) {
+            Some(file) if watch.covers(&file) => Ok((watch, file)),
             Some(_) => Err(fault(format!("a picture is missing: `{name}`"), hint)),
             None => Err(fault(format!("a picture lies outside its folder: `{name}`"), hint)),
         }
     }
+}
+
+/// A file that has changed is no fault of one record.
+fn unreadable(problems: Problems) -> Problem {
+    if let Some(change) = problems.iter().find(|it| it.code == Code::ChangedInput.name()) {
+        return change.clone();
+    }
+    let cause = problems.iter().map(|problem| problem.message.as_str()).collect::<String>();
+    fault(format!("a picture cannot be read: {cause}"), "restore the file")
 }

@@ -55,7 +55,7 @@ impl Scan {
             tried as u64,
         );
         let try_out = |conversation: &Conversation| {
-            let files = pictures.load(conversation, &index.root)?;
+            let files = pictures.load(conversation, index)?;
             let (_, grids) = chat.decode(&files)?;
             let samples = chat.encode(reading.codec, conversation, &grids)?;
             if samples.len() > 1 && tried < index.len() {
@@ -85,7 +85,10 @@ impl Scan {
         let measure = |number| {
             let conversation = index.get(record_tried(number, tried, index.len()))?;
             task.advance(1);
-            Ok(try_out(&conversation).map_err(|fault: Problem| fault.at(conversation.place)))
+            match try_out(&conversation).map_err(|fault: Problem| fault.at(conversation.place)) {
+                Err(change) if change.code == Code::ChangedInput.name() => Err(change.into()),
+                outcome => Ok(outcome),
+            }
         };
         let mut scan = Self::default();
         for start in (0..tried).step_by(RECORDS_PER_ROUND) {

@@ -18,7 +18,7 @@ use crate::digest::cache_key;
 use crate::division::parts_of;
 use crate::inputs::Inputs;
 use crate::records::{Questions, RecordSet};
-use crate::{Extent, Question, Reading, Sample, TextCodec, files};
+use crate::{Area, Environment, Extent, Question, Reading, Sample, TextCodec, files};
 
 #[derive(Clone, Copy)]
 struct Usable {
@@ -65,8 +65,7 @@ impl Conversations {
             .images
             .as_ref()
             .and_then(|input| Some((input, inputs.0.get_mut(input)?.first_mut()?)));
-        let pictures = Pictures(folder.as_ref().map(|(_, pinned)| pinned.path()));
-        let digest = problems.recover(pictures.digest(indexes.iter(), reading))?;
+        let mut pictures = Pictures(None);
         if let Some((input, pinned)) = folder {
             if parts[0].is_some() && !Pictures::are_named_in(&indexes) {
                 let problem = Problem::warning(
@@ -79,11 +78,14 @@ impl Conversations {
                     )),
                 );
             }
-            problems.recover(pinned.settle_pictures(input, digest.clone()))?;
+            let names = problems.recover(Pictures::named_in(&indexes, &pinned.path()))?;
+            let environment = Environment { cache: reading.cache, progress: reading.progress };
+            pictures.0 =
+                Some(problems.recover(pinned.settle_pictures(input, names, environment))?);
         }
         let settings = json!([
             CACHE_VERSION,
-            digest,
+            pictures.0.as_ref().map(|watch| watch.digest()),
             reading.codec.digest(),
             reader,
             plan.processors,
@@ -105,9 +107,8 @@ impl Conversations {
                     &Scan::of(index, &all.chat, &all.pictures, reading)?,
                 )
             };
-            let scan = reading
-                .cache
-                .entry("scans", &key, produce, |entry| files::read_value(&entry.join("scan.json")));
+            let open = |entry: &Path| files::read_value(&entry.join("scan.json"));
+            let scan = reading.cached(&index.source, (Area::Scans, &key), produce, open);
             let scan: Scan = problems.recover(scan)?;
             let found = findings(index, &scan, reading);
             is_clean &= !found.has_errors();
@@ -194,10 +195,8 @@ impl Conversations {
         let conversation = index.get(record as usize)?;
         let conversation =
             piece.turn.map(|turn| conversation.up_to(turn as usize + 1)).unwrap_or(conversation);
-        let made = self
-            .pictures
-            .load(&conversation, &index.root)
-            .and_then(|files| make(&conversation, &files));
+        let made =
+            self.pictures.load(&conversation, index).and_then(|files| make(&conversation, &files));
         Ok(made.map_err(|fault| fault.at(&conversation.place))?)
     }
 }

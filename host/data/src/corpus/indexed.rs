@@ -3,18 +3,17 @@
 //! `PREFIX.bin` is bare tokens. `PREFIX.idx` is a 34-byte header, then for each sequence its
 //! length (i32), for each its byte offset (i64), and the sequence that starts each document (i64).
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use memmap2::Mmap;
-use rayon::prelude::*;
 use recipec_plan::wording::grouped;
 use recipec_plan::{Code, Problem, Problems, Result};
 
-use crate::Reading;
-use crate::digest::cache_key;
 use crate::files;
-use crate::progress::Task;
+use crate::inputs::Watch;
 
 pub(super) const MAGIC: &[u8] = b"MMIDIDX\0\0";
 const HEADER_BYTES: usize = 34;
@@ -26,9 +25,38 @@ pub(crate) fn pair_of(prefix: &Path) -> [PathBuf; 2] {
     ["bin", "idx"].map(|ending| prefix.with_added_extension(ending))
 }
 
+/// The tokens themselves.
+pub(super) enum Bin {
+    Cached(Mmap),
+    /// A user's file, which may change at any time.
+    Watched {
+        watch: Arc<Watch>,
+        name: String,
+        len: u64,
+    },
+}
+
+impl Bin {
+    fn len(&self) -> u64 {
+        match self {
+            Self::Cached(map) => map.len() as u64,
+            Self::Watched { len, .. } => *len,
+        }
+    }
+
+    fn bytes(&self, range: Range<usize>) -> Result<Cow<'_, [u8]>> {
+        match self {
+            _ if range.is_empty() => Ok(Cow::default()),
+            Self::Cached(map) => Ok(map[range].into()),
+            Self::Watched { watch, name, .. } => {
+                watch.read_at(name, range.start as u64, range.len()).map(Cow::from)
+            }
+        }
+    }
+}
+
 pub(crate) struct TokenFile {
-    prefix: PathBuf,
-    bin: Mmap,
+    bin: Bin,
     idx: Mmap,
     dtype: u8,
     token_bytes: usize,
@@ -37,14 +65,19 @@ pub(crate) struct TokenFile {
 }
 
 impl TokenFile {
-    /// Checks the whole index, so that no later read can go out of bounds.
+    /// A pair in the cache.
     pub fn open(prefix: &Path) -> Result<Self> {
+        let [bin, idx] = pair_of(prefix).map(|half| files::map(&half));
+        Self::new(prefix, Bin::Cached(bin?), idx?)
+    }
+
+    /// Checks the whole index, so that no later read can go out of bounds.
+    pub(super) fn new(prefix: &Path, bin: Bin, idx: Mmap) -> Result<Self> {
         let [bin_path, idx_path] = pair_of(prefix);
         let damaged = |path: &Path, message: String| -> Problems {
             let hint = "copy both files again, or remake them with Megatron's preprocess_data.py";
             Problem::error(Code::BadTokenFile, message).at(path.display()).hint(hint).into()
         };
-        let (bin, idx) = (files::map(&bin_path)?, files::map(&idx_path)?);
         if idx.len() < HEADER_BYTES || !idx.starts_with(MAGIC) || word(&idx, 9) != 1 {
             return Err(damaged(
                 &idx_path,
@@ -71,8 +104,7 @@ impl TokenFile {
             return Err(damaged(&idx_path, message));
         }
         let (sequences, documents) = (sequences as usize, boundaries as usize - 1);
-        let file =
-            Self { prefix: prefix.into(), bin, idx, dtype, token_bytes, sequences, documents };
+        let file = Self { bin, idx, dtype, token_bytes, sequences, documents };
 
         let mut end = 0_u64;
         for (sequence, length) in
@@ -87,8 +119,8 @@ impl TokenFile {
             };
             end = end.saturating_add(length * token_bytes as u64);
         }
-        if end != file.bin.len() as u64 {
-            let (found, end) = (grouped(file.bin.len() as u64), grouped(end));
+        if end != file.bin.len() {
+            let (found, end) = (grouped(file.bin.len()), grouped(end));
             return Err(damaged(
                 &bin_path,
                 format!("it has {found} bytes, and its index describes {end}"),
@@ -120,7 +152,7 @@ impl TokenFile {
     }
 
     pub fn tokens(&self) -> u64 {
-        (self.bin.len() / self.token_bytes) as u64
+        self.bin.len() / self.token_bytes as u64
     }
 
     /// The token at which a document starts. The one after the last starts at the end.
@@ -131,63 +163,36 @@ impl TokenFile {
         }
     }
 
-    pub fn ids(&self, tokens: Range<u64>) -> impl Iterator<Item = i64> {
-        let bytes =
-            tokens.start as usize * self.token_bytes..tokens.end as usize * self.token_bytes;
-        self.bin[bytes].chunks_exact(self.token_bytes).map(|bytes| match (self.dtype, bytes) {
+    /// How many bits a positive id may have.
+    pub(super) fn id_bits(&self) -> u32 {
+        8 * self.token_bytes as u32 - u32::from(self.dtype != 1 && self.dtype != U16)
+    }
+
+    /// The numbers as they are stored.
+    pub(super) fn numbers(&self, tokens: Range<u64>) -> Result<Vec<i64>> {
+        let [start, end] = [tokens.start, tokens.end].map(|at| at as usize * self.token_bytes);
+        let number = |bytes: &[u8]| match (self.dtype, bytes) {
             (U16, &[a, b]) => u16::from_le_bytes([a, b]).into(),
             (_, &[a, b]) => i16::from_le_bytes([a, b]).into(),
             (_, &[a, b, c, d]) => i32::from_le_bytes([a, b, c, d]).into(),
             (1, &[a]) => a.into(),
             (_, &[a]) => a.cast_signed().into(),
             _ => word(bytes, 0).cast_signed(),
-        })
+        };
+        Ok(self.bin.bytes(start..end)?.chunks_exact(self.token_bytes).map(number).collect())
     }
 
-    /// The ids of one document, once they have been checked.
-    pub fn document(&self, number: u64) -> impl Iterator<Item = u32> {
-        self.ids(self.document_start(number)..self.document_start(number + 1)).map(|id| id as u32)
+    /// Some ids, once they have been checked.
+    pub fn read(&self, tokens: Range<u64>) -> Result<Vec<u32>> {
+        Ok(self.numbers(tokens)?.into_iter().map(|id| id as u32).collect())
+    }
+
+    pub fn document(&self, number: u64) -> Result<Vec<u32>> {
+        self.read(self.document_start(number)..self.document_start(number + 1))
     }
 
     pub fn document_len(&self, number: u64) -> u64 {
         self.document_start(number + 1) - self.document_start(number)
-    }
-
-    /// Refuses a file that the plan's tokenizer cannot have made. `identity` names its content.
-    pub(crate) fn check_ids(&self, identity: &str, reading: &Reading) -> Result<()> {
-        let (lowest, highest): (i64, i64) = reading.cache.entry(
-            "id-ranges",
-            &cache_key(identity),
-            |entry| files::write_value(&entry.join("range.json"), &self.id_range(reading)),
-            |entry| files::read_value(&entry.join("range.json")),
-        )?;
-        let size = reading.codec.spec().vocab_size as i64;
-        let bits = 8 * self.token_bytes as u32 - u32::from(self.dtype != 1 && self.dtype != U16);
-        let message = if lowest < 0 || highest >= size {
-            let id = if lowest < 0 { lowest } else { highest };
-            format!("the file holds the id {id}, and the tokenizer's ids end at {}", size - 1)
-        } else if i128::from(size) > 1 << bits {
-            format!("the file's {bits}-bit ids cannot hold the tokenizer's {size} ids")
-        } else {
-            return Ok(());
-        };
-        Err(Problem::error(Code::TokenOutOfRange, message)
-            .at(self.prefix.display())
-            .hint("bind the tokenizer that made the file: `--input tokenizer=PATH`")
-            .into())
-    }
-
-    fn id_range(&self, reading: &Reading) -> (i64, i64) {
-        const CHUNK: u64 = 1 << 20;
-        let name = format!("checking {}", files::name_of(&self.prefix));
-        let task = Task::begin(reading.progress, &name, self.bin.len() as u64);
-        let widen = |a: (i64, i64), b: (i64, i64)| (a.0.min(b.0), a.1.max(b.1));
-        let chunk_range = |chunk: u64| {
-            task.advance(CHUNK * self.token_bytes as u64);
-            let ids = self.ids(chunk * CHUNK..self.tokens().min((chunk + 1) * CHUNK));
-            ids.map(|id| (id, id)).fold((0, 0), widen)
-        };
-        (0..self.tokens().div_ceil(CHUNK)).into_par_iter().map(chunk_range).reduce(|| (0, 0), widen)
     }
 }
 

@@ -3,6 +3,7 @@
 mod blend;
 mod cutter;
 mod indexed;
+pub(crate) mod megatron;
 mod tokenize;
 mod windows;
 mod writer;
@@ -119,8 +120,7 @@ fn shards(
             prefixes.push(pinned.path());
         }
         for prefix in prefixes {
-            let file = TokenFile::open(&prefix)?;
-            file.check_ids(&format!("{} {}", pinned.digest(), shards.len()), reading)?;
+            let file = megatron::open(&prefix, pinned, reading)?;
             let has_documents = file.documents() > 1;
             shards.push(Shard { file: Arc::new(file), has_documents, has_records: false, part });
         }

@@ -13,7 +13,6 @@ use serde_json::{Value, json};
 use super::cutter::{Cutter, Piece};
 use super::writer::TokenWriter;
 use super::{Shard, TokenFile};
-use crate::Reading;
 use crate::digest::cache_key;
 use crate::faults::{Faults, as_note};
 use crate::files::{self, IoContext};
@@ -21,6 +20,7 @@ use crate::inputs::Pinned;
 use crate::progress::Task;
 use crate::text::{Layout, Record, Records, TextFile, TextInput};
 use crate::unknown_tokens::UnknownTokens;
+use crate::{Area, Reading};
 
 /// Raise it whenever the same input would give other cache files.
 const CACHE_VERSION: u32 = 3;
@@ -61,7 +61,8 @@ pub(super) fn cached(
         Ok((TokenFile::open(&entry.join("corpus"))?, findings))
     };
     let produce = |entry: &Path| tokenize(texts, entry, reading);
-    let (file, mut findings) = reading.cache.entry("tokens", &cache_key(&key), produce, open)?;
+    let (file, mut findings) =
+        reading.cached(pinned, (Area::Tokens, &cache_key(&key)), produce, open)?;
 
     findings.faults.rename(&findings.name, &texts[0].name);
     findings.faults.found += findings.plain_texts * u64::from(findings.has_records);

@@ -4,6 +4,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use recipec_plan::Result;
 use recipec_plan::random::Key;
 
 use super::TokenFile;
@@ -68,7 +69,7 @@ impl Pool {
     }
 
     /// Window `index` of the unshuffled text. The last may be short.
-    pub fn window_in_order(&self, index: u64, seq_len: usize) -> Vec<u32> {
+    pub fn window_in_order(&self, index: u64, seq_len: usize) -> Result<Vec<u32>> {
         let start = index * seq_len as u64;
         let spans = &self.spans[self.spans.partition_point(|span| span.1 <= start) - 1..];
         let pieces = spans.iter().map(|(_, _, span)| (&*span.file, span.tokens.clone()));
@@ -101,7 +102,7 @@ impl<'a> Epoch<'a> {
         Self { pool, seq_len, document_order, window_order, marks }
     }
 
-    pub fn window(&self, place: u64) -> Vec<u32> {
+    pub fn window(&self, place: u64) -> Result<Vec<u32>> {
         let start = self.window_order.at(place) * self.seq_len as u64;
         let mark = self.marks.partition_point(|&tokens| tokens <= start) - 1;
         let places = mark as u64 * DOCUMENTS_PER_MARK..self.pool.documents;
@@ -114,11 +115,16 @@ fn read_window<'a>(
     pieces: impl Iterator<Item = (&'a TokenFile, Range<u64>)>,
     mut skip: u64,
     seq_len: usize,
-) -> Vec<u32> {
-    let ids = pieces.flat_map(|(file, tokens)| {
-        let skipped = skip.min(tokens.end - tokens.start);
-        skip -= skipped;
-        file.ids(tokens.start + skipped..tokens.end)
-    });
-    ids.take(seq_len + 1).map(|id| id as u32).collect()
+) -> Result<Vec<u32>> {
+    let mut window = Vec::with_capacity(seq_len + 1);
+    for (file, tokens) in pieces {
+        let start = tokens.end.min(tokens.start + skip);
+        skip -= start - tokens.start;
+        let lacking = seq_len + 1 - window.len();
+        window.extend(file.read(start..tokens.end.min(start + lacking as u64))?);
+        if window.len() > seq_len {
+            break;
+        }
+    }
+    Ok(window)
 }

@@ -1,7 +1,7 @@
 //! Writes that are all or nothing, whenever the process is killed.
 
 use std::fs::{self, File, Permissions};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -15,13 +15,17 @@ pub const TEMPORARY_PREFIX: &str = ".recipec-tmp-";
 
 /// Replaces `path` in one step. A failure leaves what was there.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
+    replace_file(path, |file| file.write_all(bytes)).map(drop)
+}
+
+/// Likewise, with what `fill` writes. The file stays open, at its end.
+pub fn replace_file(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<File> {
     let write = || {
         fs::create_dir_all(parent(path))?;
         let mut file = temporary(0o666).tempfile_in(parent(path))?;
-        file.write_all(bytes)?;
+        fill(file.as_file_mut())?;
         file.as_file().sync_all()?;
-        file.persist(path)?;
-        Ok(())
+        Ok(file.persist(path)?)
     };
     write().or_cannot("write", path)
 }

@@ -1,6 +1,7 @@
 //! File operations that name their path when they fail.
 
 mod atomic;
+mod handles;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -14,6 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::atomic::*;
+pub use self::handles::*;
 use crate::layout;
 
 pub trait IoContext<T> {
@@ -65,10 +67,10 @@ pub fn read_limited(path: &Path, limit: u64) -> Result<Vec<u8>> {
 }
 
 #[allow(unsafe_code)]
-pub fn map(path: &Path) -> Result<Mmap> {
+pub(crate) fn map(path: &Path) -> Result<Mmap> {
     let file = File::open(path).or_cannot("read", path)?;
-    // SAFETY: the map is read-only, and recipec never rewrites a file in place. As for every
-    // reader of mapped data, another program must not cut the file short while it is in use.
+    // SAFETY: the map is read-only, and only the cache's files are mapped, which recipec never
+    // changes in place.
     unsafe { Mmap::map(&file) }.or_cannot("read", path)
 }
 
@@ -87,14 +89,17 @@ pub fn children(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// The relative names of the files at any depth, in order, without hidden ones, plans and runs.
-pub(crate) fn names_below(root: &Path) -> Result<Vec<String>> {
+/// `enter` may refuse a subfolder.
+pub(crate) fn names_below(root: &Path, enter: impl Fn(&str) -> Result<()>) -> Result<Vec<String>> {
     let (mut names, mut waiting) = (Vec::new(), vec![root.to_owned()]);
     // A link to a parent would lead round in circles.
     let mut visited = BTreeSet::new();
     while let Some(path) = waiting.pop() {
+        let name = path.strip_prefix(root).unwrap_or(&path).to_string_lossy().into_owned();
         if !path.is_dir() {
-            names.push(path.strip_prefix(root).unwrap_or(&path).to_string_lossy().into_owned());
+            names.push(name);
         } else if visited.insert(resolved(&path)?) {
+            enter(&name)?;
             waiting
                 .extend(children(&path)?.into_iter().rev().filter(|child| !is_passed_over(child)));
         }
@@ -110,7 +115,7 @@ fn is_passed_over(path: &Path) -> bool {
 }
 
 /// Reads a JSON file of the cache.
-pub fn read_value<T: DeserializeOwned>(path: &Path) -> Result<T> {
+pub(crate) fn read_value<T: DeserializeOwned>(path: &Path) -> Result<T> {
     fs::read(path).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)).or_cannot("read", path)
 }
 

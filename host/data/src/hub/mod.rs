@@ -1,9 +1,10 @@
 //! A Hugging Face repository at one commit, kept in the cache that transformers uses.
 
 mod client;
+mod settings;
+mod tree;
 
-use std::collections::BTreeMap;
-use std::fs::{self, File, OpenOptions};
+use std::fs;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -11,35 +12,21 @@ use std::sync::OnceLock;
 use recipec_plan::{Code, Problem, Result};
 use serde::Deserialize;
 
+pub use self::client::tell_of_waits;
+use self::client::{Request, USUAL_TRIES};
+pub(crate) use self::settings::cache_folder;
+use self::tree::{Entry, Tree};
 use crate::files::{self, IoContext};
 use crate::inputs::inside;
 use crate::progress::Task;
 use crate::{Progress, digest};
 
-const MAX_LISTING_BYTES: u64 = 64 << 20;
-
 #[derive(Debug)]
 pub struct Repository {
     pub(crate) name: String,
     pub(crate) commit: String,
-    listing: OnceLock<BTreeMap<String, Entry>>,
-}
-
-#[derive(Debug, Deserialize)]
-struct Entry {
-    path: String,
-    #[serde(rename = "type")]
-    kind: String,
-    #[serde(default)]
-    size: u64,
-    oid: String,
-    lfs: Option<Large>,
-}
-
-#[derive(Debug, Deserialize)]
-struct Large {
-    /// The file's SHA-256.
-    oid: String,
+    /// Or why neither the cache nor the hub has it.
+    tree: OnceLock<Result<Tree>>,
 }
 
 fn is_hex(text: &str) -> bool {
@@ -51,25 +38,6 @@ fn is_plain(name: &str) -> bool {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     name.split('/')
         .all(|part| !part.is_empty() && !part.starts_with('.') && part.bytes().all(is_allowed))
-}
-
-fn get_json<T: serde::de::DeserializeOwned>(
-    repository: &str,
-    url: &str,
-) -> Result<(T, Option<String>)> {
-    client::get(
-        repository,
-        url,
-        || None,
-        |response| {
-            let link = response.headers().get("link").and_then(|link| link.to_str().ok());
-            let next = link.and_then(|link| {
-                Some(link.strip_suffix(">; rel=\"next\"")?.strip_prefix('<')?.to_owned())
-            });
-            let body = io::BufReader::new(client::body_from(response, 0)?.take(MAX_LISTING_BYTES));
-            Ok((serde_json::from_reader(body)?, next))
-        },
-    )
 }
 
 impl Repository {
@@ -84,31 +52,42 @@ impl Repository {
             return Err(malformed().into());
         }
         let mut repository =
-            Self { name: name.into(), commit: revision.into(), listing: OnceLock::new() };
+            Self { name: name.into(), commit: revision.into(), tree: OnceLock::new() };
         let is_commit = |text: &str| text.len() == 40 && is_hex(text);
-        if !is_commit(revision) {
-            #[derive(Deserialize)]
-            struct Revision {
-                sha: String,
-            }
-            let reference = repository.root().join("refs").join(revision);
-            let url = format!(
-                "{}/api/models/{name}/revision/{}",
-                client::endpoint(),
-                revision.replace('/', "%2F")
-            );
-            repository.commit = match fs::read_to_string(&reference) {
-                Ok(commit) if client::is_offline() => commit.trim().to_owned(),
-                _ => get_json::<Revision>(name, &url)?.0.sha,
-            };
-            if !is_commit(&repository.commit) {
-                return Err(malformed().into());
-            }
-            if !client::is_offline() {
-                files::write_atomically(&reference, repository.commit.as_bytes())?;
-            }
+        if is_commit(revision) {
+            return Ok(repository);
+        }
+        #[derive(Deserialize)]
+        struct Revision {
+            sha: String,
+        }
+        let reference = repository.root().join("refs").join(revision);
+        let known = fs::read_to_string(&reference).ok().map(|commit| commit.trim().to_owned());
+        let url = repository.api(&format!("revision/{}", revision.replace('/', "%2F")));
+        let answer = tree::get_json::<Revision>(&repository.request(&url, known.is_some()));
+        repository.commit = match (answer, &known) {
+            (Ok((revision, _)), _) => revision.sha,
+            // As in `huggingface_hub`, the cache stands in for a hub that does not answer.
+            (Err(_), Some(known)) => known.clone(),
+            (Err(problems), None) => return Err(problems),
+        };
+        if !is_commit(&repository.commit) {
+            return Err(malformed().into());
+        }
+        if known.as_ref() != Some(&repository.commit) {
+            // The cache may be read-only.
+            _ = files::write_atomically(&reference, repository.commit.as_bytes());
         }
         Ok(repository)
+    }
+
+    fn api(&self, path: &str) -> String {
+        format!("{}/api/models/{}/{path}", settings::endpoint(), self.name)
+    }
+
+    /// Where the cache `can_stand_in`, a failure is not waited out.
+    fn request<'a>(&'a self, url: &'a str, can_stand_in: bool) -> Request<'a> {
+        Request { repository: &self.name, url, tries: if can_stand_in { 1 } else { USUAL_TRIES } }
     }
 
     fn folder_name(&self) -> String {
@@ -116,7 +95,7 @@ impl Repository {
     }
 
     fn root(&self) -> PathBuf {
-        client::cache_folder().join(self.folder_name())
+        cache_folder().join(self.folder_name())
     }
 
     /// Holds the files that have been downloaded.
@@ -128,33 +107,31 @@ impl Repository {
         Ok(Some(inside(&self.snapshot(), file)?).filter(|path| path.is_file()))
     }
 
-    fn listing(&self) -> Result<&BTreeMap<String, Entry>> {
-        if let Some(listing) = self.listing.get() {
-            return Ok(listing);
-        }
-        let (Self { name, commit, .. }, endpoint) = (self, client::endpoint());
-        let mut next = Some(format!("{endpoint}/api/models/{name}/tree/{commit}?recursive=true"));
-        let mut listing = BTreeMap::new();
-        // The token goes only to the hub itself.
-        while let Some(url) = next.filter(|url| url.starts_with(&format!("{endpoint}/"))) {
-            let page: Vec<Entry>;
-            (page, next) = get_json(name, &url)?;
-            let page = page.into_iter().filter(|entry| entry.kind == "file");
-            listing.extend(page.map(|entry| (entry.path.clone(), entry)));
-        }
-        Ok(self.listing.get_or_init(|| listing))
+    /// A commit's files never change, so the hub is asked once.
+    fn tree(&self) -> Result<&Tree> {
+        let load = || {
+            let path = self.root().join("trees").join(format!("{}.json", self.commit));
+            if let Some(tree) = Tree::read(&path) {
+                return Ok(tree);
+            }
+            let url = self.api(&format!("tree/{}", self.commit));
+            let tree = Tree::fetch(&self.request(&url, false))?;
+            _ = files::write_atomically(&path, serde_json::json!(tree).to_string().as_bytes());
+            Ok(tree)
+        };
+        self.tree.get_or_init(load).as_ref().map_err(Clone::clone)
     }
 
-    /// Every file's path; offline, those in the cache.
+    /// Every file's path; offline, or if the hub cannot list them, those in the cache.
     pub(crate) fn files(&self) -> Result<Vec<String>> {
-        if client::is_offline() && self.snapshot().is_dir() {
-            return files::names_below(&self.snapshot());
+        if self.snapshot().is_dir() && (settings::is_offline() || self.tree().is_err()) {
+            return files::names_below(&self.snapshot(), |_| Ok(()));
         }
-        Ok(self.listing()?.keys().cloned().collect())
+        Ok(self.tree()?.files.keys().cloned().collect())
     }
 
     fn entry(&self, file: &str) -> Result<&Entry> {
-        self.listing()?.get(file).ok_or_else(|| {
+        self.tree()?.files.get(file).ok_or_else(|| {
             let problem = Problem::error(
                 Code::MissingInput,
                 format!("`hf:{}` has no file `{file}`", self.name),
@@ -169,7 +146,7 @@ impl Repository {
             false => format!("%{byte:02X}"),
         };
         let file: String = file.bytes().map(escape).collect();
-        format!("{}/{}/resolve/{}/{file}", client::endpoint(), self.name, self.commit)
+        format!("{}/{}/resolve/{}/{file}", settings::endpoint(), self.name, self.commit)
     }
 
     pub(crate) fn size(&self, file: &str) -> Result<u64> {
@@ -178,15 +155,15 @@ impl Repository {
 
     /// The digest of a large file, which the hub knows without a download.
     pub(crate) fn listed_digest(&self, file: &str) -> Result<Option<String>> {
-        if client::is_offline() {
+        if self.tree().is_err() {
             return Ok(None);
         }
-        Ok(self.entry(file)?.lfs.as_ref().map(|large| format!("sha256:{}", large.oid)))
+        Ok(self.entry(file)?.lfs_sha256.as_ref().map(|hash| format!("sha256:{hash}")))
     }
 
     pub(crate) fn read_range(&self, file: &str, offset: u64, len: u64) -> Result<Vec<u8>> {
         let range = || Some(format!("{offset}-{}", offset + len.max(1) - 1));
-        client::get(&self.name, &self.url(file), range, |response| {
+        self.request(&self.url(file), false).get(range, |response| {
             let mut bytes = Vec::new();
             client::body_from(response, offset)?.take(len).read_to_end(&mut bytes)?;
             Ok(bytes)
@@ -199,19 +176,17 @@ impl Repository {
             return Ok(path);
         }
         let entry = self.entry(file)?;
-        let id = entry.lfs.as_ref().map_or(&entry.oid, |large| &large.oid);
+        let id = entry.lfs_sha256.as_ref().unwrap_or(&entry.blob_id);
         if !is_hex(id) {
             return Err(self.corrupt(file));
         }
         let (link, blob) = (inside(&self.snapshot(), file)?, self.root().join("blobs").join(id));
-        let lock = client::cache_folder()
-            .join(".locks")
-            .join(self.folder_name())
-            .join(format!("{id}.lock"));
+        let lock =
+            cache_folder().join(".locks").join(self.folder_name()).join(format!("{id}.lock"));
         let _lock = [&link, &blob, &lock]
             .into_iter()
             .try_for_each(|path| fs::create_dir_all(files::parent(path)))
-            .and_then(|()| File::create(&lock))
+            .and_then(|()| files::unlinked().write(true).create(true).open(&lock))
             .and_then(|lock| lock.lock().map(|()| lock))
             .or_cannot("write", &self.root())?;
         if !blob.is_file() {
@@ -234,7 +209,7 @@ impl Repository {
         progress: &dyn Progress,
     ) -> Result<()> {
         let partial = blob.with_added_extension("incomplete");
-        let mut out = OpenOptions::new()
+        let mut out = files::unlinked()
             .append(true)
             .create(true)
             .open(&partial)
@@ -244,7 +219,7 @@ impl Repository {
         task.advance(done());
         if done() < entry.size {
             let range = || (done() > 0).then(|| format!("{}-", done()));
-            client::get(&self.name, &self.url(file), range, |response| {
+            self.request(&self.url(file), false).get(range, |response| {
                 let (mut body, mut buffer) =
                     (client::body_from(response, done())?, vec![0; 1 << 18]);
                 while done() < entry.size {
@@ -256,8 +231,8 @@ impl Repository {
                 out.sync_all()
             })?;
         }
-        let is_whole = match &entry.lfs {
-            Some(large) => digest::of_file_uncached(&partial)? == format!("sha256:{}", large.oid),
+        let is_whole = match &entry.lfs_sha256 {
+            Some(hash) => digest::of_file_uncached(&partial)? == format!("sha256:{hash}"),
             None => done() == entry.size,
         };
         if !is_whole {

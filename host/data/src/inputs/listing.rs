@@ -6,7 +6,7 @@ use std::path::Path;
 use recipec_plan::wording::{counted, listed};
 use recipec_plan::{Code, Problem, Problems, Result, file_ending};
 
-use super::Location;
+use super::{LinkPolicy, Location};
 use crate::conversation::{energon, is_shard};
 use crate::files;
 use crate::text::Layout;
@@ -79,13 +79,18 @@ fn stem(name: &str) -> &str {
 }
 
 /// The sorted relative names of the data files at any depth.
-pub fn data_files(folder: &Path, kind: DataKind, problems: &mut Problems) -> Result<Vec<String>> {
+pub fn data_files(
+    folder: &Path,
+    kind: DataKind,
+    links: &LinkPolicy,
+    problems: &mut Problems,
+) -> Result<Vec<String>> {
+    let names = files::names_below(folder, |subfolder| links.check(folder, &[subfolder]))?;
     if kind == DataKind::Conversations
-        && let Some(own) = energon::files_of(folder)?
+        && let Some(own) = energon::files_of(folder, &names)?
     {
         return Ok(own);
     }
-    let names = files::names_below(folder)?;
     // img2dataset describes `00000.tar` in `00000.parquet` and `00000_stats.json`.
     let shards =
         HashSet::<_>::from_iter(names.iter().filter(|name| is_shard(name)).map(|it| stem(it)));

@@ -2,20 +2,22 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use recipec_plan::schema::Source;
 use recipec_plan::wording::nearest;
 use recipec_plan::{Code, Problem, Result};
 
 use super::Folder;
 use crate::corpus::pair_of;
+use crate::files::Lease;
 use crate::hub::Repository;
-use crate::{files, layout};
+use crate::{Cache, Progress, digest, files, layout};
 
 #[derive(Clone, Debug)]
 pub enum Location {
     File(PathBuf),
     Folder(Folder),
-    /// One checkpoint of an earlier run.
-    Checkpoint(Folder),
+    /// One checkpoint of an earlier run, which that run now leaves in place.
+    Checkpoint(Folder, Lease),
     /// The prefix of a `.bin` and `.idx` pair.
     Megatron(PathBuf),
 }
@@ -31,12 +33,21 @@ impl Location {
                     .at(path.display())
                     .hint("train it first")
             };
-            let (_, latest) = layout::saved_steps(path)?.into_iter().next().ok_or_else(unsaved)?;
-            return Ok(Self::Checkpoint(Folder::Local(latest)));
+            loop {
+                let (_, latest) =
+                    layout::saved_steps(path)?.into_iter().next().ok_or_else(unsaved)?;
+                // A live run may just have replaced it.
+                let found = Self::checkpoint(&latest);
+                if found.is_ok() || latest.symlink_metadata().is_ok() {
+                    return found;
+                }
+            }
+        }
+        if layout::is_checkpoint(path) {
+            return Self::checkpoint(path);
         }
         if path.is_dir() {
-            let kind = if layout::is_checkpoint(path) { Self::Checkpoint } else { Self::Folder };
-            return Ok(kind(Folder::Local(path.to_owned())));
+            return Ok(Self::Folder(Folder::Local(path.to_owned())));
         }
         let is_half = path.extension().is_some_and(|ending| ending == "bin" || ending == "idx");
         if path.exists() && !is_half {
@@ -62,10 +73,24 @@ impl Location {
             .into())
     }
 
+    /// What to `find` a source by, for a plan in `folder`. An inline one has no place.
+    pub fn recorded(source: &Source, folder: &Path) -> Option<PathBuf> {
+        match source {
+            Source::Hub { repository, commit, .. } => {
+                Some(format!("hf:{repository}@{commit}").into())
+            }
+            other => other.clone().path_mut().map(|path| folder.join(path)),
+        }
+    }
+
+    fn checkpoint(folder: &Path) -> Result<Self> {
+        Ok(Self::Checkpoint(Folder::Local(folder.to_owned()), layout::lease(folder)?))
+    }
+
     pub fn path(&self) -> PathBuf {
         match self {
             Self::File(path) | Self::Megatron(path) => path.clone(),
-            Self::Folder(folder) | Self::Checkpoint(folder) => folder.path(),
+            Self::Folder(folder) | Self::Checkpoint(folder, _) => folder.path(),
         }
     }
 
@@ -74,8 +99,41 @@ impl Location {
         match self {
             Self::File(_) => "file",
             Self::Folder(_) => "folder",
-            Self::Checkpoint(_) => "run",
+            Self::Checkpoint(..) => "run",
             Self::Megatron(_) => "megatron",
+        }
+    }
+
+    /// The digest of its content. Of a folder, only the files in `used` count.
+    pub(super) fn digest(
+        &self,
+        used: &[String],
+        cache: &Cache,
+        progress: &dyn Progress,
+    ) -> Result<String> {
+        let of_file = |path: &Path| digest::of_file(path, cache, progress);
+        match self {
+            Self::File(file) => of_file(file),
+            Self::Folder(folder) | Self::Checkpoint(folder, _) => {
+                folder.digest(used, cache, progress)
+            }
+            Self::Megatron(prefix) => {
+                let [bin, idx] = pair_of(prefix);
+                Ok(digest::rolled_up([("bin", &*of_file(&bin)?), ("idx", &*of_file(&idx)?)]))
+            }
+        }
+    }
+
+    /// The folder that holds its files, and their names. A hub's files never change.
+    pub(super) fn local_files(&self, used: &[String]) -> Option<(PathBuf, Vec<String>)> {
+        let beside = |path: &Path, names| Some((files::parent(path).to_owned(), names));
+        match self {
+            Self::File(file) => beside(file, vec![files::name_of(file)]),
+            Self::Megatron(prefix) => {
+                beside(prefix, pair_of(prefix).map(|half| files::name_of(&half)).into())
+            }
+            Self::Folder(Folder::Hub(_)) => None,
+            Self::Folder(_) | Self::Checkpoint(..) => Some((self.path(), used.to_vec())),
         }
     }
 
@@ -88,8 +146,8 @@ impl Location {
             Self::File(path) => Self::File(in_resolved_folder(path)?),
             Self::Folder(Folder::Hub(_)) => self.clone(),
             Self::Folder(folder) => Self::Folder(Folder::Local(files::resolved(&folder.path())?)),
-            Self::Checkpoint(folder) => {
-                Self::Checkpoint(Folder::Local(files::resolved(&folder.path())?))
+            Self::Checkpoint(folder, lease) => {
+                Self::Checkpoint(Folder::Local(files::resolved(&folder.path())?), lease.clone())
             }
             Self::Megatron(prefix) => Self::Megatron(in_resolved_folder(prefix)?),
         })
@@ -108,7 +166,7 @@ pub fn not_found(path: &Path, advice: &str) -> Problem {
 }
 
 /// Joins a name from a guest or a plan to a bound folder, unless it would lead outside.
-/// Links in the folder are followed: the user made them.
+/// Links are a matter for the `LinkPolicy`.
 pub fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
     let stays = |part| matches!(part, Component::Normal(_) | Component::CurDir);
     if Path::new(name).components().all(stays) {

@@ -1,16 +1,21 @@
 //! Sources on disk: finding what the user named, pinning it in a plan, and verifying it later.
 
 mod folder;
+mod links;
 mod listing;
 mod location;
 mod pinned;
 mod set;
+mod watch;
 
 pub use folder::Folder;
+pub use links::LinkPolicy;
 pub use listing::{DataKind, data_files, unread};
 pub use location::{Location, inside, not_found};
 pub use pinned::Pinned;
 pub use set::Inputs;
+pub(crate) use watch::Watch;
+pub use watch::changed;
 
 use std::path::PathBuf;
 use std::str::FromStr;

@@ -1,13 +1,13 @@
 //! Sources whose content has been hashed.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use recipec_plan::schema::Source;
 use recipec_plan::{Code, Problem, Problems, Result};
 
-use super::{Binding, Folder, Location, inside};
-use crate::corpus::pair_of;
-use crate::{Cache, Progress, digest, files};
+use super::{Binding, Folder, LinkPolicy, Location, Watch, inside};
+use crate::{Cache, Environment, Progress, digest, files};
 
 /// A plan's source, and where its content was found to be.
 #[derive(Clone, Debug)]
@@ -15,61 +15,64 @@ pub struct Pinned {
     source: Source,
     /// Absolute. An inline source has none.
     location: Option<Location>,
-    /// A picture folder that a build has just bound: its records decide its digest.
-    awaits_digest: bool,
+    /// For local files.
+    watch: Option<Arc<Watch>>,
+    /// For a picture folder that a build has just bound: its records decide its digest.
+    awaits_digest: Option<LinkPolicy>,
     /// For an earlier run: where the weights that it refers to have moved.
     pub(super) copies: Vec<Binding>,
 }
 
 impl Pinned {
+    fn at(source: Source, location: Option<Location>) -> Self {
+        Self { source, location, watch: None, awaits_digest: None, copies: Vec::new() }
+    }
+
     pub fn inline(name: String, text: String) -> Self {
-        Self {
-            source: Source::Inline { name, text },
-            location: None,
-            awaits_digest: false,
-            copies: Vec::new(),
-        }
+        Self::at(Source::Inline { name, text }, None)
     }
 
     /// Hashes a location. Of a folder, only the files in `used` count.
     pub fn new(
         location: &Location,
         used: Vec<String>,
-        cache: &Cache,
-        progress: &dyn Progress,
+        links: &LinkPolicy,
+        Environment { cache, progress }: Environment,
     ) -> Result<Self> {
-        let of_file = |path: &Path| digest::of_file(path, cache, progress);
+        if let Location::Folder(Folder::Local(folder))
+        | Location::Checkpoint(Folder::Local(folder), _) = location
+        {
+            links.check(folder, &used)?;
+        }
+        let absolute = location.absolute()?;
+        let watch = absolute.local_files(&used).map(|(folder, names)| {
+            let (location, used, cache) = (location.clone(), used.clone(), cache.clone());
+            Watch::new(folder, names, progress, move |_, progress| {
+                location.digest(&used, &cache, progress)
+            })
+        });
+        let watch = watch.transpose()?.map(Arc::new);
+        let digest = match &watch {
+            Some(watch) => watch.digest().to_owned(),
+            None => location.digest(&used, cache, progress)?,
+        };
         let path = String::new();
         let source = match location {
-            Location::File(file) => {
-                Source::File { path, name: files::name_of(file), digest: of_file(file)? }
+            Location::File(file) => Source::File { path, name: files::name_of(file), digest },
+            Location::Folder(Folder::Hub(hub)) => {
+                let (repository, commit) = (hub.name.clone(), hub.commit.clone());
+                Source::Hub { repository, commit, digest, files: used }
             }
-            Location::Folder(folder @ Folder::Hub(hub)) => Source::Hub {
-                repository: hub.name.clone(),
-                commit: hub.commit.clone(),
-                digest: folder.digest(&used, cache, progress)?,
-                files: used,
-            },
-            Location::Folder(folder) | Location::Checkpoint(folder) => {
-                Source::Folder { path, digest: folder.digest(&used, cache, progress)?, files: used }
+            Location::Folder(_) | Location::Checkpoint(..) => {
+                Source::Folder { path, digest, files: used }
             }
-            Location::Megatron(prefix) => {
-                let [bin, idx] = pair_of(prefix);
-                let digest =
-                    digest::rolled_up([("bin", &*of_file(&bin)?), ("idx", &*of_file(&idx)?)]);
-                Source::Megatron { path, digest }
-            }
+            Location::Megatron(_) => Source::Megatron { path, digest },
         };
-        Ok(Self {
-            source,
-            location: Some(location.absolute()?),
-            awaits_digest: false,
-            copies: Vec::new(),
-        })
+        Ok(Self { watch, ..Self::at(source, Some(absolute)) })
     }
 
     /// A folder of the pictures that records name. Opening the data pins it.
-    pub fn pictures(location: &Location) -> Result<Self> {
+    pub fn pictures(location: &Location, links: &LinkPolicy) -> Result<Self> {
         let Location::Folder(Folder::Local(_)) = location else {
             let problem =
                 Problem::error(Code::UnsupportedInput, "pictures must be in a local folder");
@@ -80,25 +83,45 @@ impl Pinned {
         };
         let source = Source::Images { path: String::new(), digest: String::new() };
         Ok(Self {
-            source,
-            location: Some(location.absolute()?),
-            awaits_digest: true,
-            copies: Vec::new(),
+            awaits_digest: Some(links.clone()),
+            ..Self::at(source, Some(location.absolute()?))
         })
     }
 
-    /// Records the digest of a picture folder, or checks it against the plan's.
-    pub(crate) fn settle_pictures(&mut self, input: &str, found: String) -> Result<()> {
-        if let (Source::Images { digest, .. }, true) =
-            (&mut self.source, std::mem::take(&mut self.awaits_digest))
-        {
-            digest.clone_from(&found);
+    /// Hashes the pictures that the records name, for the plan or against it.
+    pub(crate) fn settle_pictures(
+        &mut self,
+        input: &str,
+        names: Vec<String>,
+        Environment { cache, progress }: Environment,
+    ) -> Result<Arc<Watch>> {
+        let (folder, cache, links) = (self.path(), cache.clone(), self.awaits_digest.take());
+        links.iter().try_for_each(|links| links.check(&folder, &names))?;
+        let watch = Watch::new(folder.clone(), names, progress, move |names, progress| {
+            digest::of_many_files(&folder, names, &cache, progress)
+        })?;
+        if let (Source::Images { digest, .. }, Some(_)) = (&mut self.source, links) {
+            watch.digest().clone_into(digest);
         }
-        self.require_digest(input, &found)
+        self.require_digest(input, watch.digest()).map(|()| watch.into())
+    }
+
+    /// It has one unless it is inline or on a hub.
+    pub(crate) fn watch(&self) -> Option<&Arc<Watch>> {
+        self.watch.as_ref()
+    }
+
+    /// Refuses files that have been written to since they were hashed.
+    pub fn require_untouched(&self) -> Result<()> {
+        self.watch.iter().try_for_each(|watch| watch.require_untouched())
     }
 
     pub(crate) fn source(&self) -> &Source {
         &self.source
+    }
+
+    pub fn location(&self) -> Option<&Location> {
+        self.location.as_ref()
     }
 
     pub fn copies(&self) -> &[Binding] {
@@ -115,13 +138,13 @@ impl Pinned {
     }
 
     pub(super) fn checkpoint(&self) -> Option<PathBuf> {
-        matches!(self.location, Some(Location::Checkpoint(_))).then(|| self.path())
+        matches!(self.location, Some(Location::Checkpoint(..))).then(|| self.path())
     }
 
     /// What the names of its files are relative to.
     pub(crate) fn folder(&self) -> PathBuf {
         match &self.location {
-            Some(Location::Folder(folder) | Location::Checkpoint(folder)) => folder.path(),
+            Some(Location::Folder(folder) | Location::Checkpoint(folder, _)) => folder.path(),
             Some(location) => files::parent(&location.path()).to_owned(),
             None => PathBuf::new(),
         }
@@ -149,7 +172,7 @@ impl Pinned {
     pub fn folder_with(&self, names: &[impl AsRef<str>]) -> Result<&Folder> {
         let is_pinned = |name: &str| self.files().iter().any(|file| file == name);
         match &self.location {
-            Some(Location::Folder(folder) | Location::Checkpoint(folder))
+            Some(Location::Folder(folder) | Location::Checkpoint(folder, _))
                 if names.iter().all(|name| is_pinned(name.as_ref())) =>
             {
                 Ok(folder)
@@ -223,19 +246,14 @@ impl Pinned {
     /// the plan pins. A hub's files are checked by `fetch`, and pictures when the data is opened.
     pub(super) fn verify(
         input: &str,
-        mut source: Source,
+        source: Source,
         folder: &Path,
         copy: Option<&Path>,
-        cache: &Cache,
-        progress: &dyn Progress,
+        environment: Environment,
     ) -> Result<Self> {
-        let recorded = match &mut source {
-            Source::Hub { repository, commit, .. } => {
-                Some(format!("hf:{repository}@{commit}").into())
-            }
-            other => other.path_mut().map(|path| folder.join(path)),
-        };
-        let mut pinned = Self { source, location: None, awaits_digest: false, copies: Vec::new() };
+        let recorded = Location::recorded(&source, folder);
+        let mut pinned = Self::at(source, None);
+        let links = LinkPolicy::anywhere();
         let Some(path) = copy.map(Path::to_owned).or(recorded) else { return Ok(pinned) };
         let location = Location::find(&path).map_err(|problems| {
             let mut reworded = Problems::default();
@@ -247,14 +265,14 @@ impl Pinned {
         })?;
         pinned.location = Some(location.absolute()?);
         match (&pinned.source, &location) {
-            (Source::Images { .. }, _) => return Self::pictures(&location).map(|_| pinned),
+            (Source::Images { .. }, _) => return Self::pictures(&location, &links).map(|_| pinned),
             (Source::Hub { .. }, Location::Folder(Folder::Hub(_))) if copy.is_none() => {
                 return Ok(pinned);
             }
             (
                 _,
                 Location::Folder(Folder::Local(folder))
-                | Location::Checkpoint(Folder::Local(folder)),
+                | Location::Checkpoint(Folder::Local(folder), _),
             ) => {
                 let is_gone =
                     |name: &&String| inside(folder, name).is_ok_and(|file| !file.exists());
@@ -267,7 +285,7 @@ impl Pinned {
             }
             _ => {}
         }
-        let mut found = Self::new(&location, pinned.files().to_vec(), cache, progress)?;
+        let mut found = Self::new(&location, pinned.files().to_vec(), &links, environment)?;
         pinned.require_digest(input, &found.digest())?;
         if let (Source::File { name, .. }, Source::File { name: first_name, .. }) =
             (&mut found.source, pinned.source)

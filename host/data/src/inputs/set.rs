@@ -1,9 +1,7 @@
 //! All the inputs of a plan.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use recipec_plan::schema::Source;
 use recipec_plan::wording::suggestion;
@@ -51,14 +49,12 @@ impl Inputs {
             }
             let verified = sources.iter().enumerate().filter_map(|(index, source)| {
                 let copy = copies.get(index).map(|copy| &*copy.source);
-                let Environment { cache, progress } = environment;
                 let mut pinned = problems.recover(Pinned::verify(
                     input,
                     source.clone(),
                     folder,
                     copy,
-                    cache,
-                    progress,
+                    environment,
                 ))?;
                 pinned.copies.clone_from(&others);
                 Some(pinned)
@@ -76,12 +72,21 @@ impl Inputs {
     /// Marks the checkpoints among them, so that their own runs do not remove them.
     pub fn keep_checkpoints(&self) {
         for folder in self.0.values().flatten().filter_map(Pinned::checkpoint) {
-            let text =
-                b"A plan starts from this checkpoint. Without this file, its run may remove it.\n";
-            // It may be there already, or the folder be read-only.
-            _ = File::create_new(folder.join(layout::KEEP))
-                .and_then(|mut file| file.write_all(text));
+            layout::keep(&folder, "A plan starts from this checkpoint.");
         }
+    }
+
+    /// The local files that it pins, besides pictures.
+    pub fn files(&self) -> impl Iterator<Item = PathBuf> {
+        self.0.values().flatten().filter_map(Pinned::watch).flat_map(|watch| watch.paths())
+    }
+
+    /// Whether each local source still lies where it was found.
+    pub fn are_in_place(&self) -> bool {
+        let is_local = |pinned: &&Pinned| {
+            !matches!(pinned.source(), Source::Inline { .. } | Source::Hub { .. })
+        };
+        self.0.values().flatten().filter(is_local).all(|pinned| pinned.folder().exists())
     }
 
     /// Downloads and verifies every hub source.

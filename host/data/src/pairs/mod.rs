@@ -136,7 +136,7 @@ impl Pairs {
         (&self.files[file as usize], line.into())
     }
 
-    fn source(&self, side: &Side, line: u64) -> Vec<u32> {
+    fn source(&self, side: &Side, line: u64) -> Result<Vec<u32>> {
         side.framed(line, self.sources.reader.source_start, self.sources.room()[0])
     }
 }
@@ -159,8 +159,8 @@ impl RecordSet for Pairs {
     fn sample(&self, _: &TextCodec, part: usize, place: u64) -> Result<Sample> {
         let ([source, target], line) = self.pair(part, place);
         let window =
-            target.framed(line, Some(self.sources.reader.target_start), self.sources.room()[1]);
-        Ok(Sample { source: self.source(source, line), ..Sample::from_window(&window) })
+            target.framed(line, Some(self.sources.reader.target_start), self.sources.room()[1])?;
+        Ok(Sample { source: self.source(source, line)?, ..Sample::from_window(&window) })
     }
 
     fn questions<'a>(
@@ -180,7 +180,7 @@ impl RecordSet for Pairs {
                 let place = format!("{}:{}", files::name_of(&source.path()), line + 1);
                 Ok(Question {
                     place,
-                    prompt: self.sources.start_with(self.source(source, line)),
+                    prompt: self.sources.start_with(self.source(source, line)?),
                     expected,
                 })
             };

@@ -7,14 +7,14 @@ use recipec_plan::schema::Source;
 use recipec_plan::{Code, Problem, Result};
 use serde_json::json;
 
-use crate::corpus::{TokenFile, TokenWriter};
+use crate::corpus::{TokenFile, TokenWriter, megatron};
 use crate::digest::cache_key;
 use crate::files::{self, IoContext};
 use crate::inputs::Pinned;
 use crate::progress::Task;
 use crate::text::{Layout, Lines, TextInput, TextSettings};
 use crate::unknown_tokens::UnknownTokens;
-use crate::{Reading, TextCodec};
+use crate::{Area, Reading, TextCodec};
 
 /// Raise it whenever the same input would give other cache files.
 const CACHE_VERSION: u32 = 2;
@@ -26,6 +26,8 @@ pub(super) struct Side {
     settings: TextSettings,
     /// A document for each line.
     file: TokenFile,
+    /// Of each line, whether binarising has added an end token to it.
+    is_ended: Vec<bool>,
     /// The prefix of binarised sources. That of text is tokenized with it.
     prefix: Vec<u32>,
     eos: Option<u32>,
@@ -82,12 +84,24 @@ fn tokenize(pinned: &Pinned, prefix: &str, entry: &Path, reading: &Reading) -> R
     }
 }
 
+fn ended_lines(file: &TokenFile, eos: Option<u32>) -> Result<Vec<bool>> {
+    let mut is_ended = Vec::new();
+    for first in (0..file.documents()).step_by(LINES_PER_ROUND) {
+        let lines = first..file.documents().min(first + LINES_PER_ROUND as u64);
+        let start = file.document_start(first);
+        let ids = file.read(start..file.document_start(lines.end))?;
+        let place = |line| (file.document_start(line) - start) as usize;
+        let last_id = |line| ids[place(line)..place(line + 1)].last().copied();
+        is_ended.extend(lines.map(|line| eos.is_some() && last_id(line) == eos));
+    }
+    Ok(is_ended)
+}
+
 impl Side {
     pub fn open(pinned: &Pinned, prefix: &str, reading: &Reading) -> Result<Self> {
         let (codec, data) = (reading.codec, reading.data);
         let ((file, unknown), prefix) = if let Source::Megatron { .. } = pinned.source() {
-            let file = TokenFile::open(&pinned.path())?;
-            file.check_ids(&format!("{} 0", pinned.digest()), reading)?;
+            let file = megatron::open(&pinned.path(), pinned, reading)?;
             ((file, UnknownTokens::default()), codec.encode(prefix.trim_end())?)
         } else {
             let settings = json!([codec.digest(), data.rules, data.encoding, prefix]);
@@ -97,10 +111,11 @@ impl Side {
                 let unknown = files::read_value(&entry.join("unknown.json"))?;
                 Ok((TokenFile::open(&entry.join("lines"))?, unknown))
             };
-            (reading.cache.entry("lines", &key, produce, open)?, Vec::new())
+            (reading.cached(pinned, (Area::Lines, &key), produce, open)?, Vec::new())
         };
         let (settings, eos) = (reading.text, codec.spec().special.eos);
-        Ok(Self { pinned: pinned.clone(), unknown, settings, file, prefix, eos })
+        let is_ended = ended_lines(&file, eos)?;
+        Ok(Self { pinned: pinned.clone(), unknown, settings, file, is_ended, prefix, eos })
     }
 
     pub fn path(&self) -> PathBuf {
@@ -114,30 +129,38 @@ impl Side {
 
     /// Without an end token, which binarising may have added.
     pub fn len(&self, line: u64) -> u64 {
-        let (stored, end) = (self.file.document_len(line), self.file.document_start(line + 1));
-        let has_end = stored > 0 && self.file.ids(end - 1..end).next() == self.eos.map(i64::from);
-        match stored - u64::from(has_end) {
+        match self.file.document_len(line) - u64::from(self.is_ended[line as usize]) {
             0 => 0,
             own => own + self.prefix.len() as u64,
         }
     }
 
     /// At most `room` ids of a line, between `start` and the end token.
-    pub fn framed(&self, line: u64, start: Option<u32>, room: u64) -> Vec<u32> {
-        let ids = self.prefix.iter().copied().chain(self.file.document(line));
-        start
-            .into_iter()
-            .chain(ids.take(self.len(line).min(room) as usize))
-            .chain(self.eos)
-            .collect()
+    pub fn framed(&self, line: u64, start: Option<u32>, room: u64) -> Result<Vec<u32>> {
+        let ids = self.prefix.iter().copied().chain(self.file.document(line)?);
+        let kept = ids.take(self.len(line).min(room) as usize);
+        Ok(start.into_iter().chain(kept).chain(self.eos).collect())
     }
 
     /// Some lines, in order, as they are written. Tokenizing may have changed them.
     pub fn texts(&self, codec: &TextCodec, wanted: &[u64]) -> Result<Vec<String>> {
-        if let Source::Megatron { .. } = self.pinned.source() {
-            let ids = |line| Vec::from_iter(self.file.document(line).take(self.len(line) as usize));
-            return wanted.iter().map(|&line| codec.decode(&ids(line))).collect();
+        match (self.pinned.source(), self.pinned.watch()) {
+            (Source::Megatron { .. }, _) => {
+                let text = |&line: &u64| {
+                    let mut ids = self.file.document(line)?;
+                    ids.truncate(self.len(line) as usize);
+                    codec.decode(&ids)
+                };
+                wanted.iter().map(text).collect()
+            }
+            (_, Some(watch)) => {
+                watch.reading(&files::name_of(&self.path()), |_| self.written(wanted))
+            }
+            (_, None) => self.written(wanted),
         }
+    }
+
+    fn written(&self, wanted: &[u64]) -> Result<Vec<String>> {
         let (mut lines, mut texts, mut next) =
             (lines_of(&self.pinned, self.settings, |_| {})?, Vec::new(), 0);
         for &line in wanted {

@@ -1,7 +1,7 @@
 //! From a text to what an encoder-decoder starts from.
 
 use recipec_plan::schema;
-use recipec_plan::{Code, Plan, Problem, Problems, Result};
+use recipec_plan::{Code, Plan, Problem, Result};
 
 use crate::{Sample, TextCodec};
 
@@ -40,25 +40,20 @@ impl SourceCodec {
         Sample { source, ..Sample::of_tokens(vec![self.reader.target_start]) }
     }
 
-    pub fn prompt(&self, text: &str, problems: &mut Problems) -> Result<Sample> {
+    pub fn prompt(&self, text: &str) -> Result<Sample> {
         if text.trim().is_empty() {
             let problem = Problem::error(Code::InvalidValue, "there is nothing to translate");
             return Err(problem
                 .hint("give a source with `--prompt`, or a file of them with `--prompts`")
                 .into());
         }
-        let mut ids = self.codec.encode(&format!("{}{}", self.reader.prefix, text.trim()))?;
+        let ids = self.codec.encode(&format!("{}{}", self.reader.prefix, text.trim()))?;
         let room = self.room()[0] as usize;
         if ids.len() > room {
-            let message = format!(
-                "the source has {} tokens, and the model reads {room}: its end is left out",
-                ids.len()
-            );
-            problems.push(
-                Problem::warning(Code::SequenceTooLong, message)
-                    .hint("translate a sentence at a time"),
-            );
-            ids.truncate(room);
+            let message =
+                format!("the source has {} tokens, and the model reads {room}", ids.len());
+            let problem = Problem::error(Code::SequenceTooLong, message);
+            return Err(problem.hint("translate a sentence at a time").into());
         }
         Ok(self.start_with(
             self.reader

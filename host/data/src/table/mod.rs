@@ -23,7 +23,7 @@ use crate::inputs::{Inputs, Pinned};
 use crate::permutation::Permutation;
 use crate::records::{Questions, RecordSet};
 use crate::text::TextInput;
-use crate::{Extent, Reading, Sample, TextCodec};
+use crate::{Area, Extent, Reading, Sample, TextCodec};
 
 /// Raise it whenever the same input would give other cache files.
 const CACHE_VERSION: u32 = 4;
@@ -69,7 +69,7 @@ fn coded(
         Ok((TokenFile::open(&entry.join("rows"))?, TokenFile::open(&entry.join("groups"))?, faults))
     };
     let produce = |entry: &Path| coding::write(inputs, described, entry, reading);
-    reading.cache.entry("tables", &cache_key(&key.to_string()), produce, open)
+    reading.cached(pinned, (Area::Tables, &cache_key(&key.to_string())), produce, open)
 }
 
 impl Tables {
@@ -92,8 +92,8 @@ impl Tables {
                     let (rows, groups, faults) =
                         problems.recover(coded(pinned, files, described, reading))?;
                     problems.extend(faults.report(pinned, reading));
-                    let groups: Vec<_> =
-                        groups.ids(0..groups.tokens()).map(|group| group as u64).collect();
+                    let groups = problems.recover(groups.read(0..groups.tokens()))?;
+                    let groups = Vec::from_iter(groups.into_iter().map(u64::from));
                     all.add(rows, &groups, (part, split), reading);
                 }
             }
@@ -168,7 +168,7 @@ impl RecordSet for Tables {
             (&self.sources[*source as usize], |is_edge: bool| self.row_end + u32::from(is_edge));
         let mut window = vec![mark(*starts_group)];
         for row in rows.clone() {
-            window.extend(file.document(order[row as usize].into()));
+            window.extend(file.document(order[row as usize].into())?);
             window.push(mark(*ends_group && row + 1 == rows.end));
         }
         let mut sample = Sample::from_window(&window);

@@ -1,6 +1,7 @@
 //! Pretrained weights in other programs' files: checking them from their headers, loading them a
 //! tensor at a time, and laying weights out for export.
 
+mod fitting;
 mod reader;
 
 use std::collections::BTreeMap;
@@ -17,6 +18,7 @@ use recipec_plan::tensor_map::{Mapping, expand, renamed};
 use recipec_plan::wording::listed;
 use recipec_plan::{Code, Problem, Problems, Result};
 
+pub use self::fitting::fit_to_files;
 pub use self::reader::{Reader, with_added_rows};
 use crate::Weights;
 use crate::tensor_file::{read_rows, read_shapes};
@@ -61,14 +63,14 @@ pub fn check(model: &Model, inputs: &Inputs, progress: &dyn Progress, problems: 
             continue;
         }
         let shapes =
-            pinned.folder_with(&stored.files).and_then(|folder| shapes(folder, stored, progress));
+            pinned.folder_with(&stored.files).and_then(|folder| listing(folder, stored, progress));
         let Some(mut shapes) = problems.recover(shapes) else { continue };
         let (mut missing, mut misshapen) = (Vec::new(), Vec::new());
         for mapping in wanted(pretrained, stored, &specs) {
             let (name, expected) = (&mapping.name, mapping.shape(stored_rows));
-            match shapes.remove(name) {
+            match shapes.remove(name).map(|tensor| tensor.shape) {
                 None => missing.push(mapping.name),
-                Some(shape) if shape != expected => {
+                Some(shape) if !mapping.fits(&shape, stored_rows) => {
                     misshapen.push(format!("`{name}` is {shape:?}, not {expected:?}"))
                 }
                 Some(_) => {}
@@ -129,11 +131,42 @@ fn check_run(pretrained: &Pretrained, pinned: &Pinned, specs: &[ParameterSpec]) 
         .into())
 }
 
-fn shapes(
+/// A tensor in a file.
+struct Listed {
+    file: String,
+    name: String,
+    shape: Vec<usize>,
+}
+
+impl Listed {
+    fn rows(
+        &self,
+        folder: &Folder,
+        ranges: &[Range<usize>],
+        progress: &dyn Progress,
+    ) -> Result<Vec<Tensor>> {
+        if !is_pickle(&self.file) {
+            return read_rows(folder, &self.file, &self.name, ranges);
+        }
+        let path = folder.local(&self.file, progress)?;
+        let read = || {
+            let whole = PthTensors::new(&path, None)?.get(&self.name)?;
+            let whole =
+                whole.ok_or_else(|| candle_core::Error::msg("a listed tensor is missing"))?;
+            let part =
+                |rows: &Range<usize>| whole.narrow(0, rows.start, rows.len())?.to_dtype(DType::F32);
+            ranges.iter().map(part).collect::<candle_core::Result<_>>()
+        };
+        read().map_err(|error| unreadable_pickle(&path, error).into())
+    }
+}
+
+/// By the names that the rules know them by.
+fn listing(
     folder: &Folder,
     stored: &StoredWeights,
     progress: &dyn Progress,
-) -> Result<BTreeMap<String, Vec<usize>>> {
+) -> Result<BTreeMap<String, Listed>> {
     let mut shapes = BTreeMap::new();
     for file in &stored.files {
         let found = if is_pickle(file) {
@@ -145,7 +178,9 @@ fn shapes(
         } else {
             read_shapes(folder, file)?
         };
-        shapes.extend(found.into_iter().map(|(name, shape)| (renamed(stored, &name), shape)));
+        shapes.extend(found.into_iter().map(|(name, shape)| {
+            (renamed(stored, &name), Listed { file: file.clone(), name, shape })
+        }));
     }
     Ok(shapes)
 }
@@ -166,22 +201,9 @@ pub fn rows(
     let mapping = expand(&stored.tensors, &specs)
         .into_iter()
         .find(|mapping| mapping.parameters[0].name == name)?;
-    let is_it = |name: &str| renamed(stored, name) == mapping.name;
-    let from_pickle = |file: &str| {
-        let tensors = PthTensors::new(folder.local(file, progress).ok()?, None).ok()?;
-        let whole = tensors.get(tensors.tensor_infos().keys().find(|name| is_it(name))?).ok()??;
-        ranges.iter().map(|rows| whole.narrow(0, rows.start, rows.len()).ok()).collect()
-    };
-    let read = |file: &String| {
-        if is_pickle(file) { from_pickle(file) } else { read_rows(folder, file, is_it, ranges) }
-    };
-    // Files are in the order of the layers, so the tables are in the outer ones.
-    let mut files = stored.files.last().into_iter().chain(&stored.files);
-    files
-        .find_map(read)?
-        .iter()
-        .map(|rows| rows.to_dtype(DType::F32).ok()?.to_vec2().ok())
-        .collect()
+    let tensors = listing(folder, stored, progress).ok()?;
+    let rows = tensors.get(&mapping.name)?.rows(folder, ranges, progress).ok()?;
+    rows.iter().map(|rows| rows.to_vec2().ok()).collect()
 }
 
 fn unreadable_pickle(path: &Path, error: candle_core::Error) -> Problem {

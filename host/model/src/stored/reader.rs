@@ -78,6 +78,12 @@ impl Reader {
         let place = self.places.get(&spec.name).ok_or_else(absent)?;
         let (path, file) = &self.files[place.file];
         let whole = match file {
+            File::Safetensors(file)
+                if let (&[count, width], false) = (&place.shape[..], place.is_transposed) =>
+            {
+                let rows = place.first_row..place.first_row + stored_rows(spec);
+                return file.load_rows(&place.tensor, [count, width], rows);
+            }
             File::Safetensors(file) => file.load(&place.tensor, &place.shape)?,
             File::Pickle(file) => {
                 file.get(&place.tensor).map_err(|error| damaged(path, error))?.ok_or_else(absent)?

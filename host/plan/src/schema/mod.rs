@@ -14,6 +14,7 @@ mod positions;
 mod processor;
 mod readers;
 mod settings;
+mod source_settings;
 mod table;
 mod tokenizer;
 mod vision;
@@ -33,6 +34,7 @@ pub use positions::*;
 pub use processor::*;
 pub use readers::*;
 pub use settings::*;
+pub use source_settings::*;
 pub use table::*;
 pub use tokenizer::*;
 pub use vision::*;
@@ -68,6 +70,9 @@ pub struct Plan {
     /// The records that `data.on_bad_sample=skip` leaves out. It is only a record.
     #[serde(default)]
     pub skipped: Vec<Skipped>,
+    /// What an export keeps of the model and the tokenizer that the plan starts from.
+    #[serde(default)]
+    pub source_settings: Option<SourceSettings>,
     /// Processors by id.
     #[serde(default)]
     pub processors: BTreeMap<String, Processor>,

@@ -71,7 +71,7 @@ pub struct StoredWeights {
 pub struct TensorRule {
     /// The stored name.
     pub name: String,
-    /// The parameters that it holds, joined along their first axis.
+    /// The parameters that it holds, joined along their first axis. Matrices may be stacked instead.
     pub parameters: Vec<String>,
     /// Whether a matrix is stored as `[inputs, outputs]`.
     #[serde(default)]
@@ -100,7 +100,8 @@ pub struct Export {
     pub fused_modules: Vec<String>,
     /// The content of `config.json` and other JSON files, by plain file name.
     pub files: BTreeMap<String, Value>,
-    /// Files that are written as they are, in place of any other of that name. None is executed.
+    /// Files that are written as they are, in place of any other of that name. Python files must
+    /// be the pretrained model's own, and none is executed.
     pub copies: BTreeMap<String, String>,
 }
 

@@ -4,6 +4,7 @@ mod beams;
 mod rows;
 mod sampling;
 
+use recipec_data::export::stop_ids;
 use recipec_data::{Chat, Detokenizer, Sample, SourceCodec, TextCodec};
 use recipec_model::KvCache;
 use recipec_plan::schema::{Positions, Reader};
@@ -50,18 +51,13 @@ impl<'a> Generator<'a> {
         next_logits: NextLogits<'a>,
     ) -> Result<Self> {
         let chat = Chat::of(plan, codec)?;
-        let mut end_ids = chat.as_ref().map_or(Ok(Vec::new()), |chat| chat.end_ids(codec))?;
-        end_ids.extend(codec.spec().special.eos.filter(|eos| !end_ids.contains(eos)));
+        let end_ids = stop_ids(plan, codec, chat.as_ref())?;
         let context = match plan.model.decoder.positions {
             Positions::Learned { max_len } => max_len,
             ref other => plan.data.seq_len.max(other.max_len().unwrap_or(0)),
         };
         let (sources, reader) = (SourceCodec::of(plan)?, plan.data.reader.clone());
         Ok(Self { codec, chat, sources, reader, next_logits, end_ids, context })
-    }
-
-    pub(crate) fn end_ids(&self) -> &[u32] {
-        &self.end_ids
     }
 
     /// Whether what it writes replies to the prompt, instead of continuing it.
@@ -127,7 +123,7 @@ impl<'a> Generator<'a> {
                 .into());
         }
         if let Some(sources) = &self.sources {
-            return sources.prompt(text, problems);
+            return sources.prompt(text);
         }
         let special = self.codec.spec().special;
         let mut ids = self.codec.encode(text)?;

@@ -1,7 +1,10 @@
 //! The outer training loop.
 
+mod measuring;
 mod observer;
 mod opening;
+mod resuming;
+mod saving;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -10,20 +13,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use recipec_data::{Environment, HeldOut, Prepared, Sample, prefetch};
-use recipec_plan::{Code, Problem, Problems, Result};
+use recipec_data::{Environment, Prepared, Sample, prefetch};
+use recipec_plan::{Code, Problem, Result};
 use recipec_report::{Journal, StepMetrics, read_metrics, record_answers};
 
 pub use self::observer::{Ending, Observer, Outcome, Start};
 use self::opening::Arrival;
 pub use self::opening::check_fit;
-use crate::checkpoint::Checkpoint;
 use crate::devices::Unit;
 use crate::position::Position;
 use crate::profile::Profile;
 use crate::ranks::{Deal, Team};
 use crate::run_folder::RunFolder;
-use crate::saved::checkpoint_path;
 use crate::{Gradient, Hardware, Place, Report, Trainer};
 
 pub struct RunOptions<'a> {
@@ -44,7 +45,10 @@ pub struct RunOptions<'a> {
 pub fn run(prepared: &Prepared, options: &RunOptions, observer: &dyn Observer) -> Result<Outcome> {
     let arrival = Arrival::new(prepared, options)?;
     let team = arrival.team.clone();
-    team.conclude(arrival.open(prepared, options, observer).and_then(Run::finish))
+    team.conclude(arrival.open(prepared, options, observer).and_then(|mut run| {
+        run.finish()
+            .map_err(|problems| run.folder.iter().fold(problems, |all, it| it.explained(all)))
+    }))
 }
 
 struct Run<'a> {
@@ -66,7 +70,8 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    fn finish(mut self) -> Result<Outcome> {
+    fn finish(&mut self) -> Result<Outcome> {
+        self.catch_up_on_measuring()?;
         let (resumed_at, mut answers) = (self.position.step, Vec::new());
         let metrics = if self.ending() == Ending::Interrupted {
             let begin = |folder: &RunFolder| folder.begin(self.prepared, self.position.step);
@@ -98,7 +103,7 @@ impl Run<'_> {
             resumed_at,
             step,
             total_steps: self.total_steps.max(step),
-            checkpoint: checkpoint_path(self.options.out, step).display().to_string(),
+            checkpoint: self.checkpoint_name(step).display().to_string(),
             metrics,
             answers,
             profile: self.profile.iter().flat_map(Profile::rows).collect(),
@@ -150,7 +155,7 @@ impl Run<'_> {
         mut micro_batches: impl Iterator<Item = Result<Vec<Sample>>>,
         journal: &mut Option<Journal>,
     ) -> Result<Option<StepMetrics>> {
-        let Prepared { plan, dataset, .. } = self.prepared;
+        let plan = &self.prepared.plan;
         let interrupted = (self.options.watch_interruptions)()?;
         let (mut step_started, mut last_save) = (Instant::now(), Instant::now());
         for (step, deal) in (self.position.step + 1..).zip(self.deals()) {
@@ -160,16 +165,13 @@ impl Run<'_> {
                 Ok(metrics) => metrics,
                 Err(shortage) => return self.save_and_fail(journal, shortage),
             };
-            if is_due(plan.eval.every) || step == self.total_steps {
-                metrics.val_loss = self.measure(HeldOut::Validation, plan.eval.max_samples)?;
-                let samples = dataset.measured_samples(HeldOut::Validation, plan.eval.max_samples);
-                metrics.val_loss.inspect(|&loss| self.position.enter_measurement(loss, samples));
-            }
-            if self.is_complete() {
-                metrics.test_loss = self.measure(HeldOut::Test, None)?;
-            }
+            let losses = self.measure_what_is_due()?;
+            [metrics.val_loss, metrics.test_loss] = losses.clone().unwrap_or_default();
             journal.iter_mut().try_for_each(|journal| journal.append(&metrics))?;
             self.observer.stepped(&metrics);
+            if let Err(shortage) = losses {
+                return self.save_and_fail(journal, shortage);
+            }
             if let Some(excess) = self.tell_bad_samples()?.filter(|_| !self.is_complete()) {
                 return self.save_and_fail(journal, excess.into());
             }
@@ -197,7 +199,7 @@ impl Run<'_> {
         Ok(None)
     }
 
-    /// One optimizer step, unless some rank has no memory for it.
+    /// One optimizer step, unless some rank has no samples or no memory for it.
     fn learn(
         &mut self,
         micro_batches: &mut impl Iterator<Item = Result<Vec<Sample>>>,
@@ -271,47 +273,13 @@ impl Run<'_> {
         }))
     }
 
-    fn measure(&self, part: HeldOut, limit: Option<u64>) -> Result<Option<f64>> {
-        let loss = self.trainer.mean_loss(self.prepared, part, limit)?;
-        let fault = format!("the held-out loss after step {} is not finite", self.position.step);
-        self.require_finite(loss.is_none_or(f64::is_finite), &fault).map(|()| loss)
-    }
-
-    /// For what all ranks know, and leaves the last step sound. Only the first rank fails, because
-    /// another's failure would end it while it writes.
-    fn save_and_fail<T>(&mut self, journal: &Option<Journal>, why: Problems) -> Result<Option<T>> {
-        if self.position.step > self.saved_step {
-            self.save(journal)?;
-        }
-        if self.team.is_first() { Err(why) } else { Ok(None) }
-    }
-
-    fn save(&mut self, journal: &Option<Journal>) -> Result<()> {
-        journal.iter().try_for_each(Journal::sync)?;
-        let step = self.position.step;
-        self.require_finite(
-            self.trainer.weights_are_finite()?,
-            &format!("the weights overflowed in step {step}"),
-        )?;
-        let path = checkpoint_path(self.options.out, step);
-        Checkpoint::save(&path, self.prepared, &self.trainer, self.position)?;
-        self.saved_step = step;
-        self.observer.saved(&path);
-        self.folder.iter().try_for_each(|folder| folder.prune(&self.prepared.plan, &self.position))
-    }
-
     fn require_finite(&self, is_finite: bool, fault: &str) -> Result<()> {
         if is_finite {
             return Ok(());
         }
         let kept = match self.saved_step {
             0 => "no checkpoint had been saved".to_owned(),
-            step => {
-                format!(
-                    "the last checkpoint is {}",
-                    checkpoint_path(self.options.out, step).display()
-                )
-            }
+            step => format!("the last checkpoint is {}", self.checkpoint_name(step).display()),
         };
         Err(Problem::error(Code::NonFinite, format!("{fault}, so the run stopped; {kept}"))
             .hint("lower `optimizer.lr` or lengthen the warmup, and train in a new folder")

@@ -2,7 +2,7 @@
 
 use std::cell::LazyCell;
 
-use recipec_data::{HeldOut, Prepared, digest, files, layout};
+use recipec_data::{Prepared, digest, files, layout};
 use recipec_ops::Backend;
 use recipec_plan::estimate::{Execution, Job, Load};
 use recipec_plan::rate::{RateCurve, total_steps};
@@ -10,6 +10,7 @@ use recipec_plan::schema::{DeviceCount, Shard};
 use recipec_plan::wording::byte_size;
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
 
+use super::resuming::resume;
 use super::{Observer, Run, RunOptions};
 use crate::checkpoint::Checkpoint;
 use crate::devices::{Machine, Unit};
@@ -173,33 +174,14 @@ impl Arrival {
         let engine = Engine::joined(backend, &unit, team.clone(), execution)?;
 
         let total_steps = total_steps(&plan.train, prepared.dataset.samples_per_epoch());
-        let (mut position, trainer) = match latest {
-            Some(checkpoint) => {
-                (checkpoint.position(), checkpoint.resume(prepared, engine, environment)?)
-            }
+        let (position, trainer) = match latest {
+            Some(checkpoint) => resume(checkpoint, prepared, options, engine, &mut problems)?,
             None => {
                 let weights = StartingWeights::open(plan, &prepared.inputs, None, environment)?;
-                let schedule = RateCurve::new(&plan.optimizer, total_steps);
                 let trainer = Trainer::beginning(plan, engine, |spec| weights.load(spec))?;
-                (Position { step: 0, samples: 0, tokens: 0, schedule, best: None }, trainer)
+                (Position::start(RateCurve::new(&plan.optimizer, total_steps)), trainer)
             }
         };
-        if position.step < total_steps {
-            problems.extend(position.schedule.kept_for(total_steps));
-        } else if position.step > total_steps {
-            let message = format!(
-                "the run is at step {} already, beyond the {total_steps} asked for",
-                position.step
-            );
-            problems
-                .push(Problem::note(Code::NoEffect, message).hint("to go on, raise `train.steps`"));
-        }
-        let samples = prepared.dataset.measured_samples(HeldOut::Validation, plan.eval.max_samples);
-        if position.best.take_if(|best| best.samples != samples).is_some() {
-            let message =
-                "losses over other samples do not compare, so the best checkpoint is chosen afresh";
-            problems.push(Problem::note(Code::Conflict, message).at("eval.max_samples"));
-        }
         problems.iter().for_each(|problem| observer.problem(problem));
         Ok(Run {
             prepared,

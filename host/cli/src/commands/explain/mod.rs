@@ -8,9 +8,10 @@ mod page;
 
 use std::path::Path;
 
+use recipec_data::export::carried_code;
 use recipec_data::{Prepared, layout};
 use recipec_plan::wording::nearest;
-use recipec_plan::{Code, Problem, Result};
+use recipec_plan::{Code, Plan, Problem, Result};
 use serde_json::json;
 
 pub(super) use self::component::explain_component;
@@ -24,7 +25,7 @@ use crate::console::Console;
 const EXPLANATIONS: &str = include_str!("../../explanations.md");
 
 pub fn explain(arguments: &Explain, console: &Console) -> Result<()> {
-    let Explain { subject, choices: choices @ Choices { inputs, settings }, sandboxing } =
+    let Explain { subject, choices: choices @ Choices { inputs, settings, .. }, sandboxing } =
         arguments;
     let (name, is_bare) = (subject.display().to_string(), inputs.is_empty() && settings.is_empty());
     let is_model =
@@ -32,7 +33,10 @@ pub fn explain(arguments: &Explain, console: &Console) -> Result<()> {
     if is_recipe(subject) && is_bare {
         explain_component(&find_recipe(subject, sandboxing, console)?, sandboxing.limits(), console)
     } else if is_recipe(subject) {
-        explain_plan(&compile(subject, choices, sandboxing, Path::new("."), console)?, console)
+        explain_plan(
+            &compile(subject, choices, sandboxing, Path::new("."), None, console)?,
+            console,
+        )
     } else if let Some(code) = Code::named(&name).filter(|_| is_bare && !subject.is_file()) {
         explain_code(code, console)
     } else if is_model {
@@ -77,6 +81,16 @@ fn explain_plan(prepared: &Prepared, console: &Console) -> Result<()> {
         &dataset.heaviest(&plan.train),
     )?;
     cost::disk(&mut page, &plan.model, Some((prepared, steps)));
+    exported_code(&mut page, plan);
     data::sample(&mut page, prepared)?;
     page.show(console)
+}
+
+fn exported_code(page: &mut Page, plan: &Plan) {
+    let code = Vec::from_iter(carried_code(plan).iter().map(ToString::to_string));
+    if !code.is_empty() {
+        page.heading("Code for an export, which transformers runs under `trust_remote_code`");
+        code.iter().for_each(|line| page.text(line));
+    }
+    page.field("exported_code", code);
 }

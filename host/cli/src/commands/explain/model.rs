@@ -4,7 +4,7 @@ use std::path::Path;
 
 use recipec_compiler::{Arguments, stored_model};
 use recipec_data::Cache;
-use recipec_data::inputs::Binding;
+use recipec_data::inputs::{Binding, LinkPolicy};
 use recipec_plan::estimate::{Flops, Load};
 use recipec_plan::overrides::{self, Setting};
 use recipec_plan::schema::{DeviceCount, Lora, Model, Parallel, Part, Train};
@@ -103,6 +103,7 @@ pub(super) fn explain_model(
         settings: &[],
         folder: Path::new("."),
         limits: sandboxing.limits(),
+        links: &LinkPolicy::allowing(&choices.links.allow_read)?,
         resumed: None,
     };
     let plugin = sandboxing.plugins()?.into_iter().find(|plugin| plugin.name == PLUGIN);

@@ -17,7 +17,7 @@ const CLOSE: char = '\u{f8f1}';
 #[derive(Default)]
 pub(super) struct Brackets {
     /// Written after each answer, if the template itself puts no special token there.
-    added_end: Option<String>,
+    pub added_end: Option<String>,
     /// White space that the template puts before an answer and not in a prompt. The model must
     /// learn to write it.
     lead: String,

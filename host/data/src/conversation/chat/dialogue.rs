@@ -23,7 +23,7 @@ pub(super) struct Ending {
     next_turn: [String; 2],
     /// Joins each answer's text if the template has no end at all. LLaVA-1.5's is such a one,
     /// although the model was trained with the token.
-    added: String,
+    pub added: String,
 }
 
 impl Ending {

@@ -3,6 +3,7 @@
 mod brackets;
 mod control;
 mod dialogue;
+mod export;
 mod omissions;
 mod pictures;
 mod served;
@@ -164,10 +165,6 @@ impl Chat {
             turns.len(),
             add_generation_prompt,
         )
-    }
-
-    pub fn template_for_export(&self) -> String {
-        self.template.for_export(&self.source)
     }
 
     /// The tokens that end an answer or a call. A tokenizer may merge a line end with what

@@ -1,5 +1,6 @@
 //! Renders Jinja chat templates as transformers does, under a limit on their work.
 
+mod preamble;
 mod python;
 
 use std::fmt::Write;
@@ -194,23 +195,6 @@ impl Template {
                 "choose another with `--set template=v1`",
             )
         })
-    }
-
-    /// The template for transformers, whose processors pass typed parts even to one that takes
-    /// strings.
-    pub fn for_export(&self, source: &str) -> String {
-        if self.takes_parts {
-            return source.to_owned();
-        }
-        let picture = json!(format!("{}\n", self.image_token));
-        format!(
-            "{{%- set flat = namespace(messages=[]) -%}}{{%- for message in messages -%}}\
-             {{%- if message.content is string or not message.content -%}}{{%- set flat.messages = flat.messages + [message] -%}}{{%- else -%}}\
-             {{%- set text -%}}{{%- for part in message.content -%}}\
-             {{{{- {picture} if part.type == 'image' else part.text -}}}}{{%- endfor -%}}{{%- endset -%}}\
-             {{%- set flat.messages = flat.messages + [dict(message, content=text)] -%}}\
-             {{%- endif -%}}{{%- endfor -%}}{{%- set messages = flat.messages %}}\n{source}"
-        )
     }
 }
 

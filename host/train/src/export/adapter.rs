@@ -27,7 +27,7 @@ fn halves(mapping: &Mapping, weights: &Weights) -> Result<Option<[Tensor; 2]>> {
 }
 
 /// A stored matrix's change, as it is stored.
-pub(crate) fn change(mapping: &Mapping, weights: &Weights, lora: &Lora) -> Result<Option<Tensor>> {
+pub(super) fn change(mapping: &Mapping, weights: &Weights, lora: &Lora) -> Result<Option<Tensor>> {
     let product = |[down, up]: [Tensor; 2]| {
         let change = (up.matmul(&down)? * lora.scale())?;
         if mapping.transposed { change.t() } else { Ok(change) }
@@ -37,12 +37,11 @@ pub(crate) fn change(mapping: &Mapping, weights: &Weights, lora: &Lora) -> Resul
 
 /// `adapter_config.json`, and the tensors: the adapters, and every module that was trained whole.
 /// `stored` has those modules' tensors.
-pub(crate) fn lay_out(
+pub(super) fn lay_out(
     export: &Export,
     weights: &Weights,
     lora: &Lora,
     stored: Vec<(String, Tensor)>,
-    base: Option<&str>,
 ) -> Result<(Value, Vec<(String, Tensor)>)> {
     let specs: Vec<_> = weights.iter().map(|(spec, _)| spec.clone()).collect();
     let loaded_name = |name: &str| with_new_prefix(&export.module_renames, name);
@@ -110,7 +109,6 @@ pub(crate) fn lay_out(
     }
     let config = json!({
         "peft_type": "LORA",
-        "base_model_name_or_path": base,
         "inference_mode": true,
         "r": lora.rank,
         "lora_alpha": lora.alpha,

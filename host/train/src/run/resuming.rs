@@ -1,0 +1,66 @@
+//! Takes up a run at a checkpoint, under settings that may have changed since.
+
+use recipec_data::{HeldOut, Prepared, layout};
+use recipec_plan::rate::{RateCurve, total_steps};
+use recipec_plan::{Code, Problem, Problems, Result};
+
+use super::RunOptions;
+use crate::Trainer;
+use crate::checkpoint::Checkpoint;
+use crate::engine::Engine;
+use crate::position::{Best, Position};
+use crate::saved::checkpoint_path;
+
+/// All ranks call this together.
+pub(super) fn resume(
+    checkpoint: Checkpoint,
+    prepared: &Prepared,
+    options: &RunOptions,
+    mut engine: Engine,
+    problems: &mut Problems,
+) -> Result<(Position, Trainer)> {
+    let (Prepared { plan, dataset, .. }, mut position) = (prepared, checkpoint.position());
+    let [earlier_length, length] = [&checkpoint.plan()?, plan]
+        .map(|plan| total_steps(&plan.train, dataset.samples_per_epoch()));
+    if length > earlier_length {
+        position.schedule = RateCurve::new(&plan.optimizer, length);
+    }
+    if position.step < length {
+        problems.extend(position.schedule.kept_for(length));
+    } else if position.step > length {
+        let message =
+            format!("the run is at step {} already, beyond the {length} asked for", position.step);
+        problems.push(Problem::note(Code::NoEffect, message).hint("to go on, raise `train.steps`"));
+    }
+
+    let samples = dataset.measured_samples(HeldOut::Validation, plan.eval.max_samples);
+    let will_measure = position.step < length || position.is_unmeasured;
+    if let Some(best) = position.best.filter(|best| will_measure && best.samples != samples) {
+        let val_loss;
+        (val_loss, engine) = measure_again(best.step, prepared, options, engine)?;
+        position.best =
+            val_loss.map(|val_loss| Best { val_loss, samples, measurements_since: 0, ..best });
+    }
+    Ok((position, checkpoint.resume(prepared, engine, options.environment)?))
+}
+
+/// Losses over other samples do not compare. `None` if that step has no checkpoint.
+fn measure_again(
+    step: u64,
+    prepared: &Prepared,
+    options: &RunOptions,
+    engine: Engine,
+) -> Result<(Option<f64>, Engine)> {
+    let (folder, team) = (checkpoint_path(options.out, step), engine.team.clone());
+    let is_sound = team.decided_by_first(|| {
+        layout::keep(&folder, "This was the best checkpoint before `eval.max_samples` changed.");
+        Ok(Checkpoint::open(&folder).and_then(|best| best.verify(|| team.progress())).is_ok())
+    })?;
+    if !is_sound {
+        return Ok((None, engine));
+    }
+    let trainer = Checkpoint::open(&folder)?.resume(prepared, engine, options.environment)?;
+    let loss =
+        trainer.mean_loss(prepared, HeldOut::Validation, prepared.plan.eval.max_samples)??;
+    Ok((loss, trainer.into_engine()))
+}
