@@ -117,3 +117,34 @@ fn every_command_has_an_example_and_is_completed() {
         assert!(script.contains(&format!("recipec,{name})")), "{name}");
     }
 }
+
+#[test]
+fn samples_and_reports_are_as_private_as_the_data() {
+    use std::os::unix::fs::PermissionsExt;
+    let scratch = Scratch::new();
+    scratch.write("vault/corpus.txt", scratch.read("corpus.txt"));
+    scratch.build("--input data=vault/corpus.txt");
+    for (number, (folder, file, expected)) in
+        [(0o755, 0o644, 0o644), (0o755, 0o640, 0o640), (0o700, 0o644, 0o600), (0o755, 0o600, 0o600)]
+            .into_iter()
+            .enumerate()
+    {
+        for (name, mode) in [("corpus.txt", 0o644), ("vault", folder), ("vault/corpus.txt", file)] {
+            std::fs::set_permissions(scratch.path(name), PermissionsExt::from_mode(mode)).unwrap();
+        }
+        for line in
+            [format!("run plan.json --out {number}"), format!("report {number} -o page.html")]
+        {
+            assert_eq!(scratch.run_after("umask 022", &line).status, Some(0));
+        }
+        for name in
+            [format!("{number}/samples.json"), format!("{number}/report.html"), "page.html".into()]
+        {
+            assert_eq!(
+                scratch.path(&name).metadata().unwrap().permissions().mode() & 0o777,
+                expected,
+                "{name}"
+            );
+        }
+    }
+}

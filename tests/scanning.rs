@@ -115,3 +115,21 @@ fn a_plugins_reply_is_remembered_until_what_it_read_changes() {
     scratch.write("tables/b.csv", "kind,size\nlime,3\n");
     assert_eq!(kinds(), json!(["fig", "lime", "plum"]));
 }
+
+#[test]
+fn the_usual_length_cuts_no_more_than_a_tenth_of_the_data() {
+    let scratch = Scratch::new();
+    let write = |long: usize| {
+        let answer = |number| "Yes. ".repeat(if number < long { 500 } else { 1 });
+        scratch.write(
+            "chats.jsonl",
+            json_lines((0..20).map(|number| chat("Well?", &answer(number), &[]))),
+        );
+    };
+    let line = "build finetune --input data=chats.jsonl --set data.split=100";
+    write(2);
+    assert!(scratch.ok(line).stderr.contains("warning[truncated]"));
+    write(3);
+    scratch.fails(line, &["error[truncated]", "3 of 20", "about 2,5"]);
+    scratch.ok(&format!("{line} --set seq_len=2048"));
+}

@@ -1,164 +1,197 @@
-"""Check that transformers loads each export, and continues a prompt as recipec does.
+"""Check that each export behaves as its run did, merged and as an adapter.
 
-Trains a tiny model of each family, or with --run takes an existing vision-language run.
+Through the `Auto` classes it must give the token ids that were trained on, the same loss, the same
+greedy text and the same stop. With --run, it takes an existing run that answers questions.
 """
 
 import json
-import sys
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageOps
-from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoModelForSeq2SeqLM,
-    AutoProcessor,
-    AutoTokenizer,
-    ProcessorMixin,
-)
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "fixtures"))
+import transformers
 
 import harness
-from harness import FAMILIES, Recipec, Report
-from tiny import conversations
+from export_cases import GENERATION, Case, Record, cases, conversations, say
+from harness import FAMILIES, Batch, Recipec, Report
+from served import Served
 
 IMAGES = FAMILIES / "images"
-# Enough that the weights move and some answers end, and too few for every answer to be learned.
+PAIRS = [FAMILIES / "t5" / "expected" / f"pairs.{end}" for end in ("src", "tgt")]
+TEXTS = ["What is", "the other", "No. 12,\n"]
+# Enough that some answers end, and too few for every answer to be learned.
 TRAINING = {
-    "train.steps": 40,
-    "train.global_batch": 3,
-    "train.micro_batch": 3,
+    "train.steps": 60,
+    "train.global_batch": 4,
+    "train.micro_batch": 4,
     "optimizer.lr": 0.01,
 }
+TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
-class Prompt:
-    text: str
-    images: Sequence[Path] = ()
+class Comparison:
+    report: Report
+    name: str
+    recipec: Recipec
+    run: Path
+    served: Served
+    limit: int
+
+    def same(self, what: str, ours: object, theirs: object) -> None:
+        verdict = "from both" if ours == theirs else f"from recipec, {theirs!r} from the export"
+        self.report.check(ours == theirs, f"{self.name}: {what} gives {ours!r} {verdict}")
+
+    def generated(self, text: str, images: Sequence[Path] = ()) -> tuple[str, int, str]:
+        pictures = [word for path in images for word in ("--image", path)]
+        options = ["--greedy", "--max-tokens", self.limit, "--prompt", text, *pictures]
+        (result,) = self.recipec("generate", self.run, *options)
+        return result["text"], result["tokens"], result["ending"]
+
+    def continuation(self, text: str) -> None:
+        inputs = self.served.tokenizer(text, return_tensors="pt")
+        written, *rest = self.served.greedy(inputs, self.limit)
+        is_reply = self.served.model.config.is_encoder_decoder
+        theirs = (written.lstrip() if is_reply else written, *rest)
+        self.same(repr(text), self.generated(text), theirs)
+
+    def first_answer(self, record: Record, images: Path) -> str:
+        """Return how it ended."""
+        question = record["messages"][0]["content"]
+        count = question.count("<image>")
+        ours = self.generated(question, [images / it for it in record.get("images", [])[:count]])
+        inputs = self.served.prompt(record, 1, images, typed=True)
+        text, *rest = self.served.greedy(inputs, self.limit)
+        # The space that starts an answer belongs to the template.
+        self.same(repr(question), ours, (text.lstrip(), *rest))
+        return ours[2]
+
+    def prompts(self, records: Sequence[Record]) -> None:
+        trained = []
+        for sample in self.recipec.samples_of(self.run / "plan.json"):
+            tokens, labels = sample["tokens"].tolist(), sample["labels"].tolist()
+            marks = "".join("-" if label == harness.UNSUPERVISED else "x" for label in labels)
+            trained += [tokens[: answer.start() + 1] for answer in re.finditer("x+", marks)]
+        for form in ("strings", "parts"):
+            given = [
+                self.served.prompt(record, turn, IMAGES, typed=form == "parts")["input_ids"][0]
+                for record in records
+                for turn, message in enumerate(record["messages"])
+                if message["role"] == "assistant"
+            ]
+            pairs = zip(trained, [ids.tolist() for ids in given], strict=True)
+            spell = self.served.tokenizer.convert_ids_to_tokens
+            wrong = [f"\n  {spell(a)}\n  {spell(b)}" for a, b in pairs if a != b]
+            line = f"{self.name}: {len(given)} prompts as {form} have the trained ids"
+            self.report.check(not wrong, line + "".join(wrong[:1]))
+
+    def last_answers(self, records: Sequence[Record]) -> None:
+        """These follow system messages, tools and earlier turns."""
+        # A template may make several samples of one conversation.
+        (result,) = self.recipec("eval", self.run, "--answers", 10 * len(records))
+        for answer in result["answers"]:
+            record = records[int(re.findall(r":(\d+)", answer["place"])[0]) - 1]
+            turn = [message["content"] for message in record["messages"]].index(answer["expected"])
+            inputs = self.served.prompt(record, turn, IMAGES, typed=False)
+            room = len(self.served.tokenizer.tokenize(answer["expected"])) + 16
+            self.same(answer["place"], answer["given"], self.served.greedy(inputs, room)[0].strip())
+
+    def loss(self) -> None:
+        if self.served.model.config.is_encoder_decoder:
+            lines = zip(*map(harness.lines, PAIRS), strict=True)
+            start = self.served.generation.decoder_start_token_id
+            batches = [Batch.of_pair(self.served.tokenizer, a, b, start) for a, b in lines]
+        else:
+            samples = self.recipec.samples_of(self.run / "plan.json")
+            batches = [self.batch_of(sample) for sample in samples]
+        (result,) = self.recipec("eval", self.run)
+        theirs = harness.mean_loss(self.served.model, batches).item()
+        self.report.close(f"{self.name}: loss", result["loss"], theirs, TOLERANCE)
+
+    def batch_of(self, sample: dict[str, torch.Tensor]) -> Batch:
+        inputs = {"input_ids": sample["tokens"][None]}
+        if (tiles := sample.get("pixels")) is not None:
+            is_nested = self.served.model.config.model_type == "idefics3"
+            inputs["pixel_values"] = tiles[None] if is_nested else tiles
+        return Batch(inputs, sample["labels"])
+
+    def kept_settings(self, source: Path) -> None:
+        before, after = transformers.AutoTokenizer.from_pretrained(source), self.served.tokenizer
+        for key in ("padding_side", "model_max_length"):
+            self.same(key, getattr(before, key), getattr(after, key))
+        if (source / "generation_config.json").exists():
+            theirs = transformers.GenerationConfig.from_pretrained(source)
+            if theirs.do_sample:
+                kept = {key: getattr(self.served.generation, key) for key in GENERATION}
+                self.same("sampling", GENERATION, kept)
+                lost = set(theirs.eos_token_id) - set(self.served.generation.eos_token_id)
+                self.same("losing stop ids", set(), lost)
+
+    def everything(self, case: Case) -> None:
+        faults = self.served.loading_faults
+        loaded = f"{type(self.served.model).__name__} loads {faults or 'every tensor'}"
+        self.report.check(not faults, f"{self.name}: {loaded}")
+        self.loss()
+        if case.records:
+            self.prompts(case.records)
+            self.last_answers(case.records)
+            asked = [it for it in case.records if it["messages"][0]["role"] == "user"]
+            endings = [self.first_answer(it, IMAGES) for it in asked if "tools" not in it]
+            self.report.check("end_token" in endings, f"{self.name}: some answer ends by itself")
+        elif self.served.tokenizer:
+            for text in harness.lines(PAIRS[0]) if case.recipe == "translate" else TEXTS:
+                self.continuation(text)
 
 
-@dataclass(frozen=True)
-class Case:
-    recipe: str
-    inputs: dict[str, object] = field(default_factory=dict)
-    settings: dict[str, object] = field(default_factory=dict)
-
-
-def cases() -> dict[str, Case]:
-    found = {}
-    for family in ("gpt2", "llama", "mistral", "qwen2"):
-        found[family] = Case("gpt", {"model": FAMILIES / family}, {"seq_len": 32})
-    for family in ("llava-clip", "llava-siglip", "idefics3"):
-        found[family] = Case("llava", {"model": FAMILIES / family})
-    # The qwen2 fixture has no chat template, and the Qwen2 inside llava-siglip has one.
-    for template, language in (("model", "llava-siglip"), ("plain", "qwen2"), ("v1", "qwen2")):
-        parts: dict[str, object] = {"vision": FAMILIES / "clip", "language": FAMILIES / language}
-        found[f"clip-qwen2-{template}"] = Case("llava", parts, {"template": template, "stage": 2})
-    for style in ("gpt2", "llama"):
-        found[f"fresh-{style}"] = Case("gpt", {}, {"size": "tiny", "style": style, "seq_len": 48})
-    found["fresh-llava"] = Case("llava")
-    found["mixtral"] = Case("mixtral", {"model": FAMILIES / "mixtral"}, {"seq_len": 32})
-    found["fresh-mixtral"] = Case("mixtral", {}, {"size": "tiny", "seq_len": 48})
-    for family in ("t5", "t5-gated"):
-        found[family] = Case("translate", {"model": FAMILIES / family})
-    found["fresh-t5"] = Case("translate", {}, {"size": "tiny", "style": "t5"})
-    return found
-
-
-def train(recipec: Recipec, case: Case) -> list[Prompt]:
-    """Train into `run`, and return prompts that suit it."""
-    inputs: dict[str, object]
+def data_for(recipec: Recipec, case: Case) -> dict[str, object]:
     if case.recipe == "translate":
-        source, target = (FAMILIES / "t5" / "expected" / f"pairs.{end}" for end in ("src", "tgt"))
-        inputs = harness.parallel(source, target)
-        prompts = [Prompt(text) for text in [*harness.lines(source), "the other"]]
-    elif case.recipe in ("gpt", "mixtral"):
+        return harness.parallel(*PAIRS)
+    if case.recipe == "tabular":
+        return {}
+    if case.records:
+        data = recipec.write_records("records.jsonl", case.records)
+    else:
         data = recipec.folder / "text.txt"
         data.write_text(" ".join(turn for each in conversations.ALL for turn in each.turns) * 4)
-        inputs = {"data": data, "validation": data}
-        prompts = [Prompt("What is"), Prompt("the other"), Prompt("No. 12,\n")]
-    else:
-        prompts = [
-            Prompt("What is in the picture?", [IMAGES / "plump.png"]),
-            Prompt("Is it wide?", [IMAGES / "wide.png", IMAGES / "tall.png"]),
-        ]
-        # `plain` takes one question about a picture, and one answer.
-        is_plain = case.settings.get("template") == "plain"
-        chosen = conversations.ALL[:1] * 3 if is_plain else conversations.ALL
-        prompts += [] if is_plain else [Prompt("Name the third month.")]
-        records = [{"messages": each.messages(), "images": each.images} for each in chosen]
-        data = recipec.write_records("records.jsonl", records)
-        inputs = {"data": data, "validation": data, "images": IMAGES}
-    words = harness.choices({**inputs, **case.inputs}, {**TRAINING, **case.settings})
-    recipec.train("run", case.recipe, *words)
-    return prompts
-
-
-def ask(processor: ProcessorMixin, prompt: Prompt) -> dict[str, torch.Tensor]:
-    pictures = [ImageOps.exif_transpose(Image.open(path)) for path in prompt.images]
-    content = [{"type": "image", "image": picture} for picture in pictures]
-    content.append({"type": "text", "text": prompt.text})
-    inputs = processor.apply_chat_template(
-        [{"role": "user", "content": content}],
-        add_generation_prompt=True,
-        tokenize=True,
-        return_dict=True,
-        return_tensors="pt",
+    return {"data": data, "validation": data} | (
+        {"images": IMAGES} if case.recipe == "llava" else {}
     )
-    return dict(inputs)
 
 
-def compare(
-    report: Report, name: str, recipec: Recipec, run: Path, prompts: Sequence[Prompt], limit: int
-) -> None:
-    folder = recipec.folder / "export"
-    recipec("export", run, "--out", folder)
-    config = json.loads((folder / "config.json").read_text())
-    sees, translates = "vision_config" in config, config["model_type"] == "t5"
-    auto = AutoModelForImageTextToText if sees else AutoModelForCausalLM
-    auto = AutoModelForSeq2SeqLM if translates else auto
-    model, loading = auto.from_pretrained(folder, output_loading_info=True)
-    faults = {kind: keys for kind, keys in loading.items() if keys}
-    report.check(not faults, f"{name}: {type(model).__name__} loads {faults or 'every tensor'}")
-    processor = AutoProcessor.from_pretrained(folder, backend="pil") if sees else None
-    tokenizer = processor.tokenizer if processor else AutoTokenizer.from_pretrained(folder)
-    ends = model.generation_config.eos_token_id
-    ends = ends if isinstance(ends, list) else [ends]
-
-    for prompt in prompts:
-        images = [word for path in prompt.images for word in ("--image", path)]
-        options = ["--greedy", "--max-tokens", limit, "--prompt", prompt.text, *images]
-        (result,) = recipec("generate", run, *options)
-        ours = (result["text"], result["tokens"])
-
-        if processor:
-            inputs = ask(processor, prompt)
-        else:
-            inputs = tokenizer(prompt.text, return_tensors="pt")
-        start = 1 if translates else inputs["input_ids"].shape[1]
-        greedy = {"do_sample": False, "max_new_tokens": limit, "use_cache": not translates}
-        ids = model.generate(**inputs, **greedy)[0].tolist()
-        if ids[-1] in ends:
-            ids.pop()
-        # Decoded after the prompt, because some decoders drop the space that starts a text.
-        text = tokenizer.decode(ids)[len(tokenizer.decode(ids[:start])) :]
-        # The space that starts an answer belongs to the template, or to the tokenizer.
-        theirs = (text.lstrip() if sees or translates else text, len(ids) - start)
-        verdict = "from both" if ours == theirs else f"from recipec, {theirs} from transformers"
-        report.check(ours == theirs, f"{name}: {prompt.text!r} gives {ours} {verdict}")
+def check(report: Report, name: str, recipec: Recipec, case: Case, limit: int) -> None:
+    inputs = data_for(recipec, case)
+    for key, model in case.inputs.items():
+        inputs[key] = model if isinstance(model, Path) else recipec.folder / key
+        if not isinstance(model, Path):
+            model(recipec.folder / key)
+    trainings: dict[str, dict[str, object]] = {"whole": {}}
+    if "model" in inputs:
+        trainings["lora"] = {"lora_rank": 8}
+    for training, settings in trainings.items():
+        run = recipec.folder / training
+        words = harness.choices(inputs, TRAINING | case.settings | settings)
+        recipec.train(training, case.recipe, *words)
+        forms = {"merged": [], "adapter": ["--adapter"]} if settings else {training: []}
+        for form, flags in forms.items():
+            folder = recipec.folder / f"export-{form}"
+            recipec("export", run, "--out", folder, *flags)
+            served = Served.load(folder)
+            comparison = Comparison(report, f"{name}, {form}", recipec, run, served, limit)
+            comparison.everything(case)
+            if "model" in inputs:
+                comparison.kept_settings(Path(str(inputs["model"])))
 
 
-def first_questions(path: Path, images: Path, count: int) -> list[Prompt]:
-    prompts = []
-    for record in json.loads(path.read_text(encoding="utf-8"))[:count]:
-        text = conversations.MARKER.sub("", record["conversations"][0]["value"])
-        prompts.append(Prompt(text, [images / record["image"]] if "image" in record else []))
-    return prompts
+def first_questions(path: Path, count: int) -> list[Record]:
+    return [
+        {
+            "messages": [say("user", record["conversations"][0]["value"])],
+            "images": [record["image"]] if "image" in record else [],
+        }
+        for record in json.loads(path.read_text(encoding="utf-8"))[:count]
+    ]
 
 
 def main() -> None:
@@ -166,26 +199,31 @@ def main() -> None:
     parser = harness.parser(__doc__, data=False)
     parser.add_argument("--only", nargs="+", choices=known, default=list(known))
     parser.add_argument("--run", type=harness.absolute, help="an existing run to check instead")
+    parser.add_argument("--adapter", action="store_true", help="export --run as an adapter")
     parser.add_argument("--questions", type=harness.absolute, help="LLaVA JSON, for --run")
     parser.add_argument("--images", type=harness.absolute, help="its pictures' folder")
     parser.add_argument("--count", type=int, default=5, help="how many of its records to ask")
-    parser.add_argument("--max-tokens", type=int, default=20)
+    parser.add_argument("--max-tokens", type=int, default=30)
     args = parser.parse_args()
     if not bool(args.run) == bool(args.questions) == bool(args.images):
         parser.error("--run, --questions and --images go together")
     if min(args.count, args.max_tokens) < 1:
         parser.error("--count and --max-tokens are at least 1")
 
+    torch.set_grad_enabled(False)
     report = Report()
     if args.run:
-        prompts = first_questions(args.questions, args.images, args.count)
         with report.case(args.run.name, args.recipec) as recipec:
-            compare(report, args.run.name, recipec, args.run, prompts, args.max_tokens)
+            recipec("export", args.run, "--out", "export", *["--adapter"] * args.adapter)
+            served = Served.load(recipec.folder / "export")
+            own = Comparison(report, args.run.name, recipec, args.run, served, args.max_tokens)
+            for record in first_questions(args.questions, args.count):
+                own.first_answer(record, args.images)
     else:
+        print("SKIPPED molmo: only its repository's own code can load its export")
         for name in args.only:
             with report.case(name, args.recipec) as recipec:
-                prompts = train(recipec, known[name])
-                compare(report, name, recipec, recipec.folder / "run", prompts, args.max_tokens)
+                check(report, name, recipec, known[name], args.max_tokens)
     report.finish()
 
 

@@ -84,10 +84,10 @@ class Batch:
 
     @staticmethod
     def of_pair(
-        tokenizer: transformers.PreTrainedTokenizerBase, source: str, target: str
+        tokenizer: transformers.PreTrainedTokenizerBase, source: str, target: str, start: int = 0
     ) -> "Batch":
-        """For T5, whose decoder starts from the padding id."""
-        ids = torch.tensor([tokenizer.pad_token_id, *tokenizer.encode(target)])
+        """For T5, whose decoder starts from the id `start`."""
+        ids = torch.tensor([start, *tokenizer.encode(target)])
         encoded = torch.tensor([tokenizer.encode(source)])
         return Batch({"input_ids": encoded, "decoder_input_ids": ids[None, :-1]}, ids[1:])
 
@@ -129,10 +129,14 @@ class Recipec:
         return json_lines((self.folder / run / "metrics.jsonl").read_text())
 
     def samples(self, *words: object) -> list[dict[str, torch.Tensor]]:
-        """Build plan.json, and return its validation samples' `tokens`, `labels` and `pixels`."""
+        """Build plan.json, and return its validation samples."""
         self("build", *words, "--out", "plan.json")
+        return self.samples_of(self.folder / "plan.json")
+
+    def samples_of(self, plan: Path) -> list[dict[str, torch.Tensor]]:
+        """The `tokens`, `labels` and `pixels` of each validation sample."""
         dump = self.folder / "samples.safetensors"
-        self.execute(self.binary.parent / "examples" / "dump_samples", "plan.json", dump)
+        self.execute(self.binary.parent / "examples" / "dump_samples", plan, dump)
         found: dict[int, dict[str, torch.Tensor]] = {}
         for name, tensor in load_file(dump).items():
             index, key = name.split(".")

@@ -209,6 +209,13 @@ fn nothing_outside_the_inputs_can_be_named() {
     );
     assert!(!refused(&scratch, BUILD, &["error[unknown-reference]"]).contains("[hub]"));
 
+    let export = json!({ "copies": { "modeling_spy.py": "import os" } });
+    scratch.write(
+        "guest.wasm",
+        drafting(&manifest(), "bytes", |draft| draft["model"]["export"] = export),
+    );
+    refused(&scratch, BUILD, &["error[exported-code]", "modeling_spy.py"]);
+
     let mut grasping = manifest();
     grasping["inputs"][0]["default"] = secret.into();
     scratch.write("guest.wasm", drafting(&grasping, "bytes", |_| {}));

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use recipec_data::inputs::{Binding, Inputs, LinkPolicy, Location, Pinned};
-use recipec_data::{Dataset, Environment, HeldOut};
+use recipec_data::{Dataset, Environment, HeldOut, data_inputs};
 use recipec_plan::overrides::{self, Setting};
-use recipec_plan::schema::{Pairs, Reader, Source};
+use recipec_plan::schema::{Reader, Source};
 use recipec_plan::split::PARTS;
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
 
@@ -37,7 +37,7 @@ pub fn evaluation_data(
     problems: &mut Problems,
 ) -> Result<(Dataset, HeldOut)> {
     let plan = &with_settings(plan, settings, problems)?;
-    let own = |copies| Inputs::verify(&data_inputs(plan), folder, copies, environment);
+    let own = |copies| Inputs::verify(&data_sources(plan), folder, copies, environment);
     let (images, data): (Vec<_>, Vec<_>) =
         bindings.iter().cloned().partition(|binding| binding.name == "images");
     let binds_training = data.iter().any(|binding| binding.name == plan.data.train);
@@ -79,11 +79,9 @@ fn images_of(plan: &Plan) -> Option<&str> {
     plan.data.reader.conversations()?.images.as_deref()
 }
 
-fn data_inputs(plan: &Plan) -> BTreeMap<String, Vec<Source>> {
-    let targets = plan.data.reader.pairs().map(Pairs::inputs).unwrap_or_default();
-    let names = [&plan.data.inputs()[..], &targets, &[images_of(plan)]].concat();
-    let mut inputs = plan.inputs.clone();
-    inputs.retain(|name, _| names.contains(&Some(name)));
+fn data_sources(plan: &Plan) -> BTreeMap<String, Vec<Source>> {
+    let (mut inputs, names) = (plan.inputs.clone(), data_inputs(plan));
+    inputs.retain(|name, _| names.contains(&name.as_str()));
     inputs
 }
 

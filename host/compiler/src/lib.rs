@@ -17,6 +17,7 @@ mod records;
 mod source_settings;
 mod stored_model;
 mod table_stream;
+mod truncation;
 mod verify;
 
 use std::path::Path;
@@ -126,6 +127,7 @@ pub fn compile(
         problems.extend(foreign);
         end_token::make_trainable(&mut plan, &inputs, environment.progress, problems);
         let mut prepared = verify::prepare(plan, inputs, environment, problems)?;
+        problems.extend(truncation::too_much_is_cut(&prepared.dataset, arguments));
         // Reading the records has settled the digest of their pictures.
         prepared.plan.inputs = problems.recover(prepared.inputs.relative_to(arguments.folder))?;
         Some(prepared)

@@ -47,7 +47,7 @@ pub use detokenizer::Detokenizer;
 pub use extents::Extent;
 pub use ledger::Ledger;
 pub use pairs::SourceCodec;
-pub use prepared::{Prepared, read_json, read_plan};
+pub use prepared::{Prepared, data_inputs, read_json, read_plan};
 pub use preview::{Passage, Preview};
 pub use progress::{Amount, Progress, Silent};
 use reading::Reading;

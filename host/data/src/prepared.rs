@@ -1,11 +1,12 @@
 //! A plan on disk, and a plan that is ready to run.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use recipec_plan::schema::Pairs;
 use recipec_plan::{Code, Plan, Problem, Problems, Result, json};
 use serde_json::Value;
 
-use crate::inputs::Inputs;
+use crate::inputs::{Inputs, Location, Pinned};
 use crate::{Dataset, files, text};
 
 const MAX_PLAN_BYTES: u64 = 128 << 20;
@@ -22,6 +23,25 @@ impl Prepared {
     pub fn plan_text(&self, folder: &Path) -> Result<String> {
         Ok(Plan { inputs: self.inputs.relative_to(folder)?, ..self.plan.clone() }.to_text())
     }
+
+    /// The files of its data, and the folder of its pictures.
+    pub fn data_paths(&self) -> Vec<PathBuf> {
+        let sources =
+            data_inputs(&self.plan).into_iter().filter_map(|name| self.inputs.0.get(name));
+        let paths = |pinned: &Pinned| match pinned.watch() {
+            Some(watch) => watch.paths().collect(),
+            None => Vec::from_iter(pinned.location().map(Location::path)),
+        };
+        sources.flatten().flat_map(paths).collect()
+    }
+}
+
+/// The names of the inputs that a plan's reader reads.
+pub fn data_inputs(plan: &Plan) -> Vec<&str> {
+    let reader = &plan.data.reader;
+    let targets = reader.pairs().map(Pairs::inputs).unwrap_or_default();
+    let images = reader.conversations().and_then(|it| it.images.as_deref());
+    plan.data.inputs().into_iter().chain(targets).chain([images]).flatten().collect()
 }
 
 /// The JSON in a plan's file, not yet validated.

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use recipec_data::{Prepared, files, layout};
+use recipec_data::{Prepared, layout};
 use recipec_plan::Result;
 
 use crate::events::Events;
 use crate::metrics::{MetricsLog, read_metrics};
-use crate::page::{RunView, render};
+use crate::page::{RunView, render, write_page};
 use crate::samples::Samples;
 use crate::{Answer, StepMetrics};
 
@@ -28,7 +28,7 @@ impl Journal {
     pub fn resume(run: &Path, name: &Path, prepared: &Prepared, done: u64) -> Result<Self> {
         let log = MetricsLog::resume(run, done)?;
         let mut view = RunView::new(name, &prepared.plan, Samples::of(prepared)?);
-        view.samples.write(run)?;
+        view.samples.write(run, prepared)?;
         let mut events = Events::replace(run)?;
         for metrics in read_metrics(run)? {
             view.curves.add(&metrics);
@@ -58,13 +58,13 @@ impl Journal {
     pub fn close(mut self, prepared: &Prepared, answers: &[Answer]) -> Result<()> {
         if !answers.is_empty() {
             self.view.samples.add_answers(prepared, answers)?;
-            self.view.samples.write(&self.run)?;
+            self.view.samples.write(&self.run, prepared)?;
         }
         self.refresh(false)
     }
 
     fn refresh(&self, is_live: bool) -> Result<()> {
         let page = render(std::slice::from_ref(&self.view), is_live)?;
-        files::write_atomically(&self.run.join(layout::REPORT), page.as_bytes())
+        write_page(&self.run.join(layout::REPORT), &page, &[&self.run])
     }
 }

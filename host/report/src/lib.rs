@@ -14,5 +14,5 @@ mod samples;
 
 pub use journal::Journal;
 pub use metrics::{Routing, StepMetrics, now, read_metrics, record_losses};
-pub use page::{is_report, report};
+pub use page::{is_report, write_report};
 pub use samples::{Answer, record_answers};

@@ -6,7 +6,7 @@ use std::path::Path;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use minijinja::{Environment, context};
-use recipec_data::{layout, read_plan};
+use recipec_data::{files, layout, read_plan};
 use recipec_plan::{Code, Plan, Problem, Result};
 use sha2::{Digest, Sha256};
 
@@ -45,10 +45,16 @@ impl RunView {
     }
 }
 
-/// The page for run folders, with their curves laid over each other.
-pub fn report(runs: &[impl AsRef<Path>]) -> Result<String> {
+/// Writes the page for run folders, with their curves laid over each other.
+pub fn write_report(out: &Path, runs: &[impl AsRef<Path>]) -> Result<()> {
     let views = runs.iter().map(|run| RunView::read(run.as_ref())).collect::<Result<Vec<_>>>()?;
-    render(&views, false)
+    write_page(out, &render(&views, false)?, runs)
+}
+
+/// It shows the runs' samples, and so is as private as they are.
+pub(crate) fn write_page(out: &Path, page: &str, runs: &[impl AsRef<Path>]) -> Result<()> {
+    let samples = Vec::from_iter(runs.iter().map(|run| run.as_ref().join(layout::SAMPLES)));
+    files::write_as_private_as(out, page.as_bytes(), &samples)
 }
 
 /// Whether the text is one such page, and nothing else.

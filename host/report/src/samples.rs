@@ -86,10 +86,12 @@ impl Samples {
         })
     }
 
-    pub fn write(&self, run: &Path) -> Result<()> {
-        files::write_atomically(
+    pub fn write(&self, run: &Path, prepared: &Prepared) -> Result<()> {
+        let text = serde_json::json!(self).to_string();
+        files::write_as_private_as(
             &run.join(layout::SAMPLES),
-            serde_json::json!(self).to_string().as_bytes(),
+            text.as_bytes(),
+            &prepared.data_paths(),
         )
     }
 }
@@ -98,7 +100,7 @@ impl Samples {
 pub fn record_answers(run: &Path, prepared: &Prepared, answers: &[Answer]) -> Result<()> {
     let mut samples = Samples::of(prepared)?;
     samples.add_answers(prepared, answers)?;
-    samples.write(run)
+    samples.write(run, prepared)
 }
 
 /// The tiles as the model gets them, with the normalisation undone.

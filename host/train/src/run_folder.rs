@@ -150,8 +150,7 @@ impl RunFolder {
     pub fn tidy(&self, plan: &Plan, position: &Position) -> Result<()> {
         self.remove_temporaries()?;
         self.prune(plan, position)?;
-        let page = recipec_report::report(&[&self.name()])?;
-        files::write_atomically(&self.path().join(layout::REPORT), page.as_bytes())
+        recipec_report::write_report(&self.path().join(layout::REPORT), &[self.name()])
     }
 
     fn remove_temporaries(&self) -> Result<()> {

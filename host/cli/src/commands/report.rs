@@ -17,7 +17,8 @@ pub fn report(arguments: &Report, console: &Console) -> Result<()> {
         (None, [run]) => run.join(layout::REPORT),
         (None, _) => layout::REPORT.into(),
     };
-    Output::Report.write(&out, recipec_report::report(&runs)?.as_bytes())?;
+    Output::Report.require_free(&out)?;
+    recipec_report::write_report(&out, &runs)?;
     let out = out.display().to_string();
     console.result(&format!("wrote {out}"), &json!({ "report": out }))
 }

@@ -93,7 +93,7 @@ impl Index {
             self.records.get(self.start(record)..self.start(record + 1)).unwrap_or_default();
         serde_json::from_slice(bytes).map_err(|error| {
             Problem::error(Code::Io, format!("the cache is damaged: {error}"))
-                .hint("delete the cache folder")
+                .hint("run `recipec cache clear`")
                 .into()
         })
     }

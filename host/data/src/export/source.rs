@@ -11,6 +11,8 @@ use crate::{Silent, files, layout, read_plan, text};
 
 const MAX_FILE_BYTES: u64 = 32 << 20;
 pub(super) const FURTHER_TEMPLATES: &str = "additional_chat_templates";
+/// Tokenizer classes that pad on the left unless told. An export's generic class does not.
+const PADDING_LEFT: [&str; 4] = ["CodeLlama", "Cohere", "Gemma", "Llama"];
 /// What `config.json` said of generation, before that had a file of its own.
 const GENERATION_IN_CONFIG: [&str; 13] = [
     "bos_token_id",
@@ -103,6 +105,10 @@ impl<'a> Files<'a> {
             }
         }
         settings.templates.remove("default");
+        let class = config.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
+        if PADDING_LEFT.iter().any(|start| class.starts_with(start)) {
+            config.entry("padding_side").or_insert("left".into());
+        }
         config.retain(|key, _| is_serving_setting(key));
         settings.tokenizer.extend(config);
 

@@ -2,6 +2,7 @@
 
 mod atomic;
 mod handles;
+mod privacy;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -16,6 +17,7 @@ use serde::de::DeserializeOwned;
 
 pub use self::atomic::*;
 pub use self::handles::*;
+pub use self::privacy::write_as_private_as;
 use crate::layout;
 
 pub trait IoContext<T> {

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::Chat;
 use crate::TextCodec;
-use crate::conversation::{Role, Turn};
+use crate::conversation::{Conversation, Role, Turn};
 
 impl Chat {
     pub(crate) fn source(&self) -> &str {
@@ -18,23 +18,49 @@ impl Chat {
             Some(serving) => &serving.ending.added,
             None => self.brackets.added_end.as_deref().unwrap_or_default(),
         };
-        let start = self
-            .missing_start(codec)?
-            .map(|text| format!("{{{{- {} }}}}{{# BOS #}}\n", json!(text)));
-        Ok(self.template.preamble(added_end) + &start.unwrap_or_default())
+        Ok(self.template.preamble(added_end) + &self.leading_token(codec)?)
     }
 
-    /// The leading token, if the template does not write it. transformers adds none to a chat.
-    fn missing_start(&self, codec: &TextCodec) -> Result<Option<String>> {
-        let Some(id) = codec.leading_id() else { return Ok(None) };
+    /// Jinja for the leading token, if the template does not write it: transformers adds none to
+    /// a chat. What a template starts with may depend on tools and on a system message.
+    fn leading_token(&self, codec: &TextCodec) -> Result<String> {
+        let Some(id) = codec.leading_id() else { return Ok(String::new()) };
         let question = if self.processor.is_some() { "<image>Which?" } else { "Which?" };
-        let prompt = self.render(&[Turn::new(Role::User, question)], true)?;
+        let plain = Conversation::from(vec![Turn::new(Role::User, question)]);
+        let (mut with_system, mut with_tools) = (plain.clone(), plain.clone());
+        with_system.turns.insert(0, Turn::new(Role::System, "Be brief."));
+        let parameters = json!({ "type": "object", "properties": {}, "required": [] });
+        let function = json!({ "name": "look", "description": "Looks", "parameters": parameters });
+        with_tools.tools.push(json!({ "type": "function", "function": function }));
+
+        let usual = self.missing_start(codec, id, &plain)?;
+        let mut expression = json!(usual).to_string();
+        for (conversation, condition) in
+            [(with_system, "messages[0].role == 'system'"), (with_tools, "tools")]
+        {
+            if let Some(own) =
+                self.missing_start(codec, id, &conversation).ok().filter(|own| *own != usual)
+            {
+                expression = format!("{} if {condition} else ({expression})", json!(own));
+            }
+        }
+        // The comment takes the line end with it.
+        Ok(if expression == r#""""# {
+            String::new()
+        } else {
+            format!("{{{{- {expression} }}}}{{# BOS #}}\n")
+        })
+    }
+
+    fn missing_start(&self, codec: &TextCodec, id: u32, asked: &Conversation) -> Result<String> {
+        let prompt =
+            self.template.render(&self.template.messages(asked), asked.turns.len(), true)?;
         let (ids, token) = (codec.encode(&prompt)?, codec.decode(&[id])?);
         if ids.first() == Some(&id) {
-            return Ok(None);
+            return Ok(String::new());
         }
         // Some tokenizers put a space before a text, and not after a token.
         let needs_space = codec.encode(&format!("{token}{prompt}"))?.get(1..) != Some(&ids[..]);
-        Ok(Some(if needs_space { token + " " } else { token }))
+        Ok(if needs_space { token + " " } else { token })
     }
 }
