@@ -44,6 +44,9 @@ fn the_cache_is_its_owners_alone_until_it_is_shared() {
     fs::set_permissions(scratch.path(".cache/scans"), Permissions::from_mode(0o755)).unwrap();
     assert_eq!(modes_after_building(&scratch, "000"), [0]);
 
+    scratch.write(".cache/diary.txt", "mine");
+    scratch.fails("cache share", &["`diary.txt` is no part of the cache"]);
+    fs::remove_file(scratch.path(".cache/diary.txt")).unwrap();
     let shown = parse(scratch.ok("cache share --json").stdout);
     assert!(shown["shared"] == true && shown["bytes"] == 0);
     assert_eq!(modes_after_building(&scratch, "077"), [0o060]);

@@ -169,3 +169,12 @@ fn a_strangers_checkpoint_exports_without_the_code_that_was_put_into_it() {
     scratch.ok("export run -o exported --input model=moved");
     assert!(scratch.read("exported/modeling_molmo.py") == scratch.read("moved/modeling_molmo.py"));
 }
+
+#[test]
+fn a_translations_prefix_outlasts_its_export() {
+    let scratch = Scratch::new();
+    scratch.ok(&format!("run translate --set style=t5 --set prefix=German: --set eval.answers=0 {ONE_STEP} --out run"));
+    scratch.ok("export run -o exported");
+    scratch.ok("build translate --input model=exported");
+    assert_eq!(scratch.json("plan.json")["data"]["reader"]["prefix"], "German:");
+}

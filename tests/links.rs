@@ -139,3 +139,36 @@ fn links_within_a_folder_or_a_hubs_cache_and_a_bound_link_are_followed() {
     }
     scratch.ok(&format!("build gpt --input model={snapshot} --set seq_len=16"));
 }
+
+#[test]
+fn a_bound_run_leads_to_no_other_runs_checkpoints() {
+    let scratch = Scratch::new();
+    scratch.build("");
+    scratch.ok("run plan.json --out private");
+    for (run, link) in [("a", "checkpoints"), ("b", "checkpoints/step-8")] {
+        scratch.write(&format!("{run}/plan.json"), scratch.read("plan.json"));
+        scratch.link(&format!("{run}/{link}"), &format!("private/{link}"));
+        scratch.fails(&format!("build gpt --input model={run}"), &["error[access-denied]"]);
+    }
+    assert!(!scratch.path("private/checkpoints/step-8/keep").exists());
+}
+
+#[test]
+fn an_output_keeps_its_permissions_and_an_empty_folder_its_place() {
+    use std::os::unix::fs::{MetadataExt, PermissionsExt};
+    let scratch = Scratch::new();
+    scratch.build("");
+    scratch.ok("run plan.json --out run");
+    fs::create_dir(scratch.path("out")).unwrap();
+    for (name, mode) in [("out", 0o700), ("plan.json", 0o600)] {
+        fs::set_permissions(scratch.path(name), PermissionsExt::from_mode(mode)).unwrap();
+    }
+    let look =
+        |name: &str| scratch.path(name).metadata().map(|it| (it.mode() & 0o777, it.ino())).unwrap();
+    let before = look("out");
+    scratch.build("--set layers=1");
+    scratch.ok("export run -o out");
+    assert_eq!((look("plan.json").0, look("out")), (0o600, before));
+    assert_eq!(scratch.list("out")[0], "config.json");
+    scratch.fails("export run -o run/checkpoints/step-9", &["for a run's checkpoints"]);
+}

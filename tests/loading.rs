@@ -64,6 +64,7 @@ fn a_key_that_is_neither_read_nor_inert_is_refused_at_any_depth() {
         ("qwen2", "/is_causal", json!(false)),
         ("qwen2", "/logit_softcapping", json!(30)),
         ("qwen2", "/rope_parameters/mrope_section", json!([1, 1])),
+        ("llava-clip", "/text_config/sliding_window", json!(3)),
         ("gpt2", "/pruned_heads", json!({ "0": [1] })),
         ("t5", "/per_layer_config", json!({ "0": {} })),
         ("llava-clip", "/text_config/attention_chunk_size", json!(4)),
@@ -178,4 +179,21 @@ fn stacked_experts_load_as_separate_ones_do() {
         }
     };
     assert_eq!(losses("mixtral", json!({}), stack), losses("mixtral", json!({}), |_| {}));
+}
+
+#[test]
+fn a_tokenizers_config_decides_whether_a_text_starts_with_a_space() {
+    for (family, class) in [("gpt2", "GPT2Tokenizer"), ("llama", "LlamaTokenizerFast")] {
+        let scratch = Scratch::new();
+        scratch.copy_folder(&format!("fixtures/families/{family}"), "model");
+        let ids = |adds_space: bool, text: &str| {
+            scratch.edit("model/tokenizer_config.json", |config| {
+                (config["tokenizer_class"], config["add_prefix_space"]) =
+                    (class.into(), adds_space.into());
+            });
+            scratch.prepare("gpt --input tokenizer=model").dataset.codec().encode(text).unwrap()
+        };
+        assert_eq!(ids(true, "the sea"), ids(false, " the sea"));
+        assert_ne!(ids(true, "the sea"), ids(false, "the sea"));
+    }
 }

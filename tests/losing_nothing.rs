@@ -215,6 +215,9 @@ fn a_run_keeps_the_checkpoint_that_another_starts_from() {
     assert_eq!(scratch.list("base/checkpoints"), ["step-2", "step-4", "step-8"]);
     scratch.ok("generate tuned --max-tokens 2");
     scratch.ok("run later.json");
+    assert!(
+        scratch.ok(&format!("run {tuning} --out tuned")).stdout.starts_with("already finished")
+    );
 }
 
 #[test]

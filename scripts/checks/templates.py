@@ -2,6 +2,7 @@
 
 It tries each published chat template in the data folder with two kinds of tokenizer, on
 conversations with tools and reasoning. Where transformers loses a part, recipec must refuse.
+An export of the model must give those same prompts.
 """
 
 import datetime
@@ -167,7 +168,15 @@ def trained(recipec: Recipec, record: Record) -> list[tuple[list[int], list[int]
     return runs
 
 
-def fault(recipec: Recipec, tokenizer: Any, record: Record) -> str | None:
+def exported_tokenizer(recipec: Recipec, name: str) -> Any:
+    data = recipec.write_records("data.jsonl", [RECORDS["one answer"]])
+    settings = {"train.steps": 1, "data.split": 100}
+    recipec.train(name, "finetune", *choices({"model": "model", "data": data}, settings))
+    recipec("export", name, "--out", f"{name}-export")
+    return transformers.AutoTokenizer.from_pretrained(recipec.folder / f"{name}-export")
+
+
+def fault(recipec: Recipec, tokenizer: Any, exported: Any, record: Record) -> str | None:
     expected = exchanges(tokenizer, record)
     try:
         runs = trained(recipec, record)
@@ -182,6 +191,9 @@ def fault(recipec: Recipec, tokenizer: Any, record: Record) -> str | None:
         leading = tokenizer.encode("")
         return ids if ids[: len(leading)] == leading else leading + ids
 
+    served = [prompt for prompt, _, _ in exchanges(exported, record) or []]
+    if [exported.encode(it, add_special_tokens=False) for it in served] != [it for it, _ in runs]:
+        return f"the export's prompts are {served}"
     for (before, run), (prompt, whole, message) in zip(runs, expected, strict=True):
         answer = tokenizer.decode(run)
         if before != encode(prompt):
@@ -205,7 +217,8 @@ def main() -> None:
         with report.case(path.stem, arguments.recipec) as recipec:
             for family in ["qwen2", "llama"]:
                 tokenizer = write_model(recipec.folder / "model", family, path.read_text())
-                faults = {name: fault(recipec, tokenizer, it) for name, it in RECORDS.items()}
+                both = tokenizer, exported_tokenizer(recipec, family)
+                faults = {name: fault(recipec, *both, it) for name, it in RECORDS.items()}
                 refused = [name for name, it in RECORDS.items() if not exchanges(tokenizer, it)]
                 wrong = [f"\n  {name}: {cause}" for name, cause in faults.items() if cause]
                 line = f"{path.stem}, {family}'s tokenizer; refused: {'; '.join(refused) or 'none'}"

@@ -12,11 +12,11 @@ use recipec_data::inputs::{
     Binding, DataKind, Folder, LinkPolicy, Location, changed, data_files, inside,
 };
 use recipec_data::text::{TextInput, TextSettings};
-use recipec_data::{Cache, Silent};
+use recipec_data::{Cache, Silent, layout};
 use recipec_plan::exchange::{BoundSource, InputDeclaration, Manifest};
 use recipec_plan::schema::Source;
 use recipec_plan::wording::suggestion;
-use recipec_plan::{Code, Plan, Problem, Problems, Result};
+use recipec_plan::{Code, Problem, Problems, Result};
 use recipec_sandbox::{GuestFile, GuestRecords, Host, Reply};
 
 use crate::{Arguments, records};
@@ -126,12 +126,27 @@ fn defaults(manifest: &Manifest, bindings: &[Binding], problems: &mut Problems) 
     unbound.filter_map(bind).collect()
 }
 
-/// A run resumes at the commit that it began with, wherever the repository's branch has gone.
-fn pinned_commit(resumed: &Plan, input: &str, source: &Path) -> Option<PathBuf> {
-    let named = source.to_str()?.strip_prefix("hf:")?;
-    let is_named =
-        |it: &&Source| matches!(it, Source::Hub { repository, .. } if repository == named);
-    Location::recorded(resumed.inputs.get(input)?.iter().find(is_named)?, Path::new(""))
+/// A run resumes from the commit or the checkpoint that it began with, whatever has come since.
+fn as_first_bound(Binding { name, source }: &Binding, arguments: &Arguments) -> Option<PathBuf> {
+    let named = source.to_str().and_then(|it| it.strip_prefix("hf:"));
+    arguments.resumed?.inputs.get(name)?.iter().find_map(|pinned| {
+        let place = Location::recorded(pinned, arguments.folder)?;
+        let is_meant = match pinned {
+            Source::Hub { repository, .. } => named == Some(repository),
+            _ => layout::is_run(source) && files::is_same_file(&place.join("../.."), source),
+        };
+        is_meant.then_some(place)
+    })
+}
+
+fn find(source: &Path, links: &LinkPolicy) -> Result<Location> {
+    let location = Location::find(source)?;
+    if let (Location::Checkpoint(..), Ok(within)) =
+        (&location, location.path().strip_prefix(source))
+    {
+        links.check(source, &[within.to_string_lossy()])?;
+    }
+    Ok(location)
 }
 
 #[derive(Default)]
@@ -141,7 +156,7 @@ impl Grants {
     /// The sources that exist, and whether that is all of them.
     pub fn bind(
         manifest: &Manifest,
-        Arguments { inputs: bindings, settings, links, resumed, .. }: &Arguments,
+        arguments @ Arguments { inputs: bindings, settings, links, .. }: &Arguments,
         problems: &mut Problems,
     ) -> (Self, bool) {
         let declared = || manifest.inputs.iter().map(|input| &input.name);
@@ -150,7 +165,7 @@ impl Grants {
             (setting("data.encoding").unwrap_or("utf-8".into()), setting("data.delimiter"));
         let mut grants = Self::default();
         let bindings = [bindings, &defaults(manifest, bindings, problems)[..]].concat();
-        for Binding { name, source } in &bindings {
+        for binding @ Binding { name, source } in &bindings {
             if !declared().any(|input| input == name) {
                 let message = format!("the recipe has no input `{name}`");
                 problems.push(
@@ -158,10 +173,8 @@ impl Grants {
                 );
                 continue;
             }
-            let source = resumed
-                .and_then(|plan| pinned_commit(plan, name, source))
-                .unwrap_or(source.clone());
-            let Some(location) = problems.recover(Location::find(&source)) else { continue };
+            let source = as_first_bound(binding, arguments).unwrap_or(source.clone());
+            let Some(location) = problems.recover(find(&source, links)) else { continue };
             let mut bound = BoundSource::default();
             bound.id =
                 format!("{name}/{}", grants.0.iter().filter(|grant| grant.input == *name).count());

@@ -11,7 +11,7 @@ use crate::{renames, rules};
 
 /// For other heads, for half precision, and from before transformers.
 const INERT: &str = "summary_activation summary_first_dropout summary_proj_to_labels summary_type summary_use_proj \
-    reorder_and_upcast_attn n_ctx n_special predict_special_tokens";
+    reorder_and_upcast_attn n_ctx n_vocab n_special predict_special_tokens";
 
 fn tensors() -> Vec<TensorRule> {
     let (stored, own) = ("transformer.h.{n}.", "decoder.blocks.{n}.");

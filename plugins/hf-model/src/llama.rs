@@ -14,7 +14,7 @@ pub const FAMILIES: [&str; 4] = ["llama", "mistral", "mixtral", "qwen2"];
 
 /// transformers reads none of these: they are left over from the trainers that made the models.
 const INERT: &str = "is_llama_config rope_interleaved neftune_noise_alpha perceiver_config pixel_shuffle_factor \
-    qk_layer_norms use_resampler use_mrope";
+    qk_layer_norms use_resampler use_mrope seq_length bias dual_chunk_attention_config";
 /// Each is read where the family has the feature, and transformers passes over it in the others.
 const OF_SOME_FAMILIES: &str =
     "attention_bias mlp_bias sliding_window use_sliding_window max_window_layers";
@@ -121,7 +121,11 @@ pub fn import(config: &Config) -> Decoder {
     let (eps, base) = if family == "mixtral" { (1e-5, 1e6) } else { (1e-6, 1e4) };
     let norm = Norm::new(NormKind::Rms, config.number("rms_norm_eps", eps));
 
-    let positions = rope(config, base, config.size("max_position_embeddings", max_len));
+    let max_len = config.size("max_position_embeddings", max_len);
+    if family == "llama" && config.size("sliding_window", max_len) < max_len {
+        config.refuse("sliding_window", "transformers' Llama heeds it in generation alone; remove it, or make the model a `mistral`");
+    }
+    let positions = rope(config, base, max_len);
     let blocks = Blocks::new(layers, width, norm, attention, mlp);
     let mut decoder = Decoder::new(config.size("vocab_size", vocab_size), positions, blocks);
     decoder.tied_head = config.flag("tie_word_embeddings", false);

@@ -33,8 +33,8 @@ fn idefics3_tensors() -> Vec<TensorRule> {
 }
 
 pub fn import_llava(config: &Config, parts: &mut ModelParts, stored: &mut StoredWeights) {
-    // The tokenizer and the tower decide these.
-    config.ignore("image_token_index image_seq_length");
+    // The tokenizer and the parts decide these.
+    config.ignore("image_token_index image_seq_length hidden_size");
     let tower = config.section("vision_config");
     let kind = match tower.text("model_type", "clip_vision_model") {
         "clip_vision_model" => Kind::Clip,
@@ -86,6 +86,7 @@ pub fn import_llava(config: &Config, parts: &mut ModelParts, stored: &mut Stored
 
 pub fn import_idefics3(config: &Config, parts: &mut ModelParts, stored: &mut StoredWeights) {
     let mut vision = tower::import(&config.section("vision_config"), Kind::Idefics3);
+    config.ignore("image_seq_len");
     vision.features.final_norm = true;
     let mut connector = Connector::default();
     connector.merge = config.size("scale_factor", 2);

@@ -93,6 +93,7 @@ pub fn import(config: &Config, parts: &mut ModelParts, stored: &mut StoredWeight
         config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", true));
     decoder.head_scale = decoder.tied_head.then(|| head_scale(width));
     let mut starts = Starts::default();
+    starts.prefix = config.text("prefix", "").to_owned();
     starts.target =
         config.number("decoder_start_token_id", config.number("pad_token_id", 0.0)) as u32;
     (parts.encoder, parts.decoder, parts.starts) = (Some(encoder), Some(decoder), Some(starts));

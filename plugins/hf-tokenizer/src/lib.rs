@@ -3,6 +3,7 @@
 //! added and special tokens in the files beside them.
 
 mod files;
+mod overrides;
 mod pipeline;
 mod protobuf;
 mod sentencepiece;
@@ -23,7 +24,8 @@ recipec_sdk::plugin! {
 
 pub fn describe(context: &mut PluginContext) -> Result<Description> {
     let files = Files::find(context.sources())?;
-    let pipeline = Pipeline::read(&files, context)?;
+    let mut pipeline = Pipeline::read(&files, context)?;
+    overrides::apply(&files, &mut pipeline)?;
     let tokens = tokens::resolve(&files, &pipeline)?;
     if tokens.special.eos.is_none() {
         context.report(

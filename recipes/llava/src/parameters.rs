@@ -22,7 +22,7 @@ pub struct Parameters {
     pub(crate) pad: Option<bool>,
     /// Whether pictures are turned as their EXIF data says; `upright` unless set.
     pub(crate) orientation: Option<Orientation>,
-    /// How 16-bit grey pictures become 8-bit; `clip`, as in Pillow, unless set.
+    /// How 16-bit grey pictures become 8-bit; `scale` unless set, and `clip` is as in Pillow.
     pub(crate) deep_gray: Option<DeepGray>,
     /// The most tokens in one sample; 2048 unless set.
     #[schemars(range(min = 1, max = MAX))]

@@ -44,7 +44,7 @@ pub struct Parameters {
     max_crops: Option<u32>,
     /// Whether pictures are turned as their EXIF data says; `upright` unless set.
     orientation: Option<Orientation>,
-    /// How 16-bit grey pictures become 8-bit; `clip`, as in Pillow, unless set.
+    /// How 16-bit grey pictures become 8-bit; `scale` unless set, and `clip` is as in Pillow.
     deep_gray: Option<DeepGray>,
     #[serde(flatten)]
     tuning: Tuning,

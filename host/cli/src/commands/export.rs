@@ -1,7 +1,7 @@
 //! `export`.
 
-use recipec_data::{Cache, Environment, files};
-use recipec_plan::Result;
+use recipec_data::{Cache, Environment, files, layout};
+use recipec_plan::{Code, Problem, Result};
 use recipec_train::Exporter;
 use serde_json::json;
 
@@ -11,6 +11,12 @@ use crate::console::Console;
 
 pub fn export(Export { checkpoint, adapter, out }: &Export, console: &Console) -> Result<()> {
     files::require_vacant(out)?;
+    let place = files::resolved(out)?;
+    let folder = files::parent(&place);
+    if folder.ends_with(layout::CHECKPOINTS) && layout::is_run(files::parent(folder)) {
+        let problem = Problem::error(Code::OutputInUse, "this folder is for a run's checkpoints");
+        return Err(problem.at(folder.display()).hint("choose another with `-o`").into());
+    }
     let trained = load(checkpoint, &checkpoint.inputs, None, console)?;
     let environment = Environment { cache: &Cache::from_environment()?, progress: console };
     let exporter = console

@@ -29,11 +29,26 @@ impl Cache {
         if self.is_shared() {
             return Ok(());
         }
+        let own = Vec::from_iter(
+            Area::ALL.map(Area::name).into_iter().chain([LOCKS, STAGING].map(Into::into)),
+        );
+        let is_foreign = |name: &String| !own.contains(name) && !name.starts_with("components-");
+        let children = files::children(&self.root).unwrap_or_default();
+        if let Some(name) = children.iter().map(|child| files::name_of(child)).find(is_foreign) {
+            let problem = Problem::error(
+                Code::OutputInUse,
+                format!("`{name}` is no part of the cache, and would be shared too"),
+            );
+            return Err(problem
+                .at(self.root.display())
+                .hint("set RECIPEC_CACHE to a folder of its own")
+                .into());
+        }
         if self.clear()?.iter().any(|usage| usage.entries > 0) {
             let problem = Problem::error(Code::OutputInUse, "a command is using this cache");
             return Err(problem.at(self.root.display()).hint("wait for it to end").into());
         }
-        for name in Area::ALL.map(Area::name).into_iter().chain([LOCKS, STAGING].map(Into::into)) {
+        for name in own {
             let folder = self.folder(&name)?;
             let group = self.root.metadata().or_cannot("read", &self.root)?.gid();
             std::os::unix::fs::chown(&folder, None, Some(group))

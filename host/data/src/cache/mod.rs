@@ -16,7 +16,7 @@ pub use self::eviction::Usage;
 use crate::digest::cache_key;
 use crate::files::{self, IoContext, Lease};
 
-const USUAL_LIMIT: u64 = 50_000_000_000;
+const USUAL_LIMIT: u64 = 50 << 30;
 /// In each entry's folder. Its readers hold a lease on it, and its time is that of the last use.
 const LEASE: &str = "lease";
 const LOCKS: &str = "locks";

@@ -2,8 +2,8 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 
 use recipec_plan::{Code, Problem, Result};
 use tempfile::TempDir;
@@ -18,11 +18,15 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     replace_file(path, |file| file.write_all(bytes)).map(drop)
 }
 
-/// Likewise, with what `fill` writes. The file stays open, at its end.
+/// Likewise, with what `fill` writes. The file stays open, at its end, and keeps its permissions.
 pub fn replace_file(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<File> {
     let write = || {
         fs::create_dir_all(parent(path))?;
         let mut file = temporary(0o666).tempfile_in(parent(path))?;
+        if let Some(old) = path.symlink_metadata().ok().filter(fs::Metadata::is_file) {
+            // Some file systems have no modes.
+            _ = file.as_file().set_permissions(Permissions::from_mode(old.mode() & 0o666));
+        }
         fill(file.as_file_mut())?;
         file.as_file().sync_all()?;
         Ok(file.persist(path)?)
@@ -32,6 +36,7 @@ pub fn replace_file(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>)
 
 /// Refuses a place that is anything but absent or an empty folder.
 pub fn require_vacant(path: &Path) -> Result<()> {
+    remove_abandoned(path);
     if path.exists() && !(path.is_dir() && children(path)?.is_empty()) {
         let problem = Problem::error(Code::OutputInUse, "this exists already, and is not replaced");
         return Err(problem.at(path.display()).hint("name a new or empty folder").into());
@@ -39,21 +44,30 @@ pub fn require_vacant(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Fills a temporary folder, flushes it to disk, and only then gives it the name `path`.
+/// Fills a temporary folder, flushes it to disk, and only then gives it the name `path`. An empty
+/// folder that is there stays, and gets the files: it may be a mount point, or the user's own place.
 pub fn create_folder_atomically(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let folder: TempDir = fs::create_dir_all(parent(path))
-        .and_then(|()| temporary(0o777).tempdir_in(parent(path)))
+    let is_there = children(path).is_ok_and(|children| children.is_empty());
+    let home = if is_there { path } else { parent(path) };
+    let folder: TempDir = fs::create_dir_all(home)
+        .and_then(|()| temporary(0o777).tempdir_in(home))
         .or_cannot("write", path)?;
     // It tells `remove_abandoned` that this process lives.
     let _lock = File::open(folder.path()).inspect(|folder| _ = folder.try_lock());
     fill(folder.path())?;
     let sync =
         |path: &Path| File::open(path).and_then(|file| file.sync_all()).or_cannot("write", path);
-    children(folder.path())?.iter().try_for_each(|file| sync(file))?;
-    sync(folder.path())?;
-    fs::rename(folder.path(), path).or_cannot("write", path)?;
-    let _ = folder.keep();
-    sync(parent(path))
+    let files = children(folder.path())?;
+    files.iter().try_for_each(|file| sync(file))?;
+    if is_there {
+        let move_up = |file: &PathBuf| fs::rename(file, path.join(name_of(file)));
+        files.iter().try_for_each(move_up).or_cannot("write", path)?;
+    } else {
+        sync(folder.path())?;
+        fs::rename(folder.path(), path).or_cannot("write", path)?;
+        _ = folder.keep();
+    }
+    sync(home)
 }
 
 /// Removes a folder so that no half of it is ever seen under its name.

@@ -8,6 +8,17 @@ use serde_json::json;
 use super::{Messages, Template};
 use crate::conversation::Conversation;
 
+/// llama.cpp's Jinja has no `dict`, and gets the usual keys.
+const REPLACING: &str = "  {%- if content == message.content -%}
+    {%- set own = message -%}
+  {%- elif dict is defined -%}
+    {%- set own = dict(message, content=content) -%}
+  {%- elif message.tool_calls -%}
+    {%- set own = {'role': message.role, 'content': content, 'tool_calls': message.tool_calls, 'reasoning_content': message.reasoning_content} -%}
+  {%- else -%}
+    {%- set own = {'role': message.role, 'content': content, 'name': message.name, 'tool_call_id': message.tool_call_id, 'reasoning_content': message.reasoning_content} -%}
+  {%- endif -%}\n";
+
 impl Template {
     fn takes_either_form(&self) -> bool {
         let rendered = |roles: &[&str], content: &serde_json::Value| {
@@ -39,7 +50,7 @@ impl Template {
             "  {{%- if content is not string{is_text} -%}}
     {{%- set parts = content -%}}
     {{%- set content -%}}
-      {{%- for part in parts -%}}{{{{- part.text if part.type == 'text' else {picture} -}}}}{{%- endfor -%}}
+      {{%- for part in parts -%}}{{{{- part.text if part.text is string else {picture} -}}}}{{%- endfor -%}}
     {{%- endset -%}}
   {{%- endif -%}}\n"
         );
@@ -61,7 +72,7 @@ impl Template {
             "{{%- set as_trained = namespace(messages=[]) -%}}
 {{%- for message in messages -%}}
   {{%- set content = message.content or '' -%}}
-{joining}{ending}{typing}  {{%- set as_trained.messages = as_trained.messages + [dict(message, content=content)] -%}}
+{joining}{ending}{typing}{REPLACING}  {{%- set as_trained.messages = as_trained.messages + [own] -%}}
 {{%- endfor -%}}
 {{%- set messages = as_trained.messages %}}\n"
         )
