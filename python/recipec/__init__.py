@@ -2,7 +2,8 @@
 
 A recipe is a function from a context and its parameters to a `Draft`, marked with `@recipe`. A
 plugin is a function from a context and its options to a `Description`, marked with `@plugin`.
-`recipec.schema` has the parts of both, and `recipec.testing` runs them natively.
+`recipec.schema` has the parts of both, `recipec.graph` writes layers, and `recipec.testing` runs
+recipes and plugins natively.
 """
 
 from .components import Input, Plugin, Recipe, plugin, recipe

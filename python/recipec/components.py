@@ -33,7 +33,9 @@ class Component(Generic[Arguments, Answer]):
         self.function = function
         self._parameters = _second_argument(function)
         schema = schema_of(self._parameters) if self._parameters else {"properties": {}}
-        self.manifest: Json = {"format": FORMAT, **manifest, "parameters": schema}
+        # Descriptions stay dictionaries, so no field of theirs is lost.
+        fixed = {"format": FORMAT, "keeps_unknown_fields": True}
+        self.manifest: Json = {**fixed, **manifest, "parameters": schema}
 
     def __call__(self, *arguments: Arguments.args, **named: Arguments.kwargs) -> Answer:
         return self.function(*arguments, **named)

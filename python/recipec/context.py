@@ -66,6 +66,8 @@ class PluginContext(Context):
         # The only sources that the plugin may read.
         self.sources = [Source.of(source) for source in request.get("sources", [])]
         self.options: Json = request.get("options", {})
+        # When asked for an export: the `config` that each of the model's sources came with.
+        self.source_configs: list[Json] = request.get("source_configs", [])
 
 
 class RecipeContext(Context):

@@ -6,15 +6,23 @@ from typing import Any, Required, Self, TypedDict
 
 from .schema import (
     Checkpoint,
+    Connector,
     Data,
     Decoder,
+    Encoder,
     Eval,
+    Export,
     Json,
     Model,
     Optimizer,
+    Parallel,
+    Pretrained,
+    Processor,
     SpecialTokens,
+    TensorRule,
     Tokenizer,
     Train,
+    Vision,
 )
 
 
@@ -68,13 +76,17 @@ class ProcessorHandle(_FromHost):
 class ModelParts(TypedDict, total=False):
     """The parts that a stored model has, for a recipe to join and edit."""
 
-    vision: Json
-    connector: Json
-    encoder: Json
+    vision: Vision | Json
+    connector: Connector | Json
+    encoder: Encoder | Json
     decoder: Decoder
-    pretrained: Json
+    pretrained: Pretrained | Json
     starts: Json
-    export: Json
+    # Other names for parameters. The host takes each rule whose tensor the files hold.
+    other_layouts: list[TensorRule]
+    # The host keeps it, and gives it back in `source_configs` with a request for an export.
+    config: Json
+    export: Export | Json
 
 
 class InlineFile(TypedDict):
@@ -89,7 +101,7 @@ class Draft(TypedDict, total=False):
     data: Required[Data]
     train: Train
     optimizer: Optimizer
-    parallel: Json
+    parallel: Parallel | Json
     eval: Eval
     checkpoint: Checkpoint
     # Small generated files for inputs that the user left unbound.
@@ -100,6 +112,8 @@ class Description(TypedDict, total=False):
     """A plugin's answer."""
 
     tokenizer: Tokenizer
-    processor: Json
+    # Keys of `tokenizer_config.json` that the tokenizer's class implies. An export states them.
+    tokenizer_defaults: Json
+    processor: Processor | Json
     model: ModelParts
-    export: Json | None
+    export: Export | Json | None

@@ -29,6 +29,8 @@ class FakeHost:
     def __init__(self) -> None:
         # What each plugin gives a recipe: any of `tokenizer`, `processor`, `model` and `export`.
         self.answers: dict[str, Json] = {"bytes": _BYTES, "hf-model": {}}
+        # What `run_plugin` gives a plugin as its `context.source_configs`.
+        self.source_configs: list[Json] = []
         # What the last call reported.
         self.problems: list[Problem] = []
         self._sources: list[Source] = []
@@ -53,7 +55,8 @@ class FakeHost:
 
     def run_plugin(self, plugin: Plugin[...], /, **options: object) -> Description:
         """The plugin is given every bound source."""
-        request = {"sources": list(map(asdict, self._sources)), "options": options}
+        sources = list(map(asdict, self._sources))
+        request = {"sources": sources, "options": options, "source_configs": self.source_configs}
         return cast(Description, self._call(plugin, PluginContext(self, request), options))
 
     def _call(self, component: Component[..., Any], context: Context, values: Json) -> object:
