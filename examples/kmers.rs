@@ -42,14 +42,16 @@ fn describe(context: &mut PluginContext) -> Result<Description> {
     if k > 1 {
         tokens.extend(kmers(1));
     }
-    let (unknown, end) = (tokens.len() as u32, tokens.len() as u32 + 1);
+    let unknown = tokens.len() as u32;
+    let end = tokens.len() as u32 + 1;
     tokens.extend([UNKNOWN, END].map(str::to_owned));
 
     let codec = Codec::HuggingFace { pipeline: pipeline(k, &tokens) };
     let mut tokenizer = Tokenizer::new(codec, tokens.len());
     tokenizer.added_tokens =
         vec![AddedToken::special(unknown, UNKNOWN), AddedToken::special(end, END)];
-    (tokenizer.special.unk, tokenizer.special.eos) = (Some(unknown), Some(end));
+    tokenizer.special.unk = Some(unknown);
+    tokenizer.special.eos = Some(end);
     Ok(tokenizer.into())
 }
 

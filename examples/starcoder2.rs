@@ -86,7 +86,8 @@ fn import(source: &BoundSource) -> Result<ModelParts> {
     config.problems.stop_on_error()?;
 
     let mut stored = StoredWeights::default();
-    (stored.files, stored.tensors) = (weight_files(source)?, tensors());
+    stored.files = weight_files(source)?;
+    stored.tensors = tensors();
     // Some files hold a copy of a tied head.
     stored.ignore.push("lm_head".to_owned());
     let mut parts = ModelParts::default();
@@ -107,7 +108,8 @@ fn decoder(config: &mut Config) -> Decoder {
     let head_dim = config.get("head_dim").unwrap_or(width / usize::max(heads, 1));
     let mut attention =
         Attention::new(heads, config.get("num_key_value_heads").unwrap_or(2), head_dim);
-    (attention.qkv_bias, attention.output_bias) = (has_biases, has_biases);
+    attention.qkv_bias = has_biases;
+    attention.output_bias = has_biases;
     attention.window = config.get("sliding_window");
     attention.dropout = config.get("attention_dropout").unwrap_or(0.0);
     let ffn = config.get("intermediate_size").unwrap_or(12_288);

@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use recipec_data::files::{children, name_of};
+use recipec_store::files::{children, name_of};
 
 use crate::support::{SMALL, Scratch, chat, json_lines, parse, prose};
 

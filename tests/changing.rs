@@ -4,9 +4,10 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use recipec_data::inputs::Location;
-use recipec_data::{Amount, Cache, Environment, HeldOut, Progress};
+use recipec_data::HeldOut;
 use recipec_plan::Problems;
+use recipec_store::inputs::Location;
+use recipec_store::{Amount, Cache, Environment, Progress};
 use serde_json::json;
 
 use crate::conversations::shard;
@@ -194,6 +195,7 @@ fn a_file_that_is_edited_and_restored_while_it_is_read_is_not_cached() {
             &[],
             &[],
             environment,
+            recipec_train::open_pickle,
             &mut Problems::default(),
         );
         assert!(

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use recipec_data::digest;
+use recipec_store::digest;
 use serde_json::{Value, json};
 
 use crate::compatibility::with_release;

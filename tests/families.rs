@@ -5,19 +5,23 @@ use std::collections::HashMap;
 
 use candle_core::{DType, Device, Tensor};
 use recipec_data::{HeldOut, Prepared, Sample};
-use recipec_model::stored::lay_out;
+use recipec_plan::parameters::ParameterSpec;
+use recipec_plan::schema::StoredWeights;
+use recipec_plan::tensor_map::expand;
 use recipec_train::Trainer;
 use serde_json::json;
 
 use crate::parity::{TOLERANCE, assert_tensors_match, backward, cpu_backends};
 use crate::support::{Scratch, assert_close};
 
-const FAMILIES: [&str; 11] = [
+const FAMILIES: [&str; 13] = [
     "gpt2",
     "llama",
     "mistral",
     "mixtral",
     "qwen2",
+    "qwen3",
+    "gemma3",
     "t5",
     "t5-gated",
     "llava-clip",
@@ -65,6 +69,21 @@ pub fn tensors(scratch: &Scratch, name: &str) -> HashMap<String, Tensor> {
     candle_core::safetensors::load(scratch.path(name), &Device::Cpu).unwrap()
 }
 
+/// Laid out as the weights are stored.
+fn stored_gradients(stored: &StoredWeights, trainer: &Trainer) -> HashMap<String, Tensor> {
+    let specs = Vec::from_iter(trainer.weights().iter().map(|(spec, _)| spec.clone()));
+    let gradient = |spec: &ParameterSpec| match trainer.weights().find(&spec.name).unwrap().grad {
+        Some(grad) => Ok(grad.flatten_all().unwrap().to_vec1().unwrap()),
+        None => Ok(vec![0.0; spec.elements() as usize]),
+    };
+    let laid_out = expand(&stored.tensors, &specs).into_iter().map(|mapping| {
+        let numbers = recipec_weights::lay_out(&mapping, gradient).unwrap();
+        let tensor = Tensor::from_vec(numbers, mapping.shape(|spec| spec.shape[0]), &Device::Cpu);
+        (mapping.name, tensor.unwrap())
+    });
+    laid_out.collect()
+}
+
 #[test]
 fn losses_and_all_gradients_match_transformers() {
     let scratch = Scratch::new();
@@ -90,11 +109,8 @@ fn losses_and_all_gradients_match_transformers() {
                 .with_environment(|environment| Trainer::fresh(&prepared, backend, environment))
                 .unwrap();
             assert_close(&[backward(&trainer, &samples(&prepared), 1).loss], &[loss], TOLERANCE);
-            let ours = lay_out(&stored.tensors, trainer.weights(), |p| {
-                p.grad.clone().map_or(p.value.zeros_like(), Ok)
-            });
             assert_tensors_match(
-                &ours.unwrap().into_iter().collect(),
+                &stored_gradients(&stored, &trainer),
                 &theirs,
                 &format!("{family}, {kernels}"),
             );
@@ -183,6 +199,14 @@ fn an_export_holds_the_same_model() {
             model_type(&format!("{family}-out")),
             model_type(&format!("fixtures/families/{family}"))
         );
+
+        let [source, exported] = [format!("fixtures/families/{family}"), format!("{family}-out")]
+            .map(|folder| scratch.json(&format!("{folder}/config.json")));
+        for (key, value) in source.as_object().unwrap() {
+            let may_change = key.starts_with('_')
+                || ["_config", "_token_id", "dtype"].iter().any(|end| key.ends_with(end));
+            assert!(may_change || exported[key] == *value, "{family}: {key}");
+        }
 
         let again = training
             .replace(&format!("model=fixtures/families/{family}"), &format!("model={family}-out"));

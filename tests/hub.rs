@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use recipec_data::digest;
+use recipec_store::digest;
 use serde_json::json;
 
 use crate::support::{Scratch, repository};

@@ -3,88 +3,94 @@
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
+use proptest::prelude::*;
+use proptest::sample::select;
+use recipec_graph::NormSettings;
 use recipec_ops::comparison::disagreement;
-use recipec_ops::{Backend, Dropout, Need, Op, Reach};
+use recipec_ops::{Backend, Dropout, Mask, Need, Op};
 use recipec_plan::random::Key;
-use recipec_plan::schema::{Activation, Norm, NormKind};
+use recipec_plan::schema::{Activation, NormKind};
 
-use crate::support::Scratch;
+use crate::support::{Scratch, for_all};
 
 /// One, primes, and both sides of the vector, tile and chunk sizes.
 const SIZES: [usize; 14] = [1, 2, 3, 7, 15, 16, 17, 31, 63, 64, 65, 129, 257, 300];
 
-struct Dice(Key);
-
-impl Dice {
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        self.0 = self.0.with(0);
-        choices[self.0.bits() as usize % choices.len()]
-    }
-
-    fn size(&mut self) -> usize {
-        self.pick(&SIZES)
-    }
-
-    /// One need for each op.
-    fn needs(&mut self, head_dims: &[usize]) -> [Need; 12] {
-        use Activation::{Gelu, GeluTanh, QuickGelu, Relu, Silu};
-        let (kv_heads, window) =
-            (self.pick(&[1, 2]), self.pick(&[None, Some(1), Some(40), Some(130)]));
-        [
-            Need::Linear { inputs: self.size(), outputs: self.size() },
-            Need::Norm {
-                width: self.size(),
-                norm: Norm::new(self.pick(&[NormKind::Layer, NormKind::Rms]), 1e-2),
-            },
-            Need::Activation {
-                width: self.size(),
-                kind: self.pick(&[Gelu, GeluTanh, QuickGelu, Relu, Silu]),
-                is_gated: self.pick(&[false, true]),
-            },
-            Need::Add { width: self.size() },
-            Need::Scaling { width: self.size() },
-            Need::Dropout { width: self.size() },
-            Need::Embedding { entries: self.size(), width: self.size() },
-            Need::Rotation { heads: self.pick(&[1, 3]), head_dim: self.pick(&[2, 10, 32, 66]) },
-            Need::Attention {
-                heads: kv_heads * self.pick(&[1, 2, 3]),
-                kv_heads,
-                head_dim: self.pick(head_dims),
-                reach: self.pick(&[
-                    Reach::Everything,
-                    Reach::Causal { window },
-                    Reach::Causal { window },
-                ]),
-                has_dropout: self.pick(&[false, true]),
-                has_bias: self.pick(&[false, false, false, true]),
-            },
-            Need::HeadLoss {
-                width: self.size(),
-                vocab: self.size().max(2) * self.pick(&[1, 1, 9]),
-            },
-            Need::Optimizer { numbers: self.size() * self.size() },
-            Need::Copy { width: self.size() },
-        ]
-    }
+fn size() -> impl Strategy<Value = usize> {
+    select(&SIZES[..])
 }
 
-pub fn assert_ops_match(backend: &Backend, seeds: std::ops::Range<u64>, head_dims: &[usize]) {
-    for seed in seeds {
-        let mut dice = Dice(Key::new(seed));
-        for need in dice.needs(head_dims) {
-            let rows = dice.size();
-            let case = format!("{:?}, seed {seed}, {rows} rows, {need:?}", backend.dtype());
-            let share = disagreement(backend, &need, rows, seed)
-                .unwrap_or_else(|error| panic!("{case}: {error}"));
-            assert!(share <= 1.0, "{case}: {share} times what is allowed");
-        }
+fn attention(head_dims: &[usize]) -> impl Strategy<Value = Need> + use<> {
+    let causal =
+        select(vec![None, Some(1), Some(40), Some(130)]).prop_map(|window| Mask::Causal { window });
+    let masks = prop_oneof![1 => Just(Mask::Full), 2 => causal];
+    let options = (masks, any::<bool>(), prop::bool::weighted(0.25));
+    (1..=2_usize, 1..=3_usize, select(head_dims.to_vec()), options).prop_map(
+        |(kv_heads, sharing, head_dim, (mask, has_dropout, has_bias))| Need::Attention {
+            heads: kv_heads * sharing,
+            kv_heads,
+            head_dim,
+            mask,
+            has_dropout,
+            has_bias,
+        },
+    )
+}
+
+/// One for each op.
+fn needs(head_dims: &[usize]) -> Vec<BoxedStrategy<Need>> {
+    use Activation::{Gelu, GeluTanh, Identity, QuickGelu, Relu, Relu2, Sigmoid, Silu, Tanh};
+    let functions =
+        select(vec![Gelu, GeluTanh, Identity, QuickGelu, Relu, Relu2, Sigmoid, Silu, Tanh]);
+    let norms = (select(vec![NormKind::Layer, NormKind::Rms]), select(vec![0.0, 1.0]))
+        .prop_map(|(kind, offset)| NormSettings { kind, eps: 1e-2, offset });
+    let rotations = (
+        select(vec![1, 3]),
+        select(vec![2, 10, 32, 66]),
+        select(vec![0, 0, 0, 1, 6]),
+        prop::bool::weighted(0.3),
+    );
+    vec![
+        (size(), size()).prop_map(|(inputs, outputs)| Need::Linear { inputs, outputs }).boxed(),
+        (size(), norms).prop_map(|(width, settings)| Need::Norm { width, settings }).boxed(),
+        (size(), functions, any::<bool>())
+            .prop_map(|(width, kind, is_gated)| Need::Activation { width, kind, is_gated })
+            .boxed(),
+        size().prop_map(|width| Need::Add { width }).boxed(),
+        size().prop_map(|width| Need::Scaling { width }).boxed(),
+        size().prop_map(|width| Need::Dropout { width }).boxed(),
+        size().prop_map(|width| Need::Copy { width }).boxed(),
+        (size(), size()).prop_map(|(entries, width)| Need::Embedding { entries, width }).boxed(),
+        rotations
+            .prop_map(|(heads, rotary_dim, rest, is_interleaved)| Need::Rotation {
+                heads,
+                head_dim: rotary_dim + rest,
+                rotary_dim,
+                is_interleaved,
+            })
+            .boxed(),
+        attention(head_dims).boxed(),
+        (size(), size(), select(vec![1, 1, 9]))
+            .prop_map(|(width, vocab, times)| Need::HeadLoss { width, vocab: vocab.max(2) * times })
+            .boxed(),
+        (size(), size()).prop_map(|(a, b)| Need::Optimizer { numbers: a * b }).boxed(),
+    ]
+}
+
+/// On so many `cases` of each op.
+pub fn assert_ops_match(backend: &Backend, cases: u32, head_dims: &[usize]) {
+    for need in needs(head_dims) {
+        for_all(cases, (need, size(), any::<u64>()), |(need, rows, seed)| {
+            let share = disagreement(backend, &need, rows, seed).unwrap();
+            assert!(share <= 1.0, "{:?}: {share} times what is allowed", backend.dtype());
+        });
     }
 }
 
 #[test]
 fn tuned_cpu_ops_match_their_portable_forms() {
-    assert_ops_match(&Backend::tuned_cpu(DType::F32), 0..60, &[1, 5, 16, 33]);
-    assert_ops_match(&Backend::tuned_cpu(DType::BF16), 60..70, &[1, 5, 16, 33]);
+    assert_ops_match(&Backend::tuned_cpu(DType::F32), 90, &[1, 5, 16, 33]);
+    assert_ops_match(&Backend::tuned_cpu(DType::BF16), 20, &[1, 5, 16, 33]);
 }
 
 /// All forms share the masks, so comparing them cannot show that the masks are random.
@@ -109,18 +115,16 @@ fn dropout_is_unbiased_and_uncorrelated() {
 fn the_start_up_check_has_the_whole_vocabulary_and_every_kind_of_attention() {
     let mut model = Scratch::new().prepare("translate --set style=t5 --set dropout=0.1").plan.model;
     model.decoder.vocab_size = 32_128;
-    let needs = Need::of(&model);
+    let needs = recipec_plan::lower(&model).needs;
     assert!(needs.iter().any(|need| matches!(need, Need::HeadLoss { vocab: 32_128, .. })));
     assert!(needs.iter().any(|need| matches!(need, Need::Embedding { entries: 32_128, .. })));
 
     let kinds = Vec::from_iter(needs.iter().filter_map(|need| match *need {
-        Need::Attention { reach, has_bias, has_dropout, .. } => {
-            Some((reach, has_bias, has_dropout))
-        }
+        Need::Attention { mask, has_bias, has_dropout, .. } => Some((mask, has_bias, has_dropout)),
         _ => None,
     }));
-    let (causal, full) = (Reach::Causal { window: None }, Reach::Everything);
-    for (reach, has_bias) in [(causal, true), (full, true), (full, false)] {
-        assert!([false, true].iter().all(|&drops| kinds.contains(&(reach, has_bias, drops))));
+    let (causal, full) = (Mask::Causal { window: None }, Mask::Full);
+    for (mask, has_bias) in [(causal, true), (full, true), (full, false)] {
+        assert!([false, true].iter().all(|&drops| kinds.contains(&(mask, has_bias, drops))));
     }
 }

@@ -2,62 +2,70 @@
 
 use std::collections::BTreeSet;
 
-use recipec_plan::random::Key;
+use proptest::prelude::*;
+use proptest::sample::{select, subsequence};
 use serde_json::{Value, json};
 
 use crate::dialogue::{FULL, plan_with, shown};
-use crate::support::{Scratch, chat, json_lines, parse};
+use crate::support::{Scratch, chat, for_all, json_lines, parse};
 
-/// A file of records in some format. Each good one has a number of its own.
-fn file(key: Key, recipe: &str, next: &mut usize, good: &mut usize) -> (&'static str, String) {
-    let rows = (0..5 + key.named("rows").bits() % 20).map(|row| {
-        let is_good = !key.with(row).bits().is_multiple_of(7);
-        (*next, *good) = (*next + 1, *good + usize::from(is_good));
-        (*next, is_good)
-    });
-    let rows = Vec::from_iter(rows);
+/// Whether each record of a file is good, and the file's format.
+fn any_file() -> impl Strategy<Value = (Vec<bool>, &'static str)> {
+    (prop::collection::vec(prop::bool::weighted(0.85), 5..25), select(vec!["csv", "jsonl", "json"]))
+}
+
+/// Each record has a number of its own, from `first` on.
+fn text_of(are_good: &[bool], format: &str, recipe: &str, first: usize) -> String {
+    let rows = Vec::from_iter((first..).zip(are_good.iter().copied()));
     let (a, b) = if recipe == "gpt" { ("id", "text") } else { ("question", "answer") };
     let record = |&(n, is_good): &(usize, bool)| {
         if is_good { json!({ a: n, b: format!("{n}") }) } else { json!({ a: n }) }
     };
     let row =
         |&(n, is_good): &(usize, bool)| format!("{n},{n}{}\n", if is_good { "" } else { ",more" });
-    match key.named("format").bits() % if recipe == "tabular" { 1 } else { 3 } {
-        0 => ("csv", format!("{a},{b}\n{}", String::from_iter(rows.iter().map(row)))),
-        1 => ("jsonl", json_lines(rows.iter().map(record))),
-        _ => ("json", Value::from_iter(rows.iter().map(record)).to_string()),
+    match format {
+        "csv" => format!("{a},{b}\n{}", String::from_iter(rows.iter().map(row))),
+        "jsonl" => json_lines(rows.iter().map(record)),
+        _ => Value::from_iter(rows.iter().map(record)).to_string(),
     }
 }
 
 #[test]
 fn for_any_mix_of_files_all_that_is_found_is_trained_held_out_or_left_out() {
     let places = ["a", "sub/b", "deep/er/c", "train-0", "dev/d", "valData", "test/e", "sub/test_1"];
-    for (seed, recipe) in (0..18).zip(["finetune", "gpt", "tabular"].into_iter().cycle()) {
-        let (scratch, key) = (Scratch::new(), Key::new(seed));
-        let (mut written, mut good) = (0, [0; 3]);
-        for (number, place) in (0..).zip(places) {
-            if number == 0 || key.with(number).bits() % 3 > 0 {
-                let part = number.saturating_sub(2) as usize / 2;
-                let (ending, text) = file(key.with(number), recipe, &mut written, &mut good[part]);
-                scratch.write(&format!("data/{place}.{ending}"), text);
+    let others = prop::collection::vec(prop::option::weighted(0.7, any_file()), places.len() - 1);
+    for_all(
+        18,
+        (select(vec!["finetune", "gpt", "tabular"]), any_file(), others),
+        |(recipe, first, others)| {
+            let (scratch, mut written, mut good) = (Scratch::new(), 0, [0; 3]);
+            for (number, file) in [Some(first)].into_iter().chain(others).enumerate() {
+                let Some((are_good, format)) = file else { continue };
+                let format = if recipe == "tabular" { "csv" } else { format };
+                scratch.write(
+                    &format!("data/{}.{format}", places[number]),
+                    text_of(&are_good, format, recipe, written),
+                );
+                written += are_good.len();
+                good[number.saturating_sub(2) / 2] +=
+                    are_good.iter().filter(|&&is_good| is_good).count();
             }
-        }
-        scratch.write("data/README.md", "About the data.");
-        let length = if recipe == "gpt" { "--set seq_len=2" } else { "" };
-        let line = format!(
-            "explain {recipe} --input data=data --set size=tiny {length} --set data.split=100 --set data.on_bad_sample=skip --json"
-        );
-        let ledger = &parse(scratch.ok(&line).stdout)["data"]["ledger"];
-        let left_out: u64 =
-            ledger["left_out"].as_object().unwrap().values().flat_map(Value::as_u64).sum();
-        assert_eq!(ledger["found"], written, "seed {seed}");
-        assert_eq!(
-            json!(["train", "validation", "test"].map(|part| &ledger[part])),
-            json!(good),
-            "seed {seed}"
-        );
-        assert_eq!(good.iter().sum::<usize>() + left_out as usize, written, "seed {seed}");
-    }
+            scratch.write("data/README.md", "About the data.");
+            let length = if recipe == "gpt" { "--set seq_len=2" } else { "" };
+            let line = format!(
+                "explain {recipe} --input data=data --set size=tiny {length} --set data.split=100 --set data.on_bad_sample=skip --json"
+            );
+            let ledger = &parse(scratch.ok(&line).stdout)["data"]["ledger"];
+            let left_out: u64 =
+                ledger["left_out"].as_object().unwrap().values().flat_map(Value::as_u64).sum();
+            assert_eq!(ledger["found"], written);
+            assert_eq!(
+                json!(["train", "validation", "test"].map(|part| &ledger[part])),
+                json!(good)
+            );
+            assert_eq!(good.iter().sum::<usize>() + left_out as usize, written);
+        },
+    );
 }
 
 /// The pointers to a record's objects, and to its plain values.
@@ -74,43 +82,39 @@ fn places(value: &Value, at: String, found: &mut Vec<String>) {
     found.extend((!value.is_array()).then_some(at));
 }
 
-fn random_record(key: Key) -> Value {
-    let has = |name: &str| key.named(name).bits().is_multiple_of(2);
+fn any_record() -> impl Strategy<Value = Value> {
     let answer =
         json!({ "role": "assistant", "content": "A", "weight": 1, "reasoning_content": "R" });
     let call = json!({ "id": "c", "function": { "name": "f", "arguments": { "x": [1, true] } } });
     let question =
         json!({ "role": "user", "name": "n", "content": [{ "type": "text", "text": "Q" }] });
-    let mut record = match key.named("layout").bits() % 4 {
-        0 => {
-            json!({ "instruction": "I", "input": "X", "context": "Y", "output": "O", "thinking": "T" })
-        }
-        1 => json!({ "prompt": [question], "completion": [answer] }),
-        2 => {
-            json!({ "conversations": [{ "from": "human", "value": "Q" }, { "from": "gpt", "value": "A", "loss": true }] })
-        }
-        _ => json!({ "messages": [
+    let layouts = vec![
+        json!({ "instruction": "I", "input": "X", "context": "Y", "output": "O", "thinking": "T" }),
+        json!({ "prompt": [question], "completion": [answer] }),
+        json!({ "conversations": [{ "from": "human", "value": "Q" }, { "from": "gpt", "value": "A", "loss": true }] }),
+        json!({ "messages": [
             question,
             { "role": "assistant", "content": "C", "tool_calls": [call], "train": false },
             { "role": "tool", "content": "T", "tool_call_id": "c" },
             answer,
         ] }),
-    };
-    let extras = [
+    ];
+    let extras = vec![
         ("system", json!("S")),
         ("history", json!([["H", "J"]])),
         ("tools", json!([{ "name": "f", "description": "D" }])),
         ("chat_template_kwargs", json!({ "style": "Z" })),
     ];
-    extras.into_iter().filter(|(name, _)| has(name)).for_each(|(name, value)| record[name] = value);
-    record
+    (select(layouts), subsequence(extras, 0..=4)).prop_map(|(mut record, extras)| {
+        extras.into_iter().for_each(|(name, value)| record[name] = value);
+        record
+    })
 }
 
 #[test]
 fn changing_any_field_changes_the_sample_or_the_verdict_or_is_reported() {
     let scratch = Scratch::new();
-    for seed in 0..12 {
-        let record = random_record(Key::new(seed));
+    for_all(16, any_record(), |record| {
         let mut pointers = Vec::new();
         places(&record, String::new(), &mut pointers);
         // A variable that the template never reads has no effect in transformers either.
@@ -147,7 +151,7 @@ fn changing_any_field_changes_the_sample_or_the_verdict_or_is_reported() {
             samples.len() as u64 + ledger.left_out.values().sum::<u64>(),
             2 + pointers.len() as u64
         );
-    }
+    });
 }
 
 #[test]

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use recipec_data::files::{TEMPORARY_PREFIX, children, name_of};
 use recipec_plan::random::Key;
+use recipec_store::files::{TEMPORARY_PREFIX, children, name_of};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::{Scratch, assert_close, parse};
@@ -91,9 +91,8 @@ fn kills_of_two_ranks_change_no_bit() {
     survives_kills("cpu:2");
 }
 
-#[test]
-#[ignore = "it needs Linux, and half a minute"]
-fn memory_stays_flat_over_20_000_steps() {
+/// After each 2,000 steps of a long run: the KiB that it has allocated, and its peak resident KiB.
+fn memory_over_20_000_steps(variables: &[(&str, &str)]) -> Vec<[u64; 2]> {
     let scratch = Scratch::new();
     scratch.build(
         "--set dropout=0.1 --set train.steps=25000 --set eval.every=100 --set checkpoint.every=100",
@@ -101,22 +100,41 @@ fn memory_stays_flat_over_20_000_steps() {
     // From here on the report has its full size.
     scratch.ok("run plan.json --out run --stop-after 2400");
     let mut command = scratch.command("run plan.json --out run --json");
-    // Huge pages, and work that moves between threads' heaps, add megabytes of free memory at any moment.
-    command.env("MIMALLOC_ALLOW_THP", "0").env("RAYON_NUM_THREADS", "1");
-    let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    command.envs(variables.iter().copied()).stdout(Stdio::null()).stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap();
     let status = format!("/proc/{}/status", child.id());
-    let peak_kib = |_| -> u64 {
-        let text = std::fs::read_to_string(&status).unwrap();
-        text.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    let measured = |event: serde_json::Value| {
+        let step: u64 = event["checkpoint"].as_str()?.rsplit_once("step-")?.1.parse().ok()?;
+        step.is_multiple_of(2000).then(|| {
+            let text = std::fs::read_to_string(&status).unwrap();
+            let peak = text.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap();
+            [event["live_bytes"].as_u64().unwrap() / 1024, peak.parse().unwrap()]
+        })
     };
     let events =
         BufReader::new(child.stderr.take().unwrap()).lines().map(|line| parse(line.unwrap()));
-    let steps = events.filter_map(|event| event["step"].as_u64());
-    let peaks = Vec::from_iter(steps.filter(|step| step % 2000 == 0).map(peak_kib));
-    assert!(child.wait().unwrap().success());
-    println!("peak KiB after each 2,000 steps: {peaks:?}");
+    let sizes = Vec::from_iter(events.filter_map(measured));
+    assert!(child.wait().unwrap().success() && sizes.len() == 11, "{sizes:?}");
+    println!("live and peak KiB after each 2,000 steps: {sizes:?}");
+    sizes
+}
+
+#[test]
+#[ignore = "it needs Linux, and half a minute"]
+fn live_memory_stays_flat_under_the_defaults() {
+    let sizes = memory_over_20_000_steps(&[]);
+    // A leak of 60 bytes a step would exceed it.
+    assert!(sizes[0][0] > 0 && sizes[10][0] <= sizes[0][0] + 1024, "{sizes:?}");
+}
+
+#[test]
+#[ignore = "it needs Linux, and half a minute"]
+fn resident_memory_stays_flat_on_one_thread() {
+    // Huge pages, and work that moves between threads' heaps, add megabytes of free memory at any moment.
+    let sizes =
+        memory_over_20_000_steps(&[("MIMALLOC_ALLOW_THP", "0"), ("RAYON_NUM_THREADS", "1")]);
     // A leak of 250 bytes a step would exceed it.
-    assert!(peaks.len() == 11 && peaks[10] <= peaks[0] + 4096, "{peaks:?}");
+    assert!(sizes[10][1] <= sizes[0][1] + 4096, "{sizes:?}");
 }
 
 #[test]

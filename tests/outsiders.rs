@@ -21,8 +21,8 @@ fn a_plugin_is_added_or_replaced_and_its_digest_recorded() {
     assert!(scratch.ok("explain mine.wasm").stdout.contains("a plugin"));
     scratch.fails("build guest.wasm --input data=corpus.txt", &["--plugin mine=FILE"]);
     scratch.ok("run guest.wasm --input data=corpus.txt --plugin mine=mine.wasm --out run");
-    let digests =
-        ["guest.wasm", "mine.wasm"].map(|name| recipec_data::digest::of_bytes(&scratch.read(name)));
+    let digests = ["guest.wasm", "mine.wasm"]
+        .map(|name| recipec_store::digest::of_bytes(&scratch.read(name)));
     let recipe = &scratch.json("run/plan.json")["recipe"];
     assert_eq!(
         (&recipe["digest"], &recipe["plugins"]),
@@ -56,7 +56,7 @@ fn a_new_project_has_its_name_and_its_sdk() {
     let scratch = Scratch::new();
     for (arguments, name, files) in [
         ("--lang rust", "a-recipe", ["src/lib.rs", "sdk/recipes/sdk/Cargo.toml"]),
-        ("--lang rust --plugin", "a-plugin", ["src/lib.rs", "sdk/host/plan/src/lib.rs"]),
+        ("--lang rust --plugin", "a-plugin", ["src/lib.rs", "sdk/host/schema/src/lib.rs"]),
         ("--lang python", "b-recipe", ["app.py", "sdk/recipec/__init__.py"]),
         ("--lang python --plugin", "b-plugin", ["app.py", "sdk/wit/recipec.wit"]),
     ] {

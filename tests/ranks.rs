@@ -10,8 +10,8 @@ use std::sync::Mutex;
 use std::thread::{scope, sleep};
 use std::time::Duration;
 
-use recipec_data::{Amount, Cache, Environment, Progress};
 use recipec_plan::Problems;
+use recipec_store::{Amount, Cache, Environment, Progress};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
@@ -291,9 +291,16 @@ fn ranks_on_a_cold_cache_do_its_work_once() {
         (Cache::at(scratch.path("cold")), Tasks::default(), scratch.path("plan.json"));
     let environment = Environment { cache: &cache, progress: &tasks };
     let verify = || {
-        recipec_compiler::verify(&plan, &[], &[], environment, &mut Problems::default())
-            .map(drop)
-            .unwrap()
+        recipec_compiler::verify(
+            &plan,
+            &[],
+            &[],
+            environment,
+            recipec_train::open_pickle,
+            &mut Problems::default(),
+        )
+        .map(drop)
+        .unwrap()
     };
     scope(|scope| (0..4).for_each(|_| _ = scope.spawn(verify)));
     assert_eq!(*tasks.0.lock().unwrap(), ["verifying corpus.txt", "tokenizing"]);

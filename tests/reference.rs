@@ -31,6 +31,10 @@ fn about(schema: &Value) -> String {
     }
 }
 
+fn is_node(schema: &Value) -> bool {
+    schema["properties"]["op"].is_object()
+}
+
 fn field_rows(schema: &Value, path: &str, rows: &mut String) {
     for (key, field) in schema["properties"].as_object().into_iter().flatten() {
         if field.get("const").is_some() {
@@ -57,7 +61,7 @@ fn field_rows(schema: &Value, path: &str, rows: &mut String) {
         field_rows(branch, &format!("{path}({kind})"), rows);
     }
     for (key, suffix) in [("items", "[]"), ("additionalProperties", ".*")] {
-        if schema[key].is_object() {
+        if schema[key].is_object() && !is_node(&schema[key]) {
             field_rows(&schema[key], &format!("{path}{suffix}"), rows);
         }
     }
@@ -65,8 +69,14 @@ fn field_rows(schema: &Value, path: &str, rows: &mut String) {
 
 #[test]
 fn the_plan_page_lists_every_field() {
-    let mut rows = "| Field | If absent | Meaning |\n|---|---|---|\n".to_owned();
-    field_rows(&parse(Scratch::new().ok("schema").stdout), "", &mut rows);
+    const HEADER: &str = "| Field | If absent | Meaning |\n|---|---|---|\n";
+    let (schema, mut rows) = (parse(Scratch::new().ok("schema").stdout), HEADER.to_owned());
+    field_rows(&schema, "", &mut rows);
+    rows += &format!("\n## Nodes\n\n{HEADER}");
+    let node =
+        &schema["properties"]["model"]["properties"]["connector"]["properties"]["graph"]["items"];
+    assert!(is_node(node));
+    field_rows(node, "", &mut rows);
     assert_current("plan.md", &rows);
 }
 

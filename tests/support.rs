@@ -5,8 +5,11 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use recipec_data::{Cache, Environment, HeldOut, Prepared, Silent};
+use proptest::strategy::Strategy;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+use recipec_data::{HeldOut, Prepared};
 use recipec_plan::Problems;
+use recipec_store::{Cache, Environment, Silent};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -25,6 +28,23 @@ pub fn parse(text: impl AsRef<[u8]>) -> Value {
 /// Numbered lines, so that no two windows are alike.
 pub fn prose(lines: usize) -> String {
     (0..lines).map(|line| format!("Line {line} of the tale, née {}.\n", line * line % 97)).collect()
+}
+
+/// Checks a property on so many cases, the same ones each time, and shrinks one that fails.
+#[track_caller]
+pub fn for_all<S: Strategy>(cases: u32, strategy: S, check: impl Fn(S::Value)) {
+    let config = Config {
+        cases,
+        rng_seed: RngSeed::Fixed(0),
+        max_shrink_iters: 100,
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let passes = |case| {
+        check(case);
+        Ok(())
+    };
+    TestRunner::new(config).run(&strategy, passes).unwrap_or_else(|failure| panic!("{failure}"));
 }
 
 pub struct Scratch {
@@ -117,13 +137,13 @@ impl Scratch {
         self.edit("run/checkpoints/step-2/state.json", |state| {
             state["position"]["schedule"]["peak"] = 1e30.into();
             state["digests"]["position"] =
-                recipec_data::digest::of_bytes(state["position"].to_string().as_bytes()).into();
+                recipec_store::digest::of_bytes(state["position"].to_string().as_bytes()).into();
         });
     }
 
     pub fn list(&self, folder: &str) -> Vec<String> {
-        let children = recipec_data::files::children(&self.path(folder)).unwrap();
-        children.iter().map(|child| recipec_data::files::name_of(child)).collect()
+        let children = recipec_store::files::children(&self.path(folder)).unwrap();
+        children.iter().map(|child| recipec_store::files::name_of(child)).collect()
     }
 
     /// Arguments are split at spaces. `␣` is a space within one.
@@ -202,7 +222,14 @@ impl Scratch {
     pub fn open_plan(&self) -> Prepared {
         let plan = self.path("plan.json");
         self.with_environment(|environment| {
-            recipec_compiler::verify(&plan, &[], &[], environment, &mut Problems::default())
+            recipec_compiler::verify(
+                &plan,
+                &[],
+                &[],
+                environment,
+                recipec_train::open_pickle,
+                &mut Problems::default(),
+            )
         })
         .unwrap()
     }

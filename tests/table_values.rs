@@ -1,10 +1,9 @@
 //! What a table's cells and rows stand for: times, amounts, identifiers and totals.
 
 use recipec_plan::cells::{DAY, SECOND, time, written_time};
-use recipec_plan::random::Key;
 use serde_json::{Value, json};
 
-use crate::support::{Scratch, json_lines, parse};
+use crate::support::{Scratch, for_all, json_lines, parse};
 
 const QUICK: &str =
     "tabular --input data=t.csv --set size=tiny --set train.steps=1 --set data.split=100";
@@ -31,14 +30,13 @@ fn generated(scratch: &Scratch, header: &str, row: impl Fn(i64) -> String) -> Ve
 
 #[test]
 fn times_are_read_and_written_as_chrono_does() {
-    for seed in 0..2000 {
-        let seconds = (Key::new(seed).bits() % 20_000_000_000) as i64 - 10_000_000_000;
+    for_all(2000, -10_000_000_000..10_000_000_000_i64, |seconds| {
         for format in ["%Y-%m-%dT%H:%M:%S", "%-d %B %Y, %-I:%M:%S %p", "%b %d %Y %H%M%S"] {
             let text = moment(seconds).format(format).to_string();
             assert_eq!(written_time(i128::from(seconds) * SECOND, format), text);
             assert_eq!(time(&text, format), Some(i128::from(seconds) * SECOND), "{text}");
         }
-    }
+    });
     assert_eq!(time("1970-01-02 01:30+01:30", "%Y-%m-%d %H:%M%:z"), Some(DAY));
     assert_eq!(time("1900-02-29", "%Y-%m-%d"), None);
 }

@@ -20,7 +20,7 @@ fn t5s_ids_and_searches_match_transformers() {
         let prepared =
             scratch.prepare(&format!("{} --set optimizer.lr=1e-30", arguments(family, family)));
         scratch.ok(&format!("run plan.json --out {family}"));
-        let load = |environment: recipec_data::Environment| {
+        let load = |environment: recipec_store::Environment| {
             Trained::load(&scratch.path(family), &[], None, environment, &mut Problems::default())
         };
         let trained = scratch.with_environment(load).unwrap();

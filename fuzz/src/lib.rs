@@ -8,7 +8,7 @@ use recipec_data::probes;
 use recipec_plan::estimate::{Disk, Flops, Job, Load};
 use recipec_plan::overrides::{self, Setting};
 use recipec_plan::rate::{RateCurve, samples_in, total_steps};
-use recipec_plan::{Plan, Problems, json};
+use recipec_plan::{Problems, json, lower};
 use recipec_sdk::testing::Bench;
 use serde_json::{Value, json};
 
@@ -54,13 +54,14 @@ fn set(input: &[u8]) -> bool {
 
 /// A valid plan must also read back the same, and bear all the arithmetic that is done on one.
 fn is_valid(document: Value, mut problems: Problems) -> bool {
-    let Some(plan) = Plan::from_json(document, &mut problems).filter(|_| !problems.has_errors())
+    let Some(plan) =
+        recipec_plan::from_json(document, &mut problems).filter(|_| !problems.has_errors())
     else {
         return false;
     };
     let text = plan.to_text();
     let again = json::parse(&text, "plan", &mut problems)
-        .and_then(|json| Plan::from_json(json, &mut problems));
+        .and_then(|json| recipec_plan::from_json(json, &mut problems));
     assert!(again.as_ref() == Some(&plan) && !problems.has_errors(), "{problems}");
     let steps = total_steps(&plan.train, 1000);
     assert!(
@@ -68,11 +69,12 @@ fn is_valid(document: Value, mut problems: Problems) -> bool {
             && RateCurve::new(&plan.optimizer, steps).at(steps).is_finite()
     );
     let load = |samples: usize| Load::of_text(plan.data.seq_len as u64).times(samples as u64);
-    let job = Job::new(&plan.model, (&plan.train, &plan.parallel), true, &load);
+    let graph = lower(&plan.model);
+    let job = Job::new(&graph, (&plan.train, &plan.optimizer, &plan.parallel), true, &load);
     let costs = [
         job.memory().peak,
-        Flops::of(&plan.model).for_sample(load(1)),
-        Disk::of(&plan.model).checkpoint(),
+        Flops::of(&graph).for_sample(load(1)),
+        Disk::of(&plan.model, &plan.optimizer).checkpoint(),
     ];
     assert!(costs.iter().all(|cost| cost.is_finite() && *cost > 0.0), "{costs:?}");
     true
@@ -87,7 +89,7 @@ fn written(input: &[u8], names: [&str; 2]) -> PathBuf {
     let halves = end.map_or([input, &[]], |end| [&input[..end], &input[end + DIVIDER.len()..]]);
     let folder = FOLDER.with(|folder| folder.path().to_owned());
     for (path, bytes) in names.map(|name| folder.join(name)).iter().zip(halves) {
-        fs::create_dir_all(recipec_data::files::parent(path))
+        fs::create_dir_all(recipec_store::files::parent(path))
             .and_then(|()| fs::write(path, bytes))
             .expect("it can be written");
     }
@@ -116,7 +118,7 @@ fn tokenizer(input: &[u8]) -> bool {
 mod tests {
     use std::path::Path;
 
-    use recipec_data::files::{children, name_of};
+    use recipec_store::files::{children, name_of};
 
     #[test]
     fn seeds_are_accepted_and_what_once_crashed_no_longer_does() {

@@ -5,8 +5,8 @@ use std::{env, fs, io};
 
 const PARTS: [&str; 7] = [
     "Cargo.toml",
-    "host/plan/Cargo.toml",
-    "host/plan/src",
+    "host/schema/Cargo.toml",
+    "host/schema/src",
     "python",
     "recipes",
     "templates",

@@ -51,6 +51,8 @@ class Tensor:
     def apply(self, name: str, op: Operation, *others: "Tensor") -> "Tensor":
         """Any operation, on this value and then `others`."""
         self._require_same_list(*others)
+        if name == "input":
+            raise ValueError("`input` is the list's own input: name the node otherwise")
         self._nodes.append(Node(name=name, inputs=[each.name for each in (self, *others)], op=op))
         return self.read(name)
 
@@ -115,7 +117,7 @@ class Tensor:
             base=base,
             scaling=scaling,
         )
-        return self.apply(f"{self.name}_rope", op)
+        return self.apply(f"{self.name.split('.')[0]}.rope_{len(self._nodes)}", op)
 
     def attention(
         self,

@@ -25,6 +25,7 @@ from harness import FAMILIES, Batch, Recipec, Report
 
 RECIPES = {
     "llama": "gpt",
+    "gemma3": "gpt",
     "gpt2": "gpt",
     "t5": "translate",
     "t5-gated": "translate",

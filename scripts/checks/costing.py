@@ -15,6 +15,8 @@ CLASSES = {
     "Llama-3-8B": AutoModelForCausalLM,
     "Mixtral-8x7B": AutoModelForCausalLM,
     "Qwen2.5-7B-Instruct": AutoModelForCausalLM,
+    "qwen3-0.6b": AutoModelForCausalLM,
+    "gemma-3-text": AutoModelForCausalLM,
     "llava-1.5-7b-hf": AutoModelForImageTextToText,
 }
 MOLMO = "Molmo-7B-D"

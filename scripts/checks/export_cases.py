@@ -122,7 +122,7 @@ def endless_llava(folder: Path) -> None:
 
 def cases() -> dict[str, Case]:
     found = {}
-    for family in ("gpt2", "llama", "mistral", "qwen2"):
+    for family in ("gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma3"):
         found[family] = Case("gpt", {"model": FAMILIES / family}, {"seq_len": 32})
     found["sentencepiece"] = Case("gpt", {"model": with_sentencepiece}, {"seq_len": 32})
     for style in ("gpt2", "llama"):
@@ -165,5 +165,8 @@ def cases() -> dict[str, Case]:
             {"template": template, "stage": 2},
             seen,
         )
+    for language in ("qwen3", "gemma3"):
+        parts = {"vision": FAMILIES / "clip", "language": FAMILIES / language}
+        found[f"clip-{language}"] = Case("llava", parts, {"template": "v1", "stage": 2}, seen)
     found["fresh-llava"] = Case("llava", {}, {}, seen)
     return found

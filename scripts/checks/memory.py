@@ -1,6 +1,7 @@
 """Check the memory that `explain` estimates against the peak resident size of a run on the CPU.
 
-Downloads GPT-2's tokenizer, SmolVLM-256M-Instruct, t5-small and SmolLM2-135M-Instruct.
+The small cases need no data. The others download GPT-2's tokenizer,
+SmolVLM-256M-Instruct, t5-small and SmolLM2-135M-Instruct.
 """
 
 import json
@@ -14,6 +15,7 @@ from harness import Recipec, Report
 
 TOLERANCE = 0.15
 PHOTOS = 6
+SMALL = ["small", "small-recomputed", "small-experts"]
 SETTINGS = {"train.steps": 3, "eval.max_samples": 4, "eval.answers": 0}
 SMOLVLM = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
 COMMON = Path(__file__).resolve().parents[1] / "common"
@@ -42,8 +44,21 @@ def write_photo_records(recipec: Recipec, data: Path) -> Path:
     return recipec.write_records("photos.jsonl", list(one_each.values())[:PHOTOS])
 
 
-def case_of(name: str, recipec: Recipec, data: Path) -> Case:
+def small_case(name: str) -> Case:
+    """Fresh, on the embedded sample, and with activations that outweigh the rest."""
+    sizes = {"layers": 6, "width": 256, "heads": 4, "seq_len": 256}
+    if name == "small-experts":
+        return Case("mixtral", {}, {**sizes, "experts": 4}, batch=16)
+    recompute = {"train.recompute": "true"} if name == "small-recomputed" else {}
+    return Case("gpt", {}, {**sizes, **recompute, "style": "llama"}, batch=24)
+
+
+def case_of(name: str, recipec: Recipec, data: Path | None) -> Case:
     inputs: dict[str, object]
+    if name in SMALL:
+        return small_case(name)
+    if data is None:
+        sys.exit(f"{name} needs --data")
     if name == "gpt2":
         text = data / "text" / "tinyshakespeare.txt"
         inputs = {"data": text, "tokenizer": "hf:openai-community/gpt2"}
@@ -81,8 +96,9 @@ def measure(report: Report, name: str, recipec: Recipec, case: Case) -> None:
 
 
 def main() -> None:
-    names = ["gpt2", "smolvlm", "smolvlm-tiling", "t5-small", "smollm2-lora"]
-    parser = harness.parser(__doc__, data=True)
+    names = [*SMALL, "gpt2", "smolvlm", "smolvlm-tiling", "t5-small", "smollm2-lora"]
+    parser = harness.parser(__doc__, data=False)
+    parser.add_argument("--data", type=lambda path: Path(path).resolve())
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     args = parser.parse_args()
 

@@ -338,8 +338,9 @@ def windows(ids: Sequence[int], length: int) -> list[Batch]:
     return [Batch({"input_ids": row[None, :-1]}, row[1:]) for row in rows]
 
 
-def random_starcoder2(folder: Path, words: Sequence[str], **options: object) -> Any:
-    config = transformers.Starcoder2Config(
+def random_model(family: str, folder: Path, words: Sequence[str], **options: object) -> Any:
+    config = transformers.AutoConfig.for_model(
+        family,
         vocab_size=len(words),
         hidden_size=32,
         intermediate_size=80,
@@ -350,11 +351,11 @@ def random_starcoder2(folder: Path, words: Sequence[str], **options: object) -> 
         eos_token_id=0,
         **options,
     )
-    model = transformers.Starcoder2ForCausalLM(config)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     # Fresh biases are zero and fresh norms one, which would hide a wrong tensor map.
     for tensor in model.parameters():
         tensor.data += 0.2 * torch.randn_like(tensor)
-    model.save_pretrained(folder, max_shard_size="1GB" if config.use_bias else "40KB")
+    model.save_pretrained(folder, max_shard_size="1GB" if config.tie_word_embeddings else "40KB")
     vocabulary = {word: index for index, word in enumerate(words)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, words[0]))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -363,8 +364,11 @@ def random_starcoder2(folder: Path, words: Sequence[str], **options: object) -> 
     return model
 
 
-def starcoder2(report: Report, outsider: Outsider) -> None:
-    plugin = ["--plugin", f"hf-model={outsider.rust_example('plugin', 'starcoder2')}"]
+def model_plugin(
+    report: Report, outsider: Outsider, family: str, variants: Mapping[str, Mapping[str, object]]
+) -> list[Any]:
+    """Trains each variant beside transformers. Returns the arguments that build the last."""
+    plugin = ["--plugin", f"hf-model={outsider.rust_example('plugin', family)}"]
     torch.manual_seed(0)
     words, length, count = ["<|endoftext|>", *(f"w{n}" for n in range(63))], 16, 4
     # With its end token the text is exactly one batch, so every step sees the same windows.
@@ -381,16 +385,9 @@ def starcoder2(report: Report, outsider: Outsider) -> None:
         "optimizer.weight_decay": 0,
         "optimizer.schedule": "{}",
     }
-    variants: dict[str, dict[str, object]] = {
-        "usual": {
-            "sliding_window": 6,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 50},
-        },
-        "untied": {"use_bias": False, "tie_word_embeddings": False, "hidden_act": "gelu"},
-    }
     for variant, options in variants.items():
-        name, folder = f"starcoder2 {variant}", outsider.folder / variant
-        model = random_starcoder2(folder, words, **options)
+        name, folder = f"{family} {variant}", outsider.folder / variant
+        model = random_model(family, folder, words, **options)
         chosen = harness.choices({"model": folder, "data": data}, settings)
         adam = outsider.plan("gpt", *plugin, *chosen)["optimizer"]
         steps = outsider.train(f"{variant}-run", "plan.json")
@@ -411,17 +408,42 @@ def starcoder2(report: Report, outsider: Outsider) -> None:
         exported, loading = auto.from_pretrained(export, output_loading_info=True)
         faults = {kind: keys for kind, keys in loading.items() if keys}
         loaded = (type(exported).__name__, faults)
-        same(report, f"{name}: the export loads as", loaded, ("Starcoder2ForCausalLM", {}))
+        same(report, f"{name}: the export loads as", loaded, (type(model).__name__, {}))
         ours, theirs = (harness.mean_loss(each, batches).item() for each in (exported, model))
         report.close(f"{name}: the export's loss", ours, theirs, TOLERANCE)
 
     codes = [error["code"] for error in outsider.errors("gpt", *chosen)]
-    same(report, "starcoder2: without the plugin", codes, ["unsupported-model"])
+    same(report, f"{family}: without the plugin", codes, ["unsupported-model"])
+    return [*plugin, *chosen]
+
+
+def starcoder2(report: Report, outsider: Outsider) -> None:
+    variants: dict[str, dict[str, object]] = {
+        "usual": {
+            "sliding_window": 6,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 50},
+        },
+        "untied": {"use_bias": False, "tie_word_embeddings": False, "hidden_act": "gelu"},
+    }
+    arguments = model_plugin(report, outsider, "starcoder2", variants)
+    folder = outsider.folder / "untied"
     config = json.loads((folder / "config.json").read_text())
     config |= {"hidden_act": "mish", "rope_parameters": {"rope_type": "linear", "factor": 2}}
     (folder / "config.json").write_text(json.dumps(config))
-    named = [error["at"].split()[-1] for error in outsider.errors("gpt", *plugin, *chosen)]
+    named = [error["at"].split()[-1] for error in outsider.errors("gpt", *arguments)]
     same(report, "starcoder2: refused options", named, ["hidden_act", "rope_parameters.rope_type"])
+
+
+def cohere(report: Report, outsider: Outsider) -> None:
+    variants: dict[str, dict[str, object]] = {
+        "normed": {
+            "use_qk_norm": True,
+            "num_key_value_heads": 2,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 50},
+        },
+        "untied": {"attention_bias": True, "tie_word_embeddings": False, "logit_scale": 0.5},
+    }
+    model_plugin(report, outsider, "cohere", variants)
 
 
 def main() -> None:
@@ -437,6 +459,7 @@ def main() -> None:
         "llava-variant": llava_variant,
         "kmers": kmers,
         "starcoder2": starcoder2,
+        "cohere": cohere,
     }
     parser = harness.parser(__doc__, data=False)
     parser.add_argument("--only", nargs="+", choices=cases, default=list(cases))

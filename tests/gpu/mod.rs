@@ -21,13 +21,13 @@ fn on_gpu(dtype: DType) -> Backend {
 
 #[test]
 fn f32_kernels_match_their_portable_forms() {
-    assert_ops_match(&on_gpu(DType::F32), 0..30, &[16]);
+    assert_ops_match(&on_gpu(DType::F32), 30, &[16]);
 }
 
 #[test]
 fn bf16_kernels_match_their_portable_forms() {
     // Each width of flash attention, full and padded, and heads that it leaves to the portable form.
-    assert_ops_match(&on_gpu(DType::BF16), 0..60, &[8, 32, 40, 64, 72, 96, 120, 128, 10, 136]);
+    assert_ops_match(&on_gpu(DType::BF16), 60, &[8, 32, 40, 64, 72, 96, 120, 128, 10, 136]);
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn the_start_up_check_passes_with_real_vocabularies() {
     let mut plan = scratch.prepare(&format!("gpt {SMALL}")).plan;
     for (vocab, dtype) in [(50_257, DType::BF16), (151_936, DType::F32), (262_144, DType::BF16)] {
         plan.model.decoder.vocab_size = vocab;
-        let findings = check(&mut on_gpu(dtype), &Need::of(&plan.model)).unwrap();
+        let findings = check(&mut on_gpu(dtype), &recipec_plan::lower(&plan.model).needs).unwrap();
         let is_head = |need| matches!(need, Need::HeadLoss { vocab: own, .. } if own == vocab);
         assert!(findings.iter().any(|finding| is_head(finding.need)));
         let is_sound = |it: &Finding| it.agrees() && !matches!(it.form, Form::Replaced(_));

@@ -3,6 +3,7 @@
 //! `RECIPEC_CASES=5000` draws more, and `RECIPEC_CASES=17..18` repeats one.
 
 mod data;
+mod graphs;
 mod settings;
 
 use std::ops::Range;

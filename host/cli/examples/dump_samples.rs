@@ -6,15 +6,22 @@ use std::collections::HashMap;
 use std::error::Error;
 
 use candle_core::{Device, Tensor};
-use recipec_data::{Cache, Environment, HeldOut, Silent};
+use recipec_data::HeldOut;
 use recipec_plan::Problems;
+use recipec_store::{Cache, Environment, Silent};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let [plan, out] = &arguments[..] else { return Err("usage: dump_samples PLAN OUT".into()) };
     let environment = Environment { cache: &Cache::from_environment()?, progress: &Silent };
-    let prepared =
-        recipec_compiler::verify(plan.as_ref(), &[], &[], environment, &mut Problems::default())?;
+    let prepared = recipec_compiler::verify(
+        plan.as_ref(),
+        &[],
+        &[],
+        environment,
+        recipec_train::open_pickle,
+        &mut Problems::default(),
+    )?;
     let side = prepared.plan.model.vision.as_ref().map_or(0, |vision| vision.image_size);
     let mut tensors = HashMap::new();
     for (index, sample) in prepared.dataset.held_out(HeldOut::Validation, None).enumerate() {

@@ -3,8 +3,10 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout};
+use std::cell::Cell;
 use std::io::Write;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicIsize, Ordering};
 
 use mimalloc::MiMalloc;
 use recipec_data::confinement::charge;
@@ -12,8 +14,31 @@ use recipec_data::confinement::charge;
 #[global_allocator]
 static ALLOCATOR: Explaining = Explaining;
 static LAST_WORDS: OnceLock<String> = OnceLock::new();
+static LIVE_BYTES: AtomicIsize = AtomicIsize::new(0);
+/// A thread adds to the shared count only after this much, so that threads seldom meet there.
+const UNCOUNTED_BYTES: usize = 1 << 16;
+
+thread_local! {
+    static UNCOUNTED: Cell<isize> = const { Cell::new(0) };
+}
 
 struct Explaining;
+
+/// What is allocated and not yet freed.
+pub fn live_bytes() -> usize {
+    LIVE_BYTES.load(Ordering::Relaxed).max(0) as usize
+}
+
+#[inline]
+fn count(bytes: isize) {
+    charge(bytes);
+    let own = UNCOUNTED.get() + bytes;
+    if own.unsigned_abs() < UNCOUNTED_BYTES {
+        return UNCOUNTED.set(own);
+    }
+    UNCOUNTED.set(0);
+    LIVE_BYTES.fetch_add(own, Ordering::Relaxed);
+}
 
 /// From now on, running out of memory prints `line` and exits with 1, instead of aborting.
 pub fn explain_exhaustion(line: String) {
@@ -42,29 +67,29 @@ fn checked(pointer: *mut u8) -> *mut u8 {
     pointer
 }
 
-// SAFETY: each call goes to mimalloc unchanged. `checked` allocates nothing, and `charge` only on its
+// SAFETY: each call goes to mimalloc unchanged. `checked` allocates nothing, and `count` only on its
 // way out of the process, before mimalloc is entered.
 unsafe impl GlobalAlloc for Explaining {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        charge(layout.size() as isize);
+        count(layout.size() as isize);
         // SAFETY: the caller's promises are those that mimalloc needs.
         checked(unsafe { MiMalloc.alloc(layout) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        charge(layout.size() as isize);
+        count(layout.size() as isize);
         // SAFETY: as for `alloc`.
         checked(unsafe { MiMalloc.alloc_zeroed(layout) })
     }
 
     unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        charge(size as isize - layout.size() as isize);
+        count(size as isize - layout.size() as isize);
         // SAFETY: as for `alloc`.
         checked(unsafe { MiMalloc.realloc(pointer, layout, size) })
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        charge(-(layout.size() as isize));
+        count(-(layout.size() as isize));
         // SAFETY: as for `alloc`.
         unsafe { MiMalloc.dealloc(pointer, layout) }
     }

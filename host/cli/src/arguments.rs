@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
 use clap_complete::Shell;
-use recipec_data::inputs::Binding;
 use recipec_plan::overrides::Setting;
+use recipec_store::inputs::Binding;
 use recipec_train::{Devices, Hardware, KernelChoice};
 
 use crate::sandboxing::Sandboxing;

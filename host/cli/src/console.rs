@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use indicatif::{ProgressBar, ProgressStyle};
-use recipec_data::files::IoContext;
-use recipec_data::{Amount, Progress};
 use recipec_plan::wording::printable;
 use recipec_plan::{Code, Problem, Problems, Result, Severity};
+use recipec_store::files::IoContext;
+use recipec_store::{Amount, Progress};
 use serde_json::{Value, json};
 
 use crate::diagnostics::{self, Origins};

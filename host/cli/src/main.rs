@@ -16,8 +16,9 @@ use std::process::ExitCode;
 use std::sync::Mutex;
 
 use clap::Parser;
-use recipec_data::{confinement, hub};
+use recipec_data::confinement;
 use recipec_plan::{Code, Problem, Result};
+use recipec_store::hub;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::arguments::{Arguments, Command};

@@ -2,13 +2,13 @@
 
 use clap::Args;
 use recipec_compiler::Component;
-use recipec_data::files;
-use recipec_data::inputs::Binding;
-use recipec_plan::estimate::parse_byte_size;
 use recipec_plan::schema::Provenance;
 use recipec_plan::wording::listed;
+use recipec_plan::wording::parse_byte_size;
 use recipec_plan::{Code, Problem, Problems, Result};
 use recipec_sandbox::Limits;
+use recipec_store::files;
+use recipec_store::inputs::Binding;
 
 use crate::builtins;
 

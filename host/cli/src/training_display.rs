@@ -81,8 +81,13 @@ impl Observer for TrainingDisplay<'_> {
 
     fn saved(&self, checkpoint: &Path) {
         let path = checkpoint.display().to_string();
-        self.console
-            .status(&format!("saved {path}"), &event("save", json!({ "checkpoint": path })));
+        self.console.status(
+            &format!("saved {path}"),
+            &event(
+                "save",
+                json!({ "checkpoint": path, "live_bytes": crate::allocator::live_bytes() }),
+            ),
+        );
     }
 }
 
@@ -93,8 +98,8 @@ pub fn shown_loss(loss: f64) -> String {
 
 fn setting_of(Start { device, threads, execution, .. }: &Start) -> String {
     let Execution { ranks, shard, precision } = execution;
-    let (shard, precision) =
-        (format!("{shard:?}").to_lowercase(), format!("{precision:?}").to_lowercase());
+    let shard = format!("{shard:?}").to_lowercase();
+    let precision = format!("{precision:?}").to_lowercase();
     match (&**device, ranks) {
         ("CPU", 1) => format!("on the CPU in {precision}, with {threads} threads"),
         (_, 1) => format!("on {device} in {precision}"),

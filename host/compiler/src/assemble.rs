@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use recipec_data::Environment;
-use recipec_data::inputs::{Inputs, Pinned};
 use recipec_plan::exchange::{InlineFile, Manifest};
 use recipec_plan::schema::{Data, Provenance};
 use recipec_plan::split::PARTS;
 use recipec_plan::{Code, FORMAT, Plan, Problem, Problems, Result, json, overrides};
 use recipec_sandbox::Guest;
+use recipec_store::Environment;
+use recipec_store::inputs::{Inputs, Pinned};
 use serde_json::{Value, json};
 
 use crate::Arguments;

@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use recipec_data::inputs::{DataKind, Folder, LinkPolicy, Location, data_files, unread};
-use recipec_data::{Environment, digest, energon, files};
+use recipec_data::energon;
+use recipec_data::listing::{DataKind, data_files, unread};
 use recipec_plan::split::{PARTS, part_named};
 use recipec_plan::wording::listed;
 use recipec_plan::{Code, Problem, Problems, Result};
+use recipec_store::inputs::{Folder, LinkPolicy, Location};
+use recipec_store::{Environment, digest, files};
 
 /// A source of data, and the files in it that are read, if it is a folder.
 pub(crate) struct DataSource {
@@ -32,7 +34,8 @@ impl DataSource {
             (Location::File(file), Some(DataKind::Conversations))
                 if energon::is_metadataset(file) =>
             {
-                let (folder, name) = (files::parent(file).to_owned(), files::name_of(file));
+                let folder = files::parent(file).to_owned();
+                let name = files::name_of(file);
                 let files = energon::files_of_metadataset(&folder, &name)?;
                 location = Location::Folder(Folder::Local(folder));
                 files

@@ -6,7 +6,7 @@ use recipec_plan::exchange::{
     DescribeRequest, Description, Handles, ModelParts, ProcessorHandle, Starts, TokenizerHandle,
 };
 use recipec_plan::schema::{AddedToken, Codec, Pretrained, Processor, Tokenizer};
-use recipec_plan::{Plan, Problems, Result, json, schema_of};
+use recipec_plan::{Plan, Problems, Result, check_forms, json};
 use serde_json::Value;
 
 #[derive(Clone, Default)]
@@ -17,8 +17,9 @@ pub(crate) struct Descriptions {
 
 /// A plugin's reply, checked as strictly as a plan: a field that is dropped could change results.
 pub(crate) fn parse(mut reply: Value, problems: &mut Problems) -> Option<Description> {
-    json::check(&mut reply, &schema_of::<Description>(), "", problems)
-        .then(|| serde_json::from_value(reply).ok())?
+    let has_one_form = check_forms(reply.get_mut("model"), problems);
+    let fits = json::check(&mut reply, &json::schema_of::<Description>(), "", problems);
+    (has_one_form && fits).then(|| serde_json::from_value(reply).ok())?
 }
 
 /// What a plugin would say of an earlier run's checkpoint, bound to `input`. Its adapters count
@@ -37,12 +38,17 @@ pub(crate) fn of_run(plan: Plan, input: &str, request: &DescribeRequest) -> Resu
     model.decoder.added_rows = 0;
     let mut described = ModelParts::default();
     described.pretrained = Some(Pretrained::new(input, model.parts(), None));
+    described.config =
+        model.export.as_ref().and_then(|export| export.files.get("config.json").cloned());
     described.export = model.export.filter(|export| !export.copies.is_empty());
-    (described.vision, described.connector) = (model.vision, model.connector);
-    (described.encoder, described.decoder) = (model.encoder, Some(model.decoder));
+    described.vision = model.vision;
+    described.connector = model.connector;
+    described.encoder = model.encoder;
+    described.decoder = Some(model.decoder);
     described.starts = plan.data.reader.pairs().map(|pairs| {
         let mut starts = Starts::default();
-        (starts.source, starts.target) = (pairs.source_start, pairs.target_start);
+        starts.source = pairs.source_start;
+        starts.target = pairs.target_start;
         starts.prefix.clone_from(&pairs.prefix);
         starts
     });
@@ -56,7 +62,8 @@ impl Descriptions {
         handles.tokenizer =
             description.tokenizer.map(|tokenizer| self.keep_tokenizer(tokenizer, request));
         handles.processor = description.processor.map(|processor| self.keep_processor(processor));
-        (handles.model, handles.export) = (description.model, description.export);
+        handles.model = description.model;
+        handles.export = description.export;
         handles
     }
 
@@ -76,9 +83,11 @@ impl Descriptions {
                 tokenizer.special.eos.or_else(|| Some(id_of(&mut tokenizer, "</s>")));
         }
         if let Codec::Table(table) = &tokenizer.codec {
-            (handle.row_len, handle.rows) = (Some(table.row_len()), Some(table.rows));
+            handle.row_len = Some(table.row_len());
+            handle.rows = Some(table.rows);
         }
-        (handle.vocab_size, handle.special) = (tokenizer.vocab_size, tokenizer.special);
+        handle.vocab_size = tokenizer.vocab_size;
+        handle.special = tokenizer.special;
         handle.has_chat_template = tokenizer.chat_template.is_some();
         handle.id = insert(&mut self.tokenizers, "tokenizer", tokenizer);
         handle
@@ -87,8 +96,10 @@ impl Descriptions {
     fn keep_processor(&mut self, processor: Processor) -> ProcessorHandle {
         let Processor::Image(image) = &processor;
         let mut handle = ProcessorHandle::default();
-        (handle.token, handle.config) = (image.prompt.token.clone(), image.config.clone());
-        (handle.orientation, handle.deep_gray) = (Some(image.orientation), Some(image.deep_gray));
+        handle.token = image.prompt.token.clone();
+        handle.config = image.config.clone();
+        handle.orientation = Some(image.orientation);
+        handle.deep_gray = Some(image.deep_gray);
         handle.id = insert(&mut self.processors, "processor", processor);
         handle
     }

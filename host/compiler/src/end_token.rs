@@ -1,10 +1,11 @@
 //! Lets a model learn to stop under LoRA, which freezes the row of its end token.
 
-use recipec_data::inputs::Inputs;
-use recipec_data::{Chat, Progress, TextCodec};
-use recipec_model::stored;
-use recipec_plan::parameters::{self, ParameterSpec};
-use recipec_plan::{Code, Plan, Problem, Problems};
+use recipec_data::{Chat, TextCodec};
+use recipec_plan::parameters::ParameterSpec;
+use recipec_plan::{Code, Plan, Problem, Problems, lower};
+use recipec_store::Progress;
+use recipec_store::inputs::Inputs;
+use recipec_weights::OpenPickle;
 
 const NEIGHBOURS: usize = 4;
 /// In SmolLM2, `<|im_end|>` and an unused token are at 0.9999, and after its tuning at 0.991.
@@ -20,6 +21,7 @@ fn is_untrained(
     inputs: &Inputs,
     spec: &ParameterSpec,
     id: usize,
+    open_pickle: OpenPickle,
     progress: &dyn Progress,
 ) -> Option<bool> {
     let count = spec.shape[0] - spec.added_rows;
@@ -28,7 +30,8 @@ fn is_untrained(
     }
     let around = |row: usize| row.saturating_sub(NEIGHBOURS)..count.min(row + NEIGHBOURS + 1);
     let ranges = [around(id), around(count - 1), around(count / 4)];
-    let rows = stored::rows(&plan.model, inputs, &spec.name, &ranges, progress)?;
+    let rows =
+        recipec_weights::rows(&plan.model, inputs, &spec.name, &ranges, open_pickle, progress)?;
     let numbered = || ranges.iter().cloned().flatten().zip(rows.iter().flatten());
     let own = &rows[0][id - ranges[0].start];
     let usual = rows[2].iter().map(|row| dot(row, row)).sum::<f32>() / rows[2].len() as f32;
@@ -41,6 +44,7 @@ fn is_untrained(
 pub(crate) fn make_trainable(
     plan: &mut Plan,
     inputs: &Inputs,
+    open_pickle: OpenPickle,
     progress: &dyn Progress,
     problems: &mut Problems,
 ) -> Option<()> {
@@ -48,7 +52,7 @@ pub(crate) fn make_trainable(
         .lora
         .as_ref()
         .filter(|_| plan.data.reader.conversations().is_some() && !plan.data.has_first_rules())?;
-    let specs = parameters::list(&plan.model);
+    let specs = lower(&plan.model).parameters;
     let [embedding, head] = ["embedding", "head"]
         .map(|name| specs.iter().find(|spec| spec.name == format!("decoder.{name}.weight")));
     let output = head.or(embedding).filter(|spec| !spec.is_trained)?;
@@ -57,7 +61,7 @@ pub(crate) fn make_trainable(
     let mut tables = embedding.into_iter().chain(head);
     tables.find(|spec| {
         codec.is_special(id)
-            && is_untrained(plan, inputs, spec, id as usize, progress) == Some(true)
+            && is_untrained(plan, inputs, spec, id as usize, open_pickle, progress) == Some(true)
     })?;
 
     let module = output.name.trim_end_matches(".weight");

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use recipec_data::inputs::{Binding, Inputs, LinkPolicy, Location, Pinned};
-use recipec_data::{Dataset, Environment, HeldOut, data_inputs};
+use recipec_data::{Dataset, HeldOut, data_inputs};
 use recipec_plan::overrides::{self, Setting};
 use recipec_plan::schema::{Reader, Source};
 use recipec_plan::split::PARTS;
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
+use recipec_store::Environment;
+use recipec_store::inputs::{Binding, Inputs, LinkPolicy, Location, Pinned};
 
 use crate::data_sources::DataSource;
 
@@ -71,7 +72,7 @@ fn with_settings(plan: &Plan, settings: &[Setting], problems: &mut Problems) -> 
     }
     let mut document = plan.to_json();
     overrides::apply(settings, &mut document, problems);
-    let plan = Plan::from_json(document, problems);
+    let plan = recipec_plan::from_json(document, problems);
     problems.require(plan)
 }
 
@@ -80,7 +81,8 @@ fn images_of(plan: &Plan) -> Option<&str> {
 }
 
 fn data_sources(plan: &Plan) -> BTreeMap<String, Vec<Source>> {
-    let (mut inputs, names) = (plan.inputs.clone(), data_inputs(plan));
+    let mut inputs = plan.inputs.clone();
+    let names = data_inputs(plan);
     inputs.retain(|name, _| names.contains(&name.as_str()));
     inputs
 }

@@ -6,18 +6,18 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use recipec_data::digest::{self, Stamp};
-use recipec_data::files::{self, IoContext};
-use recipec_data::inputs::{
-    Binding, DataKind, Folder, LinkPolicy, Location, changed, data_files, inside,
-};
+use recipec_data::listing::{DataKind, data_files};
 use recipec_data::text::{TextInput, TextSettings};
-use recipec_data::{Cache, Silent, layout};
 use recipec_plan::exchange::{BoundSource, InputDeclaration, Manifest};
 use recipec_plan::schema::Source;
 use recipec_plan::wording::suggestion;
 use recipec_plan::{Code, Problem, Problems, Result};
 use recipec_sandbox::{GuestFile, GuestRecords, Host, Reply};
+use recipec_store::digest::{self, Stamp};
+use recipec_store::files::inside;
+use recipec_store::files::{self, IoContext};
+use recipec_store::inputs::{Binding, Folder, LinkPolicy, Location, changed};
+use recipec_store::{Cache, Silent, layout};
 
 use crate::{Arguments, records};
 

@@ -11,6 +11,7 @@ mod evaluation;
 mod grants;
 mod manifest;
 mod memo;
+mod narrowing;
 mod plugins;
 mod recipe_host;
 mod records;
@@ -23,13 +24,15 @@ mod verify;
 use std::path::Path;
 use std::sync::Arc;
 
-use recipec_data::inputs::{Binding, LinkPolicy};
-use recipec_data::{Cache, Environment, Prepared, digest};
+use recipec_data::Prepared;
 use recipec_plan::exchange::{BuildRequest, Manifest};
 use recipec_plan::overrides::{self, Setting};
 use recipec_plan::schema::Provenance;
 use recipec_plan::{Plan, Problems, Result};
 use recipec_sandbox::{Limits, Role, Sandbox};
+use recipec_store::inputs::{Binding, LinkPolicy};
+use recipec_store::{Cache, Environment, digest};
+use recipec_weights::OpenPickle;
 
 pub use crate::evaluation::{Evaluation, evaluation_data};
 use crate::grants::Grants;
@@ -78,6 +81,7 @@ pub fn compile(
     plugins: Vec<Component>,
     arguments: &Arguments,
     environment: Environment,
+    open_pickle: OpenPickle,
     problems: &mut Problems,
 ) -> Result<Prepared> {
     let sandbox = Sandbox::new(environment.cache.root(), arguments.limits, problems)?;
@@ -92,7 +96,7 @@ pub fn compile(
         problems.stop_on_error()?;
     }
 
-    let plugins = Plugins::new(sandbox, environment.cache, plugins, &manifest.plugins);
+    let plugins = Plugins::new(sandbox, environment.cache, plugins, &manifest, Some(open_pickle));
     let host = Arc::new(RecipeHost { grants, plugins });
     let reply = guest.call(serde_json::json!(request).to_string(), host.clone(), arguments.limits);
     problems.extend(reply.problems);
@@ -112,7 +116,7 @@ pub fn compile(
         let (document, inputs, all_pinned) =
             draft.into_document(provenance, &host, arguments, environment, problems)?;
         let mut found = Problems::default();
-        let plan = Plan::from_json(document, &mut found);
+        let plan = recipec_plan::from_json(document, &mut found);
         if !(all_found && all_pinned) {
             // The cause is reported already; that the input has no source only follows from it.
             problems.extend(
@@ -125,8 +129,8 @@ pub fn compile(
         problems.recover(source_settings::keep(&mut plan, &host.plugins, arguments));
         let foreign = problems.recover(verify::foreign_code(&plan, &inputs))?;
         problems.extend(foreign);
-        end_token::make_trainable(&mut plan, &inputs, environment.progress, problems);
-        let mut prepared = verify::prepare(plan, inputs, environment, problems)?;
+        end_token::make_trainable(&mut plan, &inputs, open_pickle, environment.progress, problems);
+        let mut prepared = verify::prepare(plan, inputs, environment, open_pickle, problems)?;
         problems.extend(truncation::too_much_is_cut(&prepared.dataset, arguments));
         // Reading the records has settled the digest of their pictures.
         prepared.plan.inputs = problems.recover(prepared.inputs.relative_to(arguments.folder))?;

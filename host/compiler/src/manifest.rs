@@ -9,8 +9,8 @@ use recipec_sandbox::{Guest, Limits};
 use crate::grants::Grants;
 
 pub(crate) fn read(guest: &Guest, limits: Limits) -> Result<Manifest> {
-    let (text, mut problems) =
-        (guest.manifest(Arc::new(Grants::default()), limits)?, Problems::default());
+    let text = guest.manifest(Arc::new(Grants::default()), limits)?;
+    let mut problems = Problems::default();
     let value = json::parse(&text, guest.name(), &mut problems);
     let manifest: Manifest = serde_json::from_value(problems.require(value)?)
         .map_err(|error| guest.failure(format!("its manifest is not valid: {error}")))?;

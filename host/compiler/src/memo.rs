@@ -4,9 +4,9 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use recipec_data::{Area, Cache, digest};
 use recipec_plan::{Problems, Result};
 use recipec_sandbox::{GuestFile, GuestRecords, Host, Reply};
+use recipec_store::{Area, Cache, digest};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 

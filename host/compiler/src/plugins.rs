@@ -3,17 +3,20 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use recipec_data::inputs::Location;
-use recipec_data::{Cache, digest, layout, read_plan};
-use recipec_plan::exchange::{DescribeRequest, Description, ModelParts};
+use recipec_data::read_plan;
+use recipec_plan::exchange::{DescribeRequest, Description, Manifest, ModelParts};
 use recipec_plan::wording::{byte_size, suggestion};
 use recipec_plan::{Code, Problem, Problems, Result, json};
 use recipec_sandbox::{Role, Sandbox, failure};
+use recipec_store::inputs::Location;
+use recipec_store::{Cache, digest, layout};
+use recipec_weights::OpenPickle;
+use serde_json::{Map, Value};
 
 use crate::descriptions::{self, Descriptions};
 use crate::grants::{Grant, Grants};
 use crate::memo::Memo;
-use crate::{Component, manifest};
+use crate::{Component, manifest, narrowing};
 
 const MOST_ADDED_TOKENS: usize = 1000;
 
@@ -21,10 +24,10 @@ pub(crate) struct Plugins {
     sandbox: Sandbox,
     cache: Cache,
     available: Vec<Component>,
-    /// Those that the recipe's manifest names.
-    declared: Vec<String>,
-    /// A model that is only costed needs none.
-    pub reads_weights: bool,
+    /// Of the recipe that calls them.
+    caller: Manifest,
+    /// Without it no weights are read, as for a model that is only costed.
+    open_pickle: Option<OpenPickle>,
     used: Mutex<Used>,
 }
 
@@ -34,6 +37,9 @@ struct Used {
     descriptions: Descriptions,
     /// By the tokenizer's id.
     tokenizer_sources: BTreeMap<String, Vec<Arc<Grant>>>,
+    tokenizer_defaults: BTreeMap<String, Map<String, Value>>,
+    /// By the input that holds the model.
+    model_configs: BTreeMap<String, Value>,
     /// The length of each reply, by its digest.
     replies: BTreeMap<String, u64>,
 }
@@ -43,14 +49,15 @@ impl Plugins {
         sandbox: Sandbox,
         cache: &Cache,
         available: Vec<Component>,
-        declared: &[String],
+        caller: &Manifest,
+        open_pickle: Option<OpenPickle>,
     ) -> Self {
         Self {
             sandbox,
             cache: cache.clone(),
             available,
-            declared: declared.to_vec(),
-            reads_weights: true,
+            caller: caller.clone(),
+            open_pickle,
             used: Mutex::default(),
         }
     }
@@ -72,6 +79,23 @@ impl Plugins {
         self.used().tokenizer_sources.get(id).cloned().unwrap_or_default()
     }
 
+    pub fn tokenizer_defaults(&self, id: &str) -> Map<String, Value> {
+        self.used().tokenizer_defaults.get(id).cloned().unwrap_or_default()
+    }
+
+    /// The request, and if it is for an export, the configs of what that model started from.
+    fn with_source_configs(&self, request: &str, parsed: &DescribeRequest) -> String {
+        let Some(model) = parsed.options.get("export") else { return request.to_owned() };
+        let pretrained = Vec::from_iter(model["pretrained"].as_array().into_iter().flatten());
+        let is_source =
+            |input: &&String| pretrained.iter().any(|weights| weights["input"] == **input);
+        let configs = &self.used().model_configs;
+        let mut request = parsed.clone();
+        request.source_configs =
+            configs.keys().filter(is_source).map(|input| configs[input].clone()).collect();
+        serde_json::json!(request).to_string()
+    }
+
     /// The JSON of the handles to what the plugin describes.
     pub fn describe(
         &self,
@@ -80,7 +104,7 @@ impl Plugins {
         grants: &Grants,
         problems: &mut Problems,
     ) -> Result<String> {
-        if !self.declared.iter().any(|declared| declared == name) {
+        if !self.caller.plugins.iter().any(|declared| declared == name) {
             let message =
                 format!("the recipe calls the plugin `{name}`, which its manifest does not name");
             return Err(Problem::error(Code::AccessDenied, message)
@@ -113,33 +137,40 @@ impl Plugins {
                     &parsed,
                 )?
             }
-            _ => self.call(name, request, grants, problems)?,
+            _ => self.call(name, request, &parsed, grants, problems)?,
         };
-        if let ([grant], Some(parts), true) =
-            (&sources[..], &mut description.model, self.reads_weights)
-        {
+        if let ([grant], Some(parts)) = (&sources[..], &mut description.model) {
             self.fit_to_files(parts, grant)?;
+            self.used()
+                .model_configs
+                .extend(parts.config.take().map(|config| (grant.input.clone(), config)));
         }
         let mut used = self.used();
+        let defaults = std::mem::take(&mut description.tokenizer_defaults);
         let handles = used.descriptions.keep(description, &parsed);
+        narrowing::check_handles(&self.caller, &handles)?;
         if let Some(tokenizer) = &handles.tokenizer {
             used.tokenizer_sources.entry(tokenizer.id.clone()).or_insert(sources);
+            used.tokenizer_defaults.entry(tokenizer.id.clone()).or_insert(defaults);
         }
         Ok(serde_json::json!(handles).to_string())
     }
 
     fn fit_to_files(&self, parts: &mut ModelParts, grant: &Grant) -> Result<()> {
         let stored = parts.pretrained.as_ref().and_then(|pretrained| pretrained.stored.as_ref());
-        let (Location::Folder(folder), Some(stored)) = (&grant.location, stored) else {
+        let (Location::Folder(folder), Some(stored), Some(open_pickle)) =
+            (&grant.location, stored, self.open_pickle)
+        else {
             return Ok(());
         };
         stored.files.iter().try_for_each(|file| grant.resolve(file).map(drop))?;
-        recipec_model::stored::fit_to_files(parts, folder, &self.cache)
+        recipec_weights::fit_to_files(parts, folder, open_pickle, &self.cache)
     }
 
     /// The host keeps what plugins describe, so the limit holds for all replies together.
     fn count_reply(&self, text: &str) -> Result<()> {
-        let (mut used, most) = (self.used(), self.sandbox.limits.reply_bytes);
+        let mut used = self.used();
+        let most = self.sandbox.limits.reply_bytes;
         used.replies.insert(digest::of_bytes(text.as_bytes()), text.len() as u64);
         let message =
             format!("the plugins' replies went past their limit of {}", byte_size(most as f64));
@@ -152,6 +183,7 @@ impl Plugins {
         &self,
         name: &str,
         request: &str,
+        parsed: &DescribeRequest,
         grants: Grants,
         problems: &mut Problems,
     ) -> Result<Description> {
@@ -163,10 +195,12 @@ impl Plugins {
         let digest = digest::of_bytes(&plugin.bytes);
         self.used().digests.insert(name.to_owned(), digest.clone());
         let limits = self.sandbox.limits;
-        let reply = Memo::new(grants, &self.cache, &digest, request).reply(|host| {
+        let request = self.with_source_configs(request, parsed);
+        let reply = Memo::new(grants, &self.cache, &digest, &request).reply(|host| {
             let guest = self.sandbox.load(name, &plugin.bytes, Role::Plugin)?;
-            manifest::read(&guest, limits)?;
-            Ok(guest.call(request.to_owned(), host, limits))
+            let model = parsed.options.get("export").cloned().unwrap_or_default();
+            narrowing::check_model(&manifest::read(&guest, limits)?, model)?;
+            Ok(guest.call(request.clone(), host, limits))
         })?;
         reply.value.iter().try_for_each(|text| self.count_reply(text))?;
         let mut found = reply.problems;

@@ -14,6 +14,9 @@ pub(crate) fn keep(plan: &mut Plan, plugins: &Plugins, arguments: &Arguments) ->
         decoders.any(|weights| grants.iter().any(|grant| grant.input == weights.input));
     let locations = Vec::from_iter(grants.iter().map(|grant| &grant.location));
     plan.source_settings = source_settings(&locations, is_the_model, arguments.links)?;
+    for (key, value) in plugins.tokenizer_defaults(plan.data.reader.tokenizer()) {
+        plan.source_settings.get_or_insert_default().tokenizer.entry(key).or_insert(value);
+    }
 
     let earlier = arguments.resumed.and_then(|plan| plan.data.reader.conversations());
     let template =

@@ -1,10 +1,10 @@
 //! Describes a stored model without a recipe, its data or its weights, so that it can be costed.
 
-use recipec_data::Cache;
 use recipec_plan::exchange::{DescribeRequest, Handles, InputDeclaration, Manifest};
 use recipec_plan::schema::Model;
-use recipec_plan::{Code, Problem, Problems, Result, oversized};
+use recipec_plan::{Code, Problem, Problems, Result, lower, oversized};
 use recipec_sandbox::Sandbox;
+use recipec_store::Cache;
 use serde_json::json;
 
 use crate::grants::Grants;
@@ -19,6 +19,8 @@ pub fn stored_model(
     problems: &mut Problems,
 ) -> Result<Model> {
     let mut manifest = Manifest::default();
+    manifest.plugins.push(plugin.name.clone());
+    manifest.keeps_unknown_fields = true;
     for binding in arguments.inputs {
         let mut input = InputDeclaration::default();
         input.name.clone_from(&binding.name);
@@ -29,10 +31,9 @@ pub fn stored_model(
     let mut request = DescribeRequest::default();
     request.sources = grants.by_input().into_values().flatten().collect();
 
-    let (name, sandbox) =
-        (plugin.name.clone(), Sandbox::new(cache.root(), arguments.limits, problems)?);
-    let mut plugins = Plugins::new(sandbox, cache, vec![plugin], std::slice::from_ref(&name));
-    plugins.reads_weights = false;
+    let name = plugin.name.clone();
+    let sandbox = Sandbox::new(cache.root(), arguments.limits, problems)?;
+    let plugins = Plugins::new(sandbox, cache, vec![plugin], &manifest, None);
     let handles = plugins.describe(&name, &json!(request).to_string(), &grants, problems)?;
     let parts = serde_json::from_str(&handles)
         .ok()
@@ -42,7 +43,12 @@ pub fn stored_model(
         Problem::error(Code::UnsupportedModel, "this has no language model in it")
             .hint("build a plan that uses it, and explain that")
     })?);
-    (model.vision, model.connector, model.encoder) = (parts.vision, parts.connector, parts.encoder);
+    model.vision = parts.vision;
+    model.connector = parts.connector;
+    model.encoder = parts.encoder;
     model.pretrained.extend(parts.pretrained);
-    oversized(&model).map_or(Ok(model), |problem| Err(problem.into()))
+    match oversized(&model) {
+        Some(problem) => Err(problem.into()),
+        None => lower(&model).problems.require(Some(model)),
+    }
 }

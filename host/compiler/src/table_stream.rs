@@ -19,7 +19,9 @@ pub(crate) struct TableStream {
 impl TableStream {
     /// JSON records may omit columns, and other tables may not.
     pub fn open(files: Vec<TextInput<'static>>, settings: TextSettings) -> Result<Self> {
-        let (mut header, mut places, mut narrowest) = (Vec::new(), HashMap::new(), None);
+        let mut header = Vec::new();
+        let mut places = HashMap::new();
+        let mut narrowest = None;
         for file in &files {
             let rows = TableRows::open(file, settings, |_| {})?;
             for name in rows.header() {

@@ -15,7 +15,9 @@ pub(crate) fn too_much_is_cut(dataset: &Dataset, arguments: &Arguments) -> Optio
     if is_chosen || arguments.resumed.is_some() {
         return None;
     }
-    let (mut all, mut cut, mut longest) = (0, 0, 0);
+    let mut all = 0;
+    let mut cut = 0;
+    let mut longest = 0;
     for (extent, count) in dataset.extents() {
         all += count;
         cut += if extent.lost > 0 { count } else { 0 };

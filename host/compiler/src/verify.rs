@@ -2,12 +2,16 @@
 
 use std::path::Path;
 
-use recipec_data::inputs::{Binding, Inputs};
-use recipec_data::{Dataset, Environment, Prepared, export, files, read_json};
+use recipec_data::{Dataset, Prepared, export, read_json, read_plan};
 use recipec_plan::estimate::{Job, stated_memory};
 use recipec_plan::overrides::{self, Setting};
+use recipec_plan::parameters::ParameterSpec;
+use recipec_plan::schema::Pretrained;
 use recipec_plan::wording::listed;
-use recipec_plan::{Code, Plan, Problem, Problems, Result};
+use recipec_plan::{Code, Plan, Problem, Problems, Result, lower};
+use recipec_store::inputs::{Binding, Inputs};
+use recipec_store::{Environment, files, layout};
+use recipec_weights::OpenPickle;
 
 /// `copies` rebind inputs, and `settings` may change execution settings. No guest runs.
 pub fn verify(
@@ -15,11 +19,12 @@ pub fn verify(
     copies: &[Binding],
     settings: &[Setting],
     environment: Environment,
+    open_pickle: OpenPickle,
     problems: &mut Problems,
 ) -> Result<Prepared> {
     let prepared = read_json(path, problems).and_then(|mut document| {
         overrides::apply_execution(settings, &mut document, problems);
-        let plan = Plan::from_json(document, problems)?;
+        let plan = recipec_plan::from_json(document, problems)?;
         let inputs = problems.recover(Inputs::verify(
             &plan.inputs,
             files::parent(path),
@@ -30,7 +35,7 @@ pub fn verify(
         problems.extend(foreign.map(|it| {
             it.into_warning().hint("distrust this plan; an export leaves that code out")
         }));
-        prepare(plan, inputs, environment, problems)
+        prepare(plan, inputs, environment, open_pickle, problems)
     });
     problems.require(prepared)
 }
@@ -53,15 +58,50 @@ pub(crate) fn prepare(
     mut plan: Plan,
     mut inputs: Inputs,
     environment: Environment,
+    open_pickle: OpenPickle,
     problems: &mut Problems,
 ) -> Option<Prepared> {
-    recipec_model::stored::check(&plan.model, &inputs, environment.progress, problems);
+    let graph = lower(&plan.model);
+    // The shapes of a faulty graph are guesses.
+    if !graph.problems.has_errors() {
+        recipec_weights::check(&plan.model, &inputs, open_pickle, environment.progress, problems);
+        for pretrained in plan.model.pretrained.iter().filter(|it| it.stored.is_none()) {
+            problems.recover(check_run(pretrained, &inputs, &graph.parameters));
+        }
+    }
     let dataset = Dataset::open(&plan, &mut inputs, environment, problems)?;
     plan.skipped = dataset.skipped().to_vec();
     if let Ok(Some(available)) = stated_memory(&plan.parallel) {
         let heaviest = dataset.heaviest(&plan.train);
-        let job = Job::new(&plan.model, (&plan.train, &plan.parallel), true, &heaviest);
+        let job = Job::new(&graph, (&plan.train, &plan.optimizer, &plan.parallel), true, &heaviest);
         problems.extend(job.misfit(available).map(|problem| problem.at("parallel.memory")));
     }
     Some(Prepared { plan, inputs, dataset })
+}
+
+/// That an earlier run has each parameter that is taken from it.
+fn check_run(pretrained: &Pretrained, inputs: &Inputs, specs: &[ParameterSpec]) -> Result<()> {
+    let Some(pinned) = inputs.only(&pretrained.input) else { return Ok(()) };
+    let plan =
+        read_plan(&pinned.folder_with(&layout::CHECKPOINT_FILES)?.path().join(layout::PLAN))?;
+    let earlier = lower(&plan.model).parameters;
+    let is_there = |spec: &ParameterSpec| {
+        earlier.iter().any(|old| {
+            old.name == spec.name
+                && old.shape[0] == spec.shape[0] - spec.added_rows
+                && old.shape[1..] == spec.shape[1..]
+        })
+    };
+    let Some(spec) = specs.iter().find(|spec| spec.comes_from(pretrained) && !is_there(spec))
+    else {
+        return Ok(());
+    };
+    let problem = Problem::error(
+        Code::WeightMismatch,
+        format!("the earlier run has no `{}` of shape {:?}", spec.name, spec.shape),
+    );
+    Err(problem
+        .at(format!("inputs.{}", pretrained.input))
+        .hint("keep the model as that run had it")
+        .into())
 }

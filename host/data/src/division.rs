@@ -4,9 +4,9 @@ use recipec_plan::random::Key;
 use recipec_plan::schema::Data;
 use recipec_plan::split::{Split, part_named};
 
-use crate::inputs::Pinned;
 use crate::permutation::Permutation;
 use crate::text::TextInput;
+use recipec_store::inputs::Pinned;
 
 /// The part of each of `count` records. Files are often sorted, so they are shuffled first, in a
 /// way that does not depend on the seed.
@@ -15,8 +15,8 @@ pub(crate) fn parts_of(
     split: Split,
     data: &Data,
 ) -> impl Iterator<Item = usize> + use<> {
-    let (shuffle, ranges) =
-        (Permutation::new(count, Key::new(0).named("split")), split.ranges(count));
+    let shuffle = Permutation::new(count, Key::new(0).named("split"));
+    let ranges = split.ranges(count);
     let is_shuffled = !data.has_first_rules() && ranges[0].end < count;
     (0..count).map(move |record| {
         let place = if is_shuffled { shuffle.at(record) } else { record };

@@ -10,7 +10,8 @@ use recipec_plan::{Code, Problem, Problems, Severity};
 use serde::{Deserialize, Serialize};
 
 use crate::Reading;
-use crate::inputs::Pinned;
+use crate::ledger::Kind;
+use recipec_store::inputs::Pinned;
 
 const PLACES_SHOWN: usize = 3;
 const PLACES_KEPT: usize = 10_000;
@@ -27,14 +28,6 @@ pub(crate) struct Faults {
     unread: BTreeMap<String, u64>,
     /// What the user should know of the source, besides.
     remarks: Vec<Problem>,
-}
-
-/// Faults whose messages agree up to the first colon, told by the first of them.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Kind {
-    pub first: Problem,
-    pub count: u64,
-    pub places: Vec<String>,
 }
 
 impl Kind {

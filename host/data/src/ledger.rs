@@ -3,9 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use serde::Serialize;
+use recipec_plan::Problem;
+use serde::{Deserialize, Serialize};
 
-use crate::faults::Kind;
+/// Faults whose messages agree up to the first colon, told by the first of them.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Kind {
+    pub first: Problem,
+    pub count: u64,
+    pub places: Vec<String>,
+}
 
 /// Of records. Long texts and Megatron's files have none, and are used whole.
 #[derive(Clone, Debug, Default, Serialize)]

@@ -27,11 +27,11 @@ pub(crate) struct Order {
 }
 
 fn pack(records: &dyn RecordSet, room: u64, key: Key) -> Vec<Vec<u64>> {
-    let (shuffle, mut packs) =
-        (Permutation::new(records.count(0), key), Vec::<(u64, Vec<u64>)>::new());
+    let shuffle = Permutation::new(records.count(0), key);
+    let mut packs = Vec::<(u64, Vec<u64>)>::new();
     for place in (0..records.count(0)).map(|place| shuffle.at(place)) {
-        let (length, first_open) =
-            (records.extent(place).load.tokens, packs.len().saturating_sub(OPEN_PACKS));
+        let length = records.extent(place).load.tokens;
+        let first_open = packs.len().saturating_sub(OPEN_PACKS);
         match packs[first_open..]
             .iter_mut()
             .filter(|(used, _)| used + length <= room)
@@ -73,7 +73,8 @@ impl Order {
             self.blend.as_ref().map_or((0, number), |(blend, _)| blend.at(number));
         let places =
             self.blend.as_ref().map_or(0..self.per_epoch(), |(_, all)| all[member].clone());
-        let (count, member) = (places.end - places.start, (member as u64) << 40);
+        let count = places.end - places.start;
+        let member = (member as u64) << 40;
         places.start
             + Permutation::new(count, self.key.with((number / count) ^ member)).at(number % count)
     }

@@ -6,8 +6,9 @@ use recipec_plan::schema::Pairs;
 use recipec_plan::{Code, Plan, Problem, Problems, Result, json};
 use serde_json::Value;
 
-use crate::inputs::{Inputs, Location, Pinned};
-use crate::{Dataset, files, text};
+use crate::{Dataset, text};
+use recipec_store::files;
+use recipec_store::inputs::{Inputs, Location, Pinned};
 
 const MAX_PLAN_BYTES: u64 = 128 << 20;
 
@@ -58,6 +59,7 @@ pub fn read_json(path: &Path, problems: &mut Problems) -> Option<Value> {
 /// A valid plan, without a look at its inputs.
 pub fn read_plan(path: &Path) -> Result<Plan> {
     let mut problems = Problems::default();
-    let plan = read_json(path, &mut problems).and_then(|json| Plan::from_json(json, &mut problems));
+    let plan = read_json(path, &mut problems)
+        .and_then(|json| recipec_plan::from_json(json, &mut problems));
     problems.require(plan)
 }

@@ -77,7 +77,8 @@ impl Dataset {
 }
 
 fn words(codec: &TextCodec, tokens: &[(u32, bool)]) -> Result<Vec<(String, bool)>> {
-    let (mut text, mut pieces) = (Detokenizer::after(codec, &[]), Vec::new());
+    let mut text = Detokenizer::after(codec, &[]);
+    let mut pieces = Vec::new();
     for run in tokens.chunk_by(|a, b| a == b) {
         let (id, is_supervised) = run[0];
         let is_counted = run.len() > LONGEST_RUN && codec.is_special(id);

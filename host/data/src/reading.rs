@@ -6,11 +6,12 @@ use std::sync::{Mutex, PoisonError};
 use recipec_plan::Result;
 use recipec_plan::schema::Data;
 
-use crate::files::Lease;
-use crate::inputs::Pinned;
+use crate::TextCodec;
 use crate::ledger::Accounts;
 use crate::text::TextSettings;
-use crate::{Area, Cache, Progress, TextCodec};
+use recipec_store::files::Lease;
+use recipec_store::inputs::Pinned;
+use recipec_store::{Area, Cache, Progress};
 
 pub(crate) struct Reading<'a> {
     pub data: &'a Data,

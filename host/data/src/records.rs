@@ -3,8 +3,16 @@
 use std::ops::Range;
 
 use recipec_plan::Result;
+use recipec_plan::estimate::Load;
 
-use crate::{Extent, Question, Sample, TextCodec};
+use crate::{Question, Sample, TextCodec};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Extent {
+    pub load: Load,
+    /// Tokens beyond `data.seq_len`, which are cut off.
+    pub lost: u64,
+}
 
 pub(crate) type Questions<'a> = Box<dyn Iterator<Item = Result<Question>> + 'a>;
 

@@ -52,9 +52,10 @@ impl TrainingStream<'_> {
                 self.epochs.resize_with(corpus.training.len(), || None);
                 let window = |identity: u64| {
                     let (source, number) = corpus.blend.at(identity);
-                    let (pool, current) = (&corpus.training[source], &mut self.epochs[source]);
-                    let (epoch, place) =
-                        (number / pool.windows(*seq_len), number % pool.windows(*seq_len));
+                    let pool = &corpus.training[source];
+                    let current = &mut self.epochs[source];
+                    let epoch = number / pool.windows(*seq_len);
+                    let place = number % pool.windows(*seq_len);
                     current.take_if(|(known, _)| *known != epoch);
                     let fresh = || {
                         (

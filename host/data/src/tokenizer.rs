@@ -7,9 +7,9 @@ use recipec_plan::schema::{AddedToken, Codec, Tokenizer};
 use recipec_plan::{Code, Problem, Problems, Result};
 
 use crate::confinement::{Confinement, Program};
-use crate::digest;
-use crate::tokenizer_files::tokenizer_json;
+use crate::tokenizer_json::tokenizer_json;
 use crate::word_cache::WordCache;
+use recipec_store::digest;
 
 pub struct TextCodec {
     spec: Tokenizer,

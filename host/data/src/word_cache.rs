@@ -45,8 +45,8 @@ impl WordCache {
         encode: impl Fn(&str) -> Result<Vec<u32>>,
     ) -> Result<Vec<u32>> {
         let table = &self.0[rayon::current_thread_index().unwrap_or(0) % self.0.len()];
-        let (mut known, mut ids) =
-            (table.lock().unwrap_or_else(PoisonError::into_inner), Vec::new());
+        let mut known = table.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut ids = Vec::new();
         for word in words(text) {
             if let Some(own) = known.get(word) {
                 ids.extend(own);

@@ -1,27 +1,25 @@
-//! Models assembled from the building blocks of a plan, and their weights on disk. No model
-//! family is named here.
+//! Runs a model's lowered graph on a batch. No model family is named here.
 //!
 //! It is internal to the `recipec` binary, and any release may change it.
 #![doc(hidden)]
 
-mod attention;
-mod block;
+mod batch;
 mod cache;
-mod connector;
+mod executor;
 mod experts;
-mod mlp;
+mod head;
+mod modules;
 mod network;
+mod pictures;
 mod positions;
-mod rows;
-mod stack;
-pub mod stored;
-pub mod tensor_file;
-mod vision;
+mod sequences;
 mod visits;
 mod weights;
 
+pub use batch::Training;
 pub use cache::KvCache;
 pub use experts::Balance;
-pub use network::{Learning, Losses, Network};
+pub use head::Head;
+pub use network::Network;
 pub use visits::{Host, Resident, Visit};
 pub use weights::{Weights, initial_value};

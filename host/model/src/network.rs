@@ -1,116 +1,75 @@
-//! A whole model: its loss on a batch, and its logits for the next token.
+//! A whole model: its forward pass on a batch, and its logits for the next token.
 
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
 use recipec_data::Sample;
-use recipec_ops::{Backend, Layer, LossShape, Tape, Var};
-use recipec_plan::random::Key;
-use recipec_plan::schema::{Experts, Model};
+use recipec_graph::{Graph, RopeTable, lower};
+use recipec_ops::{Backend, Layer, Rotation, Tape};
+use recipec_plan::schema::Model;
 
-use crate::block::Surroundings;
-use crate::cache::BlockCache;
-use crate::experts::Tally;
-use crate::rows::Rows;
-use crate::stack::Stack;
-use crate::vision::Vision;
-use crate::{Balance, Host, KvCache, Weights};
-
-/// What a training pass needs beyond a measuring one.
-#[derive(Clone, Copy)]
-pub struct Learning<'a> {
-    /// A dropout key for each sample.
-    pub keys: &'a [Key],
-    /// The weight of one token's loss in the gradient.
-    pub gradient_scale: f32,
-    pub label_smoothing: f32,
-    pub recompute: bool,
-}
-
-pub struct Losses {
-    /// Of each supervised token, still on the device.
-    pub tokens: Tensor,
-    /// With experts, when training.
-    pub balance: Option<Balance>,
-}
+use crate::batch::{Batch, Training};
+use crate::cache::KvCache;
+use crate::executor::Executor;
+use crate::experts::{Balance, RouterCounts};
+use crate::head::Head;
+use crate::modules::Module;
+use crate::visits::Host;
+use crate::weights::Weights;
 
 pub struct Network {
-    vision: Option<Vision>,
-    encoder: Option<Stack>,
-    decoder: Stack,
+    graph: Graph,
+    modules: Vec<Module>,
+    ropes: Vec<RopeTable>,
     /// When tied, it shares the embedding's value and gradient, so the two cannot drift apart.
     head: Layer,
-    head_scale: Option<f64>,
-    experts: Option<Experts>,
-}
-
-/// A batch's rows in each part.
-struct Batch<'b> {
-    samples: &'b [Sample],
-    tiles: Option<Rows>,
-    sources: Option<Rows>,
-    tokens: Rows,
 }
 
 impl Network {
     pub fn new(model: &Model, weights: &Weights) -> Result<Self> {
-        let (decoder, eyes) = (&model.decoder, model.vision.as_ref().zip(model.connector.as_ref()));
-        Ok(Self {
-            vision: eyes
-                .map(|(vision, connector)| Vision::new(vision, connector, weights))
-                .transpose()?,
-            encoder: model
-                .encoder
-                .as_ref()
-                .map(|encoder| Stack::encoder(encoder, weights))
-                .transpose()?,
-            decoder: Stack::decoder(decoder, weights)?,
-            head: weights.layer(if decoder.tied_head {
-                "decoder.embedding"
-            } else {
-                "decoder.head"
-            })?,
-            head_scale: decoder.head_scale,
-            experts: decoder.blocks.mlp.experts,
-        })
+        let graph = lower(model);
+        if graph.problems.has_errors() {
+            candle_core::bail!("{}", graph.problems);
+        }
+        let head = weights.parameter(&graph.parameters[graph.head].name)?;
+        let mut ropes = Vec::new();
+        let modules =
+            graph.nodes.iter().map(|node| Module::new(node, weights, &head.value, &mut ropes));
+        Ok(Self { modules: modules.collect::<Result<_>>()?, graph, ropes, head: head.into() })
     }
 
-    /// `None` if no token is supervised. With `learning`, dropout is on and the gradients are
-    /// added to the parameters' buffers.
-    pub fn losses(
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// Runs the model up to its head, which `objective` is given. With `training`, dropout is on,
+    /// and the experts' balance comes back too. `None` if no token is supervised.
+    pub fn forward<T>(
         &self,
         backend: &Backend,
         host: &dyn Host,
         samples: &[Sample],
-        learning: Option<Learning>,
-    ) -> Result<Option<Losses>> {
+        training: Option<Training>,
+        objective: impl FnOnce(Head) -> Result<T>,
+    ) -> Result<Option<(T, Option<Balance>)>> {
         let all_labels = samples.iter().flat_map(|sample| &sample.labels);
         let (supervised, labels): (Vec<u32>, Vec<u32>) =
             (0..).zip(all_labels).filter_map(|(row, label)| Some((row, (*label)?))).unzip();
         if labels.is_empty() {
             return Ok(None);
         }
-        let lengths: Vec<_> = samples.iter().map(|sample| sample.tokens.len()).collect();
-        let mut batch = self.batch(samples, Rows::of_sequences(&lengths, learning), learning);
-        batch.tokens.tally = self.experts.zip(learning).map(|(experts, learning)| {
-            let sizes = samples.iter().map(|sample| [sample.tokens.len(), sample.supervised()]);
-            Arc::new(Tally::new(experts, sizes.collect(), learning.gradient_scale))
+        let batch = Batch::new(&self.graph, samples, supervised, training);
+        let rotations = self.rotations(&batch);
+        let routers = self.graph.routers().next().zip(training).map(|(experts, training)| {
+            Arc::new(RouterCounts::new(experts, samples, training.token_weight))
         });
 
         let mut tape =
-            if learning.is_some() { Tape::training(backend) } else { Tape::inference(backend) };
-        let kept = Some(supervised).filter(|rows| rows.len() < batch.tokens.positions.len());
-        let x = self.forward(&mut tape, &batch, host, &mut [], kept)?;
-        let shape = LossShape {
-            labels: &labels,
-            smoothing: learning.map_or(0.0, |learning| learning.label_smoothing),
-            gradient_scale: learning.map(|learning| learning.gradient_scale),
-        };
-        let tokens = tape.finish_with_loss(x, &self.head.weight, &shape)?;
-        Ok(Some(Losses {
-            tokens,
-            balance: batch.tokens.tally.as_ref().map(|tally| tally.balance()),
-        }))
+            if training.is_some() { Tape::training(backend) } else { Tape::inference(backend) };
+        let executor = Executor { routers: routers.as_ref(), ..self.executor(&batch, &rotations) };
+        let input = executor.run(&mut tape, host, None)?;
+        let result = objective(Head { tape, input, weight: &self.head.weight, labels: &labels })?;
+        Ok(Some((result, routers.map(|counts| counts.balance()))))
     }
 
     /// Appends the tokens of `piece` to the cache, and returns the logits of the token after them.
@@ -122,62 +81,21 @@ impl Network {
         piece: &Sample,
         cache: &mut KvCache,
     ) -> Result<Vec<f32>> {
-        let rows = Rows::continuing(cache.tokens(), piece.tokens.len());
-        let mut batch = self.batch(std::slice::from_ref(piece), rows, None);
         cache.source_len += piece.source.len();
-        batch.tokens.attend_to(&[cache.source_len]);
-        cache.layers.resize_with(self.decoder.blocks.len(), Default::default);
-        let (mut tape, last) = (Tape::inference(backend), vec![piece.tokens.len() as u32 - 1]);
-        let x = self.forward(&mut tape, &batch, host, &mut cache.layers, Some(last))?;
+        let batch = Batch::continuing(&self.graph, piece, cache.tokens, cache.source_len);
+        let rotations = self.rotations(&batch);
+        let mut tape = Tape::inference(backend);
+        let x = self.executor(&batch, &rotations).run(&mut tape, host, Some(cache))?;
+        cache.tokens += piece.tokens.len();
         let logits = tape.linear(&x, &self.head)?;
         tape.output(&logits)
     }
 
-    fn batch<'b>(
-        &self,
-        samples: &'b [Sample],
-        tokens: Rows,
-        learning: Option<Learning>,
-    ) -> Batch<'b> {
-        let lengths: Vec<_> = samples.iter().map(|sample| sample.source.len()).collect();
-        let encoder = self.encoder.as_ref().filter(|_| !lengths.contains(&0));
-        let mut tokens = self.decoder.place(tokens);
-        tokens.attend_to(&lengths);
-        Batch {
-            samples,
-            tiles: self
-                .vision
-                .as_ref()
-                .map(|vision| vision.rows(samples, learning))
-                .filter(|rows| !rows.sequences.is_empty()),
-            sources: encoder.map(|encoder| encoder.place(Rows::of_sequences(&lengths, learning))),
-            tokens,
-        }
+    fn rotations(&self, batch: &Batch) -> Vec<Rotation> {
+        self.ropes.iter().map(|table| batch.rotation(table)).collect()
     }
 
-    /// What the head is given, for the rows that are `kept`.
-    fn forward<'a>(
-        &'a self,
-        tape: &mut Tape<'a>,
-        batch: &'a Batch,
-        host: &'a dyn Host,
-        caches: &mut [BlockCache],
-        kept: Option<Vec<u32>>,
-    ) -> Result<Var> {
-        let joined =
-            |ids: fn(&Sample) -> &Vec<u32>| batch.samples.iter().flat_map(ids).copied().collect();
-        let mut x = self.decoder.embed(tape, joined(|sample| &sample.tokens))?;
-        if let Some((vision, rows)) = self.vision.as_ref().zip(batch.tiles.as_ref()) {
-            x = vision.insert_pictures(tape, &x, batch.samples, rows, host)?;
-        }
-        let mut source = None;
-        if let Some((encoder, rows)) = self.encoder.as_ref().zip(batch.sources.as_ref()) {
-            let embedded = encoder.embed(tape, joined(|sample| &sample.source))?;
-            let around = Surroundings { rows, host, source: None, caches: &mut [] };
-            source = Some(encoder.forward(tape, embedded, around, None)?);
-        }
-        let around = Surroundings { rows: &batch.tokens, host, source: source.as_ref(), caches };
-        x = self.decoder.forward(tape, x, around, kept)?;
-        self.head_scale.map_or(Ok(x.clone()), |scale| tape.scale(&x, scale as f32))
+    fn executor<'a>(&'a self, batch: &'a Batch, rotations: &'a [Rotation]) -> Executor<'a> {
+        Executor { graph: &self.graph, modules: &self.modules, batch, rotations, routers: None }
     }
 }

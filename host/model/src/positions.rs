@@ -1,36 +1,32 @@
-//! What rotary and relative positions make of a batch's rows.
+//! The tables of rotary and relative positions.
 
 use std::f64::consts::TAU;
 
-use recipec_ops::{Reach, Rotation};
-use recipec_plan::schema::{Positions, RopeScaling};
+use recipec_graph::RopeTable;
+use recipec_plan::schema::RopeScaling;
 
-use crate::rows::Rows;
+/// For each pair of numbers that turns.
+pub(crate) fn frequencies(table: &RopeTable) -> Vec<f32> {
+    let half = table.rotary_dim / 2;
+    let plain = (0..half).map(|pair| table.base.powf(-(pair as f64) / half as f64));
+    plain.map(|frequency| scaled(frequency, table.scaling) as f32).collect()
+}
 
-pub(crate) fn place(mut rows: Rows, positions: &Positions, head_dim: usize, reach: Reach) -> Rows {
-    match *positions {
-        Positions::Learned { .. } => {}
-        Positions::Rope { base, scaling, .. } => {
-            let half = head_dim / 2;
-            let plain = (0..half).map(|pair| base.powf(-(pair as f64) / half as f64));
-            let frequencies: Vec<_> =
-                plain.map(|frequency| scaled(frequency, scaling) as f32).collect();
-            rows.rotation = Some(Rotation::new(&rows.positions, &frequencies));
+/// For each offset from a query to a key in a sequence of `longest`, from the most negative.
+pub(crate) fn buckets(
+    longest: usize,
+    is_causal: bool,
+    buckets: usize,
+    max_distance: usize,
+) -> Vec<u32> {
+    let bucket = |offset: i64| {
+        if is_causal {
+            return bucket_of((-offset).max(0) as usize, buckets, max_distance);
         }
-        Positions::Relative { buckets, max_distance } => {
-            let longest =
-                rows.sequences.iter().map(|sequence| sequence.keys.len()).max().unwrap_or(1) as i64;
-            let bucket = |offset: i64| match reach {
-                Reach::Everything => {
-                    let after = if offset > 0 { buckets / 2 } else { 0 };
-                    after + bucket_of(offset.unsigned_abs() as usize, buckets / 2, max_distance)
-                }
-                Reach::Causal { .. } => bucket_of((-offset).max(0) as usize, buckets, max_distance),
-            };
-            rows.buckets = (1 - longest..longest).map(|offset| bucket(offset) as u32).collect();
-        }
-    }
-    rows
+        let after = if offset > 0 { buckets / 2 } else { 0 };
+        after + bucket_of(offset.unsigned_abs() as usize, buckets / 2, max_distance)
+    };
+    (1 - longest as i64..longest as i64).map(|offset| bucket(offset) as u32).collect()
 }
 
 /// It rounds as transformers does, which decides the distances on the edge of a bucket.

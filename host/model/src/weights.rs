@@ -5,13 +5,14 @@ use std::collections::HashMap;
 use candle_core::{Device, Error, Tensor};
 use rayon::prelude::*;
 use recipec_ops::{Adapter, Layer, Parameter};
-use recipec_plan::parameters::{self, Init, ParameterSpec};
+use recipec_plan::lower;
+use recipec_plan::parameters::{Init, ParameterSpec};
 use recipec_plan::random::Key;
 use recipec_plan::schema::{Lora, Model};
 
 type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// In the fixed order of [`parameters::list`].
+/// In the fixed order of the graph's listing.
 pub struct Weights {
     all: Vec<(ParameterSpec, Parameter)>,
     places: HashMap<String, usize>,
@@ -24,7 +25,8 @@ impl Weights {
         model: &Model,
         mut load: impl FnMut(&ParameterSpec) -> Result<Parameter, E>,
     ) -> Result<Self, E> {
-        let loaded = parameters::list(model)
+        let loaded = lower(model)
+            .parameters
             .into_iter()
             .map(|spec| load(&spec).map(|parameter| (spec, parameter)));
         let all = loaded.collect::<Result<Vec<_>, E>>()?;
@@ -41,22 +43,17 @@ impl Weights {
         self.places.get(name).map(|&place| self.all[place].1.clone())
     }
 
-    /// The number of the block that holds the layer, if the forward pass goes through it.
-    pub(crate) fn block_of(&self, layer: &str) -> Option<usize> {
-        self.iter().find(|(spec, _)| spec.matches(layer))?.0.block
+    pub fn parameter(&self, name: &str) -> Result<Parameter> {
+        self.find(name).ok_or_else(|| Error::msg(format!("the model has no `{name}`")))
     }
 
-    pub(crate) fn optional_layer(&self, name: &str) -> Option<Layer> {
-        let weight = self.find(&format!("{name}.weight"))?;
-        let halves = self.find(&format!("{name}.lora_a")).zip(self.find(&format!("{name}.lora_b")));
-        let scale = self.lora_scale as f32;
-        let adapter =
-            halves.map(|(down, up)| Box::new(Adapter { down: down.into(), up: up.into(), scale }));
-        Some(Layer { weight, bias: self.find(&format!("{name}.bias")), adapter })
-    }
-
+    /// A projection or a norm, with its bias and its adapter if it has them.
     pub(crate) fn layer(&self, name: &str) -> Result<Layer> {
-        self.optional_layer(name).ok_or_else(|| Error::msg(format!("the model has no `{name}`")))
+        let own = |ending| self.find(&format!("{name}.{ending}"));
+        let adapter = own("lora_a").zip(own("lora_b")).map(|(down, up)| {
+            Box::new(Adapter { down: down.into(), up: up.into(), scale: self.lora_scale as f32 })
+        });
+        Ok(Layer { weight: self.parameter(&format!("{name}.weight"))?, bias: own("bias"), adapter })
     }
 }
 

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Error};
 
+use recipec_graph::Need;
+
 use crate::profile::{Timed, Timings};
 use crate::rounded::Rounded;
 use crate::{Kernels, Portable, TunedCpu};
@@ -23,6 +25,25 @@ pub enum Op {
     Attention,
     HeadLoss,
     Optimizer,
+}
+
+impl Op {
+    pub fn of(need: &Need) -> Self {
+        match need {
+            Need::Copy { .. } => Self::Copy,
+            Need::Linear { .. } => Self::Linear,
+            Need::Norm { .. } => Self::Norm,
+            Need::Activation { .. } => Self::Activation,
+            Need::Add { .. } => Self::Add,
+            Need::Scaling { .. } => Self::Scaling,
+            Need::Dropout { .. } => Self::Dropout,
+            Need::Embedding { .. } => Self::Embedding,
+            Need::Rotation { .. } => Self::Rotation,
+            Need::Attention { .. } => Self::Attention,
+            Need::HeadLoss { .. } => Self::HeadLoss,
+            Need::Optimizer { .. } => Self::Optimizer,
+        }
+    }
 }
 
 #[derive(Clone)]

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
-use recipec_plan::schema::{Activation, Norm};
+use recipec_graph::NormSettings;
+use recipec_plan::schema::Activation;
 
-use crate::{Dropout, Need, Rotation};
+use crate::{Dropout, Mask, Need, Rotation};
 
 /// The forward and backward computations of every op.
 ///
@@ -38,6 +39,13 @@ pub trait Kernels: Send + Sync {
     fn join_rows(&self, parts: &[Tensor]) -> Result<Tensor> {
         Tensor::cat(parts, 0)
     }
+    fn slice_columns(&self, x: &Tensor, columns: Range<usize>) -> Result<Tensor> {
+        x.narrow(1, columns.start, columns.len())?.contiguous()
+    }
+    /// Of at least one matrix of activations.
+    fn join_columns(&self, parts: &[Tensor]) -> Result<Tensor> {
+        Tensor::cat(parts, 1)?.contiguous()
+    }
     fn zero(&self, x: &Tensor) -> Result<()> {
         x.zero_set()
     }
@@ -58,15 +66,20 @@ pub trait Kernels: Send + Sync {
     fn linear_weight_grad(&self, dy: &Tensor, x: &Tensor, grad: &Tensor) -> Result<()>;
     fn bias_grad(&self, dy: &Tensor, grad: &Tensor) -> Result<()>;
 
-    fn norm(&self, x: &Tensor, scale: &Tensor, bias: Option<&Tensor>, norm: Norm)
-    -> Result<Tensor>;
+    fn norm(
+        &self,
+        x: &Tensor,
+        scale: &Tensor,
+        bias: Option<&Tensor>,
+        norm: NormSettings,
+    ) -> Result<Tensor>;
     /// `a + b`, and its norm.
     fn add_norm(
         &self,
         [a, b]: [&Tensor; 2],
         scale: &Tensor,
         bias: Option<&Tensor>,
-        norm: Norm,
+        norm: NormSettings,
     ) -> Result<[Tensor; 2]> {
         let sum = self.add(a, b)?;
         let normed = self.norm(&sum, scale, bias, norm)?;
@@ -78,7 +91,7 @@ pub trait Kernels: Send + Sync {
         dy: &Tensor,
         x: &Tensor,
         scale: &Tensor,
-        norm: Norm,
+        norm: NormSettings,
         residual: Option<&Tensor>,
         grad: Option<&Tensor>,
     ) -> Result<Tensor>;
@@ -180,7 +193,7 @@ pub struct AttentionShape {
     /// Added to the scores, with a column for each head. Its middle row is for a query's own
     /// position, and those below for the keys after it. It reaches across the longest sequence.
     pub bias: Option<Tensor>,
-    pub reach: Reach,
+    pub mask: Mask,
     /// They cover the rows of the queries, and of the keys, in order.
     pub sequences: Vec<SequenceRows>,
     pub dropout: Option<Dropout>,
@@ -199,20 +212,10 @@ impl AttentionShape {
     /// The keys that a query attends to, both counted from the start of their sequence. The last
     /// query is at the position of the last key.
     pub(crate) fn visible(&self, sequence: &SequenceRows, query: usize) -> Range<usize> {
-        let Reach::Causal { window } = self.reach else { return 0..sequence.keys.len() };
+        let Mask::Causal { window } = self.mask else { return 0..sequence.keys.len() };
         let end = sequence.keys.len() - sequence.queries.len() + query + 1;
         end.saturating_sub(window.unwrap_or(end))..end
     }
-}
-
-/// Which keys of its sequence a query sees.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reach {
-    Everything,
-    /// Its own and the earlier ones, up to `window` in all.
-    Causal {
-        window: Option<usize>,
-    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -221,7 +224,7 @@ pub struct LossShape<'a> {
     pub labels: &'a [u32],
     pub smoothing: f32,
     /// The weight of each row's loss in the gradient; `None` computes no gradients.
-    pub gradient_scale: Option<f32>,
+    pub weights: Option<Factors<'a>>,
 }
 
 impl LossShape<'_> {
@@ -255,9 +258,11 @@ pub struct AdamStep {
 impl AdamStep {
     /// The numbers of a fused update, in the order of `gpu/kernels/optimizer.cu`.
     pub(crate) fn factors(&self) -> [f32; 9] {
-        let ([beta1, beta2], [correction1, correction2]) = (self.betas, self.bias_corrections());
+        let [beta1, beta2] = self.betas;
+        let [correction1, correction2] = self.bias_corrections();
         let decay = 1.0 - self.lr * self.weight_decay;
-        let (step_size, unbias) = (self.lr / correction1, correction2.sqrt().recip());
+        let step_size = self.lr / correction1;
+        let unbias = correction2.sqrt().recip();
         let (clip, eps) = (self.gradient_scale, self.eps);
         [clip, beta1, 1.0 - beta1, beta2, 1.0 - beta2, decay, step_size, unbias, eps]
             .map(|factor| factor as f32)

@@ -24,14 +24,14 @@ mod tape;
 
 pub use backend::{Backend, Op, is_out_of_memory};
 pub use collectives::{Collective, Collectives, Pending, faulty_collective};
-pub use comparison::Need;
 use cpu::TunedCpu;
 pub use dropout::Dropout;
 pub use kernels::{
     AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Factors, Kernels, LossShape,
-    Reach, SequenceRows,
+    SequenceRows,
 };
 use portable::Portable;
 pub use profile::Timings;
+pub use recipec_graph::{Mask, Need};
 pub use rotation::Rotation;
 pub use tape::{Adapter, Layer, Parameter, Tape, Var};

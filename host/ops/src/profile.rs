@@ -1,11 +1,13 @@
 //! Times each kernel, for `run --profile`.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use candle_core::{DType, Device, Result, Tensor};
-use recipec_plan::schema::{Activation, Norm};
+use recipec_graph::NormSettings;
+use recipec_plan::schema::Activation;
 
 use crate::{
     AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Dropout, Factors, Kernels,
@@ -38,7 +40,8 @@ impl Timed {
         self.device.synchronize()?;
         let mut timings = self.timings.0.lock().unwrap_or_else(PoisonError::into_inner);
         let (calls, seconds) = timings.entry(name).or_default();
-        (*calls, *seconds) = (*calls + 1, *seconds + started.elapsed().as_secs_f64());
+        *calls += 1;
+        *seconds += started.elapsed().as_secs_f64();
         Ok(result)
     }
 }
@@ -61,15 +64,17 @@ impl Kernels for Timed {
         cast(x: &Tensor, dtype: DType) -> Tensor;
         set_rows(target: &Tensor, first: usize, rows: &Tensor) -> ();
         join_rows(parts: &[Tensor]) -> Tensor;
+        slice_columns(x: &Tensor, columns: Range<usize>) -> Tensor;
+        join_columns(parts: &[Tensor]) -> Tensor;
         zero(x: &Tensor) -> ();
         linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor;
         linear_onto(x: &Tensor, weight: &Tensor, onto: Tensor) -> Tensor;
         linear_input_grad(dy: &Tensor, weight: &Tensor, onto: Option<Tensor>) -> Tensor;
         linear_weight_grad(dy: &Tensor, x: &Tensor, grad: &Tensor) -> ();
         bias_grad(dy: &Tensor, grad: &Tensor) -> ();
-        norm(x: &Tensor, scale: &Tensor, bias: Option<&Tensor>, norm: Norm) -> Tensor;
-        add_norm(terms: [&Tensor; 2], scale: &Tensor, bias: Option<&Tensor>, norm: Norm) -> [Tensor; 2];
-        norm_backward(dy: &Tensor, x: &Tensor, scale: &Tensor, norm: Norm, residual: Option<&Tensor>,
+        norm(x: &Tensor, scale: &Tensor, bias: Option<&Tensor>, norm: NormSettings) -> Tensor;
+        add_norm(terms: [&Tensor; 2], scale: &Tensor, bias: Option<&Tensor>, norm: NormSettings) -> [Tensor; 2];
+        norm_backward(dy: &Tensor, x: &Tensor, scale: &Tensor, norm: NormSettings, residual: Option<&Tensor>,
             grad: Option<&Tensor>) -> Tensor;
         activation(x: &Tensor, factor: Option<&Tensor>, kind: Activation) -> Tensor;
         activation_backward(dy: &Tensor, x: &Tensor, factor: Option<&Tensor>, kind: Activation)

@@ -1,7 +1,8 @@
 //! bf16 from kernels that compute in f32: inputs are widened, and each result is rounded once.
 
 use candle_core::{DType, Device, Result, Tensor};
-use recipec_plan::schema::{Activation, Norm};
+use recipec_graph::NormSettings;
+use recipec_plan::schema::Activation;
 
 use crate::{
     AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Dropout, Factors, Kernels,
@@ -61,7 +62,7 @@ impl<Inner: Kernels> Kernels for Rounded<Inner> {
         x: &Tensor,
         scale: &Tensor,
         bias: Option<&Tensor>,
-        norm: Norm,
+        norm: NormSettings,
     ) -> Result<Tensor> {
         rounded(self.0.norm(&wide(x)?, &wide(scale)?, wide_option(bias)?.as_ref(), norm)?)
     }
@@ -71,11 +72,14 @@ impl<Inner: Kernels> Kernels for Rounded<Inner> {
         dy: &Tensor,
         x: &Tensor,
         scale: &Tensor,
-        norm: Norm,
+        norm: NormSettings,
         residual: Option<&Tensor>,
         grad: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let (dy, x, scale, residual) = (wide(dy)?, wide(x)?, wide(scale)?, wide_option(residual)?);
+        let dy = wide(dy)?;
+        let x = wide(x)?;
+        let scale = wide(scale)?;
+        let residual = wide_option(residual)?;
         rounded(self.0.norm_backward(&dy, &x, &scale, norm, residual.as_ref(), grad)?)
     }
 
@@ -90,7 +94,9 @@ impl<Inner: Kernels> Kernels for Rounded<Inner> {
         factor: Option<&Tensor>,
         kind: Activation,
     ) -> Result<(Tensor, Option<Tensor>)> {
-        let (dy, x, factor) = (wide(dy)?, wide(x)?, wide_option(factor)?);
+        let dy = wide(dy)?;
+        let x = wide(x)?;
+        let factor = wide_option(factor)?;
         let (dx, dfactor) = self.0.activation_backward(&dy, &x, factor.as_ref(), kind)?;
         Ok((rounded(dx)?, dfactor.map(rounded).transpose()?))
     }

@@ -1,31 +1,34 @@
-//! The plan format: its schema, diagnostics and validation, and what follows from a plan by
-//! arithmetic alone. This crate does no I/O, and guests link it too.
+//! A plan's validation and overrides, and what follows from it by arithmetic alone. It does no I/O.
 //!
-//! Only [`schema`], [`exchange`], [`cells`] and [`Problem`] are a public interface, through `recipec-sdk`.
+//! It is internal to the `recipec` binary, and any release may change it.
+#![doc(hidden)]
 
-pub mod cells;
-mod code;
 mod document;
 pub mod estimate;
-pub mod exchange;
 pub mod identity;
-pub mod json;
+pub mod optimizer_state;
 pub mod overrides;
-pub mod parameters;
-mod problem;
 pub mod random;
 pub mod rate;
-pub mod schema;
 pub mod split;
 pub mod tensor_map;
 mod validate;
-pub mod wording;
 
-pub use code::Code;
-pub use document::{FORMAT, json_schema, schema_of};
-pub use problem::{Problem, Problems, Result, Severity};
-pub use schema::Plan;
-pub use validate::oversized;
+use std::sync::LazyLock;
+
+pub use document::from_json;
+pub use recipec_graph::{Graph, lower, oversized, parameters};
+pub use recipec_schema::schema::Plan;
+pub use recipec_schema::{
+    Code, FORMAT, Problem, Problems, Result, Severity, cells, exchange, json, schema, wording,
+};
+pub use validate::check_forms;
+
+/// The JSON Schema of a plan.
+pub fn json_schema() -> &'static serde_json::Value {
+    static SCHEMA: LazyLock<serde_json::Value> = LazyLock::new(json::schema_of::<Plan>);
+    &SCHEMA
+}
 
 /// What says how a file is read: its ending in lower case, before any for compression.
 pub fn file_ending(name: &str) -> String {

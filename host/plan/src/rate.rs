@@ -16,7 +16,8 @@ pub fn total_steps(train: &Train, samples_per_epoch: u64) -> u64 {
             && (done as f64) < samples
         {
             let count = round_up((samples.min(until as f64) - done as f64) / batch as f64).max(1);
-            (steps, done) = (steps + count, done + count * batch);
+            steps += count;
+            done += count * batch;
         }
         (steps + round_up((samples - done as f64).max(0.0) / train.global_batch as f64)).max(1)
     })
@@ -28,7 +29,8 @@ pub fn samples_in(train: &Train, mut steps: u64) -> u64 {
     while steps > 0 {
         let (batch, until) = stage_after(train, done);
         let count = until.map_or(steps, |until| (until - done).div_ceil(batch).min(steps));
-        (steps, done) = (steps - count, done + count * batch);
+        steps -= count;
+        done += count * batch;
     }
     done
 }
@@ -44,7 +46,8 @@ fn stage_after(train: &Train, samples: u64) -> (u64, Option<u64>) {
     let Some(ramp) = train.rampup.filter(|ramp| samples < ramp.samples) else {
         return (full, None);
     };
-    let (start, increment) = (ramp.start as u64, ramp.increment as u64);
+    let start = ramp.start as u64;
+    let increment = ramp.increment as u64;
     let stages = (full.saturating_sub(start) / increment).max(1);
     let stage = samples * stages / ramp.samples;
     (full.min(start + increment * stage), Some(((stage + 1) * ramp.samples).div_ceil(stages)))

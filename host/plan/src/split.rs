@@ -54,7 +54,8 @@ impl Split {
     /// Divides `count` items into contiguous ranges, rounding as Megatron does.
     pub fn ranges(&self, count: u64) -> [Range<u64>; 3] {
         let bound = |share: f64| ((share * count as f64).round_ties_even() as u64).min(count);
-        let (first, second) = (bound(self.0[0]), bound(self.0[0] + self.0[1]));
+        let first = bound(self.0[0]);
+        let second = bound(self.0[0] + self.0[1]);
         [0..first, first..second, second..count]
     }
 }

@@ -1,8 +1,8 @@
 //! Reading, writing and validating plans.
 
-use rand::rngs::StdRng;
-use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
+use proptest::prelude::*;
+use proptest::strategy::Union;
+use proptest::test_runner::RngSeed;
 use recipec_plan::{Plan, Problems, identity, json, json_schema, overrides};
 use serde_json::{Value, json};
 
@@ -30,7 +30,7 @@ fn read(mut document: Value, settings: &[&str]) -> (Option<Plan>, Problems) {
     let mut problems = Problems::default();
     let settings: Vec<_> = settings.iter().map(|setting| setting.parse().unwrap()).collect();
     overrides::apply(&settings, &mut document, &mut problems);
-    (Plan::from_json(document, &mut problems), problems)
+    (recipec_plan::from_json(document, &mut problems), problems)
 }
 
 fn valid(settings: &[&str]) -> Plan {
@@ -50,65 +50,92 @@ fn faults(document: Value, settings: &[&str]) -> Vec<String> {
 }
 
 /// Any value that fits a schema, so that a new field is covered without a change here.
-fn arbitrary(schema: &Value, rng: &mut StdRng) -> Value {
-    let pick = |key: &str, rng: &mut StdRng| {
-        schema[key].as_array().map(|all| all.choose(rng).unwrap().clone())
-    };
-    if let Some(branch) = pick("oneOf", rng).or_else(|| pick("anyOf", rng)) {
-        return arbitrary(&branch, rng);
+fn arbitrary(schema: &Value) -> BoxedStrategy<Value> {
+    let listed = |key: &str| schema[key].as_array().cloned();
+    if let Some(branches) = listed("oneOf").or(listed("anyOf")) {
+        return Union::new(branches.iter().map(arbitrary)).boxed();
     }
-    if let Some(fixed) = schema.get("const").cloned().or_else(|| pick("enum", rng)) {
-        return fixed;
+    if let Some(choices) = schema.get("const").map(|only| vec![only.clone()]).or(listed("enum")) {
+        return prop::sample::select(choices).boxed();
     }
-    let text = |rng: &mut StdRng| -> String {
-        let characters = ['a', 'é', '"', '\\', '\n', '\0', '😀', '\u{2028}', ' '];
-        (0..rng.random_range(0..6)).map(|_| *characters.choose(rng).unwrap()).collect()
-    };
-    match pick("type", rng).unwrap_or(schema["type"].clone()).as_str() {
-        Some("null") => Value::Null,
-        Some("boolean") => rng.random::<bool>().into(),
-        Some("integer") => {
+    let types = listed("type").unwrap_or(vec![schema["type"].clone()]);
+    Union::new(types.iter().map(|name| of_type(schema, name.as_str().unwrap_or("string")))).boxed()
+}
+
+fn of_type(schema: &Value, name: &str) -> BoxedStrategy<Value> {
+    const TEXT: &str = "[aé\"\\\\\n\0😀\u{2028} ]{0,5}";
+    match (name, schema["properties"].as_object()) {
+        ("null", _) => Just(Value::Null).boxed(),
+        ("boolean", _) => any::<bool>().prop_map(Value::from).boxed(),
+        ("integer", _) => {
             let widest = if schema["format"] == "uint64" { u64::MAX } else { 1000 };
-            let Some(least) = schema["minimum"].as_u64() else { return rng.random::<i64>().into() };
+            let Some(least) = schema["minimum"].as_u64() else {
+                return any::<i64>().prop_map(Value::from).boxed();
+            };
             // Layers and experts multiply.
-            let most = schema["maximum"]
-                .as_u64()
-                .map_or(widest, |most| if most <= 4096 { most.min(least + 20) } else { most });
-            rng.random_range(least..=most).into()
+            let capped = |most: u64| if most <= 4096 { most.min(least + 20) } else { most };
+            (least..=schema["maximum"].as_u64().map_or(widest, capped))
+                .prop_map(Value::from)
+                .boxed()
         }
-        Some("number") => {
-            let above_minimum =
-                rng.random_range(0.01..1.0) * 10_f64.powi(rng.random_range(-12..=0));
-            (schema["minimum"].as_f64().unwrap_or(0.0) + above_minimum).into()
+        ("number", _) => {
+            let least = schema["minimum"].as_f64().unwrap_or(0.0);
+            (0.01..1.0_f64, -12..=0_i32)
+                .prop_map(move |(digits, power)| (least + digits * 10_f64.powi(power)).into())
+                .boxed()
         }
-        Some("array") => {
-            let count = schema["minItems"].as_u64().unwrap_or_else(|| rng.random_range(0..3));
-            (0..count).map(|_| arbitrary(&schema["items"], rng)).collect()
+        ("array", _) => {
+            let count =
+                schema["minItems"].as_u64().map_or(0..=2, |least| least as usize..=least as usize);
+            prop::collection::vec(arbitrary(&schema["items"]), count).prop_map(Value::from).boxed()
         }
-        Some("object") => match schema["properties"].as_object() {
-            Some(fields) => {
-                fields.iter().map(|(key, field)| (key.clone(), arbitrary(field, rng))).collect()
-            }
-            None if schema["additionalProperties"] == false => json!({}),
-            None => (0..2)
-                .map(|_| (text(rng), arbitrary(&schema["additionalProperties"], rng)))
-                .collect(),
-        },
-        _ => text(rng).into(),
+        ("object", Some(fields)) => {
+            let entries = Vec::from_iter(
+                fields.iter().map(|(key, field)| (Just(key.clone()), arbitrary(field))),
+            );
+            entries.prop_map(in_one_form).boxed()
+        }
+        ("object", None) if schema["additionalProperties"] == false => Just(json!({})).boxed(),
+        ("object", None) => {
+            prop::collection::vec((TEXT, arbitrary(&schema["additionalProperties"])), 2)
+                .prop_map(Value::from_iter)
+                .boxed()
+        }
+        _ => TEXT.prop_map(Value::from).boxed(),
     }
+}
+
+/// As a plan is written: layers are a graph or a short form, and newer fields appear only if set.
+fn in_one_form(mut entries: Vec<(String, Value)>) -> Value {
+    let has = |name: &str| entries.iter().any(|(key, value)| key == name && !value.is_null());
+    let (is_graph, is_rule) = (has("layers") && has("graph"), has("transposed"));
+    entries.retain(|(key, value)| match &**key {
+        "norm" | "attention" | "mlp" => !is_graph,
+        "graph" => !value.is_null(),
+        "interleaved" => !(is_rule && value.is_null()),
+        "publish" => value == true,
+        _ => value != "adamw",
+    });
+    Value::from_iter(entries)
 }
 
 #[test]
 fn any_plan_survives_a_round_trip() {
-    for seed in 0..200 {
-        let mut document = arbitrary(json_schema(), &mut StdRng::seed_from_u64(seed));
+    let config = ProptestConfig {
+        cases: 200,
+        rng_seed: RngSeed::Fixed(0),
+        max_shrink_iters: 100,
+        failure_persistence: None,
+        ..Default::default()
+    };
+    proptest!(config, |(mut document in arbitrary(json_schema()))| {
         document["format"] = 1.into();
         let (plan, problems) = read(document.clone(), &[]);
-        let text = plan.unwrap_or_else(|| panic!("seed {seed}: {problems}")).to_text();
+        let text = plan.unwrap_or_else(|| panic!("{problems}")).to_text();
         let reparsed = json::parse(&text, "plan", &mut Problems::default()).unwrap();
-        assert_eq!(reparsed, document, "seed {seed}");
-        assert_eq!(read(reparsed, &[]).0.unwrap().to_text(), text, "seed {seed}");
-    }
+        prop_assert_eq!(&reparsed, &document);
+        prop_assert_eq!(read(reparsed, &[]).0.unwrap().to_text(), text);
+    });
 }
 
 #[test]
@@ -238,7 +265,7 @@ fn groups_choose_rates_and_decay() {
         {"parameters": "*.final_norm", "weight_decay": 0.5},
         {"parameters": "decoder.*.mlp.*.weight", "lr_scale": 3, "weight_decay": 0}]"#;
     let plan = valid(&[groups]);
-    let specs = recipec_plan::parameters::list(&plan.model);
+    let specs = recipec_plan::lower(&plan.model).parameters;
     for (name, expected) in [
         ("embedding", (1.0, 0.1)),
         ("blocks.0.mlp_norm", (1.0, 0.0)),

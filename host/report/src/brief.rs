@@ -2,7 +2,7 @@
 
 use recipec_plan::schema::Source;
 use recipec_plan::wording::{brief, counted, grouped};
-use recipec_plan::{Plan, parameters};
+use recipec_plan::{Plan, lower};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -53,7 +53,8 @@ pub(crate) fn results(curves: &Curves) -> Facts {
 }
 
 pub(crate) fn of_plan(plan: &Plan) -> Facts {
-    let ((all, trained), blocks) = (parameters::count(&plan.model), &plan.model.decoder.blocks);
+    let (all, trained) = lower(&plan.model).parameter_counts();
+    let blocks = &plan.model.decoder.blocks;
     let mut facts = vec![
         ("Recipe".to_owned(), plan.recipe.name.clone()),
         (

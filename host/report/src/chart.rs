@@ -3,7 +3,7 @@
 use recipec_plan::wording::grouped;
 use serde::Serialize;
 
-use crate::curves::{Curve, Point, Quantity};
+use crate::curves::{Curve, Point};
 
 /// The plot's edges within the template's `viewBox`.
 const ACROSS: [f64; 2] = [58.0, 500.0];
@@ -14,7 +14,7 @@ const FEW_POINTS: usize = 40;
 
 #[derive(Serialize)]
 pub(crate) struct Chart {
-    title: &'static str,
+    title: String,
     is_logarithmic: bool,
     across: Vec<Tick>,
     up: Vec<Tick>,
@@ -86,13 +86,13 @@ pub(crate) fn number(value: f64) -> String {
 
 impl Chart {
     /// `curves` has one for each run. `None` if all are empty.
-    pub fn of(quantity: &Quantity, curves: &[&Curve]) -> Option<Self> {
+    pub fn of(title: &str, may_spike: bool, curves: &[&Curve]) -> Option<Self> {
         let points = || curves.iter().flat_map(|curve| &curve.points);
         let last_step = points().map(|point| point.steps[1]).max()?;
         let least = points().map(|point| point.least).reduce(f64::min)?;
         let most = points().map(|point| point.most).reduce(f64::max)?;
         // One spike would flatten all the rest.
-        let is_logarithmic = least > 0.0 && most / least > 1000.0 && quantity.may_spike;
+        let is_logarithmic = least > 0.0 && most / least > 1000.0 && may_spike;
         let scaled = |value: f64| if is_logarithmic { value.log10() } else { value };
         let across = Axis::around([0.0, last_step as f64], 1.0, ACROSS);
         let up = Axis::around([least, most].map(scaled), f64::from(is_logarithmic), UP);
@@ -115,7 +115,7 @@ impl Chart {
             }
         };
         Some(Self {
-            title: quantity.title,
+            title: title.to_owned(),
             is_logarithmic,
             across: across.ticks(number),
             up: up.ticks(|value| number(if is_logarithmic { 10_f64.powf(value) } else { value })),

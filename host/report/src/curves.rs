@@ -1,9 +1,13 @@
 //! A run's curves, in memory that does not grow with its length.
 
+use std::collections::BTreeMap;
+
 use crate::StepMetrics;
 
 /// About one for each pixel of a chart.
 const MOST_POINTS: usize = 600;
+/// A run folder may be a stranger's.
+const MOST_NAMED: usize = 32;
 
 pub(crate) struct Quantity {
     pub title: &'static str,
@@ -21,7 +25,7 @@ const fn quantity(
     Quantity { title, tag, value, may_spike: true }
 }
 
-pub(crate) const QUANTITIES: [Quantity; 6] = [
+pub(crate) const QUANTITIES: [Quantity; 5] = [
     quantity("Loss", "loss/train", |step| Some(step.loss)),
     quantity("Validation loss", "loss/validation", |step| step.val_loss),
     Quantity {
@@ -30,8 +34,18 @@ pub(crate) const QUANTITIES: [Quantity; 6] = [
     },
     quantity("Gradient norm", "optimizer/grad_norm", |step| Some(step.grad_norm)),
     quantity("Tokens a second", "speed/tokens_per_s", |step| Some(step.tokens_per_s)),
-    quantity("Balancing loss", "loss/balance", |step| Some(step.routing.as_ref()?.balance_loss)),
 ];
+
+/// For a metric that is known only by its name.
+pub(crate) fn tag_of(name: &str) -> String {
+    name.strip_suffix("_loss").map_or(format!("objective/{name}"), |kind| format!("loss/{kind}"))
+}
+
+pub(crate) fn title_of(name: &str) -> String {
+    let mut letters = name.chars();
+    let first = String::from_iter(letters.next().into_iter().flat_map(char::to_uppercase));
+    first + &letters.as_str().replace('_', " ")
+}
 
 /// Consecutive measurements, taken together.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -89,6 +103,7 @@ impl Curve {
 pub(crate) struct Curves {
     /// In the order of `QUANTITIES`.
     pub each: [Curve; QUANTITIES.len()],
+    pub named: BTreeMap<String, Curve>,
     pub last: Option<StepMetrics>,
     /// The lowest validation loss, after its step.
     pub best: Option<(u64, f64)>,
@@ -98,6 +113,11 @@ impl Curves {
     pub fn add(&mut self, metrics: &StepMetrics) {
         for (curve, quantity) in self.each.iter_mut().zip(&QUANTITIES) {
             (quantity.value)(metrics).into_iter().for_each(|value| curve.add(metrics.step, value));
+        }
+        for (name, &value) in &metrics.named {
+            if self.named.len() < MOST_NAMED || self.named.contains_key(name) {
+                self.named.entry(name.clone()).or_default().add(metrics.step, value);
+            }
         }
         let better = metrics.val_loss.filter(|&loss| self.best.is_none_or(|(_, best)| loss < best));
         self.best = better.map(|loss| (metrics.step, loss)).or(self.best);

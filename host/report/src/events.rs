@@ -4,24 +4,43 @@ use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use recipec_data::files::{self, IoContext};
-use recipec_data::layout::TENSORBOARD;
+use prost::Message;
 use recipec_plan::Result;
+use recipec_store::files::{self, IoContext};
+use recipec_store::layout::TENSORBOARD;
 
 use crate::StepMetrics;
-use crate::curves::QUANTITIES;
+use crate::curves::{QUANTITIES, tag_of};
 use crate::metrics::now;
 
 const NAME: [&str; 2] = ["events.out.tfevents.", ".recipec"];
 
-/// A field's number and its wire type, as `event.proto` and `summary.proto` have them.
-const WALL_TIME: u8 = 1 << 3 | 1;
-const STEP: u8 = 2 << 3;
-const FILE_VERSION: u8 = 3 << 3 | 2;
-const SUMMARY: u8 = 5 << 3 | 2;
-const VALUE: u8 = 1 << 3 | 2;
-const TAG: u8 = 1 << 3 | 2;
-const SIMPLE_VALUE: u8 = 2 << 3 | 5;
+/// The fields that are used of `event.proto` and `summary.proto`.
+#[derive(Message)]
+struct Event {
+    #[prost(double, tag = "1")]
+    wall_time: f64,
+    #[prost(uint64, tag = "2")]
+    step: u64,
+    #[prost(string, optional, tag = "3")]
+    file_version: Option<String>,
+    #[prost(message, optional, tag = "5")]
+    summary: Option<Summary>,
+}
+
+#[derive(Message)]
+struct Summary {
+    #[prost(message, repeated, tag = "1")]
+    values: Vec<Scalar>,
+}
+
+#[derive(Message)]
+struct Scalar {
+    #[prost(string, tag = "1")]
+    tag: String,
+    #[prost(float, optional, tag = "2")]
+    simple_value: Option<f32>,
+}
 
 pub(crate) struct Events {
     path: PathBuf,
@@ -43,7 +62,8 @@ impl Events {
         let path = folder.join(format!("{}{:.3}{}", NAME[0], now(), NAME[1]));
         let mut events =
             Self { file: BufWriter::new(File::create_new(&path).or_cannot("write", &path)?), path };
-        events.write(now(), &nested(FILE_VERSION, b"brain.Event:2"))?;
+        let file_version = Some("brain.Event:2".to_owned());
+        events.write(&Event { wall_time: now(), file_version, ..Event::default() })?;
         Ok(events)
     }
 
@@ -51,26 +71,24 @@ impl Events {
         let curves = QUANTITIES.iter().map(|quantity| (quantity.tag, (quantity.value)(metrics)));
         let others =
             [("loss/test", metrics.test_loss), ("speed/flops_per_s", Some(metrics.flops_per_s))];
-        let scalar = |(tag, value): (&str, Option<f64>)| {
-            let number = (value? as f32).to_le_bytes();
-            Some(nested(
-                VALUE,
-                &[&nested(TAG, tag.as_bytes())[..], &[SIMPLE_VALUE], &number].concat(),
-            ))
-        };
-        let summary = Vec::from_iter(curves.chain(others).filter_map(scalar).flatten());
-        self.write(
-            metrics.time,
-            &[vec![STEP], varint(metrics.step), nested(SUMMARY, &summary)].concat(),
-        )
+        let known = curves.chain(others).filter_map(|(tag, value)| Some((tag.to_owned(), value?)));
+        let named = metrics.named.iter().map(|(name, &value)| (tag_of(name), value));
+        let scalar = |(tag, value): (String, f64)| Scalar { tag, simple_value: Some(value as f32) };
+        let summary = Some(Summary { values: known.chain(named).map(scalar).collect() });
+        self.write(&Event {
+            wall_time: metrics.time,
+            step: metrics.step,
+            file_version: None,
+            summary,
+        })
     }
 
     pub fn flush(&mut self) -> Result<()> {
         self.file.flush().or_cannot("write", &self.path)
     }
 
-    fn write(&mut self, time: f64, fields: &[u8]) -> Result<()> {
-        let event = [&[WALL_TIME][..], &time.to_le_bytes(), fields].concat();
+    fn write(&mut self, event: &Event) -> Result<()> {
+        let event = event.encode_to_vec();
         let length = (event.len() as u64).to_le_bytes();
         let record = [&length[..], &checksum(&length), &event, &checksum(&event)].concat();
         self.file.write_all(&record).or_cannot("write", &self.path)
@@ -79,15 +97,4 @@ impl Events {
 
 fn checksum(bytes: &[u8]) -> [u8; 4] {
     crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
-}
-
-fn nested(field: u8, bytes: &[u8]) -> Vec<u8> {
-    [&[field][..], &varint(bytes.len() as u64), bytes].concat()
-}
-
-fn varint(number: u64) -> Vec<u8> {
-    match number {
-        ..0x80 => vec![number as u8],
-        _ => [vec![number as u8 | 0x80], varint(number >> 7)].concat(),
-    }
 }

@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use recipec_data::{Prepared, layout};
+use recipec_data::Prepared;
 use recipec_plan::Result;
+use recipec_store::layout;
 
 use crate::events::Events;
 use crate::metrics::{MetricsLog, read_metrics};

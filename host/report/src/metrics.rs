@@ -1,13 +1,14 @@
 //! `metrics.jsonl`: a line for each optimizer step.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
-use recipec_data::files::{self, IoContext};
-use recipec_data::layout::METRICS;
 use recipec_plan::Result;
+use recipec_store::files::{self, IoContext};
+use recipec_store::layout::METRICS;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,29 +35,21 @@ pub struct StepMetrics {
     pub val_loss: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub test_loss: Option<f64>,
+    /// What the objective and the model report besides, by name.
     #[serde(flatten)]
-    pub routing: Option<Routing>,
-}
-
-/// How evenly the experts were used in a step.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Routing {
-    /// Before it is weighted. An even load gives `top_k`.
-    pub balance_loss: f64,
-    /// For each block, each expert's share of the selections.
+    pub named: BTreeMap<String, f64>,
+    /// For each router, each expert's share of the selections.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub expert_load: Vec<Vec<f64>>,
 }
 
-impl Routing {
-    pub fn new<'a>(balance_loss: f64, selections: impl Iterator<Item = &'a [f64]>) -> Self {
-        let shares = |counts: &[f64]| {
-            counts
-                .iter()
-                .map(|count| (1e4 * count / counts.iter().sum::<f64>().max(1.0)).round() / 1e4)
-                .collect()
-        };
-        Self { balance_loss, expert_load: selections.map(shares).collect() }
-    }
+/// From the rows that each expert of each router got.
+pub fn expert_load(selections: &[Vec<f64>]) -> Vec<Vec<f64>> {
+    let shares = |counts: &Vec<f64>| {
+        let all = counts.iter().sum::<f64>().max(1.0);
+        counts.iter().map(|count| (1e4 * count / all).round() / 1e4).collect()
+    };
+    selections.iter().map(shares).collect()
 }
 
 /// Seconds since 1970, to the millisecond.

@@ -1,18 +1,20 @@
 //! `report.html`: one file that loads nothing. The template escapes all that it is given, and the
 //! page's policy lets no script run but its own.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use minijinja::{Environment, context};
-use recipec_data::{files, layout, read_plan};
+use recipec_data::read_plan;
 use recipec_plan::{Code, Plan, Problem, Result};
+use recipec_store::{files, layout};
 use sha2::{Digest, Sha256};
 
 use crate::brief::{self, side_by_side};
 use crate::chart::Chart;
-use crate::curves::{Curves, QUANTITIES};
+use crate::curves::{Curve, Curves, QUANTITIES, title_of};
 use crate::metrics::read_metrics;
 use crate::samples::Samples;
 
@@ -65,9 +67,17 @@ pub fn is_report(text: &str) -> bool {
 
 /// A page that `is_live` reloads itself.
 pub(crate) fn render(runs: &[RunView], is_live: bool) -> Result<String> {
-    let chart = |(index, quantity)| {
-        Chart::of(quantity, &Vec::from_iter(runs.iter().map(|run| &run.curves.each[index])))
-    };
+    let usual = QUANTITIES.iter().enumerate().map(|(index, quantity)| {
+        let curves = Vec::from_iter(runs.iter().map(|run| &run.curves.each[index]));
+        Chart::of(quantity.title, quantity.may_spike, &curves)
+    });
+    let names = runs.iter().flat_map(|run| run.curves.named.keys());
+    let absent = Curve::default();
+    let named = BTreeSet::from_iter(names).into_iter().map(|name| {
+        let curves = runs.iter().map(|run| run.curves.named.get(name).unwrap_or(&absent));
+        Chart::of(&title_of(name), true, &Vec::from_iter(curves))
+    });
+    let charts = Vec::from_iter(usual.chain(named).flatten());
     let table = |facts: fn(&RunView) -> Vec<(String, String)>| {
         side_by_side(&Vec::from_iter(runs.iter().map(facts)))
     };
@@ -78,7 +88,7 @@ pub(crate) fn render(runs: &[RunView], is_live: bool) -> Result<String> {
         script_digest => BASE64_STANDARD.encode(Sha256::digest(SCRIPT)),
         names => Vec::from_iter(runs.iter().map(|run| &run.name)),
         results => table(|run| brief::results(&run.curves)),
-        charts => Vec::from_iter(QUANTITIES.iter().enumerate().filter_map(chart)),
+        charts,
         samples => Vec::from_iter(runs.iter().map(|run| &run.samples)),
         plan => table(|run| run.plan_in_brief.clone()),
     };

@@ -6,9 +6,10 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use image::codecs::jpeg::JpegEncoder;
 use image::{Rgb, RgbImage, imageops};
-use recipec_data::{HeldOut, Passage, Prepared, Sample, files, layout};
+use recipec_data::{HeldOut, Passage, Prepared, Sample};
 use recipec_plan::schema::ImageProcessor;
 use recipec_plan::{Code, Problem, Result};
+use recipec_store::{files, layout};
 use serde::{Deserialize, Serialize};
 
 const TRAINING_SAMPLES: usize = 4;
@@ -106,8 +107,8 @@ pub fn record_answers(run: &Path, prepared: &Prepared, answers: &[Answer]) -> Re
 /// The tiles as the model gets them, with the normalisation undone.
 fn pictures(sample: &Sample, processor: Option<&ImageProcessor>) -> Vec<String> {
     let picture = |numbers: &Vec<f32>| {
-        let (ImageProcessor { rescale, mean, std, .. }, side) =
-            (processor?, (numbers.len() / 3).isqrt());
+        let ImageProcessor { rescale, mean, std, .. } = processor?;
+        let side = (numbers.len() / 3).isqrt();
         let mut tile = RgbImage::from_fn(side as u32, side as u32, |x, y| {
             Rgb([0, 1, 2].map(|channel| {
                 let number = numbers[(channel * side + y as usize) * side + x as usize];

@@ -206,7 +206,8 @@ pub(crate) fn lift(reply: types::Reply) -> wasmtime::Result<Reply> {
             );
         }
         let mut problem = Problem::new(SEVERITIES[raw.severity as usize].0, raw.code, raw.message);
-        (problem.at, problem.hint) = (raw.at, raw.hint);
+        problem.at = raw.at;
+        problem.hint = raw.hint;
         problems.push(problem);
     }
     Ok(Reply { value: reply.value, problems })

@@ -15,7 +15,8 @@ const TICKS_PER_SECOND: u64 = 50;
 const MOST_THREADS: usize = 8;
 
 fn resident_bytes() -> Option<u64> {
-    let (mut system, own) = (System::new().ok()?, sysinfo::get_current_pid().ok()?);
+    let mut system = System::new().ok()?;
+    let own = sysinfo::get_current_pid().ok()?;
     let memory = ProcessRefreshKind::nothing().with_memory();
     _ = system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, memory);
     Some(system.process(own)?.memory())
@@ -31,7 +32,9 @@ pub(crate) fn compile(engine: &Engine, bytes: &[u8], limits: &Limits) -> Result<
         .into());
     }
     let (sender, receiver) = mpsc::channel();
-    let (engine, bytes, mut before) = (engine.clone(), bytes.to_vec(), None);
+    let engine = engine.clone();
+    let bytes = bytes.to_vec();
+    let mut before = None;
     let pool =
         rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads().min(MOST_THREADS));
     let pool = pool.panic_handler(drop).build()?;

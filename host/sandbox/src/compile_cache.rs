@@ -27,8 +27,8 @@ pub fn compiled_components(root: &Path) -> PathBuf {
 }
 
 fn private_folder(root: &Path) -> io::Result<PathBuf> {
-    let (user, folder) =
-        (rustix::process::geteuid().as_raw(), compiled_components(&std::path::absolute(root)?));
+    let user = rustix::process::geteuid().as_raw();
+    let folder = compiled_components(&std::path::absolute(root)?);
     DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
     let metadata = folder.symlink_metadata()?;
     if metadata.uid() != user || metadata.mode() & 0o022 != 0 {

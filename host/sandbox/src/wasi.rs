@@ -39,7 +39,8 @@ pub(crate) fn link(linker: &mut Linker<State>, component: &Component) -> Result<
         };
         let mut instance = linker.instance(import)?;
         for (name, item) in items.exports(engine) {
-            let (interface, function) = (interface.to_owned(), name.to_owned());
+            let interface = interface.to_owned();
+            let function = name.to_owned();
             match item.ty {
                 ComponentItem::Resource(_) => {
                     instance.resource(name, ResourceType::host::<Handle>(), |_, _| Ok(()))?
@@ -100,7 +101,8 @@ fn answer(
     (interface, function): (&str, &str),
     arguments: &[Val],
 ) -> Result<Option<Val>> {
-    let (state, method) = (store.data_mut(), function.rsplit('.').next().unwrap_or(function));
+    let state = store.data_mut();
+    let method = function.rsplit('.').next().unwrap_or(function);
     Ok(Some(match (interface, method, arguments) {
         (_, "get-environment" | "get-arguments" | "get-directories", _) => Val::List(Vec::new()),
         (_, "initial-cwd" | "filesystem-error-code", _) => Val::Option(None),

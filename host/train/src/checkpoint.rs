@@ -6,27 +6,17 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use recipec_data::files::{self, IoContext, Lease};
-use recipec_data::inputs::{Binding, Inputs};
-use recipec_data::layout::{self, MOMENTS, PLAN, STATE, WEIGHTS};
-use recipec_data::{Environment, Prepared, SourceCodec, digest, read_plan, tokenizer_files};
-use recipec_model::initial_value;
-use recipec_model::tensor_file::{self, TensorFile, damaged};
+use recipec_data::read_plan;
 use recipec_plan::estimate::Execution;
-use recipec_plan::parameters::{self, ParameterSpec};
 use recipec_plan::{Code, FORMAT, Plan, Problem, Result, json};
+use recipec_store::digest;
+use recipec_store::files::{self, IoContext, Lease};
+use recipec_store::layout::{self, OPTIMIZER, PLAN, STATE, WEIGHTS};
+use recipec_weights::tensor_file::{TensorFile, damaged};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::Trainer;
-use crate::compute::compute;
-use crate::engine::Engine;
-use crate::export::needs_its_source;
 use crate::position::Position;
-use crate::starting_weights::{StartingWeights, referenced};
-use crate::state::Kept;
-
-const MOMENT_KINDS: [Kept; 2] = [Kept::FirstMoment, Kept::SecondMoment];
 
 /// The name of the digest that guards `state.json` itself.
 const POSITION: &str = "position";
@@ -48,28 +38,6 @@ pub(crate) struct Checkpoint {
     lease: Lease,
 }
 
-/// The plan, and the files of its tokenizers and processor, for a checkpoint in `folder`.
-pub(crate) fn small_files(prepared: &Prepared, folder: &Path) -> Result<Vec<(String, String)>> {
-    let Prepared { plan, dataset, .. } = prepared;
-    let mut texts = vec![(PLAN.to_owned(), prepared.plan_text(folder)?)];
-    let sources = SourceCodec::of(plan)?.filter(|_| plan.tokenizers.len() > 1);
-    let codecs = [("", dataset.codec())]
-        .into_iter()
-        .chain(sources.iter().map(|sources| ("source_", sources.codec())));
-    for (prefix, codec) in codecs {
-        texts.extend(
-            tokenizer_files(codec)
-                .into_iter()
-                .map(|(name, text)| (format!("{prefix}{name}"), text)),
-        );
-    }
-    if let Some(processor) = plan.processor()? {
-        let config = json::pretty(&serde_json::json!(processor.config));
-        texts.push(("preprocessor_config.json".to_owned(), config));
-    }
-    Ok(texts)
-}
-
 /// Of its JSON as written, without white space. A later library may spell the numbers otherwise.
 fn digest_of(position: &str) -> String {
     digest::of_bytes(String::from_iter(position.split_ascii_whitespace()).as_bytes())
@@ -84,50 +52,25 @@ impl State {
 }
 
 impl Checkpoint {
-    /// All ranks call this together. The first writes what the others send it, a bucket at a time.
-    /// Its plan's paths are relative to `base`.
-    pub fn save(
-        [folder, base]: [&Path; 2],
-        prepared: &Prepared,
-        trainer: &Trainer,
-        position: Position,
+    /// `write_tensors` is given the folder to write into. `texts` are its other files, by name.
+    pub fn create(
+        folder: &Path,
+        (position, execution): (Position, Execution),
+        texts: &[(String, String)],
+        write_tensors: impl FnOnce(&Path) -> Result<()>,
+        on_progress: impl Fn(),
     ) -> Result<()> {
-        let (state, model) = (&trainer.state, &prepared.plan.model);
-        let (team, execution) = (&state.engine.team, state.engine.execution);
-        let (weights, moments) = (
-            state.gathered(Kept::Weight),
-            MOMENT_KINDS.into_iter().flat_map(|kept| state.gathered(kept)),
-        );
-        if !team.is_first() {
-            return weights.chain(moments).try_for_each(|tensor| tensor.map(drop));
-        }
-        let small_files = small_files(prepared, base)?;
         files::create_folder_atomically(folder, |staging| {
             let write = |name: &str, text: &str| {
                 fs::write(staging.join(name), text).or_cannot("write", folder)
             };
-            let shape = |kept: Kept, spec: &ParameterSpec| (kept.name(spec), spec.shape.clone());
-            // What is neither trained nor pretrained still has its first value, unrounded.
-            let mut idle = parameters::list(model);
-            idle.retain(|spec| !spec.is_trained && spec.is_saved(model));
-            let shapes = state.trained().chain(&idle).map(|spec| shape(Kept::Weight, spec));
-            let first_values =
-                idle.iter().map(|spec| compute(|| initial_value(spec, prepared.plan.train.seed)));
-            tensor_file::write(
-                &staging.join(WEIGHTS),
-                &Vec::from_iter(shapes),
-                weights.chain(first_values),
-            )?;
-            let shapes = MOMENT_KINDS
-                .into_iter()
-                .flat_map(|kept| state.trained().map(move |spec| shape(kept, spec)));
-            tensor_file::write(&staging.join(MOMENTS), &Vec::from_iter(shapes), moments)?;
-            small_files.iter().try_for_each(|(name, text)| write(name, text))?;
+            write_tensors(staging)?;
+            texts.iter().try_for_each(|(name, text)| write(name, text))?;
             let digest = |name: &str| {
-                Ok((name.to_owned(), digest::hash(&staging.join(name), &|_| team.progress())?))
+                Ok((name.to_owned(), digest::hash(&staging.join(name), &|_| on_progress())?))
             };
             let digests =
-                [PLAN, WEIGHTS, MOMENTS].map(digest).into_iter().collect::<Result<_>>()?;
+                [PLAN, WEIGHTS, OPTIMIZER].map(digest).into_iter().collect::<Result<_>>()?;
             write(STATE, &State { format: FORMAT, position, execution, digests }.into_text())
         })
     }
@@ -189,66 +132,17 @@ impl Checkpoint {
 
     /// Reads all that a resume needs, and compares it with the digests.
     pub fn verify(&self, on_progress: impl Fn()) -> Result<()> {
-        [WEIGHTS, MOMENTS].into_iter().try_for_each(|name| self.verify_file(name, &on_progress))
+        [WEIGHTS, OPTIMIZER].into_iter().try_for_each(|name| self.verify_file(name, &on_progress))
     }
 
-    /// Once some rank has verified the checkpoint.
-    pub fn resume(
-        mut self,
-        prepared: &Prepared,
-        engine: Engine,
-        environment: Environment,
-    ) -> Result<Trainer> {
+    /// For when another rank has verified it.
+    pub fn take_as_verified(&mut self) {
         self.is_verified = true;
-        let weights = self.weights(&prepared.plan, &prepared.inputs, environment)?;
-        let moments = TensorFile::open(&self.verified(MOMENTS)?)?;
-        Trainer::new(&prepared.plan, engine, &|spec, kept| match kept {
-            Kept::Weight => weights.load(spec).map(Some),
-            _ => moments.load(&kept.name(spec), &spec.shape).map(Some),
-        })
     }
 
-    fn weights(
-        &self,
-        plan: &Plan,
-        inputs: &Inputs,
-        environment: Environment,
-    ) -> Result<StartingWeights> {
-        let saved = TensorFile::open(&self.verified(WEIGHTS)?)?;
-        StartingWeights::open(plan, inputs, Some(saved), environment)
-    }
-
-    /// The inputs that hold its frozen pretrained weights. It needs no others.
-    pub fn referenced_inputs(
-        &self,
-        plan: &Plan,
-        copies: &[Binding],
-        environment: Environment,
-    ) -> Result<Inputs> {
-        let (mut sources, needed) = (plan.inputs.clone(), referenced(&plan.model));
-        sources.retain(|input, _| needed.iter().any(|pretrained| pretrained.input == *input));
-        // An export may still want the model, for its code or its settings.
-        let is_model =
-            |copy: &Binding| plan.model.pretrained.iter().any(|it| it.input == copy.name);
-        let is_for_export =
-            sources.is_empty() && needs_its_source(plan) && copies.iter().all(is_model);
-        Inputs::verify(
-            &sources,
-            &self.folder,
-            if is_for_export { &[] } else { copies },
-            environment,
-        )
-    }
-
-    pub fn load(
-        &self,
-        copies: &[Binding],
-        environment: Environment,
-    ) -> Result<(Plan, StartingWeights)> {
-        let plan = self.plan()?;
-        let weights =
-            self.weights(&plan, &self.referenced_inputs(&plan, copies, environment)?, environment)?;
-        Ok((plan, weights))
+    /// Its weights, or its optimizer's state.
+    pub fn tensors(&self, name: &str) -> Result<TensorFile> {
+        TensorFile::open(&self.verified(name)?)
     }
 
     fn verified(&self, name: &str) -> Result<PathBuf> {

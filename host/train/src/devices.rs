@@ -108,7 +108,8 @@ impl Machine {
         place: &Place,
         problems: &mut Problems,
     ) -> Result<Unit> {
-        let (mut units, Place { ranks, launcher, .. }) = (self.units(devices, problems)?, place);
+        let mut units = self.units(devices, problems)?;
+        let Place { ranks, launcher, .. } = place;
         match (devices, &units[0], place.local_rank) {
             (Devices::Cpu(Some(asked)), ..) if asked != ranks => {
                 let message =

@@ -1,26 +1,15 @@
 //! Measuring a model on held-out data: its loss, and its answers.
 
 use recipec_data::{Dataset, HeldOut, Sample};
-use recipec_model::{Losses, Resident};
+use recipec_model::{Head, Resident};
 use recipec_ops::is_out_of_memory;
 use recipec_plan::Result;
-use recipec_plan::schema::Train;
 use recipec_report::Answer;
 
 use crate::compute::infer;
+use crate::objective::{self, LOSS, Totals};
+use crate::ranks::micro_batch_of;
 use crate::{Decoding, Generator, Sampling, Trained};
-
-/// A measurement takes no more samples at once than a training step does.
-pub(crate) fn micro_batch_of(settings: &Train, ranks: usize) -> usize {
-    settings.micro_batch.min(settings.global_batch.div_ceil(ranks))
-}
-
-pub(crate) fn total(losses: &[Losses]) -> candle_core::Result<f64> {
-    let sum = |losses: &Losses| {
-        Ok(losses.tokens.to_vec1::<f32>()?.into_iter().map(f64::from).sum::<f64>())
-    };
-    losses.iter().map(sum).sum()
-}
 
 impl Trained {
     /// The mean loss without dropout or smoothing, if there is anything to measure.
@@ -28,22 +17,26 @@ impl Trained {
         &self,
         mut samples: impl Iterator<Item = Result<Sample>>,
     ) -> Result<Option<f64>> {
-        let (mut loss, mut supervised) = (0.0, 0);
+        let objective = objective::of(&self.plan);
+        let mut totals = Totals::new(&*objective);
         loop {
             let batch = samples.by_ref().take(micro_batch_of(&self.plan.train, 1));
             let batch = batch.collect::<Result<Vec<_>>>()?;
             if batch.is_empty() {
-                return Ok((supervised > 0).then(|| loss / supervised as f64));
+                return Ok(totals.mean(LOSS));
             }
-            let of = |batch| {
-                total(self.network.losses(&self.backend, &Resident, batch, None)?.as_slice())
+            totals.count += objective.count(&batch) as f64;
+            let mut add = |samples: &[Sample]| {
+                let measure = |head: Head| objective.measure(head, samples);
+                let result =
+                    self.network.forward(&self.backend, &Resident, samples, None, measure)?;
+                result.map_or(Ok(()), |(terms, _)| totals.add(&terms))
             };
             // This device may be smaller than the one that trained.
-            loss += infer(|| match of(&batch) {
-                Err(error) if is_out_of_memory(&error) => batch.chunks(1).map(of).sum(),
+            infer(|| match add(&batch) {
+                Err(error) if is_out_of_memory(&error) => batch.chunks(1).try_for_each(add),
                 whole => whole,
             })?;
-            supervised += batch.iter().map(Sample::supervised).sum::<usize>();
         }
     }
 }

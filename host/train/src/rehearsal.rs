@@ -4,15 +4,16 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-use recipec_data::files::{self, IoContext, TEMPORARY_PREFIX};
-use recipec_data::{Prepared, layout, read_plan};
+use recipec_data::{Prepared, read_plan};
 use recipec_plan::estimate::Disk;
 use recipec_plan::wording::{byte_size, counted};
 use recipec_plan::{Code, Problem, Result, identity};
+use recipec_store::files::{self, IoContext, TEMPORARY_PREFIX};
+use recipec_store::layout;
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
 
-use crate::checkpoint::small_files;
+use crate::snapshot::small_files;
 
 /// Refuses a run to step `last` whose checkpoints the disk of `out` cannot hold.
 pub(crate) fn require_disk(
@@ -28,8 +29,8 @@ pub(crate) fn require_disk(
     let disk =
         out.ancestors().find_map(|folder| statvfs(folder).ok()).filter(|disk| disk.f_blocks > 0);
     let Some(disk) = disk.filter(|_| done < last) else { return Ok(()) };
-    let (free, each) =
-        (disk.f_bavail as f64 * disk.f_frsize as f64, Disk::of(&plan.model).checkpoint());
+    let free = disk.f_bavail as f64 * disk.f_frsize as f64;
+    let each = Disk::of(&plan.model, &plan.optimizer).checkpoint();
     let more = Disk::most_at_once(plan, dataset.validates(), present, [done, last]) - present;
     if more as f64 * each <= free {
         return Ok(());
@@ -54,12 +55,12 @@ pub(crate) fn require_disk(
 /// Saves a checkpoint whose tensors only take up their room, reads its plan back, and removes it.
 pub(crate) fn rehearse_saving(prepared: &Prepared, run: &Path) -> Result<()> {
     let folder = run.join(layout::CHECKPOINTS).join(format!("{TEMPORARY_PREFIX}rehearsal"));
-    let Disk { weights, moments } = Disk::of(&prepared.plan.model);
+    let Disk { weights, optimizer } = Disk::of(&prepared.plan.model, &prepared.plan.optimizer);
     files::create_folder_atomically(&folder, |staging| {
         for (name, text) in small_files(prepared, &folder)? {
             fs::write(staging.join(name), text).or_cannot("save a checkpoint", run)?;
         }
-        [(layout::WEIGHTS, weights), (layout::MOMENTS, moments)].into_iter().try_for_each(
+        [(layout::WEIGHTS, weights), (layout::OPTIMIZER, optimizer)].into_iter().try_for_each(
             |(name, bytes)| reserve(&staging.join(name), bytes).or_cannot("save a checkpoint", run),
         )
     })?;

@@ -3,11 +3,11 @@
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use recipec_data::files::{self, IoContext, OpenFolder};
-use recipec_data::layout::{self, CHECKPOINTS, METRICS, PLAN, TENSORBOARD, saved_steps};
 use recipec_data::{Prepared, read_plan};
 use recipec_plan::{Code, Plan, Problem, Problems, Result, identity};
 use recipec_report::Journal;
+use recipec_store::files::{self, IoContext, OpenFolder};
+use recipec_store::layout::{self, CHECKPOINTS, METRICS, PLAN, TENSORBOARD, saved_steps};
 
 use crate::position::Position;
 use crate::rehearsal::rehearse_saving;

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use recipec_data::layout::{CHECKPOINTS, saved_steps};
 use recipec_plan::{Code, Problem, Problems, Result};
+use recipec_store::layout::{CHECKPOINTS, saved_steps};
 
 use crate::checkpoint::Checkpoint;
 

@@ -1,24 +1,49 @@
 //! Where each parameter's value comes from: a checkpoint, pretrained weights, or the seed.
 
+use std::collections::HashMap;
+
 use candle_core::Tensor;
-use recipec_data::inputs::{Inputs, Pinned};
-use recipec_data::{Environment, layout};
-use recipec_model::tensor_file::{TensorFile, damaged};
-use recipec_model::{initial_value, stored};
-use recipec_plan::parameters::{self, ParameterSpec};
+use recipec_data::export::needs_its_source;
+use recipec_model::initial_value;
+use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::schema::{Model, Part, Pretrained};
-use recipec_plan::{Code, Plan, Problem, Result};
+use recipec_plan::{Code, Plan, Problem, Result, lower};
+use recipec_store::inputs::{Binding, Inputs, Pinned};
+use recipec_store::{Environment, layout};
+use recipec_weights::Reader;
+use recipec_weights::tensor_file::{TensorFile, damaged};
 
 use crate::checkpoint::Checkpoint;
 use crate::compute::compute;
+use crate::tensors::{open_pickle, tensor_of};
 
 /// The pretrained weights that a checkpoint of this model refers to.
-pub(crate) fn referenced(model: &Model) -> Vec<&Pretrained> {
-    let specs = parameters::list(model);
+fn referenced<'a>(model: &'a Model, specs: &[ParameterSpec]) -> Vec<&'a Pretrained> {
     let is_referenced = |pretrained: &&Pretrained| {
         specs.iter().any(|spec| !spec.is_trained && spec.comes_from(pretrained))
     };
     model.pretrained.iter().filter(is_referenced).collect()
+}
+
+/// The inputs that hold a checkpoint's frozen pretrained weights. It needs no others.
+fn referenced_inputs(
+    checkpoint: &Checkpoint,
+    plan: &Plan,
+    copies: &[Binding],
+    environment: Environment,
+) -> Result<Inputs> {
+    let needed = referenced(&plan.model, &lower(&plan.model).parameters);
+    let mut sources = plan.inputs.clone();
+    sources.retain(|input, _| needed.iter().any(|pretrained| pretrained.input == *input));
+    // An export may still want the model, for its code or its settings.
+    let is_model = |copy: &Binding| plan.model.pretrained.iter().any(|it| it.input == copy.name);
+    let is_for_export = sources.is_empty() && needs_its_source(plan) && copies.iter().all(is_model);
+    Inputs::verify(
+        &sources,
+        checkpoint.folder(),
+        if is_for_export { &[] } else { copies },
+        environment,
+    )
 }
 
 fn source<'a>(inputs: &'a Inputs, pretrained: &Pretrained) -> Result<&'a Pinned> {
@@ -38,13 +63,14 @@ fn earlier_run(pinned: &Pinned) -> Result<Checkpoint> {
 /// Gives any parameter when it is asked for, and holds none.
 pub(crate) struct StartingWeights {
     model: Model,
+    specs: HashMap<String, ParameterSpec>,
     seed: u64,
     saved: Option<TensorFile>,
     pretrained: Vec<(Vec<Part>, Pinned, Origin)>,
 }
 
 enum Origin {
-    Files(stored::Reader),
+    Files(Reader),
     Run(Box<StartingWeights>),
 }
 
@@ -56,37 +82,53 @@ impl StartingWeights {
         saved: Option<TensorFile>,
         environment: Environment,
     ) -> Result<Self> {
-        let model = &plan.model;
+        let (model, specs) = (&plan.model, lower(&plan.model).parameters);
         let open = |pretrained: &Pretrained| {
             let pinned = source(inputs, pretrained)?;
             pinned.fetch(&pretrained.input, environment.cache, environment.progress)?;
             let origin = match &pretrained.stored {
-                Some(files) => {
-                    let folder = pinned.folder_with(&files.files)?.path();
-                    Origin::Files(stored::Reader::open(model, pretrained, files, &folder)?)
+                Some(stored) => {
+                    let folder = pinned.folder_with(&stored.files)?.path();
+                    Origin::Files(Reader::open(&specs, (pretrained, stored), &folder, open_pickle)?)
                 }
                 None => {
-                    Origin::Run(earlier_run(pinned)?.load(pinned.copies(), environment)?.1.into())
+                    let (_, weights) =
+                        Self::of_checkpoint(&earlier_run(pinned)?, pinned.copies(), environment)?;
+                    Origin::Run(weights.into())
                 }
             };
             Ok((pretrained.parts.clone(), pinned.clone(), origin))
         };
-        let needed =
-            if saved.is_some() { referenced(model) } else { model.pretrained.iter().collect() };
+        let needed = if saved.is_some() {
+            referenced(model, &specs)
+        } else {
+            model.pretrained.iter().collect()
+        };
         let pretrained = needed.into_iter().map(open).collect::<Result<_>>()?;
-        Ok(Self { model: model.clone(), seed: plan.train.seed, saved, pretrained })
+        let specs = specs.into_iter().map(|spec| (spec.name.clone(), spec)).collect();
+        Ok(Self { model: model.clone(), specs, seed: plan.train.seed, saved, pretrained })
+    }
+
+    /// With the checkpoint's plan. `copies` say where its frozen pretrained weights have moved.
+    pub fn of_checkpoint(
+        checkpoint: &Checkpoint,
+        copies: &[Binding],
+        environment: Environment,
+    ) -> Result<(Plan, Self)> {
+        let plan = checkpoint.plan()?;
+        let inputs = referenced_inputs(checkpoint, &plan, copies, environment)?;
+        let weights =
+            Self::open(&plan, &inputs, Some(checkpoint.tensors(layout::WEIGHTS)?), environment)?;
+        Ok((plan, weights))
     }
 
     /// A weight with its adapter, if it has one, added in.
-    pub fn merged(&self, spec: &ParameterSpec) -> Result<Tensor> {
+    fn merged(&self, spec: &ParameterSpec) -> Result<Tensor> {
         let weight = self.load(spec)?;
-        let Some((lora, layer)) = self.model.lora.as_ref().zip(spec.name.strip_suffix(".weight"))
-        else {
+        let halves = spec.adapter_names().map(|names| names.map(|name| self.specs.get(&name)));
+        let (Some(lora), Some([Some(down), Some(up)])) = (&self.model.lora, halves) else {
             return Ok(weight);
         };
-        let mut halves = parameters::list(&self.model);
-        halves.retain(|half| half.is_adapter && half.matches(layer));
-        let [down, up] = &halves[..] else { return Ok(weight) };
         let (down, up) = (self.load(down)?, self.load(up)?);
         compute(|| weight + (up.matmul(&down)? * lora.scale())?)
     }
@@ -94,27 +136,38 @@ impl StartingWeights {
     /// In f32, on the CPU.
     pub fn load(&self, spec: &ParameterSpec) -> Result<Tensor> {
         if let Some(saved) = self.saved.as_ref().filter(|_| spec.is_saved(&self.model)) {
-            return saved.load(&spec.name, &spec.shape);
+            return tensor_of(saved.load(&spec.name, &spec.shape)?, &spec.shape);
         }
-        let Some((_, pinned, origin)) = self
-            .pretrained
-            .iter()
-            .find(|(parts, ..)| !spec.is_adapter && parts.contains(&spec.part))
+        let mut sources = self.pretrained.iter().filter(|_| !spec.is_adapter);
+        let Some((_, pinned, origin)) = sources.find(|(parts, ..)| parts.contains(&spec.part))
         else {
             return compute(|| initial_value(spec, self.seed));
         };
         let tensor = match origin {
-            Origin::Files(reader) => reader.load(spec),
+            Origin::Files(reader) => {
+                let shape = [&[spec.shape[0] - spec.added_rows], &spec.shape[1..]].concat();
+                reader.load(spec).and_then(|numbers| tensor_of(numbers, &shape))
+            }
             Origin::Run(earlier) => {
-                let same =
-                    parameters::list(&earlier.model).into_iter().find(|old| old.name == spec.name);
                 let absent = || damaged(&pinned.path(), format!("it has no `{}`", spec.name));
-                earlier.merged(&same.ok_or_else(absent)?)
+                earlier.merged(earlier.specs.get(&spec.name).ok_or_else(absent)?)
             }
         };
         pinned.require_untouched()?;
-        stored::with_added_rows(tensor?, spec).map_err(|error| damaged(&pinned.path(), error))
+        with_added_rows(tensor?, spec).map_err(|error| damaged(&pinned.path(), error))
     }
+}
+
+/// Fills the rows that stored weights lack with the mean of the others.
+fn with_added_rows(stored: Tensor, spec: &ParameterSpec) -> candle_core::Result<Tensor> {
+    let whole = match spec.added_rows {
+        0 => stored,
+        added => Tensor::cat(&[&stored, &stored.mean_keepdim(0)?.repeat((added, 1))?], 0)?,
+    };
+    if whole.dims() != spec.shape {
+        candle_core::bail!("`{}` has the shape {:?}", spec.name, whole.dims());
+    }
+    Ok(whole)
 }
 
 /// Verifies the weights that a plan's earlier runs refer to, at any depth, and returns them.
@@ -129,7 +182,7 @@ pub fn inherited_inputs(
         let Some(pinned) = inputs.only(&pretrained.input) else { continue };
         let checkpoint = earlier_run(pinned)?;
         let plan = checkpoint.plan()?;
-        let referenced = checkpoint.referenced_inputs(&plan, pinned.copies(), environment)?;
+        let referenced = referenced_inputs(&checkpoint, &plan, pinned.copies(), environment)?;
         inherited.extend(inherited_inputs(&plan.model, &referenced, environment)?);
         inherited.push(referenced);
     }

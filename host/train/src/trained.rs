@@ -4,18 +4,20 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device};
-use recipec_data::files::Lease;
-use recipec_data::inputs::{Binding, not_found};
-use recipec_data::{Chat, Environment, Sample, TextCodec, layout};
+use recipec_data::{Chat, Sample, TextCodec};
 use recipec_model::{KvCache, Network, Resident, Weights};
 use recipec_ops::{Backend, Parameter};
 use recipec_plan::wording::byte_size;
-use recipec_plan::{Code, Plan, Problem, Problems, Result, parameters};
+use recipec_plan::{Code, Plan, Problem, Problems, Result, lower};
+use recipec_store::files::Lease;
+use recipec_store::inputs::{Binding, not_found};
+use recipec_store::{Environment, layout};
 
 use crate::checkpoint::Checkpoint;
 use crate::compute::infer;
 use crate::devices::Unit;
 use crate::saved::load_latest;
+use crate::starting_weights::StartingWeights;
 use crate::{Generator, Hardware};
 
 pub struct Trained {
@@ -34,9 +36,9 @@ pub struct Trained {
 /// A small checkpoint can describe a vast model, by adding rows to its embedding.
 fn require_room_for(plan: &Plan) -> Result<()> {
     let largest =
-        parameters::list(&plan.model).iter().map(|spec| spec.elements()).max().unwrap_or(0);
-    let (needed, available) =
-        (largest as f64 * 4.0, Unit::Cpu.memory_bytes(1).unwrap_or(u64::MAX) as f64);
+        lower(&plan.model).parameters.iter().map(|spec| spec.elements()).max().unwrap_or(0);
+    let needed = largest as f64 * 4.0;
+    let available = Unit::Cpu.memory_bytes(1).unwrap_or(u64::MAX) as f64;
     let message = format!(
         "one tensor takes {}, and this machine has {}",
         byte_size(needed),
@@ -61,7 +63,7 @@ impl Trained {
         }
         let remarks = RefCell::new(Problems::default());
         let load = |checkpoint: Checkpoint| {
-            let (plan, source) = checkpoint.load(copies, environment)?;
+            let (plan, source) = StartingWeights::of_checkpoint(&checkpoint, copies, environment)?;
             require_room_for(&plan)?;
             let backend = match hardware {
                 Some(hardware) => hardware.open_one(&plan, &mut remarks.borrow_mut())?,

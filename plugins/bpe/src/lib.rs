@@ -61,7 +61,8 @@ fn describe(context: &mut PluginContext) -> Result<Description> {
                 .hint("bind text files, or the tokenizer that binarised them")
                 .into());
         }
-        let (mut lines, mut bytes) = (recipec_sdk::records::<String>(source, "", "lines")?, 0);
+        let mut lines = recipec_sdk::records::<String>(source, "", "lines")?;
+        let mut bytes = 0;
         while bytes < BYTES_READ
             && let Some(line) = lines.next().transpose()?
         {
@@ -83,8 +84,9 @@ fn describe(context: &mut PluginContext) -> Result<Description> {
         Tokenizer::new(Codec::HuggingFace { pipeline: pipeline(vocab, merges) }, pieces.len());
     tokenizer.added_tokens =
         (0..).zip(SPECIAL).map(|(id, content)| AddedToken::special(id, content)).collect();
-    (tokenizer.special.pad, tokenizer.special.bos, tokenizer.special.eos) =
-        (Some(0), Some(1), Some(2));
+    tokenizer.special.pad = Some(0);
+    tokenizer.special.bos = Some(1);
+    tokenizer.special.eos = Some(2);
     Ok(tokenizer.into())
 }
 

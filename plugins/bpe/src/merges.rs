@@ -57,8 +57,8 @@ pub fn learn(counts: &BTreeMap<String, u32>, room: usize) -> (Vec<String>, Vec<[
             queue.push((*count, Reverse(pair)));
             continue;
         }
-        let (mut holders, halves) =
-            (std::mem::take(holders), pair.map(|id| pieces[id as usize].clone()));
+        let mut holders = std::mem::take(holders);
+        let halves = pair.map(|id| pieces[id as usize].clone());
         holders.sort_unstable();
         holders.dedup();
         holders.retain(|&number| {

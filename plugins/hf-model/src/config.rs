@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::inert::is_inert;
 
 /// The first name of each is the one that is exported.
-const ACTIVATIONS: [(&str, Activation); 8] = [
+const ACTIVATIONS: [(&str, Activation); 12] = [
     ("gelu", Activation::Gelu),
     ("gelu_pytorch_tanh", Activation::GeluTanh),
     ("gelu_new", Activation::GeluTanh),
@@ -20,6 +20,10 @@ const ACTIVATIONS: [(&str, Activation); 8] = [
     ("relu", Activation::Relu),
     ("silu", Activation::Silu),
     ("swish", Activation::Silu),
+    ("relu2", Activation::Relu2),
+    ("sigmoid", Activation::Sigmoid),
+    ("tanh", Activation::Tanh),
+    ("linear", Activation::Identity),
 ];
 
 pub fn activation_named(name: &str) -> Option<Activation> {
@@ -122,6 +126,11 @@ impl<'a> Config<'a> {
         self.read(key, "a whole number from 1 to 16777216", size).map(|size| size as usize)
     }
 
+    /// For a key whose null means "none", and whose absence means `default`.
+    pub fn nullable_size(&self, key: &str, default: Option<usize>) -> Option<usize> {
+        self.get(key).map_or(default, |_| self.optional_size(key))
+    }
+
     pub fn size(&self, key: &str, default: usize) -> usize {
         self.optional_size(key).unwrap_or(default)
     }
@@ -140,8 +149,8 @@ impl<'a> Config<'a> {
 
     pub fn activation(&self, key: &str, default: Activation) -> Activation {
         let known = |value: &Value| activation_named(value.as_str()?);
-        self.read(key, "gelu, gelu_new, gelu_pytorch_tanh, quick_gelu, relu or silu", known)
-            .unwrap_or(default)
+        let names = ACTIVATIONS.map(|(name, _)| name).join(", ");
+        self.read(key, &format!("one of {names}"), known).unwrap_or(default)
     }
 
     /// Refuses the keys that nothing has read. After another fault, that would be no news.

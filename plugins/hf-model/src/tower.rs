@@ -1,12 +1,13 @@
 //! The image encoders of CLIP and SigLIP. Idefics3's is SigLIP's with other defaults.
 
 use recipec_sdk::schema::{
-    Activation, Attention, Blocks, Mlp, MlpKind, Norm, NormKind, StoredWeights, TensorRule, Vision,
+    Activation, Attention, Blocks, Mlp, MlpKind, Norm, NormKind, TensorRule, Vision,
 };
 use serde_json::{Value, json};
 
 use crate::config::{Config, activation_name};
-use crate::{renames, rules};
+use crate::family::Described;
+use crate::tensors::{renames, rules};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -39,23 +40,23 @@ pub fn tensors(prefix: &str) -> Vec<TensorRule> {
 }
 
 /// A tower on its own, or beside its text encoder.
-pub fn import_alone(config: &Config, stored: &mut StoredWeights) -> Vision {
+pub fn read_alone(config: &Config, kind: Kind) -> Described {
+    let Described { mut parts, mut stored, export } = Described::default();
     stored.tensors = tensors("");
     stored.renames = renames([["vision_model.", ""]]);
     let unused =
         ["text_model", "logit_scale", "logit_bias", "text_projection", "visual_projection", "head"];
     stored.ignore.extend(unused.map(str::to_owned));
-    let family = config.text("model_type", "");
-    let kind = if family.starts_with("clip") { Kind::Clip } else { Kind::Siglip };
-    if family.ends_with("_vision_model") {
-        import(config, kind)
+    parts.vision = Some(if config.text("model_type", "").ends_with("_vision_model") {
+        read(config, kind)
     } else {
         config.ignore("text_config text_config_dict projection_dim logit_scale_init_value");
-        import(&config.section(config.either("vision_config", "vision_config_dict")), kind)
-    }
+        read(&config.section(config.either("vision_config", "vision_config_dict")), kind)
+    });
+    Described { parts, stored, export }
 }
 
-pub fn import(config: &Config, kind: Kind) -> Vision {
+pub fn read(config: &Config, kind: Kind) -> Vision {
     let (width, heads, patch, activation, eps) = match kind {
         Kind::Clip => (768, 12, 32, Activation::QuickGelu, 1e-5),
         Kind::Siglip => (768, 12, 16, Activation::GeluTanh, 1e-6),
@@ -64,8 +65,8 @@ pub fn import(config: &Config, kind: Kind) -> Vision {
     config.require("num_channels", 3);
     // For the heads that are left off, for the processor, and what transformers never read.
     config.ignore("projection_dim vision_use_head size max_image_size dropout use_base_siglip");
-    let (width, heads) =
-        (config.size("hidden_size", width), config.size("num_attention_heads", heads));
+    let width = config.size("hidden_size", width);
+    let heads = config.size("num_attention_heads", heads);
     let mut norm = Norm::new(NormKind::Layer, config.number("layer_norm_eps", eps));
     let mut attention = Attention::new(heads, heads, width / heads);
     let mut mlp = Mlp::new(
@@ -73,31 +74,25 @@ pub fn import(config: &Config, kind: Kind) -> Vision {
         config.size("intermediate_size", 3072),
         config.activation("hidden_act", activation),
     );
-    (norm.bias, attention.qkv_bias, attention.output_bias, mlp.bias) = (true, true, true, true);
+    norm.bias = true;
+    attention.qkv_bias = true;
+    attention.output_bias = true;
+    mlp.bias = true;
     attention.dropout = config.number("attention_dropout", 0.0);
     let blocks = Blocks::new(config.size("num_hidden_layers", 12), width, norm, attention, mlp);
     let mut vision =
         Vision::new(config.size("image_size", 224), config.size("patch_size", patch), blocks);
     let is_clip = kind == Kind::Clip;
-    (vision.class_token, vision.input_norm, vision.patch_bias) = (is_clip, is_clip, !is_clip);
+    vision.class_token = is_clip;
+    vision.input_norm = is_clip;
+    vision.patch_bias = !is_clip;
     vision
 }
 
-pub fn export(vision: &Vision) -> Option<(Kind, Value)> {
+pub fn written(vision: &Vision) -> Option<Value> {
     let Blocks { layers, width, norm, attention, mlp, .. } = &vision.blocks;
-    let fits = (norm.kind, mlp.kind) == (NormKind::Layer, MlpKind::Plain)
-        && norm.bias
-        && mlp.bias
-        && attention.qkv_bias
-        && attention.output_bias
-        && attention.kv_heads == attention.heads
-        && attention.head_dim * attention.heads == *width;
-    let (kind, model_type) = match (vision.class_token, vision.input_norm, vision.patch_bias) {
-        (true, true, false) if fits => (Kind::Clip, "clip_vision_model"),
-        (false, false, true) if fits => (Kind::Siglip, "siglip_vision_model"),
-        _ => return None,
-    };
-    let config = json!({
+    let model_type = if vision.class_token { "clip_vision_model" } else { "siglip_vision_model" };
+    Some(json!({
         "model_type": model_type,
         "hidden_size": width,
         "intermediate_size": mlp.ffn,
@@ -108,6 +103,5 @@ pub fn export(vision: &Vision) -> Option<(Kind, Value)> {
         "hidden_act": activation_name(mlp.activation)?,
         "layer_norm_eps": norm.eps,
         "attention_dropout": attention.dropout,
-    });
-    Some((kind, config))
+    }))
 }

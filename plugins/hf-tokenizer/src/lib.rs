@@ -5,16 +5,16 @@
 mod files;
 mod overrides;
 mod pipeline;
-mod protobuf;
-mod sentencepiece;
 mod tokens;
-mod youtokentome;
 
 use recipec_sdk::schema::{Codec, Tokenizer};
 use recipec_sdk::{Code, Description, PluginContext, Problem, Result};
 
 use crate::files::Files;
 use crate::pipeline::Pipeline;
+
+/// Tokenizer classes that pad on the left unless told. An export's generic class does not.
+const PADDING_LEFT: [&str; 4] = ["CodeLlama", "Cohere", "Gemma", "Llama"];
 
 recipec_sdk::plugin! {
     name: "hf-tokenizer",
@@ -40,7 +40,14 @@ pub fn describe(context: &mut PluginContext) -> Result<Description> {
     tokenizer.add_bos = tokens.add_bos;
     tokenizer.added_tokens = tokens.added;
     tokenizer.chat_template = chat_template(&files)?;
-    Ok(tokenizer.into())
+
+    let mut description = Description::from(tokenizer);
+    let class = files.object(files::CONFIG)?.remove("tokenizer_class").unwrap_or_default();
+    if PADDING_LEFT.iter().any(|start| class.as_str().is_some_and(|class| class.starts_with(start)))
+    {
+        description.tokenizer_defaults.insert("padding_side".to_owned(), "left".into());
+    }
+    Ok(description)
 }
 
 /// In the order that transformers' processors look. The config may list several by name.

@@ -65,8 +65,8 @@ fn describe(context: &mut PluginContext) -> Result<Description> {
     refuse_unknown_keys(&config)?;
     processor.orientation = options.orientation.unwrap_or(processor.orientation);
     // Pillow's ways would leave a drawing all black, and an X-ray all white.
-    (processor.alpha, processor.deep_gray) =
-        (Alpha::White, options.deep_gray.unwrap_or(DeepGray::Scale));
+    processor.alpha = Alpha::White;
+    processor.deep_gray = options.deep_gray.unwrap_or(DeepGray::Scale);
     processor.config = config;
     let mut description = Description::default();
     description.processor = Some(Processor::Image(processor));
@@ -116,8 +116,9 @@ fn apply(options: &Options, config: &mut Map<String, Value>) -> Result<()> {
 
 fn steps(settings: &Settings) -> Result<ImageProcessor> {
     let mut processor = ImageProcessor::default();
-    (processor.rescale, processor.mean, processor.std) =
-        (settings.rescale, settings.mean, settings.std);
+    processor.rescale = settings.rescale;
+    processor.mean = settings.mean;
+    processor.std = settings.std;
     let to = |size| Resampling::new(size, settings.filter);
     if settings.pads {
         processor
@@ -142,7 +143,8 @@ fn steps(settings: &Settings) -> Result<ImageProcessor> {
         let fence = "<fake_token_around_image>";
         let prompt = &mut processor.prompt;
         prompt.tile = format!("{fence}<row_{{row}}_col_{{column}}>{{tokens}}");
-        (prompt.row_end, prompt.grid_end) = ("\n".into(), "\n".into());
+        prompt.row_end = "\n".into();
+        prompt.grid_end = "\n".into();
         prompt.whole = format!("{fence}<global-img>{{tokens}}{fence}");
     }
     Ok(processor)

@@ -46,10 +46,8 @@ pub fn steps(config: &Map<String, Value>, is_altered: bool) -> Result<ImageProce
     let mut processor = ImageProcessor::default();
     processor.steps.push(ImageStep::OverlappingTiles(overlap));
     if setting(config, "do_normalize", true)? {
-        (processor.mean, processor.std) = (
-            setting(config, "image_mean", OPENAI_MEAN)?,
-            setting(config, "image_std", OPENAI_STD)?,
-        );
+        processor.mean = setting(config, "image_mean", OPENAI_MEAN)?;
+        processor.std = setting(config, "image_std", OPENAI_STD)?;
     }
     let prompt = &mut processor.prompt;
     [prompt.token, prompt.row_end, prompt.whole] =

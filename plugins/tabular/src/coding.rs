@@ -183,7 +183,8 @@ pub fn fit(
         _ => return Err(unfit(Code::WrongType, name, "holds no number", r#""type": "skip""#)),
     };
     let mut column = Column::new(name, coding);
-    (column.missing, column.notation) = (summary.missing.clone(), notation);
+    column.missing = summary.missing.clone();
+    column.notation = notation;
     Ok(column)
 }
 
@@ -221,7 +222,8 @@ fn floats(
         Digits::new(choice.code_len.unwrap_or(3), choice.base.unwrap_or(16)),
         transform,
     );
-    (floats.decimals, floats.decimal_comma) = (numbers.decimals, decimal_comma);
+    floats.decimals = numbers.decimals;
+    floats.decimal_comma = decimal_comma;
     floats
 }
 
@@ -234,8 +236,8 @@ fn quantiles(mut values: Vec<f64>) -> Vec<f64> {
 
 /// The exponent under which the values are likeliest to be normal, by ternary search.
 fn likeliest_lambda(values: &[f64]) -> f64 {
-    let (count, logs) =
-        (values.len() as f64, values.iter().map(|x| x.signum() * x.abs().ln_1p()).sum::<f64>());
+    let count = values.len() as f64;
+    let logs = values.iter().map(|x| x.signum() * x.abs().ln_1p()).sum::<f64>();
     let likelihood = |lambda: f64| {
         let turned: Vec<_> = values.iter().map(|&x| yeo_johnson(x, lambda)).collect();
         let mean = turned.iter().sum::<f64>() / count;

@@ -110,7 +110,8 @@ fn describe(context: &mut PluginContext) -> Result<Description> {
             .into());
     }
 
-    let (mut problems, mut table) = (Problems::default(), Table::default());
+    let mut problems = Problems::default();
+    let mut table = Table::default();
     let named = columns
         .keys()
         .map(|name| ("columns", name))
@@ -132,8 +133,10 @@ fn describe(context: &mut PluginContext) -> Result<Description> {
         })?;
     }
     for (column, values) in values.into_iter().enumerate() {
-        let (name, summary, kind, choice) =
-            (&names[column], &summaries[column], kinds[column], &choices[column]);
+        let name = &names[column];
+        let summary = &summaries[column];
+        let kind = kinds[column];
+        let choice = &choices[column];
         let fitted = coding::refuse_unused(name, kind, choice).and_then(|()| match values {
             Some(values) => values.fit(name, summary, choice, context),
             None => coding::fit(name, summary, kind, choice, context).map(Some),

@@ -61,7 +61,8 @@ impl Sizes {
     }
 
     pub fn blocks(&self, context: &mut RecipeContext, usual: Shape, style: Style) -> Blocks {
-        let (width, heads) = (self.width.unwrap_or(usual.width), self.heads.unwrap_or(usual.heads));
+        let width = self.width.unwrap_or(usual.width);
+        let heads = self.heads.unwrap_or(usual.heads);
         let (norm, kind, activation) = match style {
             Style::Gpt2 => (NormKind::Layer, MlpKind::Plain, Activation::GeluTanh),
             Style::Llama => (NormKind::Rms, MlpKind::Gated, Activation::Silu),

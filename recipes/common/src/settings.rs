@@ -26,19 +26,23 @@ impl Pace {
 pub fn usual_draft(model: Model, data: Data, pace: Pace) -> Draft {
     let mut draft = Draft::new(model, data);
     (draft.train.steps, draft.train.epochs) = (pace.steps, pace.steps.is_none().then_some(1.0));
-    (draft.train.global_batch, draft.train.micro_batch) = (pace.global_batch, pace.micro_batch);
+    draft.train.global_batch = pace.global_batch;
+    draft.train.micro_batch = pace.micro_batch;
     draft.optimizer.lr = pace.lr;
     draft.optimizer.schedule.kind = ScheduleKind::Cosine;
     draft.optimizer.schedule.warmup_ratio = Some(0.03);
-    (draft.eval.every, draft.eval.max_samples) = (Some(250), Some(512));
-    (draft.checkpoint.every, draft.checkpoint.every_minutes, draft.checkpoint.keep) =
-        (Some(500), Some(30.0), Some(3));
+    draft.eval.every = Some(250);
+    draft.eval.max_samples = Some(512);
+    draft.checkpoint.every = Some(500);
+    draft.checkpoint.every_minutes = Some(30.0);
+    draft.checkpoint.keep = Some(3);
     draft
 }
 
 /// Takes the validation and test inputs, or else 5% of the training data for validation.
 pub fn held_out(context: &RecipeContext, mut data: Data, [validation, test]: [&str; 2]) -> Data {
-    (data.validation, data.test) = (context.bound(validation), context.bound(test));
+    data.validation = context.bound(validation);
+    data.test = context.bound(test);
     if data.validation.is_none() {
         data.split = "95,5".to_owned();
     }

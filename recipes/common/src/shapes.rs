@@ -34,9 +34,11 @@ pub fn records() -> String {
 
 fn record(number: usize) -> String {
     let mut digit = crate::digits_of(number);
-    let ((colour, bgr), (shape, covers)) =
-        (COLOURS[digit(COLOURS.len())], SHAPES[digit(SHAPES.len())]);
-    let (radius, x, y) = (8 + digit(5) as i32, 13 + digit(7) as i32, 13 + digit(7) as i32);
+    let (colour, bgr) = COLOURS[digit(COLOURS.len())];
+    let (shape, covers) = SHAPES[digit(SHAPES.len())];
+    let radius = 8 + digit(5) as i32;
+    let x = 13 + digit(7) as i32;
+    let y = 13 + digit(7) as i32;
     let picture =
         BASE64_STANDARD.encode(bitmap(bgr, |column, row| covers(column - x, row - y, radius)));
     format!(
@@ -46,7 +48,9 @@ fn record(number: usize) -> String {
 
 /// A BMP file of one bit a pixel, on black. Its rows go from the bottom up.
 fn bitmap(bgr: [u8; 3], is_set: impl Fn(i32, i32) -> bool) -> Vec<u8> {
-    let (pixels_start, pixel_bytes, planes_and_bits) = (62, 4 * SIDE, 0x1_0001);
+    let pixels_start = 62;
+    let pixel_bytes = 4 * SIDE;
+    let planes_and_bits = 0x1_0001;
     let header = [
         pixels_start + pixel_bytes,
         0,

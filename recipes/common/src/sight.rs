@@ -34,7 +34,8 @@ impl Size {
             patch_size,
             Sizes::default().blocks(context, shape, Style::Gpt2),
         );
-        (vision.blocks.norm.eps, vision.patch_bias) = (1e-6, true);
+        vision.blocks.norm.eps = 1e-6;
+        vision.patch_bias = true;
         vision
     }
 

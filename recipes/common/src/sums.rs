@@ -26,7 +26,8 @@ fn all() -> impl Iterator<Item = (String, String)> {
 
 fn sum(number: usize) -> (String, String) {
     let mut digit = crate::digits_of(number);
-    let (animal, things) = (ANIMALS[digit(ANIMALS.len())], THINGS[digit(THINGS.len())]);
+    let animal = ANIMALS[digit(ANIMALS.len())];
+    let things = THINGS[digit(THINGS.len())];
     let (had, found) = (2 + digit(4), 1 + digit(5));
     let [had, found, total] = [had, found, had + found].map(|number| NUMBERS[number]);
     (

@@ -55,6 +55,6 @@ pub fn choose(template: Template, image_token: &str, reader: &mut Conversations)
         Template::V1 => (V1, None),
         Template::Molmo => (MOLMO, None),
     };
-    (reader.template, reader.end_of_turn) =
-        (Some(text.trim().replace("IMAGE", image_token)), end_of_turn);
+    reader.template = Some(text.trim().replace("IMAGE", image_token));
+    reader.end_of_turn = end_of_turn;
 }

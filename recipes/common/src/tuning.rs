@@ -123,9 +123,9 @@ pub fn pretrained_decoder(
                     Code::UnsupportedInput,
                     "this model has no language model in it that stands alone",
                 );
-                problem.at("model").hint(
-                    "bind a GPT-2, Llama, Mistral, Mixtral or Qwen2 model; `translate` takes T5",
-                )
+                problem
+                    .at("model")
+                    .hint("bind a causal language model; `translate` takes encoder-decoders")
             },
         )?;
     weights.parts = vec![Part::Decoder];

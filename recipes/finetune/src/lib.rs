@@ -46,10 +46,8 @@ pub struct Parameters {
 
 /// The recipe's draft, for another recipe to edit.
 pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
-    let (preset, is_pretrained) = (
-        set.size.unwrap_or(Size::usual(context, "data")).preset(),
-        context.bound("model").is_some(),
-    );
+    let preset = set.size.unwrap_or(Size::usual(context, "data")).preset();
+    let is_pretrained = context.bound("model").is_some();
     let tokenizer = text_tokenizer(context)?;
     let mut model = if is_pretrained {
         set.sizes.refuse(context, &[("size", set.size.is_some())]);
@@ -86,7 +84,8 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     let data = conversations(context, reader, &model, set.seq_len);
     let mut draft = usual_draft(model, data, pace);
     if is_pretrained {
-        (draft.optimizer.betas, draft.optimizer.weight_decay) = ([0.9, 0.999], 0.0);
+        draft.optimizer.betas = [0.9, 0.999];
+        draft.optimizer.weight_decay = 0.0;
     }
     if context.bound("data").is_none() {
         embed(&mut draft, "data", "sums.jsonl", sums::instructions());

@@ -14,10 +14,12 @@ pub fn fresh(
 ) -> Model {
     let style = set.style.unwrap_or(Style::Gpt2);
     let mut blocks = set.sizes.blocks(context, preset.shape, style);
-    let (norm, attention, mlp) = (&mut blocks.norm, &mut blocks.attention, &mut blocks.mlp);
+    let norm = &mut blocks.norm;
+    let attention = &mut blocks.attention;
+    let mlp = &mut blocks.mlp;
     (norm.kind, mlp.kind) = (set.norm.unwrap_or(norm.kind), set.mlp.unwrap_or(mlp.kind));
-    (mlp.ffn, mlp.activation) =
-        (set.sizes.ffn_for(mlp.kind, blocks.width), set.activation.unwrap_or(mlp.activation));
+    mlp.ffn = set.sizes.ffn_for(mlp.kind, blocks.width);
+    mlp.activation = set.activation.unwrap_or(mlp.activation);
     [attention.qkv_bias, attention.output_bias, mlp.bias] = [set.bias.unwrap_or(mlp.bias); 3];
     norm.bias = mlp.bias && norm.kind == NormKind::Layer;
 

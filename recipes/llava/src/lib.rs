@@ -39,7 +39,8 @@ pub fn build(context: &mut RecipeContext, parameters: Parameters) -> Result<Draf
 
     let has_data = context.bound("data").is_some();
     let mut reader = Conversations::new(tokenizer.id);
-    (reader.processor, reader.images) = (Some(processor.id), context.bound("images"));
+    reader.processor = Some(processor.id);
+    reader.images = context.bound("images");
     // Only a connector that has learned nothing yet is aligned on bare captions.
     let is_aligning = stage == 1 && context.bound("model").is_none() && !(is_fresh && has_data);
     let usual_template = match tokenizer.has_chat_template {
@@ -62,9 +63,11 @@ pub fn build(context: &mut RecipeContext, parameters: Parameters) -> Result<Draf
         draft.eval.answers = 200;
     }
     if !is_fresh {
-        (draft.optimizer.betas, draft.optimizer.weight_decay) = ([0.9, 0.999], 0.0);
+        draft.optimizer.betas = [0.9, 0.999];
+        draft.optimizer.weight_decay = 0.0;
     }
     draft.optimizer.groups = parameters.rates.groups();
-    (draft.eval.max_samples, draft.checkpoint.every) = (Some(256), Some(1000));
+    draft.eval.max_samples = Some(256);
+    draft.checkpoint.every = Some(1000);
     Ok(draft)
 }

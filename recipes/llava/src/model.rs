@@ -26,7 +26,8 @@ pub fn assemble(context: &mut RecipeContext, set: &Parameters) -> Result<Assembl
             );
             return Err(problem.hint("bind either `model`, or `vision` and `language`").into());
         }
-        (eyes, language) = (whole.clone(), whole.clone());
+        eyes = whole.clone();
+        language = whole.clone();
     }
     if !language.is_empty() {
         set.sizes.refuse(context, &[("size", set.size.is_some() && !eyes.is_empty())]);
@@ -65,7 +66,9 @@ pub fn assemble(context: &mut RecipeContext, set: &Parameters) -> Result<Assembl
         decoder.set_dropout(dropout);
     }
     let mut model = Model::new(decoder);
-    (model.vision, model.connector, model.pretrained) = (Some(vision), Some(connector), pretrained);
+    model.vision = Some(vision);
+    model.connector = Some(connector);
+    model.pretrained = pretrained;
     Ok(Assembled { model, tokenizer, processor })
 }
 
@@ -103,7 +106,8 @@ fn separate_parts(
         vision.features.drop_first = vision.class_token;
     }
     let mut connector = Connector::default();
-    (connector.activation, connector.bias) = (Some(Activation::Gelu), true);
+    connector.activation = Some(Activation::Gelu);
+    connector.bias = true;
     Ok((vision, connector, decoder))
 }
 

@@ -62,20 +62,22 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
         let mut blocks = set.sizes.blocks(context, preset.shape, Style::Llama);
         let experts = blocks.mlp.experts.insert(Experts::new(set.experts.unwrap_or(8), 2));
         // A lone weight that is always 1 would leave the router nothing to learn from.
-        (experts.balance, experts.renormalize) = (0.02, set.top_k != Some(1));
+        experts.balance = 0.02;
+        experts.renormalize = set.top_k != Some(1);
         let mut decoder =
             Decoder::new(tokenizer.vocab_size.next_multiple_of(128), Positions::rope(1e6), blocks);
         decoder.set_dropout(set.dropout.unwrap_or(0.0));
         Model::new(decoder)
     };
-    let experts = model.decoder.blocks.mlp.experts.as_mut().ok_or_else(|| {
-        Problem::error(Code::UnsupportedInput, "this model has no experts")
-            .at("model")
-            .hint("continue it with the `gpt` recipe")
-    })?;
-    experts.top_k = set.top_k.unwrap_or(experts.top_k);
-    experts.balance = set.balance.unwrap_or(experts.balance);
-    experts.renormalize = set.renormalize.unwrap_or(experts.renormalize);
+    if model.decoder.blocks.experts_mut().next().is_none() {
+        let problem = Problem::error(Code::UnsupportedInput, "this model has no experts");
+        return Err(problem.at("model").hint("continue it with the `gpt` recipe").into());
+    }
+    for experts in model.decoder.blocks.experts_mut() {
+        experts.top_k = set.top_k.unwrap_or(experts.top_k);
+        experts.balance = set.balance.unwrap_or(experts.balance);
+        experts.renormalize = set.renormalize.unwrap_or(experts.renormalize);
+    }
     set.tuning.apply(context, &mut model, &[]);
     on_text(context, model, tokenizer, set.seq_len, &preset)
 }

@@ -58,8 +58,8 @@ pub struct Parameters {
 
 /// The recipe's draft, for another recipe to edit.
 pub fn build(context: &mut RecipeContext, mut set: Parameters) -> Result<Draft> {
-    let (is_pretrained, has_data) =
-        (context.bound("model").is_some(), context.bound("data").is_some());
+    let is_pretrained = context.bound("model").is_some();
+    let has_data = context.bound("data").is_some();
     require_known_family(context)?;
     let plugin = if is_pretrained { "hf-tokenizer" } else { "bytes" };
     let tokenizer =
@@ -80,7 +80,8 @@ pub fn build(context: &mut RecipeContext, mut set: Parameters) -> Result<Draft> 
     }
 
     let mut reader = Conversations::new(tokenizer.id);
-    (reader.processor, reader.images) = (Some(processor.id), context.bound("images"));
+    reader.processor = Some(processor.id);
+    reader.images = context.bound("images");
     templates::choose(Template::Molmo, &processor.token, &mut reader);
     let pace = match is_pretrained {
         true => Pace::one_epoch(128, 1, if has_lora { 1e-4 } else { 1e-5 }),
@@ -106,7 +107,9 @@ fn pretrained(context: &mut RecipeContext, set: &Parameters) -> Result<(Model, P
             .at("model")
             .hint("the `llava` recipe trains the other models that see")
     })?);
-    (model.vision, model.connector, model.export) = (parts.vision, parts.connector, parts.export);
+    model.vision = parts.vision;
+    model.connector = parts.connector;
+    model.export = parts.export;
     model.pretrained.extend(parts.pretrained);
     Ok((model, context.processor("image", &sources, &json!({}))?))
 }
@@ -121,13 +124,15 @@ fn fresh(
         Model::new(size.decoder(context, &set.sizes, tokenizer.vocab_size - PICTURE_TOKENS.len()));
     model.decoder.input_only_rows = PICTURE_TOKENS.len();
     let vision = model.vision.insert(size.vision(context));
-    (vision.without_final_norm, vision.features.earlier_outputs) =
-        (true, vec![vision.blocks.layers / 2]);
+    vision.without_final_norm = true;
+    vision.features.earlier_outputs = vec![vision.blocks.layers / 2];
     let connector = model.connector.insert(Connector::default());
-    (connector.merge, connector.pooling) = (2, Some(vision.blocks.attention.clone()));
-    (connector.activation, connector.gated_ffn) =
-        (Some(Activation::Silu), Some(model.decoder.blocks.mlp.ffn));
-    (connector.marks_padding, connector.adds) = (true, true);
+    connector.merge = 2;
+    connector.pooling = Some(vision.blocks.attention.clone());
+    connector.activation = Some(Activation::Silu);
+    connector.gated_ffn = Some(model.decoder.blocks.mlp.ffn);
+    connector.marks_padding = true;
+    connector.adds = true;
 
     let margin = if vision.patches_per_side() > 4 { 2 } else { 0 };
     let mut processor = ProcessorHandle::default();
@@ -151,8 +156,8 @@ fn processor(
     mut stored: ProcessorHandle,
 ) -> Result<ProcessorHandle> {
     stored.config.extend(set.max_crops.map(|crops| ("max_crops".to_owned(), crops.into())));
-    let (orientation, deep_gray) =
-        (set.orientation.or(stored.orientation), set.deep_gray.or(stored.deep_gray));
+    let orientation = set.orientation.or(stored.orientation);
+    let deep_gray = set.deep_gray.or(stored.deep_gray);
     context.processor(
         "image",
         &[],

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use recipec_plan::exchange::{DescribeRequest, ExportRequest, Handles};
-use recipec_plan::schema::{Export, Model};
+use recipec_schema::exchange::{DescribeRequest, ExportRequest, Handles};
+use recipec_schema::schema::{Export, Model};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::abi::{from_json, to_json};
+use crate::messages::{from_json, to_json};
 use crate::{
     BoundSource, Code, ModelParts, Problem, Problems, ProcessorHandle, Result, TokenizerHandle,
     host,
@@ -129,7 +129,8 @@ impl RecipeContext {
 
 fn request(sources: &[BoundSource], options: &impl Serialize) -> Result<DescribeRequest> {
     let mut request = DescribeRequest::default();
-    (request.sources, request.options) = (sources.to_vec(), from_json(&to_json(options))?);
+    request.sources = sources.to_vec();
+    request.options = from_json(&to_json(options))?;
     Ok(request)
 }
 
@@ -144,6 +145,7 @@ fn lacks(sources: &[BoundSource], what: &str) -> Problems {
 pub struct PluginContext {
     pub(crate) sources: Vec<BoundSource>,
     pub(crate) options: Map<String, Value>,
+    pub(crate) source_configs: Vec<Value>,
     pub(crate) problems: Problems,
 }
 
@@ -156,6 +158,11 @@ impl PluginContext {
     /// The recipe's options, as the plugin's own type.
     pub fn options<T: DeserializeOwned>(&self) -> Result<T> {
         from_json(&to_json(&self.options))
+    }
+
+    /// When asked for an export: the `config` that was described with each of the model's sources.
+    pub fn source_configs(&self) -> &[Value] {
+        &self.source_configs
     }
 
     /// Reports a problem and carries on.

@@ -1,10 +1,12 @@
 //! The calls to the host. Outside WebAssembly, [`crate::testing`] stands in for it.
 
-use recipec_plan::exchange::{DescribeRequest, Handles};
+use recipec_schema::exchange::{DescribeRequest, Handles};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::abi::{from_json, inputs, lift, log, plugins, to_json};
+use crate::bindings::lift;
+use crate::bindings::recipe::recipec::abi::{inputs, log, plugins};
+use crate::messages::{from_json, to_json};
 use crate::{BoundSource, Problems, Result};
 
 const READ_BYTES: u32 = 1 << 20;

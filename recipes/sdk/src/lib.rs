@@ -62,20 +62,23 @@
 
 #[doc(hidden)]
 pub mod abi;
+#[doc(hidden)]
+pub mod bindings;
 mod context;
 mod files;
 #[cfg_attr(not(target_family = "wasm"), path = "stand_in.rs")]
 mod host;
+mod messages;
 #[cfg(not(target_family = "wasm"))]
 pub mod testing;
 
 pub use context::{PluginContext, RecipeContext};
 pub use files::{entries, read, read_object, records};
-pub use recipec_plan::exchange::{
+pub use recipec_schema::exchange::{
     BoundSource, DescribeRequest, Description, Draft, ExportRequest, Handles, InlineFile,
     ModelParts, ProcessorHandle, Starts, TokenizerHandle,
 };
-pub use recipec_plan::{Code, Problem, Problems, Result, Severity, cells, schema};
+pub use recipec_schema::{Code, Problem, Problems, Result, Severity, cells, schema};
 
 /// Shows a line to the user, as a note.
 pub fn log(line: impl std::fmt::Display) {
@@ -136,7 +139,7 @@ macro_rules! recipe {
         #[cfg(all(target_family = "wasm" $(, $condition)?))]
         #[allow(unsafe_code)]
         const _: () = {
-            $crate::abi::recipe::export_recipe!(ExportedRecipe);
+            $crate::bindings::recipe::export_recipe!(ExportedRecipe);
         };
     };
 }
@@ -161,7 +164,7 @@ macro_rules! plugin {
         #[cfg(target_family = "wasm")]
         #[allow(unsafe_code)]
         const _: () = {
-            $crate::abi::plugin::export_plugin!(ExportedPlugin);
+            $crate::bindings::plugin::export_plugin!(ExportedPlugin);
         };
     };
 }

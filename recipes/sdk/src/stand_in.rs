@@ -3,11 +3,11 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use recipec_plan::exchange::{DescribeRequest, Handles};
+use recipec_schema::exchange::{DescribeRequest, Handles};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::abi::from_json;
+use crate::messages::from_json;
 use crate::{BoundSource, Code, Problem, Problems, Result};
 
 #[derive(Clone, Default)]
@@ -78,9 +78,11 @@ fn usual_reply(request: &DescribeRequest) -> Handles {
     let mut handles = Handles::default();
     let tokenizer = handles.tokenizer.insert(Default::default());
     tokenizer.added = request.add_tokens.iter().cloned().zip(257..).collect();
-    (tokenizer.id, tokenizer.vocab_size) = ("tokenizer-1".to_owned(), 257 + tokenizer.added.len());
+    tokenizer.id = "tokenizer-1".to_owned();
+    tokenizer.vocab_size = 257 + tokenizer.added.len();
     tokenizer.special.eos = Some(256);
     let processor = handles.processor.insert(Default::default());
-    (processor.id, processor.token) = ("processor-1".to_owned(), "<image>".to_owned());
+    processor.id = "processor-1".to_owned();
+    processor.token = "<image>".to_owned();
     handles
 }

@@ -6,13 +6,13 @@
 
 use std::collections::BTreeMap;
 
-use recipec_plan::{json, schema_of};
+use recipec_schema::json::{self, schema_of};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::abi::from_json;
 use crate::host::{WORLD, World};
+use crate::messages::from_json;
 use crate::{
     BoundSource, Description, Draft, Handles, PluginContext, Problems, Recipe, RecipeContext,
     Result,
@@ -47,7 +47,9 @@ impl Bench {
     ) -> Self {
         let mut source = BoundSource::default();
         source.id = format!("{input}/{}", self.sources.len());
-        (source.input, source.kind, source.name) = (input.into(), kind.into(), name.into());
+        source.input = input.into();
+        source.kind = kind.into();
+        source.name = name.into();
         for (path, content) in files {
             self.world.files.insert((source.id.clone(), path.to_string()), content.as_ref().into());
         }
@@ -87,8 +89,9 @@ impl Bench {
         options: Value,
     ) -> Result<Description> {
         WORLD.set(self.world.clone());
-        let (sources, options) = (self.sources.clone(), from_json(&options.to_string())?);
-        let mut context = PluginContext { sources, options, problems: Problems::default() };
+        let sources = self.sources.clone();
+        let options = from_json(&options.to_string())?;
+        let mut context = PluginContext { sources, options, ..PluginContext::default() };
         let description = describe(&mut context);
         let description = context.problems.recover(description);
         context.problems.require(description)

@@ -122,7 +122,8 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     let data = Data::new(Reader::Table(Rows::new(tokenizer.id, set.group_by)), "data", seq_len);
     let mut draft = usual_draft(model, held_out(context, data, ["validation", "test"]), pace);
     if is_small {
-        (draft.train.steps, draft.train.epochs) = (None, Some(MOST_EPOCHS as f64));
+        draft.train.steps = None;
+        draft.train.epochs = Some(MOST_EPOCHS as f64);
     }
     if !sample.is_empty() {
         embed(

@@ -20,7 +20,8 @@ pub fn rows() -> Vec<Vec<String>> {
 fn row(number: usize) -> Vec<String> {
     let mut digit = digits_of(number);
     let (fruit, colours, usual) = FRUITS[digit(FRUITS.len())];
-    let (colour, width) = (colours[digit(2)], usual * (85 + digit(15) + digit(17)) / 100);
+    let colour = colours[digit(2)];
+    let width = usual * (85 + digit(15) + digit(17)) / 100;
     let weight = (width as f64).powi(3) * (95 + digit(11)) as f64 / 200_000.0;
     let weight = if digit(23) == 0 { "NA".to_owned() } else { format!("{weight:.1}") };
     vec![fruit.to_owned(), colour.to_owned(), width.to_string(), weight]

@@ -33,8 +33,8 @@ recipec_sdk::recipe! {
 
 /// The recipe's draft, for another recipe to edit.
 pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
-    let (has_data, is_pretrained) =
-        (context.bound("source").is_some(), context.bound("model").is_some());
+    let has_data = context.bound("source").is_some();
+    let is_pretrained = context.bound("model").is_some();
     if has_data != context.bound("target").is_some() {
         let problem = Problem::error(
             Code::MissingInput,
@@ -67,10 +67,11 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     }
 
     let mut pairs = Pairs::new(source.id, target.id, "target", starts.target);
-    (pairs.validation, pairs.test) =
-        (context.bound("validation_target"), context.bound("test_target"));
-    (pairs.source_start, pairs.prefix, pairs.bucket_batches) =
-        (starts.source, set.prefix.unwrap_or(starts.prefix), set.bucket_batches.unwrap_or(8));
+    pairs.validation = context.bound("validation_target");
+    pairs.test = context.bound("test_target");
+    pairs.source_start = starts.source;
+    pairs.prefix = set.prefix.unwrap_or(starts.prefix);
+    pairs.bucket_batches = set.bucket_batches.unwrap_or(8);
     let usual_len = if is_pretrained {
         model.decoder.positions.max_len().unwrap_or(512)
     } else {
@@ -81,9 +82,10 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     let mut draft =
         usual_draft(model, held_out(context, data, ["validation_source", "test_source"]), pace);
     if !is_pretrained {
-        (draft.train.label_smoothing, draft.optimizer.betas) = (0.1, [0.9, 0.98]);
-        (draft.optimizer.schedule.kind, draft.optimizer.schedule.warmup_ratio) =
-            (ScheduleKind::InverseSqrt, Some(0.1));
+        draft.train.label_smoothing = 0.1;
+        draft.optimizer.betas = [0.9, 0.98];
+        draft.optimizer.schedule.kind = ScheduleKind::InverseSqrt;
+        draft.optimizer.schedule.warmup_ratio = Some(0.1);
     }
     if !has_data {
         let [english, german] = sample;

@@ -37,11 +37,13 @@ pub fn fresh(
     [source, target]: &[TokenizerHandle; 2],
 ) -> (Model, Starts) {
     let mut blocks = set.sizes.blocks(context, preset.shape, Style::Gpt2);
-    let (mut starts, is_t5) = (Starts::default(), set.style == Some(Layout::T5));
+    let mut starts = Starts::default();
+    let is_t5 = set.style == Some(Layout::T5);
     starts.target = target.special.bos.unwrap_or_default();
     let positions = if is_t5 {
-        (blocks.norm.kind, blocks.mlp.activation, blocks.attention.scale) =
-            (NormKind::Rms, Activation::Relu, Some(1.0));
+        blocks.norm.kind = NormKind::Rms;
+        blocks.mlp.activation = Activation::Relu;
+        blocks.attention.scale = Some(1.0);
         [
             blocks.norm.bias,
             blocks.attention.qkv_bias,
@@ -50,7 +52,8 @@ pub fn fresh(
         ] = [false; 4];
         Positions::relative(32, 128)
     } else {
-        (blocks.mlp.activation, starts.source) = (Activation::Gelu, source.special.bos);
+        blocks.mlp.activation = Activation::Gelu;
+        starts.source = source.special.bos;
         Positions::learned(set.seq_len.unwrap_or(preset.seq_len))
     };
     let own_rows = (source.id != target.id).then(|| source.vocab_size.next_multiple_of(128));
@@ -58,6 +61,7 @@ pub fn fresh(
     let mut model =
         Model::new(Decoder::new(target.vocab_size.next_multiple_of(128), positions, blocks));
     // T5 scales what a tied head is given, which suits only its own large embeddings.
-    (model.decoder.tied_head, model.encoder) = (!is_t5, Some(encoder));
+    model.decoder.tied_head = !is_t5;
+    model.encoder = Some(encoder);
     (model, starts)
 }

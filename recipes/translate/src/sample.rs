@@ -43,7 +43,8 @@ fn pair(number: usize) -> (String, String) {
     let mut digit = digits_of(number);
     let (subject, object) = (digit(NOUNS.len()), digit(NOUNS.len()));
     let [first, second] = [(); 2].map(|()| ADJECTIVES[digit(ADJECTIVES.len())]);
-    let (verb, time) = (VERBS[digit(VERBS.len())], TIMES[digit(TIMES.len())]);
+    let verb = VERBS[digit(VERBS.len())];
+    let time = TIMES[digit(TIMES.len())];
     let the = ["Der", "Die", "Das"][subject % 3];
     let (a, ending) = [("einen", "en"), ("eine", "e"), ("ein", "es")][object % 3];
     let (subject, object) = (NOUNS[subject], NOUNS[object]);

@@ -25,7 +25,8 @@ pub fn choose(
         context.refuse_unused(&unused, "the tokenizers are given");
         let mut describe = |input: String, side: &str| {
             let mut request = DescribeRequest::default();
-            (request.sources, request.add_ends) = (context.input(&input), model.is_none());
+            request.sources = context.input(&input);
+            request.add_ends = model.is_none();
             request.options.insert("side".to_owned(), side.into());
             context.tokenizer_by_request("hf-tokenizer", &request)
         };

@@ -28,7 +28,8 @@ pub(super) fn describe_answers(answers: &[Answer], are_translations: bool) -> (S
         let pairs: Vec<_> =
             answers.iter().map(|answer| [&*answer.given, &*answer.expected]).collect();
         let (bleu, chrf) = (scores::bleu(&pairs), scores::chrf(&pairs));
-        (value["bleu"], value["chrf"]) = (bleu.into(), chrf.into());
+        value["bleu"] = bleu.into();
+        value["chrf"] = chrf.into();
         text = format!(
             "\nBLEU {bleu:.1}, chrF {chrf:.1}, over {} held-out translations",
             answers.len()

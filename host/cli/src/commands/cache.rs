@@ -1,10 +1,10 @@
 //! `cache`.
 
-use recipec_data::Cache;
-use recipec_data::files::IoContext;
 use recipec_plan::Result;
 use recipec_plan::wording::{byte_size, grouped};
 use recipec_sandbox::compiled_components;
+use recipec_store::Cache;
+use recipec_store::files::IoContext;
 use serde_json::{Map, json};
 
 use crate::arguments::CacheAction;
@@ -25,8 +25,8 @@ pub fn cache(action: Option<CacheAction>, console: &Console) -> Result<()> {
     }
     let mut usage = cache.usage()?;
     usage.retain(|area| area.entries > 0);
-    let (root, bytes) =
-        (cache.root().display().to_string(), usage.iter().map(|it| it.bytes).sum::<u64>());
+    let root = cache.root().display().to_string();
+    let bytes = usage.iter().map(|it| it.bytes).sum::<u64>();
 
     let access = if cache.is_shared() { "shared with its group" } else { "yours alone" };
     let mut lines = vec![format!("{root}, {access}")];

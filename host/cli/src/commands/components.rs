@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use recipec_data::files;
 use recipec_plan::Result;
 use recipec_sandbox::Limits;
+use recipec_store::files;
 use serde_json::json;
 
 use super::explain::explain_component;

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use recipec_data::{layout, read_plan};
+use recipec_data::read_plan;
 use recipec_plan::Result;
 use recipec_plan::identity::{Effect, all_differences};
 use recipec_plan::wording::grouped;
 use recipec_report::{StepMetrics, read_metrics};
+use recipec_store::layout;
 use serde_json::{Value, json};
 
 use super::preparing::plan_file;

@@ -1,11 +1,12 @@
 //! `eval`.
 
 use recipec_compiler::{Evaluation, evaluation_data};
-use recipec_data::inputs::{Binding, LinkPolicy};
-use recipec_data::{Cache, Environment, HeldOut};
+use recipec_data::HeldOut;
 use recipec_plan::split::PARTS;
 use recipec_plan::wording::counted;
 use recipec_plan::{Code, Problem, Result};
+use recipec_store::inputs::{Binding, LinkPolicy};
+use recipec_store::{Cache, Environment};
 
 use super::answers::describe_answers;
 use super::trained::load;
@@ -21,7 +22,8 @@ pub fn eval(arguments: &Eval, console: &Console) -> Result<()> {
         arguments.checkpoint.inputs.iter().cloned().partition(is_data);
     let trained =
         load(&arguments.checkpoint, &copies, Some(&arguments.engine.hardware()), console)?;
-    let (translates, chats) = (trained.plan.data.reader.pairs().is_some(), trained.chat.is_some());
+    let translates = trained.plan.data.reader.pairs().is_some();
+    let chats = trained.chat.is_some();
     let unused = [
         ("`--answers`", arguments.answers.is_some() && !(translates || chats)),
         ("`--beams`", arguments.beams.is_some() && !translates && arguments.answers.is_none()),

@@ -1,7 +1,7 @@
 //! `export`.
 
-use recipec_data::{Cache, Environment, files, layout};
 use recipec_plan::{Code, Problem, Result};
+use recipec_store::{Cache, Environment, files, layout};
 use recipec_train::Exporter;
 use serde_json::json;
 

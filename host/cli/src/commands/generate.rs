@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use recipec_data::{files, text};
+use recipec_data::text;
 use recipec_plan::schema::Reader;
 use recipec_plan::{Code, Problem, Result, cells};
+use recipec_store::files;
 use recipec_train::{Decoding, Generator, Sampling, Stop};
 use serde_json::json;
 
@@ -50,8 +51,8 @@ pub fn generate(arguments: &Generate, console: &Console) -> Result<()> {
     let Generate { greedy, temperature, top_k, top_p, seed, .. } = arguments;
     let is_sampled =
         *greedy || temperature.or(*top_p).is_some() || top_k.is_some() || seed.is_some();
-    let (beams, is_answer) =
-        (arguments.beams.or(generator.usual_beams().filter(|_| !is_sampled)), generator.replies());
+    let beams = arguments.beams.or(generator.usual_beams().filter(|_| !is_sampled));
+    let is_answer = generator.replies();
     // Translations keep to the lines of their sources.
     let is_by_line = generator.usual_beams().is_some();
     let mut index = 0;

@@ -3,8 +3,8 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use recipec_data::files::{self, IoContext};
 use recipec_plan::{Code, Problem, Result};
+use recipec_store::files::{self, IoContext};
 use serde_json::json;
 
 use crate::arguments::{Language, New};

@@ -3,8 +3,9 @@
 
 use std::path::Path;
 
-use recipec_data::{files, layout, text};
+use recipec_data::text;
 use recipec_plan::{Code, Problem, Result, json_schema};
+use recipec_store::{files, layout};
 use serde_json::{Map, Value};
 
 /// Larger than any plan, report or component.

@@ -1,7 +1,7 @@
 //! `build`, `check` and `fetch`.
 
-use recipec_data::{Cache, Environment, files};
 use recipec_plan::Result;
+use recipec_store::{Cache, Environment, files};
 use recipec_train::inherited_inputs;
 
 use super::outputs::{Output, in_use};

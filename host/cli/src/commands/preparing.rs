@@ -3,12 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use recipec_compiler::Arguments;
-use recipec_data::inputs::{LinkPolicy, not_found};
 use recipec_data::text::Layout;
-use recipec_data::{Cache, Environment, Prepared, files, layout, read_plan};
+use recipec_data::{Prepared, read_plan};
 use recipec_plan::wording::nearest;
 use recipec_plan::{Code, Plan, Problem, Result};
+use recipec_store::inputs::{LinkPolicy, not_found};
+use recipec_store::{Cache, Environment, files, layout};
 use recipec_train::inherited_inputs;
+use recipec_train::open_pickle;
 
 use super::recipe_name::find_recipe;
 use crate::arguments::Choices;
@@ -29,7 +31,8 @@ pub(super) fn compile(
     resumed: Option<&Plan>,
     console: &Console,
 ) -> Result<Prepared> {
-    let (recipe, plugins) = (find_recipe(recipe, sandboxing, console)?, sandboxing.plugins()?);
+    let recipe = find_recipe(recipe, sandboxing, console)?;
+    let plugins = sandboxing.plugins()?;
     console.origins().settings.clone_from(&choices.settings);
     // A run resumes only on the content that it pins, wherever that lies.
     let links = match resumed {
@@ -47,7 +50,14 @@ pub(super) fn compile(
     let environment = Environment { cache: &Cache::from_environment()?, progress: console };
     console
         .reporting(|problems| {
-            recipec_compiler::compile(&recipe, plugins, &arguments, environment, problems)
+            recipec_compiler::compile(
+                &recipe,
+                plugins,
+                &arguments,
+                environment,
+                open_pickle,
+                problems,
+            )
         })
         .and_then(|prepared| sandboxing.require_all_used(&prepared.plan.recipe).map(|()| prepared))
         .and_then(|prepared| with_earlier_runs_verified(prepared, environment))
@@ -86,6 +96,7 @@ pub(super) fn verify(plan: &Path, choices: &Choices, console: &Console) -> Resul
                 &choices.inputs,
                 &choices.settings,
                 environment,
+                open_pickle,
                 problems,
             )
         })

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use recipec_compiler::Component;
-use recipec_data::layout;
 use recipec_plan::wording::suggestion;
 use recipec_plan::{Code, Problem, Result};
+use recipec_store::layout;
 
 use crate::builtins;
 use crate::console::Console;
@@ -23,7 +23,7 @@ pub(super) fn is_recipe(path: &Path) -> bool {
     (builtin_named(path).is_some() && !layout::is_run(path))
         || path.extension().is_some_and(|ending| ending == "wasm")
         || (path.is_file()
-            && recipec_data::files::read_start(path, 4).is_ok_and(|head| head == b"\0asm"))
+            && recipec_store::files::read_start(path, 4).is_ok_and(|head| head == b"\0asm"))
 }
 
 pub(super) fn find_recipe(

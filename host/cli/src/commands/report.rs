@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use recipec_data::{files, layout};
 use recipec_plan::{Code, Problem, Result};
+use recipec_store::{files, layout};
 use serde_json::json;
 
 use super::outputs::Output;

@@ -5,8 +5,9 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use recipec_data::{Cache, Environment, Prepared, files, layout};
+use recipec_data::Prepared;
 use recipec_plan::{Code, Problem, Result};
+use recipec_store::{Cache, Environment, files, layout};
 use recipec_train::{Ending, Outcome, Place, ProfileRow, RunOptions, check_fit};
 use serde_json::json;
 
@@ -22,7 +23,8 @@ use crate::training_display::{TrainingDisplay, shown_loss};
 
 pub fn run(arguments: &Run, console: &'static Console) -> Result<ExitCode> {
     signals::stop_at_once();
-    let (place, hardware) = (Place::from_environment()?, arguments.engine.hardware());
+    let place = Place::from_environment()?;
+    let hardware = arguments.engine.hardware();
     if place.is_supervised() {
         supervisor::follow_supervisor();
     }

@@ -1,7 +1,7 @@
 //! A plan in three lines.
 
 use recipec_data::Prepared;
-use recipec_plan::parameters;
+use recipec_plan::lower;
 use recipec_plan::rate::total_steps;
 use recipec_plan::schema::Reader;
 use recipec_plan::wording::{counted, grouped};
@@ -10,9 +10,12 @@ use serde_json::{Value, json};
 pub(super) fn summary(prepared: &Prepared) -> (String, Value) {
     let Prepared { plan, dataset, .. } = prepared;
     let decoder = &plan.model.decoder;
-    let ((weights, trained), tokens) = (parameters::count(&plan.model), dataset.training_tokens());
+    let graph = lower(&plan.model);
+    let (weights, trained) = graph.parameter_counts();
+    let tokens = dataset.training_tokens();
     let steps = total_steps(&plan.train, dataset.samples_per_epoch());
-    let (batch, seq_len) = (plan.train.global_batch, plan.data.seq_len);
+    let batch = plan.train.global_batch;
+    let seq_len = plan.data.seq_len;
     let epochs = dataset.samples_in_run(&plan.train) as f64 / dataset.samples_per_epoch() as f64;
     let samples = match &plan.data.reader {
         Reader::Text { .. } => format!("{batch} × {seq_len} tokens"),
@@ -31,10 +34,9 @@ pub(super) fn summary(prepared: &Prepared) -> (String, Value) {
         plan.model.encoder.as_ref().map(|encoder| {
             format!(", with {}", counted(encoder.blocks.layers as u64, "encoder layer"))
         }),
-        decoder
-            .blocks
-            .mlp
-            .experts
+        graph
+            .routers()
+            .next()
             .map(|experts| format!(", {} of {} experts", experts.top_k, experts.count)),
     ];
     let extras: String = extras.into_iter().flatten().collect();

@@ -1,8 +1,8 @@
 //! Loads the checkpoint that a command names.
 
-use recipec_data::inputs::Binding;
-use recipec_data::{Cache, Environment};
 use recipec_plan::Result;
+use recipec_store::inputs::Binding;
+use recipec_store::{Cache, Environment};
 use recipec_train::{Hardware, Trained, best_checkpoint};
 
 use crate::arguments::Checkpoint;

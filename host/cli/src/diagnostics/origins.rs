@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use recipec_data::{files, text};
+use recipec_data::text;
 use recipec_plan::overrides::Setting;
 use recipec_plan::wording::printable;
+use recipec_store::files;
 use serde_json::value::RawValue;
 
 /// Larger plans are nearly all vocabulary, and would be read again for each problem.
@@ -57,7 +58,8 @@ impl Quote {
     }
 
     fn mark(&mut self, text: &str, label: Option<&str>) {
-        let (start, kept) = (self.text.len(), text.floor_char_boundary(MOST_MARKED_BYTES));
+        let start = self.text.len();
+        let kept = text.floor_char_boundary(MOST_MARKED_BYTES);
         self.text += &printable(&text[..kept]).replace('\n', " ");
         self.text += if kept < text.len() { "…" } else { "" };
         self.marks.push(Mark { span: start..self.text.len(), label: label.map(printable) });
@@ -66,7 +68,8 @@ impl Quote {
 
 impl Origins {
     pub fn point_into(&mut self, plan: &Path) {
-        (self.plan, self.plan_text) = (Some(plan.to_owned()), OnceCell::new());
+        self.plan = Some(plan.to_owned());
+        self.plan_text = OnceCell::new();
     }
 
     /// Of the field at `place`, and then of the others that the message names.

@@ -5,29 +5,19 @@ use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
 use recipec_plan::{Code, Problem, Result};
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::Conversation;
-use super::indexing::Writer;
+use super::indexing::{Summary, Writer};
 use super::record::Reader;
-use crate::digest::cache_key;
-use crate::faults::Faults;
-use crate::files::{self, IoContext};
-use crate::inputs::Pinned;
-use crate::{Area, Reading};
+use crate::Reading;
+use recipec_store::Area;
+use recipec_store::cache_key;
+use recipec_store::files::{self, IoContext};
+use recipec_store::inputs::Pinned;
 
 /// Raise it whenever the same input would give other cache files.
 const CACHE_VERSION: u32 = 5;
-
-#[derive(Default, Serialize, Deserialize)]
-pub(super) struct Summary {
-    /// Records of the source's own training, validation and test splits, in that order.
-    pub counts: [usize; 3],
-    /// The training records and the weight of each folder that a metadataset blends.
-    pub blend: Vec<(usize, f64)>,
-    pub faults: Faults,
-}
 
 pub(super) struct Index {
     pub key: String,
@@ -57,8 +47,8 @@ impl Index {
         let key = cache_key(&key.to_string());
         let open = |entry: &Path| {
             let summary: Summary = files::read_value(&entry.join("summary.json"))?;
-            let (records, ends) =
-                (files::map(&entry.join("records"))?, files::map(&entry.join("ends"))?);
+            let records = files::map(&entry.join("records"))?;
+            let ends = files::map(&entry.join("ends"))?;
             let index = Self {
                 key: key.clone(),
                 summary,

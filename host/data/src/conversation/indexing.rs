@@ -6,20 +6,30 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use recipec_plan::{Code, Problem, Result, file_ending};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::energon::{self, Energon, Member};
-use super::index::Summary;
 use super::record::{Read, Reader};
 use super::webdataset::{self, Parts, is_shard};
 use super::{Conversation, Picture, first_rules};
 use crate::Reading;
 use crate::division::files_by_part;
-use crate::faults::as_note;
-use crate::files::{self, IoContext};
-use crate::inputs::{Pinned, inside};
-use crate::progress::Task;
+use crate::faults::{Faults, as_note};
 use crate::text::{Layout, Records, TextInput};
+use recipec_store::Task;
+use recipec_store::files::inside;
+use recipec_store::files::{self, IoContext};
+use recipec_store::inputs::Pinned;
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Summary {
+    /// Records of the source's own training, validation and test splits, in that order.
+    pub counts: [usize; 3],
+    /// The training records and the weight of each folder that a metadataset blends.
+    pub blend: Vec<(usize, f64)>,
+    pub faults: Faults,
+}
 
 pub(super) struct Writer<'a> {
     entry: &'a Path,
@@ -86,11 +96,12 @@ impl<'a> Writer<'a> {
     ) -> Result<()> {
         let (root, before) = (pinned.path(), self.summary.counts[0]);
         let folder = inside(&root, prefix)?;
-        let (energon, fields) =
-            (Energon::open(&folder)?, Energon::fields(&folder, self.reader.fields)?);
+        let energon = Energon::open(&folder)?;
+        let fields = Energon::fields(&folder, self.reader.fields)?;
         let named = |name: &String| format!("{prefix}{name}");
         pinned.folder_with(&Vec::from_iter(energon.files_for(*own_part).iter().map(named)))?;
-        let (reader, excluded) = (self.reader, energon.excluded.iter().map(named).collect());
+        let reader = self.reader;
+        let excluded = energon.excluded.iter().map(named).collect();
         for shard in energon.shards[*own_part].iter().map(named) {
             self.read_shard(
                 &inside(&root, &shard)?,

@@ -5,7 +5,6 @@ pub mod energon;
 mod first_rules;
 mod index;
 mod indexing;
-mod metadataset;
 mod pictures;
 mod record;
 mod scan;

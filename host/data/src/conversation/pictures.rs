@@ -9,8 +9,9 @@ use recipec_plan::{Code, Problem, Problems, Result};
 
 use super::index::Index;
 use super::{Conversation, Picture, fault};
-use crate::files;
-use crate::inputs::{Folder, Watch, inside};
+use recipec_store::files;
+use recipec_store::files::inside;
+use recipec_store::inputs::{Folder, Watch};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 

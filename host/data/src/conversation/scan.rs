@@ -9,10 +9,11 @@ use super::chat::{TOO_LONG, divided};
 use super::index::Index;
 use super::pictures::Pictures;
 use super::{Chat, Conversation};
+use crate::Reading;
 use crate::faults::Faults;
-use crate::progress::Task;
 use crate::unknown_tokens::UnknownTokens;
-use crate::{Reading, files};
+use recipec_store::Task;
+use recipec_store::files;
 
 /// Raise it whenever the same records would give another scan.
 pub(super) const CACHE_VERSION: u32 = 5;
@@ -111,7 +112,8 @@ impl Scan {
 
     /// A record that was not tried gets the size of a good one near it.
     pub fn pieces_of_each(self, records: usize) -> Vec<Vec<Piece>> {
-        let (tried, mut good) = (self.pieces.len(), self.pieces.iter().flatten().next().copied());
+        let tried = self.pieces.len();
+        let mut good = self.pieces.iter().flatten().next().copied();
         let mut all = Vec::with_capacity(records);
         for (number, pieces) in self.pieces.into_iter().enumerate() {
             good = pieces.first().copied().or(good);

@@ -6,7 +6,7 @@ use std::path::Path;
 use recipec_plan::estimate::Load;
 use recipec_plan::schema::Part;
 use recipec_plan::split::Split;
-use recipec_plan::{Code, Plan, Problem, Problems, Result, Severity, parameters};
+use recipec_plan::{Code, Plan, Problem, Problems, Result, Severity, lower};
 use serde_json::json;
 
 use super::index::Index;
@@ -14,11 +14,12 @@ use super::pictures::Pictures;
 use super::record::Reader;
 use super::scan::{CACHE_VERSION, Piece, Scan, findings};
 use super::{Chat, Conversation, picture_count};
-use crate::digest::cache_key;
 use crate::division::parts_of;
-use crate::inputs::Inputs;
 use crate::records::{Questions, RecordSet};
-use crate::{Area, Environment, Extent, Question, Reading, Sample, TextCodec, files};
+use crate::{Extent, Question, Reading, Sample, TextCodec};
+use recipec_store::cache_key;
+use recipec_store::inputs::Inputs;
+use recipec_store::{Area, Environment, files};
 
 #[derive(Clone, Copy)]
 struct Usable {
@@ -147,7 +148,8 @@ impl Conversations {
         let counts = index.summary.counts;
         let mut shares = parts_of(counts[0] as u64, split, reading.data);
         let own_parts = (0..3).flat_map(|part| std::iter::repeat_n(part, counts[part]));
-        let (mut ledger, first) = (reading.accounts.ledger(), self.pools[0].len());
+        let mut ledger = reading.accounts.ledger();
+        let first = self.pools[0].len();
         for (record, (own, pieces)) in own_parts.zip(scan.pieces_of_each(index.len())).enumerate() {
             let part = match (bound, own) {
                 (0, 0) => shares.next(),
@@ -246,7 +248,8 @@ impl RecordSet for Conversations {
 
 /// Text alone can train only the decoder.
 fn without_pictures(plan: &Plan) -> Problem {
-    let trains_decoder = parameters::list(&plan.model)
+    let trains_decoder = lower(&plan.model)
+        .parameters
         .iter()
         .any(|spec| spec.is_trained && spec.part == Part::Decoder);
     let (severity, outcome) = match trains_decoder {

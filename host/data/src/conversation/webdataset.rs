@@ -13,8 +13,8 @@ use serde_json::{Map, Value};
 
 use super::record::unsupported_medium;
 use super::{Picture, fault};
-use crate::files::IoContext;
 use crate::text::decompressed;
+use recipec_store::files::IoContext;
 
 /// Some cannot be decoded, and that is better reported than passed over.
 const PICTURE_ENDINGS: [&str; 11] =
@@ -57,7 +57,8 @@ pub(super) fn for_each_sample(
     take: impl FnMut(TarSample) -> Result<()>,
 ) -> Result<()> {
     let file = File::open(path).or_cannot("read", path)?;
-    let (size, mut start) = (file.metadata().or_cannot("read", path)?.len(), [0; 2]);
+    let size = file.metadata().or_cannot("read", path)?.len();
+    let mut start = [0; 2];
     _ = file.read_at(&mut start, 0);
     if [[0x1f, 0x8b], [0x28, 0xb5]].contains(&start) {
         let mut archive = tar::Archive::new(decompressed(file).or_cannot("read", path)?);
@@ -79,7 +80,8 @@ fn for_each_in<R: Read>(
     seekable: Option<(&str, u64)>,
     mut take: impl FnMut(TarSample) -> Result<()>,
 ) -> Result<()> {
-    let (mut sample, mut keys) = (TarSample::default(), HashSet::new());
+    let mut sample = TarSample::default();
+    let mut keys = HashSet::new();
     for entry in entries {
         let mut entry = entry.or_cannot("read", path)?;
         let (offset, len) = (entry.raw_file_position(), entry.size());
@@ -93,7 +95,8 @@ fn for_each_in<R: Read>(
         let Some(dot) = name[base..].find('.').filter(|&dot| is_sample && dot > 0) else {
             continue;
         };
-        let (key, part) = (&name[..base + dot], name[base + dot + 1..].to_lowercase());
+        let key = &name[..base + dot];
+        let part = name[base + dot + 1..].to_lowercase();
         if key != sample.key {
             let next = TarSample {
                 key: key.into(),

@@ -12,7 +12,8 @@ pub(crate) struct Blend {
 impl Blend {
     /// Each draw takes the corpus that is furthest behind its share.
     pub fn new(weights: &[f64]) -> Self {
-        let (total, mut drawn) = (weights.iter().sum::<f64>(), vec![0_u32; weights.len()]);
+        let total = weights.iter().sum::<f64>();
+        let mut drawn = vec![0_u32; weights.len()];
         let draw = |number: usize| {
             let lag = |corpus: usize| {
                 weights[corpus] / total * number.max(1) as f64 - f64::from(drawn[corpus])

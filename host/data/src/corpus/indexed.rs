@@ -5,25 +5,21 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use memmap2::Mmap;
 use recipec_plan::wording::grouped;
 use recipec_plan::{Code, Problem, Problems, Result};
 
-use crate::files;
-use crate::inputs::Watch;
+use recipec_store::files;
+use recipec_store::inputs::Watch;
+use recipec_store::inputs::pair_of;
 
 pub(super) const MAGIC: &[u8] = b"MMIDIDX\0\0";
 const HEADER_BYTES: usize = 34;
 pub(super) const I32: u8 = 4;
 pub(super) const U16: u8 = 8;
-
-/// The `.bin` and `.idx` paths. A prefix may itself hold dots.
-pub(crate) fn pair_of(prefix: &Path) -> [PathBuf; 2] {
-    ["bin", "idx"].map(|ending| prefix.with_added_extension(ending))
-}
 
 /// The tokens themselves.
 pub(super) enum Bin {
@@ -103,7 +99,8 @@ impl TokenFile {
             let message = format!("it has {} bytes, and its header implies {needed}", idx.len());
             return Err(damaged(&idx_path, message));
         }
-        let (sequences, documents) = (sequences as usize, boundaries as usize - 1);
+        let sequences = sequences as usize;
+        let documents = boundaries as usize - 1;
         let file = Self { bin, idx, dtype, token_bytes, sequences, documents };
 
         let mut end = 0_u64;

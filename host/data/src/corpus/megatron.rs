@@ -7,13 +7,15 @@ use std::path::Path;
 use rayon::prelude::*;
 use recipec_plan::{Code, Problem, Result};
 
+use super::TokenFile;
 use super::indexed::Bin;
-use super::{TokenFile, pair_of};
-use crate::digest::cache_key;
-use crate::files::{self, IoContext};
-use crate::inputs::Pinned;
-use crate::progress::Task;
-use crate::{Area, Reading};
+use crate::Reading;
+use recipec_store::Area;
+use recipec_store::Task;
+use recipec_store::cache_key;
+use recipec_store::files::{self, IoContext};
+use recipec_store::inputs::Pinned;
+use recipec_store::inputs::pair_of;
 
 const INDEX: &str = "index";
 const RANGE: &str = "range.json";
@@ -64,8 +66,8 @@ fn misfit((lowest, highest): (i64, i64), bits: u32, size: usize) -> Option<Strin
 
 fn id_range(file: &TokenFile, prefix: &Path, reading: &Reading) -> Result<(i64, i64)> {
     const CHUNK: u64 = 1 << 18;
-    let (name, width) =
-        (format!("checking {}", files::name_of(prefix)), file.id_bits().div_ceil(8));
+    let name = format!("checking {}", files::name_of(prefix));
+    let width = file.id_bits().div_ceil(8);
     let task = Task::begin(reading.progress, &name, file.tokens() * u64::from(width));
     let widen = |a: (i64, i64), b: (i64, i64)| (a.0.min(b.0), a.1.max(b.1));
     let chunk_range = |chunk: u64| {

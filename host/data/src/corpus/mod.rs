@@ -15,14 +15,14 @@ use recipec_plan::split::Split;
 use recipec_plan::{Code, Problem, Problems, Result};
 
 pub(crate) use self::blend::Blend;
-pub(crate) use self::indexed::{TokenFile, pair_of};
+pub(crate) use self::indexed::TokenFile;
 use self::windows::Span;
 pub(crate) use self::windows::{Epoch, Pool};
 pub(crate) use self::writer::TokenWriter;
 use crate::Reading;
 use crate::division::{files_by_part, parts_of};
-use crate::inputs::{Inputs, Pinned};
 use crate::text::{Layout, TextInput};
+use recipec_store::inputs::{Inputs, Pinned};
 
 /// A token file, and how a split divides it.
 struct Shard {
@@ -92,7 +92,8 @@ impl Shard {
             let spans = split.ranges(file.documents()).map(|range| Span::of_documents(file, range));
             pools.iter_mut().zip(spans).for_each(|(pool, span)| pool.push(span));
         } else {
-            let (mut parts, mut start) = (parts_of(records, split, reading.data).peekable(), 0);
+            let mut parts = parts_of(records, split, reading.data).peekable();
+            let mut start = 0;
             while let Some(part) = parts.next() {
                 let count = 1 + std::iter::from_fn(|| parts.next_if_eq(&part)).count() as u64;
                 ledger.enter(part, count);

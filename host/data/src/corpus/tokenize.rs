@@ -13,14 +13,15 @@ use serde_json::{Value, json};
 use super::cutter::{Cutter, Piece};
 use super::writer::TokenWriter;
 use super::{Shard, TokenFile};
-use crate::digest::cache_key;
+use crate::Reading;
 use crate::faults::{Faults, as_note};
-use crate::files::{self, IoContext};
-use crate::inputs::Pinned;
-use crate::progress::Task;
 use crate::text::{Layout, Record, Records, TextFile, TextInput};
 use crate::unknown_tokens::UnknownTokens;
-use crate::{Area, Reading};
+use recipec_store::Area;
+use recipec_store::Task;
+use recipec_store::cache_key;
+use recipec_store::files::{self, IoContext};
+use recipec_store::inputs::Pinned;
 
 /// Raise it whenever the same input would give other cache files.
 const CACHE_VERSION: u32 = 3;
@@ -205,7 +206,8 @@ fn encode_in_pieces(mut text: &str, reading: &Reading) -> Result<Vec<u32>> {
     if text.len() <= 2 * PIECE_BYTES {
         return codec.encode(text);
     }
-    let (mut cutter, mut ids) = (Cutter::new(reading, PIECE_BYTES), Vec::new());
+    let mut cutter = Cutter::new(reading, PIECE_BYTES);
+    let mut ids = Vec::new();
     while !text.is_empty() {
         let (start, rest) = text.split_at(text.ceil_char_boundary(PIECE_BYTES / 2));
         ids.extend(cutter.push(start)?.map_or(Ok(Vec::new()), |piece| piece.encode(codec))?);

@@ -1,11 +1,12 @@
 //! Writes Megatron's indexed format.
 
+use recipec_store::inputs::pair_of;
 use std::fs::File;
 use std::io::{self, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use super::indexed::{I32, MAGIC, U16, pair_of};
-use crate::files;
+use super::indexed::{I32, MAGIC, U16};
+use recipec_store::files;
 
 /// Writes a pair in constant memory: the index's three columns wait in temporary files.
 pub(crate) struct TokenWriter {

@@ -8,8 +8,9 @@ use recipec_plan::{Plan, Result};
 use serde_json::{Map, Value};
 
 use super::source::Files;
-use crate::inputs::{LinkPolicy, Location};
-use crate::{layout, read_plan};
+use crate::read_plan;
+use recipec_store::inputs::{LinkPolicy, Location};
+use recipec_store::layout;
 
 /// Parts of the keys whose values transformers imports, downloads or opens.
 const POINTING_KEYS: [&str; 6] =
@@ -88,7 +89,8 @@ pub fn carried_code(plan: &Plan) -> BTreeSet<CarriedCode> {
 
 /// The plan's code that none of `models` has, byte for byte.
 pub fn foreign_code(plan: &Plan, models: &[&Location]) -> Result<BTreeSet<CarriedCode>> {
-    let (mut foreign, links) = (carried_code(plan), LinkPolicy::anywhere());
+    let mut foreign = carried_code(plan);
+    let links = LinkPolicy::anywhere();
     for model in models {
         let own = match model {
             _ if foreign.is_empty() => break,

@@ -4,6 +4,7 @@ mod code;
 mod source;
 mod tokenizer;
 
+use recipec_plan::schema::{Part, Pretrained};
 use recipec_plan::{Plan, Result};
 
 pub use self::code::{CarriedCode, carried_code, foreign_code, remove_code};
@@ -25,4 +26,14 @@ pub fn stop_ids(plan: &Plan, codec: &TextCodec, chat: Option<&Chat>) -> Result<V
         }
     }
     Ok(ids)
+}
+
+/// The source of the language model, if the plan is from before its settings were kept.
+pub fn unrecorded_source(plan: &Plan) -> Option<&Pretrained> {
+    let mut all = plan.model.pretrained.iter().filter(|_| plan.source_settings.is_none());
+    all.find(|it| it.parts.contains(&Part::Decoder) && it.stored.is_some())
+}
+
+pub fn needs_its_source(plan: &Plan) -> bool {
+    unrecorded_source(plan).is_some() || !carried_code(plan).is_empty()
 }

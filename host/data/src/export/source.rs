@@ -6,13 +6,12 @@ use recipec_plan::schema::SourceSettings;
 use recipec_plan::{Code, Problem, Result};
 use serde_json::{Map, Value};
 
-use crate::inputs::{Folder, LinkPolicy, Location};
-use crate::{Silent, files, layout, read_plan, text};
+use crate::{read_plan, text};
+use recipec_store::inputs::{Folder, LinkPolicy, Location};
+use recipec_store::{Silent, files, layout};
 
 const MAX_FILE_BYTES: u64 = 32 << 20;
 pub(super) const FURTHER_TEMPLATES: &str = "additional_chat_templates";
-/// Tokenizer classes that pad on the left unless told. An export's generic class does not.
-const PADDING_LEFT: [&str; 4] = ["CodeLlama", "Cohere", "Gemma", "Llama"];
 /// What `config.json` said of generation, before that had a file of its own.
 const GENERATION_IN_CONFIG: [&str; 13] = [
     "bos_token_id",
@@ -105,10 +104,6 @@ impl<'a> Files<'a> {
             }
         }
         settings.templates.remove("default");
-        let class = config.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
-        if PADDING_LEFT.iter().any(|start| class.starts_with(start)) {
-            config.entry("padding_side").or_insert("left".into());
-        }
         config.retain(|key, _| is_serving_setting(key));
         settings.tokenizer.extend(config);
 
@@ -148,8 +143,8 @@ pub fn source_settings(
                 }
             }
             Location::File(file) => {
-                let (folder, names) =
-                    (Folder::Local(files::parent(file).into()), vec![files::name_of(file)]);
+                let folder = Folder::Local(files::parent(file).into());
+                let names = vec![files::name_of(file)];
                 Files { folder, names, links: &LinkPolicy::anywhere() }
                     .add_tokenizer(&mut settings)?;
             }

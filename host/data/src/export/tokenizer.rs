@@ -1,5 +1,6 @@
 //! The tokenizer and the templates, such that transformers gives the ids that were trained on.
 
+use crate::tokenizer_json::tokenizer_json;
 use std::collections::BTreeMap;
 
 use base64::Engine;
@@ -9,7 +10,7 @@ use recipec_plan::{Plan, Result, json};
 use serde_json::{Map, Value, json};
 
 use super::source::{FURTHER_TEMPLATES, is_serving_setting};
-use crate::tokenizer_files::{tokenizer_config, tokenizer_json};
+use crate::tokenizer_files::tokenizer_config;
 use crate::{Chat, TextCodec, tokenizer_files};
 
 fn content_of(spec: &Tokenizer, id: u32) -> Option<&str> {
@@ -120,9 +121,7 @@ fn post_processor(spec: &Tokenizer, frame: [Option<u32>; 2]) -> Value {
     let entry = |(token, id): (&str, u32)| {
         (token.to_owned(), json!({ "id": token, "ids": [id], "tokens": [token] }))
     };
-    let (pair, tokens) = (
-        [framed("A"), framed("B")].concat(),
-        Map::from_iter(start.into_iter().chain(end).map(entry)),
-    );
+    let pair = [framed("A"), framed("B")].concat();
+    let tokens = Map::from_iter(start.into_iter().chain(end).map(entry));
     json!({ "type": "TemplateProcessing", "single": framed("A"), "pair": pair, "special_tokens": tokens })
 }

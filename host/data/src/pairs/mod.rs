@@ -12,9 +12,10 @@ use self::side::Side;
 pub use self::source::SourceCodec;
 use crate::division::parts_of;
 use crate::faults::Faults;
-use crate::inputs::Inputs;
 use crate::records::{Questions, RecordSet};
-use crate::{Extent, Question, Reading, Sample, TextCodec, files};
+use crate::{Extent, Question, Reading, Sample, TextCodec};
+use recipec_store::files;
+use recipec_store::inputs::Inputs;
 
 pub(crate) struct Pairs {
     sources: SourceCodec,
@@ -35,8 +36,8 @@ impl Pairs {
         problems: &mut Problems,
     ) -> Option<Self> {
         let reader = sources.reader.clone();
-        let (mut all, mut found) =
-            (Self { sources, files: Vec::new(), pools: Default::default() }, Problems::default());
+        let mut all = Self { sources, files: Vec::new(), pools: Default::default() };
+        let mut found = Problems::default();
         for (part, names) in parts.into_iter().zip(reader.inputs()).enumerate() {
             let (Some(source), Some(target)) = names else { continue };
             for (source, target) in inputs.0.get(source)?.iter().zip(inputs.0.get(target)?) {
@@ -93,8 +94,10 @@ impl Pairs {
             problems.push(Problem::error(Code::Conflict, message).at(place()).hint(hint));
             return Vec::new();
         }
-        let (mut usable, mut faults, mut cut, room) =
-            (Vec::new(), <[Faults; 2]>::default(), 0, self.sources.room());
+        let mut usable = Vec::new();
+        let mut faults = <[Faults; 2]>::default();
+        let mut cut = 0;
+        let room = self.sources.room();
         faults[0].found = source.lines();
         for line in 0..source.lines() {
             match [source.len(line), target.len(line)] {
@@ -147,7 +150,8 @@ impl RecordSet for Pairs {
     }
 
     fn extent(&self, place: u64) -> Extent {
-        let (([source, target], line), room) = (self.pair(0, place), self.sources.room());
+        let ([source, target], line) = self.pair(0, place);
+        let room = self.sources.room();
         let (source, target) = (source.len(line), target.len(line));
         let framed = source.min(room[0]) + self.sources.seq_len - room[0];
         Extent {
@@ -172,10 +176,8 @@ impl RecordSet for Pairs {
         let pairs: Vec<_> = places.iter().map(|&place| self.pools[part][place as usize]).collect();
         let mut questions = Vec::new();
         for of_file in pairs.chunk_by(|a, b| a.0 == b.0) {
-            let ([source, target], lines) = (
-                &self.files[of_file[0].0 as usize],
-                Vec::from_iter(of_file.iter().map(|pair| u64::from(pair.1))),
-            );
+            let [source, target] = &self.files[of_file[0].0 as usize];
+            let lines = Vec::from_iter(of_file.iter().map(|pair| u64::from(pair.1)));
             let question = |(&line, expected): (&u64, String)| {
                 let place = format!("{}:{}", files::name_of(&source.path()), line + 1);
                 Ok(Question {

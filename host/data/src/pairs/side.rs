@@ -8,13 +8,14 @@ use recipec_plan::{Code, Problem, Result};
 use serde_json::json;
 
 use crate::corpus::{TokenFile, TokenWriter, megatron};
-use crate::digest::cache_key;
-use crate::files::{self, IoContext};
-use crate::inputs::Pinned;
-use crate::progress::Task;
 use crate::text::{Layout, Lines, TextInput, TextSettings};
 use crate::unknown_tokens::UnknownTokens;
-use crate::{Area, Reading, TextCodec};
+use crate::{Reading, TextCodec};
+use recipec_store::Area;
+use recipec_store::Task;
+use recipec_store::cache_key;
+use recipec_store::files::{self, IoContext};
+use recipec_store::inputs::Pinned;
 
 /// Raise it whenever the same input would give other cache files.
 const CACHE_VERSION: u32 = 2;
@@ -161,8 +162,9 @@ impl Side {
     }
 
     fn written(&self, wanted: &[u64]) -> Result<Vec<String>> {
-        let (mut lines, mut texts, mut next) =
-            (lines_of(&self.pinned, self.settings, |_| {})?, Vec::new(), 0);
+        let mut lines = lines_of(&self.pinned, self.settings, |_| {})?;
+        let mut texts = Vec::new();
+        let mut next = 0;
         for &line in wanted {
             (next..line).try_for_each(|_| lines.next_line().map(drop))?;
             texts.push(lines.next_line()?.unwrap_or_default());

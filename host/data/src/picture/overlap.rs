@@ -16,7 +16,8 @@ fn margin_and_stride(overlap: &Overlap) -> (u32, u32) {
 
 /// The rows and columns that enlarge the picture least, or else shrink it least.
 pub(super) fn grid_of(overlap: &Overlap, (width, height): Size) -> (u32, u32) {
-    let ((margin, stride), most) = (margin_and_stride(overlap), overlap.max_tiles);
+    let (margin, stride) = margin_and_stride(overlap);
+    let most = overlap.max_tiles;
     let mut grids: Vec<_> =
         (1..=most).flat_map(|rows| (1..=most / rows).map(move |columns| (rows, columns))).collect();
     grids.sort_by_key(|&(rows, columns)| (rows * columns, rows));
@@ -49,9 +50,10 @@ pub(crate) fn kept_lines(overlap: &Overlap, tiles: u32, side: u32) -> Vec<(u32, 
 fn taps(from: u32, to: u32) -> Vec<(usize, Vec<f32>)> {
     let step = from as f32 / to as f32;
     let tap = |index: u32| {
-        let (centre, reach) = (step * (index as f32 + 0.5), step.max(1.0));
-        let (first, end) =
-            ((centre - reach + 0.5) as usize, ((centre + reach + 0.5) as usize).min(from as usize));
+        let centre = step * (index as f32 + 0.5);
+        let reach = step.max(1.0);
+        let first = (centre - reach + 0.5) as usize;
+        let end = ((centre + reach + 0.5) as usize).min(from as usize);
         let weights: Vec<_> = (first..end)
             .map(|at| (1.0 - ((at as f32 - centre + 0.5) / reach).abs()).max(0.0))
             .collect();
@@ -109,7 +111,8 @@ impl Canvas {
     }
 
     fn at(&self, x: u32, y: u32) -> Option<[f32; 3]> {
-        let (x, y) = (x.checked_sub(self.corner.0)?, y.checked_sub(self.corner.1)?);
+        let x = x.checked_sub(self.corner.0)?;
+        let y = y.checked_sub(self.corner.1)?;
         (x < self.size.0 && y < self.size.1).then(|| self.pixels[(y * self.size.0 + x) as usize])
     }
 
@@ -126,12 +129,14 @@ impl Canvas {
     }
 
     fn filled(&self, (left, top): Size, overlap: &Overlap) -> Vec<f32> {
-        let (patch, patches) = (overlap.patch_size, overlap.size / overlap.patch_size);
+        let patch = overlap.patch_size;
+        let patches = overlap.size / overlap.patch_size;
         let inside = |start: u32, corner: u32, size: u32| {
             (start + patch).min(corner + size).saturating_sub(start.max(corner))
         };
         let share = |index: u32| {
-            let (x, y) = (left + index % patches * patch, top + index / patches * patch);
+            let x = left + index % patches * patch;
+            let y = top + index / patches * patch;
             (inside(x, self.corner.0, self.size.0) * inside(y, self.corner.1, self.size.1)) as f32
                 / (patch * patch) as f32
         };
@@ -146,8 +151,8 @@ pub(super) fn tiles_of(
     picture: &RgbImage,
     side: u32,
 ) -> Tiles {
-    let ((rows, columns), (margin, stride)) =
-        (grid_of(overlap, picture.dimensions()), margin_and_stride(overlap));
+    let (rows, columns) = grid_of(overlap, picture.dimensions());
+    let (margin, stride) = margin_and_stride(overlap);
     let canvas = Canvas::new(picture, (columns * stride + margin, rows * stride + margin));
     let corners =
         (0..rows * columns).map(|tile| (tile % columns * stride, tile / columns * stride));

@@ -78,7 +78,8 @@ pub(crate) fn tiles_of(processor: &ImageProcessor, mut picture: RgbImage, side: 
                 centred(&picture, size, [0; 3], |spare| -(-spare).div_euclid(2))
             }
             ImageStep::Tile(tile) => {
-                let (grid, side) = (resize(&picture, size, tile.filter), tile.size);
+                let grid = resize(&picture, size, tile.filter);
+                let side = tile.size;
                 if size != (side, side) {
                     for top in (0..size.1).step_by(side as usize) {
                         let lefts = (0..size.0).step_by(side as usize);
@@ -106,7 +107,8 @@ fn centred(picture: &RgbImage, side: u32, fill: [u8; 3], offset: fn(i64) -> i64)
 
 fn normalised(tile: &RgbImage, processor: &ImageProcessor) -> Vec<f32> {
     let channel = |channel: usize| {
-        let (mean, std) = (processor.mean[channel] as f32, processor.std[channel] as f32);
+        let mean = processor.mean[channel] as f32;
+        let std = processor.std[channel] as f32;
         tile.pixels()
             .map(move |pixel| ((f64::from(pixel[channel]) * processor.rescale) as f32 - mean) / std)
     };

@@ -22,8 +22,8 @@ fn share_of(value: f64, Floats { minimum, maximum, transform, .. }: &Floats) -> 
             between(value, low, high)
         }
         Transform::Quantile { points } => {
-            let (below, up_to) =
-                (points.partition_point(|&x| x < value), points.partition_point(|&x| x <= value));
+            let below = points.partition_point(|&x| x < value);
+            let up_to = points.partition_point(|&x| x <= value);
             let last = points.len() - 1;
             let rank = match below {
                 // A value that several points share lies in their middle.
@@ -152,8 +152,8 @@ impl<'a> ColumnCoder<'a> {
             Coding::Integer(range) => (range.digits, range.maximum.abs_diff(range.minimum)),
             Coding::Float(range) => (range.digits, range.digits.highest()),
         };
-        let (limit, first) =
-            (self.spell(highest, digits), self.first_id + (so_far.len() * digits.base) as u32);
+        let limit = self.spell(highest, digits);
+        let first = self.first_id + (so_far.len() * digits.base) as u32;
         let ids: Range<u32> = first..if limit.starts_with(so_far) {
             limit[so_far.len()] + 1
         } else {
@@ -190,7 +190,9 @@ impl<'a> ColumnCoder<'a> {
 
 #[cfg(test)]
 mod tests {
-    use recipec_plan::random::Key;
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+    use proptest::test_runner::RngSeed;
     use recipec_plan::schema::Integers;
 
     use super::*;
@@ -213,17 +215,21 @@ mod tests {
         let mut table = Table::default();
         table.columns = codings.map(|coding| Column::new("x", coding)).into();
         table.columns[0].missing = Some("NA".into());
-        for (coder, seed) in ColumnCoder::all_of(&table)
-            .iter()
-            .flat_map(|coder| (0..500).map(move |seed| (coder, seed)))
-        {
-            let mut ids = Vec::new();
-            for place in 0..coder.places() as u64 {
-                let allowed = coder.allowed(&ids);
-                ids.push(allowed[Key::new(seed).with(place).bits() as usize % allowed.len()]);
+        let config = ProptestConfig {
+            cases: 500,
+            rng_seed: RngSeed::Fixed(0),
+            failure_persistence: None,
+            ..Default::default()
+        };
+        proptest!(config, |(choices: [Index; 16])| {
+            for coder in ColumnCoder::all_of(&table) {
+                let mut ids = Vec::new();
+                for choice in &choices[..coder.places()] {
+                    ids.push(*choice.get(&coder.allowed(&ids)));
+                }
+                let cell = coder.decode(&ids);
+                prop_assert_eq!(coder.decode(&coder.encode(&cell).unwrap()), cell, "{:?}", coder.column);
             }
-            let cell = coder.decode(&ids);
-            assert_eq!(coder.decode(&coder.encode(&cell).unwrap()), cell, "{:?}", coder.column);
-        }
+        });
     }
 }

@@ -11,9 +11,9 @@ use super::ColumnCoder;
 use crate::Reading;
 use crate::corpus::TokenWriter;
 use crate::faults::Faults;
-use crate::files::{self, IoContext};
-use crate::progress::Task;
 use crate::text::{self, TableRows, TextInput};
+use recipec_store::Task;
+use recipec_store::files::{self, IoContext};
 
 /// Writes each row's ids and, beside them, the number of its group.
 pub(super) fn write(
@@ -26,9 +26,11 @@ pub(super) fn write(
     let task =
         Task::begin(reading.progress, "coding rows", inputs.iter().map(TextInput::bytes).sum());
     let create = |name, ids| TokenWriter::create(&entry.join(name), ids).or_cannot("write", entry);
-    let (mut coded, mut grouped) =
-        (create("rows", table.row_end())?, create("groups", usize::MAX)?);
-    let (mut groups, mut count, mut faults) = (HashMap::new(), 0, Faults::default());
+    let mut coded = create("rows", table.row_end())?;
+    let mut grouped = create("groups", usize::MAX)?;
+    let mut groups = HashMap::new();
+    let mut count = 0;
+    let mut faults = Faults::default();
     for input in inputs {
         let mut rows = TableRows::open(input, reading.text, |bytes| task.advance(bytes))?;
         faults.remark(rows.remark());
@@ -44,7 +46,8 @@ pub(super) fn write(
         };
         let places = table.columns.iter().map(|column| place_of(&column.name));
         let places = places.collect::<Result<Vec<Option<usize>>, _>>()?;
-        let (key, width) = (reader.group_by.as_ref().map(place_of).transpose()?, header.len());
+        let key = reader.group_by.as_ref().map(place_of).transpose()?;
+        let width = header.len();
         let is_read = HashSet::<_>::from_iter(places.iter().chain(&key).flatten());
         let unread = (0..width).filter(|place| !is_read.contains(place));
         let unread = Vec::from_iter(unread.map(|place| format!("`{}`", header[place])));

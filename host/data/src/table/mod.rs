@@ -15,15 +15,16 @@ use serde_json::json;
 
 pub use self::coder::ColumnCoder;
 use crate::corpus::TokenFile;
-use crate::digest::cache_key;
 use crate::division::files_by_part;
 use crate::faults::Faults;
-use crate::files;
-use crate::inputs::{Inputs, Pinned};
 use crate::permutation::Permutation;
 use crate::records::{Questions, RecordSet};
 use crate::text::TextInput;
-use crate::{Area, Extent, Reading, Sample, TextCodec};
+use crate::{Extent, Reading, Sample, TextCodec};
+use recipec_store::Area;
+use recipec_store::cache_key;
+use recipec_store::files;
+use recipec_store::inputs::{Inputs, Pinned};
 
 /// Raise it whenever the same input would give other cache files.
 const CACHE_VERSION: u32 = 4;
@@ -82,7 +83,8 @@ impl Tables {
         reading: &Reading,
         problems: &mut Problems,
     ) -> Option<Self> {
-        let (row_len, row_end) = (described.0.row_len() as u64, described.0.row_end() as u32);
+        let row_len = described.0.row_len() as u64;
+        let row_end = described.0.row_end() as u32;
         let mut all = Self { sources: Vec::new(), pools: Default::default(), row_len, row_end };
         for (bound, input) in parts.into_iter().enumerate() {
             let Some(input) = input else { continue };
@@ -111,8 +113,8 @@ impl Tables {
     ) {
         let rows_per_sample = (reading.data.seq_len as u64 / self.row_len).max(1) as u32;
         let count = groups.iter().max().map_or(0, |last| last + 1);
-        let (shuffle, ranges) =
-            (Permutation::new(count, Key::new(0).named("table")), split.ranges(count));
+        let shuffle = Permutation::new(count, Key::new(0).named("table"));
+        let ranges = split.ranges(count);
         let mut order = Vec::from_iter(0..groups.len() as u32);
         order.sort_by_key(|&row| groups[row as usize]);
         let mut start = 0;
@@ -121,7 +123,8 @@ impl Tables {
         {
             let share =
                 ranges.iter().position(|range| range.contains(&shuffle.at(number))).unwrap_or(0);
-            let (source, end) = (self.sources.len() as u32, start + group.len() as u32);
+            let source = self.sources.len() as u32;
+            let end = start + group.len() as u32;
             // A long group goes on from the later half of the piece before, as generation does.
             let piece = |first: u32, repeated| {
                 let rows = first..end.min(first.saturating_add(rows_per_sample));
@@ -164,8 +167,8 @@ impl RecordSet for Tables {
     fn sample(&self, _: &TextCodec, part: usize, place: u64) -> Result<Sample> {
         let Piece { source, rows, repeated, starts_group, ends_group } =
             &self.pools[part][place as usize];
-        let (Coded { rows: file, order }, mark) =
-            (&self.sources[*source as usize], |is_edge: bool| self.row_end + u32::from(is_edge));
+        let Coded { rows: file, order } = &self.sources[*source as usize];
+        let mark = |is_edge: bool| self.row_end + u32::from(is_edge);
         let mut window = vec![mark(*starts_group)];
         for row in rows.clone() {
             window.extend(file.document(order[row as usize].into())?);

@@ -7,10 +7,16 @@ use std::path::Path;
 use recipec_plan::{Code, Problem, Result};
 
 use super::decoding::undecodable;
-use super::{MAX_RECORD_BYTES, Row, dialect};
-use crate::files::IoContext;
+use super::{MAX_RECORD_BYTES, dialect};
+use recipec_store::files::IoContext;
 
 const MOST_CELLS: usize = 100_000;
+
+pub struct Row {
+    pub line: u64,
+    /// Without the white space around them. A bad row may have another number than the header.
+    pub cells: Vec<String>,
+}
 
 /// Keeps what the parser has been given, from the start of its row on.
 struct Recorder<'a> {
@@ -62,7 +68,8 @@ impl<'a> CsvRows<'a> {
             let Recorder { kept, start, .. } = self.reader.get_mut();
             let raw = &kept[std::mem::replace(start, *start + len)..][..len];
             let blank = raw.iter().take_while(|byte| b"\r\n".contains(byte)).count();
-            let (line, raw) = (before.line() + line_ends(&raw[..blank]), &raw[blank..]);
+            let line = before.line() + line_ends(&raw[..blank]);
+            let raw = &raw[blank..];
 
             let mut cells = Vec::from_iter(record.iter());
             let mut are_quoted = Vec::new();
@@ -111,7 +118,8 @@ fn restore_quotes<'a>(
     delimiter: u8,
 ) -> Result<Vec<bool>, usize> {
     let mut are_quoted = Vec::new();
-    let (is_end, mut start) = (|byte: &u8| [delimiter, b'\r', b'\n'].contains(byte), 0);
+    let is_end = |byte: &u8| [delimiter, b'\r', b'\n'].contains(byte);
+    let mut start = 0;
     for cell in cells {
         let rest = raw.get(start..).unwrap_or_default();
         let quoted = if rest.starts_with(b"\"") { quoted_len(rest).ok_or(start)? } else { 0 };

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use super::decoding::{Decoded, decompressed, encoding_named, undecodable};
 use super::parquet::ParquetLines;
-use crate::files::IoContext;
+use recipec_store::files::IoContext;
 
 /// How much of a file's start is looked at to tell its layout.
 const HEAD_BYTES: u64 = 1 << 20;
@@ -55,7 +55,8 @@ impl TextSettings {
                 .at("data.delimiter")
                 .hint("give one ASCII character, such as `;`, or `tab`")),
         };
-        let (encoding, delimiter) = (encoding_named(encoding)?, delimiter.map(byte).transpose()?);
+        let encoding = encoding_named(encoding)?;
+        let delimiter = delimiter.map(byte).transpose()?;
         Ok(Self { encoding, delimiter, has_first_rules: false })
     }
 

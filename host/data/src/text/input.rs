@@ -6,7 +6,8 @@ use recipec_plan::Result;
 use recipec_plan::schema::Source;
 
 use super::{TextFile, TextSettings};
-use crate::inputs::{Pinned, inside};
+use recipec_store::files::inside;
+use recipec_store::inputs::Pinned;
 
 #[derive(Clone)]
 pub struct TextInput<'a> {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use recipec_plan::{Code, Problem, Result};
 
 use super::{MAX_RECORD_BYTES, Record, TextFile};
-use crate::files::IoContext;
+use recipec_store::files::IoContext;
 
 pub(super) struct JsonRecords<'a> {
     file: TextFile<'a>,
@@ -122,7 +122,9 @@ impl Scanner {
     }
 
     fn take(&mut self) -> Record {
-        (self.depth, self.in_string, self.escaped) = (0, false, false);
+        self.depth = 0;
+        self.in_string = false;
+        self.escaped = false;
         self.records += 1;
         Record {
             line: self.record_line,

@@ -6,7 +6,7 @@ use recipec_plan::{Code, Problem, Result};
 
 use super::TextFile;
 use super::decoding::undecodable;
-use crate::files::IoContext;
+use recipec_store::files::IoContext;
 
 const MAX_LINE_BYTES: u64 = 4 << 20;
 

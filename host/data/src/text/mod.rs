@@ -14,6 +14,7 @@ mod rows;
 mod table_rows;
 mod totals;
 
+pub use csv_rows::Row;
 pub use decoding::decode;
 pub(crate) use decoding::decompressed;
 pub use file::{Layout, TextFile, TextSettings};
@@ -22,8 +23,8 @@ pub use lines::Lines;
 pub use record::Record;
 pub(crate) use record::with_excerpt;
 pub use records::Records;
+pub use rows::Rows;
 pub(crate) use rows::ragged;
-pub use rows::{Row, Rows};
 pub use table_rows::TableRows;
 
 const MAX_RECORD_BYTES: usize = 64 << 20;

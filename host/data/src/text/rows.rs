@@ -8,10 +8,10 @@ use recipec_plan::{Code, Problem, Result};
 use serde_json::{Map, Value};
 
 use super::TextFile;
-use super::csv_rows::CsvRows;
+use super::csv_rows::{CsvRows, Row};
 use super::dialect::Dialect;
 use super::json_records::JsonRecords;
-use crate::files::IoContext;
+use recipec_store::files::IoContext;
 
 pub struct Rows<'a> {
     pub header: Vec<String>,
@@ -25,12 +25,6 @@ enum Format<'a> {
     Csv(Box<CsvRows<'a>>),
     /// With the first row, which gave the header.
     Json(JsonRecords<'a>, Option<Row>),
-}
-
-pub struct Row {
-    pub line: u64,
-    /// Without the white space around them. A bad row may have another number than the header.
-    pub cells: Vec<String>,
 }
 
 impl<'a> Rows<'a> {
@@ -66,7 +60,8 @@ impl<'a> Rows<'a> {
     }
 
     fn of_json(file: TextFile<'a>) -> Result<Self> {
-        let (path, mut records) = (file.path.clone(), JsonRecords::new(file));
+        let path = file.path.clone();
+        let mut records = JsonRecords::new(file);
         let (mut header, mut first) = (Vec::new(), None);
         if let Some(record) = records.next_record()? {
             let fields = record.parse()?;

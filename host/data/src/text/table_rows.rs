@@ -25,7 +25,9 @@ pub struct TableRows<'a> {
 
 /// The fields of all records, as they first appear.
 fn all_fields(mut records: JsonRecords) -> Result<Vec<String>> {
-    let (mut header, mut known, mut whole_table) = (Vec::new(), HashSet::new(), None);
+    let mut header = Vec::new();
+    let mut known = HashSet::new();
+    let mut whole_table = None;
     while let Some(record) = records.next_record()? {
         let fields = record.parse()?;
         let is_nested = fields.values().all(|value| value.is_object() || value.is_array());
@@ -54,7 +56,9 @@ impl<'a> TableRows<'a> {
             false => Rows::new(file)?,
         };
         let totals = (!settings.has_first_rules).then(|| Totals::new(rows.header.len()));
-        let (name, ahead, left_out) = (input.name.clone(), VecDeque::new(), Vec::new());
+        let name = input.name.clone();
+        let ahead = VecDeque::new();
+        let left_out = Vec::new();
         let mut table = Self { rows, name, is_sparse, totals, ahead, left_out };
         table.read_ahead(1 + ROWS_COMPARED.end())?;
         if table.totals.is_some()

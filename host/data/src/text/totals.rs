@@ -61,8 +61,13 @@ impl Totals {
     /// Whether a row is named as a total and adds up, or is the last and does either. Any other
     /// joins the sums.
     pub fn is_one(&mut self, cells: &[String], is_last: bool) -> bool {
-        let (mut numbers, mut sums, mut subtotals, mut means) = (0, 0, 0, 0);
-        let (mut is_named, mut is_statistic, mut has_text) = (false, false, false);
+        let mut numbers = 0;
+        let mut sums = 0;
+        let mut subtotals = 0;
+        let mut means = 0;
+        let mut is_named = false;
+        let mut is_statistic = false;
+        let mut has_text = false;
         let values = Vec::from_iter(cells.iter().map(|cell| number(cell)));
         for ((cell, value), column) in cells.iter().zip(&values).zip(&self.columns) {
             match *value {
@@ -88,8 +93,8 @@ impl Totals {
             match value {
                 _ if self.follows_total => column.since_total = 0.0,
                 Some(value) => {
-                    (column.all, column.since_total) =
-                        (column.all + value, column.since_total + value);
+                    column.all += value;
+                    column.since_total += value;
                     column.count += 1;
                     column.terms += u64::from(value != 0.0);
                 }

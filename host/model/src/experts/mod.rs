@@ -3,55 +3,66 @@
 mod balance;
 mod routing;
 
-use candle_core::Result;
-use recipec_ops::{Layer, Tape, Var};
+use std::sync::Arc;
+
+use candle_core::{Error, Result};
+use recipec_graph::ValueId;
+use recipec_ops::{Dropout, Layer, Tape, Var};
 use recipec_plan::random::Key;
-use recipec_plan::schema;
+use recipec_plan::schema::{self, Activation, MlpKind};
 
 pub use self::balance::Balance;
-pub(crate) use self::balance::Tally;
+pub(crate) use self::balance::RouterCounts;
 use self::routing::Routing;
-use crate::Weights;
-use crate::mlp::Mlp;
-use crate::rows::Rows;
+use crate::sequences::Sequences;
+use crate::weights::Weights;
 
 pub(crate) struct Experts {
     spec: schema::Experts,
+    activation: Activation,
     dropout: f64,
     router: Layer,
-    experts: Vec<Mlp>,
+    experts: Vec<Expert>,
+}
+
+struct Expert {
+    gate: Option<Layer>,
+    up: Layer,
+    down: Layer,
 }
 
 impl Experts {
-    pub fn new(
-        name: &str,
-        mlp: &schema::Mlp,
-        spec: schema::Experts,
-        weights: &Weights,
-    ) -> Result<Self> {
+    pub fn new(name: &str, mlp: &schema::Mlp, weights: &Weights) -> Result<Self> {
+        let spec = mlp.experts.ok_or_else(|| Error::msg("there are no experts"))?;
         let expert = |number| {
-            Mlp::new(&format!("{name}.experts.{number}"), ["up", "down"], mlp.activation, weights)
+            let layer = |part| weights.layer(&format!("{name}.experts.{number}.{part}"));
+            let gate = (mlp.kind == MlpKind::Gated).then(|| layer("gate")).transpose()?;
+            Ok(Expert { gate, up: layer("up")?, down: layer("down")? })
         };
-        let experts = (0..spec.count).map(expert).collect::<Result<_>>()?;
         Ok(Self {
             spec,
+            activation: mlp.activation,
             dropout: mlp.dropout,
             router: weights.layer(&format!("{name}.router"))?,
-            experts,
+            experts: (0..spec.count).map(expert).collect::<Result<_>>()?,
         })
     }
 
+    /// When training, it enters its choices in `counts`, as that node's.
     pub fn forward<'a>(
         &'a self,
         tape: &mut Tape<'a>,
         x: &Var,
-        rows: &Rows,
-        (block, site): (usize, Key),
+        tokens: &Sequences,
+        site: Key,
+        counts: Option<(ValueId, Arc<RouterCounts>)>,
     ) -> Result<Var> {
-        let (spec, logits) = (self.spec, tape.linear(x, &self.router)?);
+        let spec = self.spec;
+        let logits = tape.linear(x, &self.router)?;
         let routing = Routing::new(tape.output(&logits)?, spec);
-        let tally = rows.tally.clone();
-        tally.iter().for_each(|tally| tally.enter(block, &routing));
+        if let Some((node, counts)) = &counts {
+            counts.enter(*node, &routing.choices, &routing.probabilities);
+        }
 
         let order: Vec<_> = routing.choices.iter().map(|(_, row)| *row).collect();
         let start = |expert| routing.choices.partition_point(|choice| choice.0 < expert);
@@ -60,16 +71,37 @@ impl Experts {
         let sorted = tape.select_rows(x, order.clone())?;
         let outputs = tape.for_each_run(&sorted, &lengths, |tape, expert, x| {
             let own = &order[start(expert)..start(expert + 1)];
-            self.experts[expert].forward(
-                tape,
-                x,
-                rows.dropout_of(own, self.dropout, site.with(expert as u64)),
-            )
+            let keys = (self.dropout > 0.0).then(|| tokens.keys_of(own)).flatten();
+            let dropout =
+                keys.and_then(|keys| Dropout::new(self.dropout, &keys, site.with(expert as u64)));
+            self.experts[expert].forward(tape, x, self.activation, dropout)
         })?;
+
         let weights = routing.weights(spec.count);
         let weighed = tape.weigh_rows(&outputs, weights, &logits, move |dweights| {
-            routing.logits_gradient(dweights, spec, tally)
+            routing.logits_gradient(dweights, spec, counts.as_ref().map(|(_, counts)| &**counts))
         })?;
-        tape.sum_rows(&weighed, order, rows.positions.len())
+        tape.sum_rows(&weighed, order, tokens.rows())
+    }
+}
+
+impl Expert {
+    fn forward<'a>(
+        &'a self,
+        tape: &mut Tape<'a>,
+        x: &Var,
+        activation: Activation,
+        dropout: Option<Dropout>,
+    ) -> Result<Var> {
+        let up = tape.linear(x, &self.up)?;
+        let inner = match &self.gate {
+            Some(gate) => {
+                let gate = tape.linear(x, gate)?;
+                tape.activation(&gate, Some(&up), activation)?
+            }
+            None => tape.activation(&up, None, activation)?,
+        };
+        let inner = tape.dropout(inner, dropout)?;
+        tape.linear(&inner, &self.down)
     }
 }

@@ -1,10 +1,8 @@
 //! From a router's logits to each row's experts, and back to their gradient.
 
-use std::sync::Arc;
-
 use recipec_plan::schema;
 
-use super::Tally;
+use super::balance::RouterCounts;
 
 /// One block's choices for a batch.
 pub(super) struct Routing {
@@ -18,7 +16,9 @@ pub(super) struct Routing {
 
 impl Routing {
     pub fn new(mut logits: Vec<f32>, spec: schema::Experts) -> Self {
-        let (mut choices, mut divisors, mut ranked) = (Vec::new(), Vec::new(), Vec::new());
+        let mut choices = Vec::new();
+        let mut divisors = Vec::new();
+        let mut ranked = Vec::new();
         for (row, numbers) in (0..).zip(logits.chunks_mut(spec.count)) {
             let most = numbers.iter().copied().fold(f32::NEG_INFINITY, f32::max);
             numbers.iter_mut().for_each(|x| *x = (*x - most).exp());
@@ -50,7 +50,7 @@ impl Routing {
         &self,
         dweights: &[f32],
         spec: schema::Experts,
-        tally: Option<Arc<Tally>>,
+        counts: Option<&RouterCounts>,
     ) -> Vec<f32> {
         let count = spec.count;
         let mut along = vec![0.0; self.divisors.len()];
@@ -66,11 +66,12 @@ impl Routing {
             grads[row as usize * count + expert] =
                 (dweight - along[row as usize]) / self.divisors[row as usize];
         }
-        if let Some(tally) = tally {
-            let (slopes, weight) = (tally.slopes(), spec.balance * f64::from(tally.gradient_scale));
+        if let Some(counts) = counts {
+            let slopes = counts.slopes();
+            let weight = spec.balance * f64::from(counts.token_weight);
             for (place, grad) in grads.iter_mut().enumerate() {
                 *grad += (weight
-                    * slopes[tally.sequence_of[place / count] * count + place % count][1])
+                    * slopes[counts.sequence_of[place / count] * count + place % count][1])
                     as f32;
             }
         }

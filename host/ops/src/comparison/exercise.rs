@@ -1,13 +1,12 @@
 //! Runs one op forward and backward, with and without each of its options.
 
 use candle_core::{DType, Error, Result, Tensor};
-use recipec_plan::schema::Norm;
+use recipec_graph::NormSettings;
 
-use super::Need;
 use super::draw::Draw;
 use crate::{
-    AdamState, AdamStep, AttentionShape, Backend, Factors, Kernels, LossShape, Reach, Rotation,
-    SequenceRows,
+    AdamState, AdamStep, AttentionShape, Backend, Factors, Kernels, LossShape, Mask, Need, Op,
+    Rotation, SequenceRows,
 };
 
 /// Everything that the op returned or wrote to.
@@ -17,14 +16,17 @@ pub(super) fn exercise(
     rows: usize,
     seed: u64,
 ) -> Result<Vec<Tensor>> {
-    let (kernels, draw) = (backend.kernels(need.op()), &mut Draw::new(backend, seed));
+    let kernels = backend.kernels(Op::of(need));
+    let draw = &mut Draw::new(backend, seed);
     match *need {
         Need::Copy { width } => copy(kernels, draw, [rows, width]),
         Need::Linear { inputs, outputs } => linear(kernels, draw, [rows, inputs, outputs]),
-        Need::Norm { width, norm: settings } => norm(kernels, draw, [rows, width], settings),
+        Need::Norm { width, settings } => norm(kernels, draw, [rows, width], settings),
         Need::Activation { width, kind, is_gated } => {
-            let (dims, spread) = ([rows, width], draw.pick(&[1.0, 4.0, 200.0]));
-            let (x, dy) = (draw.shaped(&dims, |x| x * spread)?, draw.tensor(&dims)?);
+            let dims = [rows, width];
+            let spread = draw.pick(&[1.0, 4.0, 200.0]);
+            let x = draw.shaped(&dims, |x| x * spread)?;
+            let dy = draw.tensor(&dims)?;
             let factor = is_gated.then(|| draw.tensor(&dims)).transpose()?;
             let (dx, dfactor) = kernels.activation_backward(&dy, &x, factor.as_ref(), kind)?;
             let value = kernels.activation(&x, factor.as_ref(), kind)?;
@@ -34,11 +36,9 @@ pub(super) fn exercise(
             Ok(vec![kernels.add(&draw.tensor(&[rows, width])?, &draw.tensor(&[rows, width])?)?])
         }
         Need::Scaling { width } => {
-            let (a, b, factors) = (
-                draw.tensor(&[rows, width])?,
-                draw.tensor(&[rows, width])?,
-                draw.numbers(rows, |x| x),
-            );
+            let a = draw.tensor(&[rows, width])?;
+            let b = draw.tensor(&[rows, width])?;
+            let factors = draw.numbers(rows, |x| x);
             let same = kernels.scale_rows(&a, Factors::Same(0.3))?;
             Ok(vec![
                 same,
@@ -51,7 +51,8 @@ pub(super) fn exercise(
             Ok(vec![kernels.dropout(&draw.tensor(&[rows, width])?, &dropout)?])
         }
         Need::Embedding { entries, width } => {
-            let (ids, table) = (draw.ids(rows, entries), draw.tensor(&[entries, width])?);
+            let ids = draw.ids(rows, entries);
+            let table = draw.tensor(&[entries, width])?;
             let grad = draw.state(&[entries, width], |x| x)?;
             let dy = kernels.input(
                 draw.numbers(rows * width, |x| x),
@@ -61,14 +62,15 @@ pub(super) fn exercise(
             kernels.gather_rows_grad(&dy, &ids, &grad)?;
             Ok(vec![kernels.gather_rows(&table, &ids)?, grad])
         }
-        Need::Rotation { heads, head_dim } => {
-            let rotation =
-                Rotation::new(&draw.ids(rows, 100_000), &draw.numbers(head_dim / 2, f32::abs));
+        Need::Rotation { heads, head_dim, rotary_dim, is_interleaved } => {
+            let positions = draw.ids(rows, 100_000);
+            let frequencies = draw.numbers(rotary_dim / 2, f32::abs);
+            let rotation = Rotation::new(&positions, &frequencies, head_dim, is_interleaved);
             let x = draw.tensor(&[rows, heads * head_dim])?;
             Ok(vec![kernels.rotate(&x, &rotation, false)?, kernels.rotate(&x, &rotation, true)?])
         }
-        Need::Attention { heads, kv_heads, head_dim, reach, has_dropout, has_bias } => {
-            let sequences = sequences(draw, rows, reach == Reach::Everything && !has_bias);
+        Need::Attention { heads, kv_heads, head_dim, mask, has_dropout, has_bias } => {
+            let sequences = sequences(draw, rows, mask == Mask::Full && !has_bias);
             let longest = sequences.iter().map(|sequence| sequence.keys.len()).max().unwrap_or(1);
             let bias = has_bias.then(|| draw.tensor(&[2 * longest - 1, heads])).transpose()?;
             let scale = (head_dim as f32).sqrt().recip();
@@ -83,7 +85,7 @@ pub(super) fn exercise(
                     head_dim,
                     scale,
                     bias,
-                    reach,
+                    mask,
                     sequences,
                     dropout,
                 },
@@ -103,6 +105,11 @@ fn copy(kernels: &dyn Kernels, draw: &mut Draw, dims: [usize; 2]) -> Result<Vec<
     Ok(vec![
         kernels.cast(&x, DType::F32)?,
         kernels.cast(&wide, x.dtype())?,
+        kernels.join_columns(&[
+            x.clone(),
+            kernels.slice_columns(&x, width / 3..width)?,
+            x.clone(),
+        ])?,
         kernels.join_rows(&[target.clone(), x])?,
         target,
     ])
@@ -113,9 +120,12 @@ fn linear(
     draw: &mut Draw,
     [rows, inputs, outputs]: [usize; 3],
 ) -> Result<Vec<Tensor>> {
-    let (x, dy) = (draw.tensor(&[rows, inputs])?, draw.tensor(&[rows, outputs])?);
-    let (weight, bias) = (draw.tensor(&[outputs, inputs])?, draw.tensor(&[outputs])?);
-    let (dweight, dbias) = (draw.state(&[outputs, inputs], |x| x)?, draw.state(&[outputs], |x| x)?);
+    let x = draw.tensor(&[rows, inputs])?;
+    let dy = draw.tensor(&[rows, outputs])?;
+    let weight = draw.tensor(&[outputs, inputs])?;
+    let bias = draw.tensor(&[outputs])?;
+    let dweight = draw.state(&[outputs, inputs], |x| x)?;
+    let dbias = draw.state(&[outputs], |x| x)?;
     kernels.linear_weight_grad(&dy, &x, &dweight)?;
     kernels.bias_grad(&dy, &dbias)?;
     Ok(vec![
@@ -133,12 +143,15 @@ fn norm(
     kernels: &dyn Kernels,
     draw: &mut Draw,
     dims: [usize; 2],
-    norm: Norm,
+    norm: NormSettings,
 ) -> Result<Vec<Tensor>> {
-    let (x, dy, other) =
-        (draw.shaped(&dims, |x| x + 0.5)?, draw.tensor(&dims)?, draw.tensor(&dims)?);
-    let (scale, bias) = (draw.tensor(&dims[1..])?, draw.tensor(&dims[1..])?);
-    let (dscale, dbias) = (draw.state(&dims[1..], |x| x)?, draw.state(&dims[1..], |x| x)?);
+    let x = draw.shaped(&dims, |x| x + 0.5)?;
+    let dy = draw.tensor(&dims)?;
+    let other = draw.tensor(&dims)?;
+    let scale = draw.tensor(&dims[1..])?;
+    let bias = draw.tensor(&dims[1..])?;
+    let dscale = draw.state(&dims[1..], |x| x)?;
+    let dbias = draw.state(&dims[1..], |x| x)?;
     kernels.bias_grad(&dy, &dbias)?;
     let [sum, normed] = kernels.add_norm([&x, &other], &scale, Some(&bias), norm)?;
     Ok(vec![
@@ -154,12 +167,14 @@ fn norm(
 
 /// A long sequence, a short one, and one with other keys than queries: another text's, or cached ones.
 fn sequences(draw: &mut Draw, rows: usize, is_cross: bool) -> Vec<SequenceRows> {
-    let (short, last) = (draw.pick(&[1, 2, 17]), draw.pick(&[1, 31, 65]));
+    let short = draw.pick(&[1, 2, 17]);
+    let last = draw.pick(&[1, 31, 65]);
     let last_keys = draw.pick(&[1, 70]) + if is_cross { 0 } else { last };
     let (mut queries, mut keys) = (0..0, 0..0);
     let lengths = [(short, short), (last, last_keys), (rows, rows)];
     let place = |(query_rows, key_rows)| {
-        (queries, keys) = (queries.end..queries.end + query_rows, keys.end..keys.end + key_rows);
+        queries = queries.end..queries.end + query_rows;
+        keys = keys.end..keys.end + key_rows;
         SequenceRows { queries: queries.clone(), keys: keys.clone() }
     };
     lengths.map(place).into()
@@ -190,12 +205,16 @@ fn head_loss(
 ) -> Result<Vec<Tensor>> {
     let spread = 4.0 / (width as f32).sqrt();
     let (x, weight) = (draw.tensor(&[rows, width])?, draw.shaped(&[vocab, width], |x| x * spread)?);
-    let (labels, grad) = (&draw.ids(rows, vocab), draw.state(&[vocab, width], |x| x / 64.0)?);
+    let labels = &draw.ids(rows, vocab);
+    let grad = draw.state(&[vocab, width], |x| x / 64.0)?;
     let mut results = Vec::new();
-    for (smoothing, gradient_scale, grad) in
-        [(0.0, None, None), (0.0, Some(1.0), None), (0.1, Some(0.7), Some(&grad))]
-    {
-        let shape = LossShape { labels, smoothing, gradient_scale };
+    let each = draw.numbers(rows, |x| x);
+    for (smoothing, weights, grad) in [
+        (0.0, None, None),
+        (0.0, Some(Factors::Same(0.7)), None),
+        (0.1, Some(Factors::EachRow(&each)), Some(&grad)),
+    ] {
+        let shape = LossShape { labels, smoothing, weights };
         let (losses, dx) = kernels.head_loss(&x, &weight, &shape, grad)?;
         results.extend([losses].into_iter().chain(dx));
     }
@@ -210,9 +229,11 @@ fn optimizer(
     numbers: usize,
 ) -> Result<Vec<Tensor>> {
     let dims = [numbers];
-    let (weight, grad, part) =
-        (draw.state(&dims, |x| x)?, draw.state(&dims, |x| x)?, draw.state(&dims, |x| x)?);
-    let (first, second) = (draw.state(&dims, |x| x)?, draw.state(&dims, |x| x * x)?);
+    let weight = draw.state(&dims, |x| x)?;
+    let grad = draw.state(&dims, |x| x)?;
+    let part = draw.state(&dims, |x| x)?;
+    let first = draw.state(&dims, |x| x)?;
+    let second = draw.state(&dims, |x| x * x)?;
     let rounded = Some(draw.tensor(&dims)?).filter(|copy| copy.dtype() != weight.dtype());
     kernels.move_gradient(&part, &grad)?;
     let norm = kernels.squared_norm(&[&grad, &first])?.sqrt() as f32;

@@ -3,12 +3,10 @@
 
 mod draw;
 mod exercise;
-mod need;
 
 use candle_core::{DType, Device, Result, Tensor};
 
-pub use self::need::Need;
-use crate::{Backend, Op, is_out_of_memory};
+use crate::{Backend, Need, Op, is_out_of_memory};
 
 const F32_TOLERANCE: f64 = 2e-5;
 /// Kernels may round in other places than the portable form, each by up to 2⁻⁸.
@@ -45,7 +43,7 @@ pub fn disagreement(backend: &Backend, need: &Need, rows: usize, seed: u64) -> R
     let mut worst = 0.0;
     for (found, expected) in found.iter().zip(&all) {
         // The head's gradient is in f32, but is a sum over the logits' rounded gradients.
-        let is_head_gradient = need.op() == Op::HeadLoss && found.rank() == 2;
+        let is_head_gradient = Op::of(need) == Op::HeadLoss && found.rank() == 2;
         let is_rough =
             (if is_head_gradient { backend.dtype() } else { found.dtype() }) == DType::BF16;
         let tolerance = if is_rough { BF16_TOLERANCE } else { F32_TOLERANCE };
@@ -92,22 +90,21 @@ impl Finding {
 pub fn check(backend: &mut Backend, needs: &[Need]) -> Result<Vec<Finding>> {
     let measure = |backend: &Backend, need: &Need| disagreement(backend, need, need.rows(), 0);
     let (mut faults, mut agreed) = (Vec::new(), Vec::new());
-    for need in needs.iter().filter(|need| backend.is_tuned(need.op())) {
+    for need in needs.iter().filter(|need| backend.is_tuned(Op::of(need))) {
         match measure(backend, need) {
             Ok(share) if share <= 1.0 => agreed.push((need, share)),
-            Ok(share) => {
-                faults.push((need.op(), format!("its error is {share:.1} times what is allowed")))
-            }
+            Ok(share) => faults
+                .push((Op::of(need), format!("its error is {share:.1} times what is allowed"))),
             // Neither a full device nor one that has faulted can go on with another form.
             Err(error) if is_out_of_memory(&error) || backend.device().synchronize().is_err() => {
                 return Err(error);
             }
-            Err(error) => faults.push((need.op(), error.to_string())),
+            Err(error) => faults.push((Op::of(need), error.to_string())),
         }
     }
     faults.iter().for_each(|(op, _)| backend.use_portable(*op));
-    let finding = |need| {
-        let (op, need): (Op, &Need) = (Need::op(need), need);
+    let finding = |need: &Need| {
+        let op = Op::of(need);
         let form = match faults.iter().find(|(faulty, _)| *faulty == op) {
             Some((_, fault)) => Form::Replaced(fault.clone()),
             None if !backend.is_tuned(op) => Form::Portable,

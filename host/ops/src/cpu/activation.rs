@@ -12,6 +12,13 @@ use super::simd::{exp, vectorised};
 const ROOT: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 const CUBIC: f32 = 0.044715;
 
+/// Its value and slope.
+#[inline(always)]
+fn sigmoid(x: f32) -> (f32, f32) {
+    let value = 1.0 / (1.0 + exp(-x));
+    (value, value * (1.0 - value))
+}
+
 /// The value and slope of `x × sigmoid(u)`, where `du` is the slope of `u`.
 #[inline(always)]
 fn sigmoid_gated(x: f32, u: f32, du: f32) -> (f32, f32) {
@@ -37,6 +44,13 @@ macro_rules! with_curve {
     ($kind:expr, |$curve:ident| $body:expr) => {
         with_curve!(@each $kind, $curve, $body,
             Relu: |x| if x <= 0.0 { (0.0, 0.0) } else { (x, 1.0) },
+            Relu2: |x| if x <= 0.0 { (0.0, 0.0) } else { (x * x, 2.0 * x) },
+            Identity: |x| (x, 1.0),
+            Sigmoid: |x| sigmoid(x),
+            Tanh: |x| {
+                let (value, slope) = sigmoid(2.0 * x);
+                (2.0 * value - 1.0, 4.0 * slope)
+            },
             Silu: |x| sigmoid_gated(x, x, 1.0),
             QuickGelu: |x| sigmoid_gated(x, 1.702 * x, 1.702),
             Gelu: |x| gelu(x),
@@ -108,7 +122,8 @@ pub(super) fn backward_gated(
                 let numbers = dx.iter_mut().zip(dfactor).zip(dy).zip(x).zip(factor);
                 with_curve!(kind, |curve| for ((((dx, dfactor), dy), &x), factor) in numbers {
                     let (value, slope) = curve(x);
-                    (*dx, *dfactor) = (dy * slope * factor, dy * value);
+                    *dx = dy * slope * factor;
+                    *dfactor = dy * value;
                 });
             },
         );

@@ -122,7 +122,8 @@ impl<'a> Head<'a> {
     /// The softmax of the tile's scores, with zero for the keys that a query cannot see.
     fn probabilities(&self, tile: &Tile) -> Vec<f32> {
         let mut scores = tile.scratch();
-        let (q, k) = (rows_of(self.q, &tile.queries), rows_of(self.k, &tile.keys));
+        let q = rows_of(self.q, &tile.queries);
+        let k = rows_of(self.k, &tile.keys);
         matmul(tile.view(&mut scores), q, k.t(), Store::Overwrite, Threads::One);
         let scale = self.shape.scale;
         vectorised(
@@ -170,9 +171,12 @@ impl<'a> Head<'a> {
         [dq, dk, dv]: [&mut ArrayViewMut2<f32>; 3],
         dbias: &mut [f32],
     ) {
-        let (dy, q) = (rows_of(dy, &tile.queries), rows_of(self.q, &tile.queries));
-        let (k, v) = (rows_of(self.k, &tile.keys), rows_of(self.v, &tile.keys));
-        let (mut weights, mut dscores) = (self.probabilities(tile), tile.scratch());
+        let dy = rows_of(dy, &tile.queries);
+        let q = rows_of(self.q, &tile.queries);
+        let k = rows_of(self.k, &tile.keys);
+        let v = rows_of(self.v, &tile.keys);
+        let mut weights = self.probabilities(tile);
+        let mut dscores = tile.scratch();
         matmul(tile.view(&mut dscores), dy, v.t(), Store::Overwrite, Threads::One);
         let (scale, width) = (self.shape.scale, tile.keys.len());
         vectorised(
@@ -198,8 +202,10 @@ impl<'a> Head<'a> {
                 }
             },
         );
-        let (weights, dscores) = (tile.view(&mut weights), tile.view(&mut dscores));
-        let (queries, keys) = (s![tile.queries.clone(), ..], s![tile.keys.clone(), ..]);
+        let weights = tile.view(&mut weights);
+        let dscores = tile.view(&mut dscores);
+        let queries = s![tile.queries.clone(), ..];
+        let keys = s![tile.keys.clone(), ..];
         matmul(dv.slice_mut(keys), weights.t(), dy, Store::Add, Threads::One);
         matmul(dq.slice_mut(queries), dscores.view(), k, Store::Overwrite, Threads::One);
         matmul(dk.slice_mut(keys), dscores.t(), q, Store::Add, Threads::One);

@@ -19,18 +19,22 @@ pub(super) fn head_loss(
     let weight = matrix(&weight, width)?;
     let mut losses = Vec::with_capacity(rows);
     let mut scratch = vec![0.0; rows.min(LossShape::CHUNK_ROWS) * vocab];
-    let gradient_rows = if shape.gradient_scale.is_some() { rows } else { 0 };
+    let gradient_rows = if shape.weights.is_some() { rows } else { 0 };
     let dx = produce((gradient_rows, width), |dx| {
         let mut dx = dx.chunks_mut(LossShape::CHUNK_ROWS * width);
         let chunks =
             x.chunks(LossShape::CHUNK_ROWS * width).zip(shape.labels.chunks(LossShape::CHUNK_ROWS));
         for (x, labels) in chunks {
-            let (x, logits) = (matrix(x, width)?, &mut scratch[..labels.len() * vocab]);
+            let x = matrix(x, width)?;
+            let logits = &mut scratch[..labels.len() * vocab];
             matmul(matrix_mut(logits, vocab)?, x, weight.t(), Store::Overwrite, Threads::All);
-            losses.par_extend(logits.par_chunks_mut(vocab).zip(labels).map(|(logits, &label)| {
+            let first = losses.len();
+            let rows = logits.par_chunks_mut(vocab).zip(labels).enumerate();
+            losses.par_extend(rows.map(|(row, (logits, &label))| {
+                let weight = shape.weights.map(|weights| weights.of_row(first + row));
                 vectorised(
                     #[inline(always)]
-                    || row_loss(logits, label as usize, shape),
+                    || row_loss(logits, label as usize, shape.smoothing, weight),
                 )
             }));
             let Some(dx) = dx.next() else { continue };
@@ -45,18 +49,19 @@ pub(super) fn head_loss(
         }
         Ok(())
     })?;
-    Ok((Tensor::from_vec(losses, rows, &Device::Cpu)?, shape.gradient_scale.map(|_| dx)))
+    Ok((Tensor::from_vec(losses, rows, &Device::Cpu)?, shape.weights.map(|_| dx)))
 }
 
 #[inline(always)]
-fn row_loss(logits: &mut [f32], label: usize, shape: &LossShape) -> f32 {
-    let (on_label, spread) = (1.0 - shape.smoothing, shape.smoothing / logits.len() as f32);
+fn row_loss(logits: &mut [f32], label: usize, smoothing: f32, weight: Option<f32>) -> f32 {
+    let on_label = 1.0 - smoothing;
+    let spread = smoothing / logits.len() as f32;
     let mut expected = on_label * logits[label];
     if spread > 0.0 {
         expected += spread * sum_of([logits], |[logit]| logit);
     }
     let (max, sum) = exponentiate(logits, 1.0);
-    if let Some(scale) = shape.gradient_scale {
+    if let Some(scale) = weight {
         let (factor, shift) = (scale / sum, scale * spread);
         logits.iter_mut().for_each(|value| *value = *value * factor - shift);
         logits[label] -= scale * on_label;

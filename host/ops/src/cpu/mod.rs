@@ -12,7 +12,8 @@ mod simd;
 mod storage;
 
 use candle_core::{Result, Tensor};
-use recipec_plan::schema::{Activation, Norm};
+use recipec_graph::NormSettings;
+use recipec_plan::schema::Activation;
 
 use self::matmul::{Store, Threads, matmul};
 use self::rows::{TASK_NUMBERS, add_column_sums, add_partial_sums, add_to, for_each_row, row};
@@ -44,8 +45,11 @@ fn update(x: &Tensor, kernel: impl FnOnce(&mut [f32])) -> Result<()> {
 }
 
 fn project(out: &mut [f32], x: &Tensor, weight: &Tensor, store: Store) -> Result<()> {
-    let ((outputs, inputs), x, weight) = (weight.dims2()?, read(x)?, read(weight)?);
-    let (x, weight) = (matrix(&x, inputs)?, matrix(&weight, inputs)?);
+    let (outputs, inputs) = weight.dims2()?;
+    let x = read(x)?;
+    let weight = read(weight)?;
+    let x = matrix(&x, inputs)?;
+    let weight = matrix(&weight, inputs)?;
     matmul(matrix_mut(out, outputs)?, x, weight.t(), store, Threads::All);
     Ok(())
 }
@@ -86,7 +90,9 @@ impl Kernels for TunedCpu {
     }
 
     fn linear_weight_grad(&self, dy: &Tensor, x: &Tensor, grad: &Tensor) -> Result<()> {
-        let ((outputs, inputs), dy, x) = (grad.dims2()?, read(dy)?, read(x)?);
+        let (outputs, inputs) = grad.dims2()?;
+        let dy = read(dy)?;
+        let x = read(x)?;
         write(grad, |grad| {
             matmul(
                 matrix_mut(grad, inputs)?,
@@ -109,9 +115,11 @@ impl Kernels for TunedCpu {
         x: &Tensor,
         scale: &Tensor,
         bias: Option<&Tensor>,
-        norm: Norm,
+        norm: NormSettings,
     ) -> Result<Tensor> {
-        let (input, scale, bias) = (read(x)?, read(scale)?, bias.map(read).transpose()?);
+        let input = read(x)?;
+        let scale = read(scale)?;
+        let bias = bias.map(read).transpose()?;
         like(x, |out| norm::forward(out, &input, &scale, bias.as_deref(), norm))
     }
 
@@ -120,7 +128,7 @@ impl Kernels for TunedCpu {
         dy: &Tensor,
         x: &Tensor,
         scale: &Tensor,
-        norm: Norm,
+        norm: NormSettings,
         residual: Option<&Tensor>,
         grad: Option<&Tensor>,
     ) -> Result<Tensor> {
@@ -196,7 +204,9 @@ impl Kernels for TunedCpu {
     }
 
     fn dot_rows(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        let ((rows, width), a, b) = (a.dims2()?, &*read(a)?, &*read(b)?);
+        let (rows, width) = a.dims2()?;
+        let a = &*read(a)?;
+        let b = &*read(b)?;
         produce(rows, |out| {
             for_each_row(
                 out,
@@ -245,16 +255,17 @@ impl Kernels for TunedCpu {
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, reverse: bool) -> Result<Tensor> {
-        let (width, half) = (x.dim(1)?, rotation.frequencies.len());
-        let (input, [cos, sin]) = (read(x)?, rotation.tables());
+        let (input, width) = (read(x)?, x.dim(1)?);
         let direction = if reverse { -1.0 } else { 1.0 };
-        like(x, |out| rope::rotate(out, [&input, cos, sin], width, half, direction))
+        like(x, |out| rope::rotate(out, &input, width, rotation, direction))
     }
 
     fn attention(&self, [q, k, v]: [&Tensor; 3], shape: &AttentionShape) -> Result<Attended> {
         let (wide, narrow) = (q.dim(1)?, k.dim(1)?);
         let output = produce(q.shape(), |out| {
-            let (q, k, v) = (read(q)?, read(k)?, read(v)?);
+            let q = read(q)?;
+            let k = read(k)?;
+            let v = read(v)?;
             let qkv = [matrix(&q, wide)?, matrix(&k, narrow)?, matrix(&v, narrow)?];
             attention::forward(matrix_mut(out, wide)?, qkv, shape, &biases_of(shape)?);
             Ok(())
@@ -270,9 +281,14 @@ impl Kernels for TunedCpu {
         shape: &AttentionShape,
     ) -> Result<AttentionGradients> {
         let (wide, narrow) = (q.dim(1)?, k.dim(1)?);
-        let (dk, dv, mut dbiases) = (k.zeros_like()?, v.zeros_like()?, Vec::new());
+        let dk = k.zeros_like()?;
+        let dv = v.zeros_like()?;
+        let mut dbiases = Vec::new();
         let dq = produce(q.shape(), |dq| {
-            let (dy, q, k, v) = (read(dy)?, read(q)?, read(k)?, read(v)?);
+            let dy = read(dy)?;
+            let q = read(q)?;
+            let k = read(k)?;
+            let v = read(v)?;
             let qkv = [matrix(&q, wide)?, matrix(&k, narrow)?, matrix(&v, narrow)?];
             write(&dk, |dk| {
                 write(&dv, |dv| {

@@ -1,22 +1,39 @@
 //! LayerNorm and RMSNorm. A row's statistics cost less to compute again than to keep.
 
+use std::borrow::Cow;
+
 use rayon::prelude::*;
-use recipec_plan::schema::{Norm, NormKind};
+use recipec_graph::NormSettings;
+use recipec_plan::schema::NormKind;
 
 use super::rows::{add_to, for_each_row, row, rows_per_task};
 use super::simd::{sum_of, vectorised};
 
 /// What is subtracted from the row, and what it is then multiplied by.
 #[inline(always)]
-fn statistics(x: &[f32], norm: Norm) -> (f32, f32) {
+fn statistics(x: &[f32], norm: NormSettings) -> (f32, f32) {
     let width = x.len() as f32;
     let mean = if norm.kind == NormKind::Layer { sum_of([x], |[x]| x) / width } else { 0.0 };
     let variance = sum_of([x], |[x]| (x - mean) * (x - mean)) / width;
     (mean, (variance + norm.eps as f32).sqrt().recip())
 }
 
-pub(super) fn forward(out: &mut [f32], x: &[f32], scale: &[f32], bias: Option<&[f32]>, norm: Norm) {
-    let width = scale.len();
+fn scale_of(weight: &[f32], norm: NormSettings) -> Cow<'_, [f32]> {
+    if norm.offset == 0.0 {
+        weight.into()
+    } else {
+        weight.iter().map(|w| w + norm.offset).collect()
+    }
+}
+
+pub(super) fn forward(
+    out: &mut [f32],
+    x: &[f32],
+    weight: &[f32],
+    bias: Option<&[f32]>,
+    norm: NormSettings,
+) {
+    let (width, scale) = (weight.len(), &*scale_of(weight, norm));
     for_each_row(
         out,
         width,
@@ -35,11 +52,11 @@ pub(super) fn forward(out: &mut [f32], x: &[f32], scale: &[f32], bias: Option<&[
 /// Writes the input's gradient, and returns partial sums of the scale's.
 pub(super) fn backward(
     dx: &mut [f32],
-    [dy, x, scale]: [&[f32]; 3],
+    [dy, x, weight]: [&[f32]; 3],
     residual: Option<&[f32]>,
-    norm: Norm,
+    norm: NormSettings,
 ) -> Vec<Vec<f32>> {
-    let width = scale.len();
+    let (width, scale) = (weight.len(), &*scale_of(weight, norm));
     let rows = rows_per_task(width).max(16);
     let tasks = dx.par_chunks_mut(rows * width).enumerate().map(|(task, chunk)| {
         let mut dscale = vec![0.0; width];
@@ -63,7 +80,12 @@ pub(super) fn backward(
 }
 
 #[inline(always)]
-fn backward_row(dx: &mut [f32], dscale: &mut [f32], [dy, x, scale]: [&[f32]; 3], norm: Norm) {
+fn backward_row(
+    dx: &mut [f32],
+    dscale: &mut [f32],
+    [dy, x, scale]: [&[f32]; 3],
+    norm: NormSettings,
+) {
     let width = x.len() as f32;
     let (mean, factor) = statistics(x, norm);
     let shift = match norm.kind {

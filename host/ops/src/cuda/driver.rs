@@ -72,7 +72,8 @@ impl Driver for CudaDriver {
             candle_core::bail!("{source:?} cannot be copied to {target:?}");
         }
         self.stream.context().bind_to_thread().w()?;
-        let (to, from) = (address(target)? as u64, address(source)? as u64);
+        let to = address(target)? as u64;
+        let from = address(source)? as u64;
         // SAFETY: both have this many bytes.
         unsafe { result::memcpy_dtod_async(to, from, bytes_in(source), self.stream.cu_stream()) }
             .w()

@@ -81,11 +81,14 @@ impl Collectives for Nccl {
     fn start(&self, collective: Collective, buffer: &Tensor) -> Result<Pending> {
         use sys::ncclDataType_t::{ncclBfloat16, ncclFloat32};
         let _only_this_thread = self.starting.lock().unwrap_or_else(PoisonError::into_inner);
-        let (count, part) = (buffer.elem_count(), buffer.elem_count() / self.ranks);
-        let (whole, own) = (address(buffer)?, address(&buffer.narrow(0, self.rank * part, part)?)?);
+        let count = buffer.elem_count();
+        let part = buffer.elem_count() / self.ranks;
+        let whole = address(buffer)?;
+        let own = address(&buffer.narrow(0, self.rank * part, part)?)?;
         let kind = if buffer.dtype() == DType::BF16 { ncclBfloat16 } else { ncclFloat32 };
-        let (sum, handle, stream) =
-            (sys::ncclRedOp_t::ncclSum, self.communicator.0, self.traffic.cu_stream().cast());
+        let sum = sys::ncclRedOp_t::ncclSum;
+        let handle = self.communicator.0;
+        let stream = self.traffic.cu_stream().cast();
 
         let ready = self.computation.record_event(None).w()?;
         self.traffic.wait(&ready).w()?;
@@ -105,7 +108,8 @@ impl Collectives for Nccl {
         .map_err(failed)?;
         let events = Arc::new(Underway { ready, done: self.traffic.record_event(None).w()? });
         self.underway().push_back(events.clone());
-        let (computation, buffer) = (self.computation.clone(), buffer.clone());
+        let computation = self.computation.clone();
+        let buffer = buffer.clone();
         Ok(Pending::new(move || computation.wait(&events.done).w().map(|()| drop(buffer))))
     }
 

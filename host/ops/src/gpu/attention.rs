@@ -6,7 +6,7 @@ use candle_core::{DType, Result, Tensor};
 
 use super::launching::{PACK, WARP, input, int, narrowed, output};
 use super::{Argument, Driver, TunedGpu};
-use crate::{Attended, AttentionShape, Reach};
+use crate::{Attended, AttentionShape, Mask};
 
 const TILE: usize = 64;
 const WIDTHS: [usize; 4] = [32, 64, 96, 128];
@@ -61,7 +61,8 @@ impl<D: Driver> TunedGpu<D> {
         shape: &AttentionShape,
         width: usize,
     ) -> Result<Attended> {
-        let (out, remainder) = (self.empty(qkv[0].shape())?, self.empty(qkv[0].shape())?);
+        let out = self.empty(qkv[0].shape())?;
+        let remainder = self.empty(qkv[0].shape())?;
         let log_sums = self.empty_f32(out.dim(0)? * shape.heads)?;
         self.launch_tiles(
             Pass::Forward,
@@ -85,7 +86,10 @@ impl<D: Driver> TunedGpu<D> {
             candle_core::bail!("attention saved nothing")
         };
         let [dq, dk, dv] = qkv.map(|x| self.empty(x.shape()));
-        let (dq, dk, dv, means) = (dq?, dk?, dv?, self.empty_f32(log_sums.elem_count())?);
+        let dq = dq?;
+        let dk = dk?;
+        let dv = dv?;
+        let means = self.empty_f32(log_sums.elem_count())?;
         let own =
             [output(&dq), output(&means), input(dy), input(out), input(remainder), input(log_sums)];
         self.launch_tiles(Pass::Queries, width, &own, qkv, shape)?;
@@ -112,12 +116,12 @@ impl<D: Driver> TunedGpu<D> {
             }
         };
         let all_keys = qkv[1].dim(0)?;
-        let window = match shape.reach {
-            Reach::Everything => 0,
-            Reach::Causal { window } => window.unwrap_or(all_keys).min(all_keys),
+        let window = match shape.mask {
+            Mask::Full => 0,
+            Mask::Causal { window } => window.unwrap_or(all_keys).min(all_keys),
         };
-        let (work, dropout) =
-            (self.table(&work(shape, pass)?)?, self.device_dropout(shape.dropout.as_ref())?);
+        let work = self.table(&work(shape, pass)?)?;
+        let dropout = self.device_dropout(shape.dropout.as_ref())?;
         let sizes = [int(shape.heads)?, int(shape.kv_heads)?, int(shape.head_dim)?, int(window)?];
         let scale = [Argument::Float(shape.scale)];
         let arguments =

@@ -106,7 +106,8 @@ impl<D: Driver> TunedGpu<D> {
         shared_bytes: usize,
         arguments: &[Argument],
     ) -> Result<()> {
-        let (blocks, threads) = ([narrowed(across)?, narrowed(down)?], narrowed(threads)?);
+        let blocks = [narrowed(across)?, narrowed(down)?];
+        let threads = narrowed(threads)?;
         let shared_bytes = narrowed(shared_bytes)?;
         self.driver.launch(&Launch { kernel, blocks, threads, shared_bytes, arguments })
     }

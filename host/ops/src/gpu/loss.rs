@@ -5,7 +5,7 @@ use candle_core::{Result, Tensor};
 use super::launching::{WARP, input, int, output};
 use super::matmul::{Matrix, Store};
 use super::{Argument, Driver, TunedGpu};
-use crate::LossShape;
+use crate::{Factors, LossShape};
 
 /// Tensor cores want rows that start at round addresses, and chunks that fill their tiles.
 const ROUND: usize = 64;
@@ -24,18 +24,24 @@ impl<D: Driver> TunedGpu<D> {
         let chunk_rows = rows.div_ceil(chunks).next_multiple_of(ROUND).min(rows);
         let threads = (vocab / 32).next_multiple_of(WARP).clamp(WARP, 1024);
 
-        let (labels, losses) = (self.driver.upload(shape.labels)?, self.empty_f32(rows)?);
-        let (all_logits, weight) = (self.empty_f32(chunk_rows * stride)?, Matrix::of(weight)?);
-        let dx = shape.gradient_scale.map(|_| self.empty(x.shape())).transpose()?;
+        let labels = self.driver.upload(shape.labels)?;
+        let losses = self.empty_f32(rows)?;
+        let all_logits = self.empty_f32(chunk_rows * stride)?;
+        let weight = Matrix::of(weight)?;
+        let (each, same) = self.device_factors(shape.weights.unwrap_or(Factors::Same(0.0)))?;
+        let dx = shape.weights.map(|_| self.empty(x.shape())).transpose()?;
         let all_dlogits = dx.as_ref().map(|_| self.empty(chunk_rows * stride)).transpose()?;
         for start in (0..rows).step_by(chunk_rows) {
             let len = chunk_rows.min(rows - start);
             let chunk = |tensor: &Tensor| tensor.narrow(0, start, len);
             let used =
                 |scratch: &Tensor| scratch.narrow(0, 0, len * stride)?.reshape((len, stride));
-            let (logits, dlogits) =
-                (used(&all_logits)?, all_dlogits.as_ref().map(used).transpose()?);
-            let (x, losses, labels) = (chunk(x)?, chunk(&losses)?, chunk(&labels)?);
+            let logits = used(&all_logits)?;
+            let dlogits = all_dlogits.as_ref().map(used).transpose()?;
+            let x = chunk(x)?;
+            let losses = chunk(&losses)?;
+            let labels = chunk(&labels)?;
+            let weights = each.as_ref().map(chunk).transpose()?;
             let x = Matrix::of(&x)?;
             self.matmul(Matrix::first_columns(&logits, vocab)?, x, weight.t(), Store::Overwrite)?;
             let arguments = [
@@ -43,10 +49,11 @@ impl<D: Driver> TunedGpu<D> {
                 Argument::Out(dlogits.as_ref()),
                 input(&logits),
                 input(&labels),
+                Argument::In(weights.as_ref()),
                 int(vocab)?,
                 int(stride)?,
                 Argument::Float(shape.smoothing),
-                Argument::Float(shape.gradient_scale.unwrap_or(0.0)),
+                Argument::Float(same),
             ];
             self.launch(
                 "cross_entropy",

@@ -7,10 +7,12 @@ mod launching;
 mod loss;
 mod matmul;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
-use recipec_plan::schema::{Activation, Norm, NormKind};
+use recipec_graph::NormSettings;
+use recipec_plan::schema::{Activation, NormKind};
 
 use self::Argument::{Float, In, Int, Out};
 pub use self::driver::{Argument, Driver, Gemm, Gpu, Launch, Operand};
@@ -27,7 +29,8 @@ const BUSY_BLOCKS: usize = 512;
 
 /// `driver` must have the kernels that were compiled for `dtype`.
 pub fn backend(driver: impl Driver, dtype: DType) -> Backend {
-    let (device, portable) = (driver.device().clone(), in_precision(Portable, dtype));
+    let device = driver.device().clone();
+    let portable = in_precision(Portable, dtype);
     let kernels = TunedGpu {
         driver,
         dtype,
@@ -56,6 +59,10 @@ fn activation_number(kind: Activation) -> Argument<'static> {
         Activation::QuickGelu => 2,
         Activation::Relu => 3,
         Activation::Silu => 4,
+        Activation::Relu2 => 5,
+        Activation::Sigmoid => 6,
+        Activation::Tanh => 7,
+        Activation::Identity => 8,
     })
 }
 
@@ -78,7 +85,7 @@ impl<D: Driver> TunedGpu<D> {
         kernel: &str,
         x: &Tensor,
         pointers: [Argument; 6],
-        norm: Norm,
+        norm: NormSettings,
     ) -> Result<()> {
         let (rows, width) = x.dims2()?;
         let settings = [
@@ -86,6 +93,7 @@ impl<D: Driver> TunedGpu<D> {
             int(width)?,
             Float(norm.eps as f32),
             Int((norm.kind == NormKind::Layer).into()),
+            Float(norm.offset),
         ];
         self.launch_threads(kernel, rows * WARP, &[&pointers[..], &settings].concat())
     }
@@ -97,7 +105,8 @@ impl<D: Driver> TunedGpu<D> {
         dy: &Tensor,
         normed: Option<(&Tensor, &Tensor)>,
     ) -> Result<()> {
-        let ((rows, width), (x, statistics)) = (dy.dims2()?, normed.unzip());
+        let (rows, width) = dy.dims2()?;
+        let (x, statistics) = normed.unzip();
         let across = width.div_ceil(WARP * PACK);
         let slices = (BUSY_BLOCKS / across).clamp(1, 128).min(rows.div_ceil(4 * THREADS / WARP));
         let sums = self.empty_f32(slices * width)?;
@@ -116,6 +125,14 @@ impl<D: Driver> TunedGpu<D> {
         )
     }
 
+    /// A factor for each row, if they differ, and one for all.
+    fn device_factors(&self, factors: Factors) -> Result<(Option<Tensor>, f32)> {
+        Ok(match factors {
+            Factors::Same(factor) => (None, factor),
+            Factors::EachRow(factors) => (Some(self.driver.upload(factors)?), 1.0),
+        })
+    }
+
     fn copy_rows(
         &self,
         table: &Tensor,
@@ -125,6 +142,21 @@ impl<D: Driver> TunedGpu<D> {
         let out = self.empty(dims)?;
         let arguments = [output(&out), input(table), In(ids), count(dims.0), int(dims.1)?];
         self.launch_packs("gather_rows", dims, &arguments).map(|()| out.clone())
+    }
+
+    /// Writes these `columns` of `x` to those of `out` from `start` on.
+    fn copy_columns(
+        &self,
+        out: &Tensor,
+        start: usize,
+        x: &Tensor,
+        columns: Range<usize>,
+    ) -> Result<()> {
+        let (rows, width) = (x.dim(0)?, columns.len());
+        let sizes =
+            [int(width)?, int(out.dim(1)?)?, int(start)?, int(x.dim(1)?)?, int(columns.start)?];
+        let arguments = [&[output(out), input(x), count(rows)][..], &sizes].concat();
+        self.launch_packs("copy_columns", (rows, width), &arguments)
     }
 
     /// `left × right`, added onto `start` if there is one.
@@ -170,10 +202,28 @@ impl<D: Driver> Kernels for TunedGpu<D> {
 
     fn join_rows(&self, parts: &[Tensor]) -> Result<Tensor> {
         let rows = parts.iter().map(|part| part.dim(0)).sum::<Result<usize>>()?;
-        let (out, mut first) = (self.empty((rows, parts[0].dim(1)?))?, 0);
+        let out = self.empty((rows, parts[0].dim(1)?))?;
+        let mut first = 0;
         for part in parts {
             self.set_rows(&out, first, part)?;
             first += part.dim(0)?;
+        }
+        Ok(out)
+    }
+
+    fn slice_columns(&self, x: &Tensor, columns: Range<usize>) -> Result<Tensor> {
+        let out = self.empty((x.dim(0)?, columns.len()))?;
+        self.copy_columns(&out, 0, x, columns)?;
+        Ok(out)
+    }
+
+    fn join_columns(&self, parts: &[Tensor]) -> Result<Tensor> {
+        let width = parts.iter().map(|part| part.dim(1)).sum::<Result<usize>>()?;
+        let out = self.empty((parts[0].dim(0)?, width))?;
+        let mut start = 0;
+        for part in parts {
+            self.copy_columns(&out, start, part, 0..part.dim(1)?)?;
+            start += part.dim(1)?;
         }
         Ok(out)
     }
@@ -210,7 +260,7 @@ impl<D: Driver> Kernels for TunedGpu<D> {
         x: &Tensor,
         scale: &Tensor,
         bias: Option<&Tensor>,
-        norm: Norm,
+        norm: NormSettings,
     ) -> Result<Tensor> {
         let out = self.empty(x.shape())?;
         let pointers = [output(&out), Out(None), input(x), In(None), input(scale), In(bias)];
@@ -223,9 +273,10 @@ impl<D: Driver> Kernels for TunedGpu<D> {
         [a, b]: [&Tensor; 2],
         scale: &Tensor,
         bias: Option<&Tensor>,
-        norm: Norm,
+        norm: NormSettings,
     ) -> Result<[Tensor; 2]> {
-        let (sum, out) = (self.empty(a.shape())?, self.empty(a.shape())?);
+        let sum = self.empty(a.shape())?;
+        let out = self.empty(a.shape())?;
         let pointers = [output(&out), output(&sum), input(a), input(b), input(scale), In(bias)];
         self.launch_norm("normalise", a, pointers, norm)?;
         Ok([sum, out])
@@ -236,11 +287,12 @@ impl<D: Driver> Kernels for TunedGpu<D> {
         dy: &Tensor,
         x: &Tensor,
         scale: &Tensor,
-        norm: Norm,
+        norm: NormSettings,
         residual: Option<&Tensor>,
         grad: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let (dx, statistics) = (self.empty(x.shape())?, self.empty_f32(2 * x.dim(0)?)?);
+        let dx = self.empty(x.shape())?;
+        let statistics = self.empty_f32(2 * x.dim(0)?)?;
         let pointers =
             [output(&dx), output(&statistics), input(dy), input(x), input(scale), In(residual)];
         self.launch_norm("normalise_backward", x, pointers, norm)?;
@@ -268,8 +320,8 @@ impl<D: Driver> Kernels for TunedGpu<D> {
         factor: Option<&Tensor>,
         kind: Activation,
     ) -> Result<(Tensor, Option<Tensor>)> {
-        let (dx, dfactor) =
-            (self.empty(x.shape())?, factor.map(|_| self.empty(x.shape())).transpose()?);
+        let dx = self.empty(x.shape())?;
+        let dfactor = factor.map(|_| self.empty(x.shape())).transpose()?;
         let pointers = [output(&dx), Out(dfactor.as_ref()), input(dy), input(x), In(factor)];
         self.launch_flat("activate_backward", x, &pointers, &[activation_number(kind)])?;
         Ok((dx, dfactor))
@@ -283,10 +335,7 @@ impl<D: Driver> Kernels for TunedGpu<D> {
 
     fn scale_rows(&self, x: &Tensor, factors: Factors) -> Result<Tensor> {
         let (dims, out) = (x.dims2()?, self.empty(x.shape())?);
-        let (each, same) = match factors {
-            Factors::Same(factor) => (None, factor),
-            Factors::EachRow(factors) => (Some(self.driver.upload(factors)?), 1.0),
-        };
+        let (each, same) = self.device_factors(factors)?;
         let arguments =
             [output(&out), input(x), In(each.as_ref()), Float(same), count(dims.0), int(dims.1)?];
         self.launch_packs("scale_rows", dims, &arguments)?;
@@ -305,7 +354,8 @@ impl<D: Driver> Kernels for TunedGpu<D> {
     }
 
     fn dropout(&self, x: &Tensor, dropout: &Dropout) -> Result<Tensor> {
-        let (dims, dropout) = (x.dims2()?, self.device_dropout(Some(dropout))?);
+        let dims = x.dims2()?;
+        let dropout = self.device_dropout(Some(dropout))?;
         let out = self.empty(dims)?;
         let own = [output(&out), input(x), count(dims.0), int(dims.1)?];
         self.launch_packs("drop_out", dims, &[own, dropout.arguments()].concat())?;
@@ -324,7 +374,9 @@ impl<D: Driver> Kernels for TunedGpu<D> {
             starts.push(starts[starts.len() - 1] + group.len() as u32);
         }
         let dims = (starts.len() - 1, grad.dim(1)?);
-        let (ids, order, starts) = (self.table(rows)?, self.table(&order)?, self.table(&starts)?);
+        let ids = self.table(rows)?;
+        let order = self.table(&order)?;
+        let starts = self.table(&starts)?;
         let arguments = [
             output(grad),
             input(dy),
@@ -338,17 +390,23 @@ impl<D: Driver> Kernels for TunedGpu<D> {
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, reverse: bool) -> Result<Tensor> {
-        let ((rows, width), half) = (x.dims2()?, rotation.frequencies.len());
-        let (out, positions) = (self.empty(x.shape())?, self.table(&rotation.positions)?);
+        let (rows, width) = x.dims2()?;
+        let half = rotation.frequencies.len();
+        let out = self.empty(x.shape())?;
+        let positions = self.table(&rotation.positions)?;
         let frequencies = self.frequencies.on_device(&self.driver, &rotation.frequencies)?;
         let pointers = [output(&out), input(x), input(&positions), input(&frequencies)];
-        let settings = [
-            count(rows),
-            int(width / (2 * half))?,
-            int(half)?,
-            Float(if reverse { -1.0 } else { 1.0 }),
-        ];
-        self.launch_packs("rotate", (rows, half), &[pointers, settings].concat())?;
+        let Rotation { head_dim, is_interleaved, .. } = *rotation;
+        let heads = width / head_dim;
+        let direction = if reverse { -1.0 } else { 1.0 };
+        let mut arguments =
+            [pointers, [count(rows), int(heads)?, int(half)?, Float(direction)]].concat();
+        if head_dim == 2 * half && !is_interleaved {
+            self.launch_packs("rotate", (rows, half), &arguments)?;
+        } else {
+            arguments.extend([int(head_dim)?, Int(is_interleaved.into())]);
+            self.launch_threads("rotate_pairs", rows * heads * head_dim.div_ceil(2), &arguments)?;
+        }
         Ok(out)
     }
 
@@ -388,7 +446,8 @@ impl<D: Driver> Kernels for TunedGpu<D> {
 
     fn squared_norm(&self, tensors: &[&Tensor]) -> Result<f64> {
         let blocks = |x: &&Tensor| x.elem_count().div_ceil(4 * THREADS * PACK).min(BUSY_BLOCKS);
-        let (sums, mut start) = (self.empty_f32(tensors.iter().map(blocks).sum())?, 0);
+        let sums = self.empty_f32(tensors.iter().map(blocks).sum())?;
+        let mut start = 0;
         for x in tensors {
             let own = sums.narrow(0, start, blocks(x))?;
             let arguments = [output(&own), input(x), count(x.elem_count())];

@@ -7,9 +7,14 @@ use recipec_plan::schema::Activation;
 
 const CUBIC: f64 = 0.044715;
 
-/// Each activation is `x × gate(x)`. This is the gate and its derivative.
-fn gate(x: &Tensor, kind: Activation) -> Result<(Tensor, Tensor)> {
-    Ok(match kind {
+/// Its value and its derivative.
+pub(super) fn curve(x: &Tensor, kind: Activation) -> Result<(Tensor, Tensor)> {
+    // Most are `x × gate(x)`.
+    let (gate, gate_slope) = match kind {
+        Activation::Identity => return Ok((x.clone(), x.ones_like()?)),
+        Activation::Sigmoid => return sigmoid(x, 1.0),
+        Activation::Tanh => return Ok((x.tanh()?, x.tanh()?.sqr()?.affine(-1.0, 1.0)?)),
+        Activation::Relu2 => return Ok((x.relu()?.sqr()?, (x.relu()? * 2.0)?)),
         Activation::Relu => (x.gt(0.0)?.to_dtype(x.dtype())?, x.zeros_like()?),
         Activation::Silu => sigmoid(x, 1.0)?,
         Activation::QuickGelu => sigmoid(x, 1.702)?,
@@ -23,20 +28,12 @@ fn gate(x: &Tensor, kind: Activation) -> Result<(Tensor, Tensor)> {
             let inner_slope = x.sqr()?.affine(3.0 * root * CUBIC, root)?;
             (tanh.affine(0.5, 0.5)?, (tanh.sqr()?.affine(-0.5, 0.5)? * inner_slope)?)
         }
-    })
+    };
+    Ok(((x * &gate)?, (gate + (x * gate_slope)?)?))
 }
 
 fn sigmoid(x: &Tensor, steepness: f64) -> Result<(Tensor, Tensor)> {
     let gate = ((x * -steepness)?.exp()? + 1.0)?.recip()?;
     let slope = (&gate * gate.affine(-steepness, steepness)?)?;
     Ok((gate, slope))
-}
-
-pub(super) fn value(x: &Tensor, kind: Activation) -> Result<Tensor> {
-    x * gate(x, kind)?.0
-}
-
-pub(super) fn slope(x: &Tensor, kind: Activation) -> Result<Tensor> {
-    let (gate, gate_slope) = gate(x, kind)?;
-    gate + (x * gate_slope)?
 }

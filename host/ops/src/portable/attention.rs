@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use candle_core::{D, Result, Tensor};
+use candle_nn::ops::log_softmax;
 
-use super::log_softmax;
 use crate::{AttentionGradients, AttentionShape, SequenceRows};
 
 const TILE_ROWS: usize = 128;
@@ -70,7 +70,7 @@ impl<'a> Sequence<'a> {
             let picked = bias.index_select(&self.distances(bias, tile)?, 0)?;
             scores = (picked.t()?.reshape(scores.shape())? + scores)?;
         }
-        log_softmax(&scores)?.exp()
+        log_softmax(&scores, D::Minus1)?.exp()
     }
 
     /// The row of the bias for each query and key.
@@ -83,7 +83,8 @@ impl<'a> Sequence<'a> {
 
     fn dropped(&self, weights: &Tensor, tile: &Range<usize>) -> Result<Tensor> {
         let Some(dropout) = &self.shape.dropout else { return Ok(weights.clone()) };
-        let (first_row, keys) = (self.rows.queries.start, self.rows.keys.len());
+        let first_row = self.rows.queries.start;
+        let keys = self.rows.keys.len();
         let masks = (0..self.shape.heads)
             .flat_map(|head| tile.clone().map(move |query| dropout.mask(first_row + query, head)));
         let factors = masks.flat_map(|mask| (0..keys).map(move |key| mask.factor(key)));
@@ -109,13 +110,17 @@ pub(super) fn backward(
     shape: &AttentionShape,
 ) -> Result<AttentionGradients> {
     let mut dbias = shape.bias.as_ref().map(Tensor::zeros_like).transpose()?;
-    let (mut dq, mut dk, mut dv) = (Vec::new(), Vec::new(), Vec::new());
+    let mut dq = Vec::new();
+    let mut dk = Vec::new();
+    let mut dv = Vec::new();
     for rows in &shape.sequences {
         let sequence = Sequence::new(qkv, rows, shape)?;
         let dy = split_heads(dy, &rows.queries, shape)?;
-        let (mut dk_sum, mut dv_sum) = (sequence.k.zeros_like()?, sequence.v.zeros_like()?);
+        let mut dk_sum = sequence.k.zeros_like()?;
+        let mut dv_sum = sequence.v.zeros_like()?;
         for tile in sequence.tiles() {
-            let (dy, probabilities) = (tile_of(&dy, &tile)?, sequence.probabilities(&tile)?);
+            let dy = tile_of(&dy, &tile)?;
+            let probabilities = sequence.probabilities(&tile)?;
             dv_sum = (dv_sum + sequence.dropped(&probabilities, &tile)?.t()?.matmul(&dy)?)?;
             let dprobabilities = sequence.dropped(&dy.matmul(&sequence.v.t()?)?, &tile)?;
             let mean = (&probabilities * &dprobabilities)?.sum_keepdim(D::Minus1)?;

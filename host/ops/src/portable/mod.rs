@@ -5,8 +5,9 @@ mod activation;
 mod attention;
 mod loss;
 
-use candle_core::{D, DType, Result, Tensor};
-use recipec_plan::schema::{Activation, Norm, NormKind};
+use candle_core::{DType, Result, Tensor};
+use recipec_graph::NormSettings;
+use recipec_plan::schema::{Activation, NormKind};
 
 use crate::{
     AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Dropout, Factors, Kernels,
@@ -27,12 +28,7 @@ fn plus(x: Tensor, other: Option<&Tensor>) -> Result<Tensor> {
     other.map_or(Ok(x.clone()), |other| x.broadcast_add(other))
 }
 
-fn log_softmax(x: &Tensor) -> Result<Tensor> {
-    let shifted = x.broadcast_sub(&x.max_keepdim(D::Minus1)?)?;
-    shifted.broadcast_sub(&shifted.exp()?.sum_keepdim(D::Minus1)?.log()?)
-}
-
-fn centred(x: &Tensor, norm: Norm) -> Result<Tensor> {
+fn centred(x: &Tensor, norm: NormSettings) -> Result<Tensor> {
     match norm.kind {
         NormKind::Layer => x.broadcast_sub(&x.mean_keepdim(1)?),
         NormKind::Rms => Ok(x.clone()),
@@ -40,7 +36,7 @@ fn centred(x: &Tensor, norm: Norm) -> Result<Tensor> {
 }
 
 /// The rows at unit size, and what each was divided by.
-fn normalised(x: &Tensor, norm: Norm) -> Result<(Tensor, Tensor)> {
+fn normalised(x: &Tensor, norm: NormSettings) -> Result<(Tensor, Tensor)> {
     let centred = centred(x, norm)?;
     let deviation = (centred.sqr()?.mean_keepdim(1)? + norm.eps)?.sqrt()?;
     Ok((centred.broadcast_div(&deviation)?, deviation))
@@ -73,9 +69,9 @@ impl Kernels for Portable {
         x: &Tensor,
         scale: &Tensor,
         bias: Option<&Tensor>,
-        norm: Norm,
+        norm: NormSettings,
     ) -> Result<Tensor> {
-        plus(normalised(x, norm)?.0.broadcast_mul(scale)?, bias)
+        plus(normalised(x, norm)?.0.broadcast_mul(&(scale + f64::from(norm.offset))?)?, bias)
     }
 
     fn norm_backward(
@@ -83,7 +79,7 @@ impl Kernels for Portable {
         dy: &Tensor,
         x: &Tensor,
         scale: &Tensor,
-        norm: Norm,
+        norm: NormSettings,
         residual: Option<&Tensor>,
         grad: Option<&Tensor>,
     ) -> Result<Tensor> {
@@ -91,13 +87,13 @@ impl Kernels for Portable {
         if let Some(grad) = grad {
             accumulate(grad, &(dy * &unit)?.sum(0)?)?;
         }
-        let dunit = dy.broadcast_mul(scale)?;
+        let dunit = dy.broadcast_mul(&(scale + f64::from(norm.offset))?)?;
         let along = unit.broadcast_mul(&(&dunit * &unit)?.mean_keepdim(1)?)?;
         plus((centred(&dunit, norm)? - along)?.broadcast_div(&deviation)?, residual)
     }
 
     fn activation(&self, x: &Tensor, factor: Option<&Tensor>, kind: Activation) -> Result<Tensor> {
-        let value = activation::value(x, kind)?;
+        let (value, _) = activation::curve(x, kind)?;
         factor.map_or(Ok(value.clone()), |factor| value * factor)
     }
 
@@ -108,9 +104,10 @@ impl Kernels for Portable {
         factor: Option<&Tensor>,
         kind: Activation,
     ) -> Result<(Tensor, Option<Tensor>)> {
-        let dx = (dy * activation::slope(x, kind)?)?;
+        let (value, slope) = activation::curve(x, kind)?;
+        let dx = (dy * slope)?;
         match factor {
-            Some(factor) => Ok(((dx * factor)?, Some((dy * activation::value(x, kind)?)?))),
+            Some(factor) => Ok(((dx * factor)?, Some((dy * value)?))),
             None => Ok((dx, None)),
         }
     }
@@ -150,15 +147,28 @@ impl Kernels for Portable {
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, reverse: bool) -> Result<Tensor> {
-        let (rows, half) = (rotation.positions.len(), rotation.frequencies.len());
+        let rows = rotation.positions.len();
+        let half = rotation.frequencies.len();
         let table = |values: &Vec<f32>| Tensor::from_slice(values, (rows, 1, half), x.device());
         let [cos, sin] = rotation.tables().each_ref().map(table);
-        let (cos, sin) = (cos?, (sin? * if reverse { -1.0 } else { 1.0 })?);
-        let heads = x.reshape((rows, (), 2 * half))?;
-        let (a, b) = (heads.narrow(2, 0, half)?, heads.narrow(2, half, half)?);
+        let cos = cos?;
+        let sin = (sin? * if reverse { -1.0 } else { 1.0 })?;
+        let heads = x.reshape((rows, (), rotation.head_dim))?;
+        let turning = heads.narrow(2, 0, 2 * half)?;
+        // The two numbers of each pair get an axis of their own.
+        let (pairs, axis) = match rotation.is_interleaved {
+            true => (turning.reshape((rows, (), half, 2))?, 3),
+            false => (turning.reshape((rows, (), 2, half))?, 2),
+        };
+        let a = pairs.get_on_dim(axis, 0)?;
+        let b = pairs.get_on_dim(axis, 1)?;
         let first = (a.broadcast_mul(&cos)? - b.broadcast_mul(&sin)?)?;
         let second = (b.broadcast_mul(&cos)? + a.broadcast_mul(&sin)?)?;
-        Tensor::cat(&[first, second], 2)?.reshape(x.shape())
+        let mut parts = vec![Tensor::stack(&[first, second], axis)?.flatten_from(2)?];
+        if rotation.head_dim > 2 * half {
+            parts.push(heads.narrow(2, 2 * half, rotation.head_dim - 2 * half)?);
+        }
+        Tensor::cat(&parts, 2)?.reshape(x.shape())
     }
 
     fn attention(&self, qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Attended> {

@@ -5,14 +5,15 @@
 use std::sync::{Arc, OnceLock};
 
 use candle_core::{Result, Tensor};
-use recipec_plan::schema::{Activation, Norm};
+use recipec_graph::NormSettings;
+use recipec_plan::schema::Activation;
 
 use super::{Tape, Var};
 use crate::{Backend, Op};
 
 #[derive(Debug)]
 pub(super) enum Origin {
-    Norm { x: Tensor, scale: Tensor, bias: Option<Tensor>, norm: Norm },
+    Norm { x: Tensor, scale: Tensor, bias: Option<Tensor>, norm: NormSettings },
     Activation { x: Tensor, factor: Option<Tensor>, kind: Activation },
 }
 

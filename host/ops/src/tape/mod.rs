@@ -3,6 +3,7 @@
 //! A step keeps only the tensors that its backward pass needs, and is dropped once it has run.
 //! Nothing is recorded for values that no trained parameter feeds.
 
+mod columns;
 mod kept;
 mod nested;
 mod ops;
@@ -81,6 +82,11 @@ impl Var {
 
     pub fn needs_gradient(&self) -> bool {
         self.step.is_some()
+    }
+
+    /// Has projections keep it, instead of making it again for their backward pass.
+    pub fn keep_whole(&mut self) {
+        self.remade = None;
     }
 
     pub fn value(&self) -> &Tensor {

@@ -44,7 +44,9 @@ impl<'a> Tape<'a> {
         lengths: &[usize],
         work: impl Fn(&mut Tape<'a>, usize, &Var) -> Result<Var>,
     ) -> Result<Var> {
-        let (mut runs, mut outputs, mut start) = (Vec::new(), Vec::new(), 0);
+        let mut runs = Vec::new();
+        let mut outputs = Vec::new();
+        let mut start = 0;
         for (number, &len) in lengths.iter().enumerate().filter(|(_, len)| **len > 0) {
             let mut inner =
                 Self { backend: self.backend, steps: self.steps.as_ref().map(|_| Vec::new()) };
@@ -54,7 +56,8 @@ impl<'a> Tape<'a> {
             outputs.push(output.value);
             start += len;
         }
-        let (input, needs_gradient) = (x.step, runs.iter().any(|run| run.2.is_some()));
+        let input = x.step;
+        let needs_gradient = runs.iter().any(|run| run.2.is_some());
         let kernels = self.backend.kernels(Op::Copy);
         Ok(self.record(kernels.join_rows(&outputs)?, needs_gradient, move |dy, gradients| {
             let mut parts = Vec::new();

@@ -1,7 +1,8 @@
 //! The differentiable ops: each runs a kernel and records its backward pass.
 
 use candle_core::{DType, Result, Tensor};
-use recipec_plan::schema::{Activation, Norm};
+use recipec_graph::NormSettings;
+use recipec_plan::schema::Activation;
 
 use super::kept::{Kept, Origin};
 use super::{Layer, Parameter, Tape, Var};
@@ -46,19 +47,12 @@ impl<'a> Tape<'a> {
     pub fn join_rows(&mut self, a: &Var, b: &Var) -> Result<Var> {
         let value =
             self.backend.kernels(Op::Copy).join_rows(&[a.value.clone(), b.value.clone()])?;
-        let (rows, a, b) = (a.value.dim(0)?, a.step, b.step);
+        let rows = a.value.dim(0)?;
+        let a = a.step;
+        let b = b.step;
         Ok(self.record(value, a.or(b).is_some(), move |dy, gradients| {
             gradients.add(a, dy.narrow(0, 0, rows)?)?;
             gradients.add(b, dy.narrow(0, rows, dy.dim(0)? - rows)?)
-        }))
-    }
-
-    /// Lays every `count` rows side by side in one.
-    pub fn merge_rows(&mut self, x: &Var, count: usize) -> Result<Var> {
-        let (input, (rows, width)) = (x.step, x.value.dims2()?);
-        let value = x.value.reshape((rows / count, width * count))?;
-        Ok(self.record(value, input.is_some(), move |dy, gradients| {
-            gradients.add(input, dy.reshape((rows, width))?)
         }))
     }
 
@@ -75,7 +69,8 @@ impl<'a> Tape<'a> {
 
     /// A matrix of `count` rows, to each of which the rows of `x` with that target are added.
     pub fn sum_rows(&mut self, x: &Var, targets: Vec<u32>, count: usize) -> Result<Var> {
-        let (kernels, input) = (self.backend.kernels(Op::Embedding), x.step);
+        let kernels = self.backend.kernels(Op::Embedding);
+        let input = x.step;
         let sums = Tensor::zeros((count, x.value.dim(1)?), DType::F32, x.value.device())?;
         kernels.gather_rows_grad(&x.value, &targets, &sums)?;
         let value = self.backend.kernels(Op::Copy).cast(&sums, x.value.dtype())?;
@@ -85,8 +80,9 @@ impl<'a> Tape<'a> {
     }
 
     pub fn scale(&mut self, x: &Var, factor: f32) -> Result<Var> {
-        let (kernels, input, factor) =
-            (self.backend.kernels(Op::Scaling), x.step, Factors::Same(factor));
+        let kernels = self.backend.kernels(Op::Scaling);
+        let input = x.step;
+        let factor = Factors::Same(factor);
         let value = kernels.scale_rows(&x.value, factor)?;
         Ok(self.record(value, input.is_some(), move |dy, gradients| {
             gradients.add(input, kernels.scale_rows(&dy, factor)?)
@@ -102,7 +98,9 @@ impl<'a> Tape<'a> {
         scores: &Var,
         scores_gradient: impl FnOnce(&[f32]) -> Vec<f32> + 'a,
     ) -> Result<Var> {
-        let (backend, x, scores) = (self.backend, x.clone(), scores.clone());
+        let backend = self.backend;
+        let x = x.clone();
+        let scores = scores.clone();
         let kernels = backend.kernels(Op::Scaling);
         let value = kernels.scale_rows(&x.value, Factors::EachRow(&weights))?;
         Ok(self.record(value, x.step.or(scores.step).is_some(), move |dy, gradients| {
@@ -137,7 +135,9 @@ impl<'a> Tape<'a> {
     }
 
     fn record_projection(&mut self, value: Tensor, x: &Var, layer: &'a Layer) -> Var {
-        let (kernels, input, weight) = (self.backend.kernels(Op::Linear), x.step, &layer.weight);
+        let kernels = self.backend.kernels(Op::Linear);
+        let input = x.step;
+        let weight = &layer.weight;
         // Only the weight's gradient needs the input.
         let kept = weight.grad.as_ref().map(|grad| (Kept::of(x), grad));
         self.record(value, input.is_some() || layer.is_trained(), move |dy, gradients| {
@@ -153,7 +153,7 @@ impl<'a> Tape<'a> {
         })
     }
 
-    pub fn norm(&mut self, x: &Var, layer: &'a Layer, norm: Norm) -> Result<Var> {
+    pub fn norm(&mut self, x: &Var, layer: &'a Layer, norm: NormSettings) -> Result<Var> {
         let kernels = self.backend.kernels(Op::Norm);
         let value = kernels.norm(&x.value, &layer.weight.value, layer.bias_value(), norm)?;
         Ok(self.record_norm(value, x.clone(), layer, norm))
@@ -164,17 +164,19 @@ impl<'a> Tape<'a> {
         &mut self,
         [a, b]: [&Var; 2],
         layer: &'a Layer,
-        norm: Norm,
+        norm: NormSettings,
     ) -> Result<[Var; 2]> {
-        let (kernels, terms) = (self.backend.kernels(Op::Norm), [&a.value, &b.value]);
+        let kernels = self.backend.kernels(Op::Norm);
+        let terms = [&a.value, &b.value];
         let [sum, normed] =
             kernels.add_norm(terms, &layer.weight.value, layer.bias_value(), norm)?;
         let sum = self.record_sum(sum, a, b);
         Ok([sum.clone(), self.record_norm(normed, sum, layer, norm)])
     }
 
-    fn record_norm(&mut self, value: Tensor, x: Var, layer: &'a Layer, norm: Norm) -> Var {
-        let (kernels, scale) = (self.backend.kernels(Op::Norm), &layer.weight);
+    fn record_norm(&mut self, value: Tensor, x: Var, layer: &'a Layer, norm: NormSettings) -> Var {
+        let kernels = self.backend.kernels(Op::Norm);
+        let scale = &layer.weight;
         let bias = layer.bias_value().cloned();
         let origin = Origin::Norm { x: x.value.clone(), scale: scale.value.clone(), bias, norm };
         let normed =
@@ -199,7 +201,8 @@ impl<'a> Tape<'a> {
 
     /// `activation(x) × factor`.
     pub fn activation(&mut self, x: &Var, factor: Option<&Var>, kind: Activation) -> Result<Var> {
-        let (kernels, x) = (self.backend.kernels(Op::Activation), x.clone());
+        let kernels = self.backend.kernels(Op::Activation);
+        let x = x.clone();
         let factor_step = factor.and_then(|factor| factor.step);
         let factor = factor.map(|factor| factor.value.clone());
         let value = kernels.activation(&x.value, factor.as_ref(), kind)?;
@@ -228,19 +231,20 @@ impl<'a> Tape<'a> {
 
     pub fn dropout(&mut self, x: Var, dropout: Option<Dropout>) -> Result<Var> {
         let Some(dropout) = dropout else { return Ok(x) };
-        let (kernels, input) = (self.backend.kernels(Op::Dropout), x.step);
+        let kernels = self.backend.kernels(Op::Dropout);
+        let input = x.step;
         let value = kernels.dropout(&x.value, &dropout)?;
         Ok(self.record(value, input.is_some(), move |dy, gradients| {
             gradients.add(input, kernels.dropout(&dy, &dropout)?)
         }))
     }
 
-    pub fn rotate(&mut self, x: Var, rotation: Option<&Rotation>) -> Result<Var> {
-        let Some(rotation) = rotation.cloned() else { return Ok(x) };
-        let (kernels, input) = (self.backend.kernels(Op::Rotation), x.step);
-        let value = kernels.rotate(&x.value, &rotation, false)?;
+    pub fn rotate(&mut self, x: &Var, rotation: &'a Rotation) -> Result<Var> {
+        let kernels = self.backend.kernels(Op::Rotation);
+        let input = x.step;
+        let value = kernels.rotate(&x.value, rotation, false)?;
         Ok(self.record(value, input.is_some(), move |dy, gradients| {
-            gradients.add(input, kernels.rotate(&dy, &rotation, true)?)
+            gradients.add(input, kernels.rotate(&dy, rotation, true)?)
         }))
     }
 
@@ -268,8 +272,13 @@ impl<'a> Tape<'a> {
         ))
     }
 
+    /// Each row's cross-entropy, for a `shape` without weights.
+    pub fn losses(&self, x: &Var, head: &Parameter, shape: &LossShape) -> Result<Tensor> {
+        Ok(self.backend.kernels(Op::HeadLoss).head_loss(&x.value, &head.value, shape, None)?.0)
+    }
+
     /// Ends the tape with the head and its cross-entropy, and returns each row's loss. If `shape`
-    /// has a gradient scale, the whole backward pass runs.
+    /// has weights, the whole backward pass runs.
     pub fn finish_with_loss(self, x: Var, head: &Parameter, shape: &LossShape) -> Result<Tensor> {
         let kernels = self.backend.kernels(Op::HeadLoss);
         let (losses, dx) = kernels.head_loss(&x.value, &head.value, shape, head.grad.as_ref())?;

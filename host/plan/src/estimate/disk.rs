@@ -2,37 +2,39 @@
 
 use serde::Serialize;
 
-use crate::schema::Model;
-use crate::{Plan, parameters};
+use crate::schema::{Model, Optimizer};
+use crate::{Plan, lower, optimizer_state};
 
 /// In bytes, without the small files.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Disk {
     pub weights: u64,
-    pub moments: u64,
+    pub optimizer: u64,
 }
 
 impl Disk {
-    pub fn of(model: &Model) -> Self {
-        let mut disk = Self { weights: 0, moments: 0 };
-        for spec in parameters::list(model).iter().filter(|spec| spec.is_saved(model)) {
+    pub fn of(model: &Model, optimizer: &Optimizer) -> Self {
+        let mut disk = Self { weights: 0, optimizer: 0 };
+        let states = optimizer_state::names(optimizer).len() as u64;
+        for spec in lower(model).parameters.iter().filter(|spec| spec.is_saved(model)) {
             let bytes = spec.elements().saturating_mul(4);
+            let state_bytes = if spec.is_trained { bytes.saturating_mul(states) } else { 0 };
             disk.weights = disk.weights.saturating_add(bytes);
-            disk.moments =
-                disk.moments.saturating_add(bytes.saturating_mul(2 * u64::from(spec.is_trained)));
+            disk.optimizer = disk.optimizer.saturating_add(state_bytes);
         }
         disk
     }
 
     pub fn checkpoint(self) -> f64 {
-        self.weights as f64 + self.moments as f64
+        self.weights as f64 + self.optimizer as f64
     }
 
     /// The most checkpoints that exist at once, in a folder that has `present` of them and goes on
     /// from step `done` to `last`. An old one goes only once the new one is whole. Saves by the
     /// clock cannot be foreseen, and are not counted. If the run `validates`, any measurement may be a best.
     pub fn most_at_once(plan: &Plan, validates: bool, present: u64, [done, last]: [u64; 2]) -> u64 {
-        let (settings, before_last) = (&plan.checkpoint, last.saturating_sub(1).max(done));
+        let settings = &plan.checkpoint;
+        let before_last = last.saturating_sub(1).max(done);
         let count =
             |every: Option<u64>| every.map_or(0, |every| before_last / every - done / every);
         let keeps_best = validates && settings.keep_best;

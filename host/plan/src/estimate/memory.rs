@@ -1,8 +1,11 @@
-//! The peak memory of one device. It follows what the tape keeps, op by op.
+//! The peak memory of one device.
+
+use recipec_graph::Activations;
 
 use super::{Execution, Job, Load};
-use crate::parameters::{self, ParameterSpec};
-use crate::schema::{Blocks, MlpKind, Part, Precision, Shard};
+use crate::optimizer_state;
+use crate::parameters::ParameterSpec;
+use crate::schema::{Precision, Shard};
 
 const F32: f64 = 4.0;
 const MIB: f64 = 1024.0 * 1024.0;
@@ -24,7 +27,7 @@ const SLOTS: f64 = 2.0;
 pub struct Memory {
     pub weights: f64,
     pub gradients: f64,
-    /// Both moments, and in bf16 the master weights.
+    /// Its state, and in bf16 the master weights.
     pub optimizer: f64,
     /// What the forward pass keeps for the backward pass.
     pub activations: f64,
@@ -36,10 +39,11 @@ pub struct Memory {
 
 impl Job<'_> {
     pub fn memory(&self) -> Memory {
-        let specs = parameters::list(self.model);
-        let mut memory = self.state(&specs);
+        let specs = &self.graph.parameters;
+        let mut memory = self.state(specs);
         let load = (self.heaviest)(self.samples_at_once());
-        let (kept, passing) = self.numbers_in_blocks(&specs, load);
+        let Activations { kept, passing } =
+            Activations::of(self.graph, load, self.on_gpu, self.recompute);
         memory.activations = kept * self.number_bytes();
         let step = passing * self.number_bytes() + self.head_bytes(load) + self.pixel_bytes(load);
         let largest = specs.iter().map(ParameterSpec::elements).max().unwrap_or(0) as f64;
@@ -47,7 +51,7 @@ impl Job<'_> {
         memory.scratch = step.max(saving - memory.activations);
         memory.runtime = match self.on_gpu {
             true => GPU_LIBRARY_BYTES,
-            false => PROCESS_BYTES + BYTES_PER_TOKEN_ID * self.model.decoder.vocab_size as f64,
+            false => PROCESS_BYTES + BYTES_PER_TOKEN_ID * self.graph.vocab_size() as f64,
         };
         let Memory { weights, gradients, optimizer, activations, scratch, runtime, .. } = memory;
         Memory { peak: weights + gradients + optimizer + activations + scratch + runtime, ..memory }
@@ -61,7 +65,8 @@ impl Job<'_> {
         let Execution { ranks, shard, precision } = self.execution;
         let share = |is_sharded: bool| if is_sharded { (ranks as f64).recip() } else { 1.0 };
         let streams = ranks > 1 && matches!(shard, Shard::Full | Shard::Auto);
-        let moments = if precision == Precision::Bf16 { 3.0 } else { 2.0 };
+        let master_weights = usize::from(precision == Precision::Bf16);
+        let states = (optimizer_state::names(self.optimizer).len() + master_weights) as f64;
         let (mut memory, mut slot) = (Memory::default(), [0.0_f64; 2]);
         for run in specs.chunk_by(|a, b| a.block == b.block) {
             let elements = |spec: &ParameterSpec| spec.elements() as f64;
@@ -70,7 +75,7 @@ impl Job<'_> {
             let is_streamed = streams && run[0].block.is_some();
             memory.weights += all * self.number_bytes() * share(is_streamed);
             memory.gradients += trained * F32 * share(is_streamed);
-            memory.optimizer += trained * moments * F32 * share(shard != Shard::None);
+            memory.optimizer += trained * states * F32 * share(shard != Shard::None);
             if is_streamed {
                 slot = [slot[0].max(all), slot[1].max(trained)];
             }
@@ -80,56 +85,9 @@ impl Job<'_> {
         memory
     }
 
-    /// The numbers that all blocks keep, and the most that pass through one.
-    fn numbers_in_blocks(&self, specs: &[ParameterSpec], load: Load) -> (f64, f64) {
-        let model = self.model;
-        let (mut kept, mut passing, mut is_reached) = (0.0, 0.0_f64, false);
-        for run in specs.chunk_by(|a, b| a.block == b.block) {
-            let is_trained = run.iter().any(|spec| spec.is_trained);
-            is_reached |= is_trained;
-            let (blocks, rows, source_rows) = match (run[0].part, &model.vision, &model.encoder) {
-                _ if run[0].block.is_none() => continue,
-                (Part::Vision, Some(vision), _) => {
-                    (&vision.blocks, load.tiles as f64 * vision.positions() as f64, 0.0)
-                }
-                (Part::Encoder, _, Some(encoder)) => (&encoder.blocks, load.source as f64, 0.0),
-                _ => (&model.decoder.blocks, load.tokens as f64, load.source as f64),
-            };
-            let all = self.kept_by(blocks, [rows, source_rows], is_trained);
-            let mut own = rows * (3.0 * inner_width(blocks) + 4.0 * blocks.width as f64);
-            if is_reached && self.recompute {
-                kept += rows * blocks.width as f64;
-                own += all;
-            } else if is_reached {
-                kept += all;
-            }
-            passing = passing.max(own);
-        }
-        (kept, passing)
-    }
-
-    /// A projection keeps its input only if it is trained.
-    fn kept_by(&self, blocks: &Blocks, [rows, source_rows]: [f64; 2], is_trained: bool) -> f64 {
-        let (width, inputs) = (blocks.width as f64, f64::from(is_trained));
-        let [queries, keys] = [blocks.attention.heads, blocks.attention.kv_heads]
-            .map(|heads| heads as f64 * blocks.attention.head_dim as f64);
-        // The GPU's kernel keeps its output, with what rounding took from it.
-        let mixed = if self.on_gpu { 2.0 } else { inputs };
-        // The CPU computes the outputs of norms and activations again, but not those of dropout.
-        let normed = if self.on_gpu { inputs } else { 0.0 };
-        let activated = if blocks.mlp.dropout > 0.0 { inputs } else { normed };
-        let norm = (1.0 + normed) * width;
-        let attention =
-            |key_rows: f64| rows * (norm + (1.0 + mixed) * queries) + key_rows * 2.0 * keys;
-        let factors = if blocks.mlp.kind == MlpKind::Gated { 2.0 } else { 1.0 };
-        let routed = blocks.mlp.experts.map_or(0.0, |experts| experts.top_k as f64 * 2.0 * width);
-        attention(rows)
-            + if source_rows > 0.0 { attention(source_rows) } else { 0.0 }
-            + rows * (norm + routed + (factors + activated) * inner_width(blocks))
-    }
-
     fn head_bytes(&self, load: Load) -> f64 {
-        let (rows, vocabulary) = (load.supervised as f64, self.model.decoder.vocab_size as f64);
+        let rows = load.supervised as f64;
+        let vocabulary = self.graph.vocab_size() as f64;
         match self.on_gpu {
             true => (rows * vocabulary).min(GPU_LOGITS) * (F32 + self.number_bytes()),
             false => rows.min(CPU_HEAD_ROWS) * vocabulary * F32,
@@ -137,11 +95,7 @@ impl Job<'_> {
     }
 
     fn pixel_bytes(&self, load: Load) -> f64 {
-        let side = self.model.vision.as_ref().map_or(0, |vision| vision.image_size) as f64;
+        let side = self.graph.pictures.map_or(0, |layout| layout.image_size) as f64;
         load.tiles as f64 * 3.0 * side * side * F32 * if self.on_gpu { 1.0 } else { PIXEL_COPIES }
     }
-}
-
-fn inner_width(blocks: &Blocks) -> f64 {
-    blocks.mlp.ffn as f64 * blocks.mlp.experts.map_or(1, |experts| experts.top_k) as f64
 }

@@ -6,12 +6,14 @@ use crate::wording::suggestion;
 use crate::{Code, Plan, Problem, Problems};
 
 fn check_reader(plan: &Plan, problems: &mut Problems) {
-    let (fields, usual) = (&plan.data.fields, Fields::default());
+    let (fields, mut usual) = (&plan.data.fields, Fields::default());
     let unused = match plan.data.reader {
         Reader::Pairs(_) if plan.data.delimiter.is_some() => Some("data.delimiter"),
         Reader::Text { .. } | Reader::Table(_) if plan.eval.answers > 0 => Some("eval.answers"),
-        Reader::Text { .. } => (Fields { text: usual.text.clone(), ..fields.clone() } != usual)
-            .then_some("data.fields"),
+        Reader::Text { .. } => {
+            usual.text.clone_from(&fields.text);
+            (*fields != usual).then_some("data.fields")
+        }
         _ if plan.data.weights.is_some() => Some("data.weights"),
         Reader::Conversations(_) => (fields.text != usual.text).then_some("data.fields.text"),
         Reader::Pairs(_) | Reader::Table(_) => (*fields != usual).then_some("data.fields"),

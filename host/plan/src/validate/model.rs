@@ -1,20 +1,13 @@
 //! The model against itself, its tokenizer and the sequence length.
 
-use crate::schema::{Attention, Blocks, Model, Positions, Tokenizer};
-use crate::wording::listed;
+use crate::schema::{Model, Positions, Tokenizer};
 use crate::{Code, Plan, Problem, Problems};
 
 pub(super) fn check(plan: &Plan, problems: &mut Problems) {
     let decoder = &plan.model.decoder;
-    check_stack("model.decoder", &decoder.positions, &decoder.blocks, plan.data.seq_len, problems);
+    check_positions("model.decoder", &decoder.positions, plan.data.seq_len, problems);
     if let Some(encoder) = &plan.model.encoder {
-        check_stack(
-            "model.encoder",
-            &encoder.positions,
-            &encoder.blocks,
-            plan.data.seq_len,
-            problems,
-        );
+        check_positions("model.encoder", &encoder.positions, plan.data.seq_len, problems);
     }
     for (id, tokenizer) in &plan.tokenizers {
         check_tokenizer(&format!("tokenizers.{id}"), tokenizer, problems);
@@ -51,9 +44,7 @@ pub(super) fn check(plan: &Plan, problems: &mut Problems) {
 
 /// Blocks that are each in order, and do not go together.
 fn mismatch(plan: &Plan) -> Option<(&'static str, &'static str, &'static str)> {
-    let Model { decoder, encoder, vision, .. } = &plan.model;
-    let encoders =
-        || encoder.iter().map(|part| &part.blocks).chain(vision.iter().map(|part| &part.blocks));
+    let Model { decoder, encoder, .. } = &plan.model;
     let shares_embedding = encoder.as_ref().filter(|encoder| encoder.vocab_size.is_none());
     if encoder.is_some() != plan.data.reader.pairs().is_some() {
         Some((
@@ -67,36 +58,20 @@ fn mismatch(plan: &Plan) -> Option<(&'static str, &'static str, &'static str)> {
             "an encoder of another width cannot share the decoder's embedding",
             "give it a `vocab_size` of its own",
         ))
-    } else if encoders()
-        .any(|blocks| blocks.mlp.experts.is_some() || blocks.attention.window.is_some())
-    {
-        Some((
-            "model",
-            "only a decoder has experts or an attention window",
-            "make the encoder's `experts` and `window` null",
-        ))
     } else if decoder.input_only_rows > 0
         && (plan.data.reader.conversations().is_none() || decoder.added_rows > 0)
     {
         Some((
             "model.decoder.input_only_rows",
             "a model with tokens that it cannot predict trains only on conversations, with its own tokenizer",
-            "use the `molmo` recipe",
+            "use the recipe that is made for this model; `recipec recipes` shows them",
         ))
     } else {
         None
     }
 }
 
-fn check_stack(
-    at: &str,
-    positions: &Positions,
-    blocks: &Blocks,
-    seq_len: usize,
-    problems: &mut Problems,
-) {
-    check_blocks(&format!("{at}.blocks"), blocks, problems);
-    let head_dim = blocks.attention.head_dim;
+fn check_positions(at: &str, positions: &Positions, seq_len: usize, problems: &mut Problems) {
     match *positions {
         Positions::Learned { max_len } if seq_len > max_len => {
             let message =
@@ -104,14 +79,6 @@ fn check_stack(
             problems.push(Problem::error(Code::SequenceTooLong, message).at("data.seq_len").hint(
                 format!("use at most {max_len}, or size a fresh model with the recipe's `seq_len`"),
             ));
-        }
-        Positions::Rope { .. } if !head_dim.is_multiple_of(2) => {
-            let message = format!("RoPE turns pairs of numbers, and a head has {head_dim}");
-            problems.push(
-                Problem::error(Code::NotDivisible, message)
-                    .at(format!("{at}.blocks.attention.head_dim"))
-                    .hint("choose a width and a number of heads that give each head an even width"),
-            );
         }
         Positions::Rope { max_len: Some(max_len), .. } if seq_len > max_len => {
             let message =
@@ -132,33 +99,6 @@ fn check_stack(
             problems.push(problem.hint(format!("use more than {}", buckets / 2)));
         }
         Positions::Learned { .. } | Positions::Rope { .. } | Positions::Relative { .. } => {}
-    }
-}
-
-pub(super) fn check_blocks(at: &str, blocks: &Blocks, problems: &mut Problems) {
-    if let Some(experts) = blocks.mlp.experts.filter(|experts| experts.top_k > experts.count) {
-        let message =
-            format!("a token cannot go to {} of {} experts", experts.top_k, experts.count);
-        problems.push(
-            Problem::error(Code::Conflict, message)
-                .at(format!("{at}.mlp.experts.top_k"))
-                .hint("lower `top_k`, or add `experts`"),
-        );
-    }
-    check_heads(&format!("{at}.attention"), &blocks.attention, problems);
-}
-
-pub(super) fn check_heads(at: &str, attention: &Attention, problems: &mut Problems) {
-    let (heads, kv_heads) = (attention.heads, attention.kv_heads);
-    if !heads.is_multiple_of(kv_heads) {
-        let divisors = (1..=heads).filter(|&n| heads.is_multiple_of(n)).map(|n| n.to_string());
-        let message =
-            format!("{heads} heads cannot be shared among {kv_heads} key and value heads");
-        problems.push(
-            Problem::error(Code::NotDivisible, message)
-                .at(format!("{at}.kv_heads"))
-                .hint(format!("use one of {}", listed(divisors))),
-        );
     }
 }
 

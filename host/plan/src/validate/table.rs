@@ -59,7 +59,8 @@ fn fault(column: &Column) -> Option<String> {
             (!is_sound).then(|| "needs sorted, distinct values and no `missing`".to_owned())
         }
         Coding::Integer(range) => {
-            let (span, highest) = (range.maximum.abs_diff(range.minimum), range.digits.highest());
+            let span = range.maximum.abs_diff(range.minimum);
+            let highest = range.digits.highest();
             (range.minimum > range.maximum || span > highest)
                 .then(|| format!("spans {span}, and its digits reach {highest}"))
         }

@@ -2,18 +2,19 @@
 
 use crate::estimate::stated_memory;
 use crate::overrides::ALTERNATIVES;
+use crate::parameters::ParameterSpec;
 use crate::rate::{RateCurve, batch_after, samples_in};
 use crate::schema::{DeviceCount, ScheduleKind};
 use crate::wording::{suggestion, use_multiple};
-use crate::{Code, Plan, Problem, Problems, parameters};
+use crate::{Code, Plan, Problem, Problems};
 
 const HIGHEST_RATE: f64 = 10.0;
 
-pub(super) fn check(plan: &Plan, problems: &mut Problems) {
+pub(super) fn check(plan: &Plan, specs: &[ParameterSpec], problems: &mut Problems) {
     check_alternatives(plan, problems);
     check_batch(plan, problems);
     check_optimizer(plan, problems);
-    check_groups(plan, problems);
+    check_groups(plan, specs, problems);
     problems.recover(stated_memory(&plan.parallel));
 }
 
@@ -61,7 +62,8 @@ fn check_batch(plan: &Plan, problems: &mut Problems) {
         problems.push(problem.at("train.rampup.samples").hint("lower it, or train for longer"));
     }
     let DeviceCount::Exactly(devices) = plan.parallel.devices else { return };
-    let (global, micro) = (plan.train.global_batch, plan.train.micro_batch);
+    let global = plan.train.global_batch;
+    let micro = plan.train.micro_batch;
     if !global.is_multiple_of(micro * devices) {
         let smaller =
             (1..micro.min(global)).rev().find(|size| global.is_multiple_of(size * devices));
@@ -139,9 +141,8 @@ fn check_steps_stay_finite(plan: &Plan, problems: &mut Problems) {
     }
 }
 
-fn check_groups(plan: &Plan, problems: &mut Problems) {
-    let (all, frozen): (Vec<_>, Vec<_>) =
-        parameters::list(&plan.model).into_iter().partition(|spec| spec.is_trained);
+fn check_groups(plan: &Plan, specs: &[ParameterSpec], problems: &mut Problems) {
+    let (all, frozen): (Vec<_>, Vec<_>) = specs.iter().partition(|spec| spec.is_trained);
     let mut unclaimed: Vec<_> = all.iter().collect();
     for (index, group) in plan.optimizer.groups.iter().enumerate() {
         let pattern = &group.parameters;

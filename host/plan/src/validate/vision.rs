@@ -1,21 +1,19 @@
 //! The image encoder, its connector and the processor that feeds it.
 
+use recipec_graph::{Graph, Index, Op};
+
 use crate::schema::{Connector, ImageProcessor, ImageStep, Vision};
 use crate::{Code, Plan, Problem, Problems};
 
-pub(super) fn check(plan: &Plan, problems: &mut Problems) {
+pub(super) fn check(plan: &Plan, graph: &Graph, problems: &mut Problems) {
     let Some(processor) = problems.recover(plan.processor()) else { return };
     match (&plan.model.vision, &plan.model.connector, processor) {
         (None, None, None) => {}
         (Some(vision), Some(connector), Some(processor)) => {
-            super::model::check_blocks("model.vision.blocks", &vision.blocks, problems);
-            if let Some(pooling) = &connector.pooling {
-                super::model::check_heads("model.connector.pooling", pooling, problems);
-            }
             let faults = [
                 encoder_fault(vision, connector),
                 processor_fault(plan, vision, processor)
-                    .or_else(|| overlap_fault(vision, connector, processor)),
+                    .or_else(|| overlap_fault(graph, vision, connector, processor)),
             ];
             for (at, (message, hint)) in ["model.vision", "processors"]
                 .into_iter()
@@ -38,7 +36,6 @@ pub(super) fn check(plan: &Plan, problems: &mut Problems) {
 
 fn encoder_fault(vision: &Vision, connector: &Connector) -> Option<(String, &'static str)> {
     let (side, merge) = (vision.patches_per_side(), connector.merge);
-    let features = &vision.features;
     let is_grid = vision.class_token == vision.features.drop_first;
     if side == 0 || vision.positions() <= usize::from(vision.features.drop_first) {
         let message = format!(
@@ -58,41 +55,25 @@ fn encoder_fault(vision: &Vision, connector: &Connector) -> Option<(String, &'st
             message,
             "use a `merge` that divides the side, and drop the first row only if it is a class token",
         ))
-    } else if features
-        .earlier_outputs
-        .iter()
-        .any(|skipped| !(features.skipped_layers..=vision.blocks.layers).contains(skipped))
-    {
-        Some((
-            "an earlier output is not among the blocks that are used".into(),
-            "leave out at least `skipped_layers`, and at most all",
-        ))
-    } else if features.final_norm && vision.without_final_norm {
-        Some(("the final norm is applied, and there is none".into(), "turn one of the two off"))
-    } else if connector.gated_ffn.is_some() && connector.activation.is_none() {
-        Some(("a gated connector has no activation".into(), "give it one"))
-    } else if connector
-        .pooling
-        .as_ref()
-        .is_some_and(|pooling| pooling.window.is_some() || pooling.dropout > 0.0)
-    {
-        Some(("pooling has no window and no dropout".into(), "leave them unset"))
     } else {
         None
     }
 }
 
 fn overlap_fault(
+    graph: &Graph,
     vision: &Vision,
     connector: &Connector,
     processor: &ImageProcessor,
 ) -> Option<(String, &'static str)> {
     let [ImageStep::OverlappingTiles(overlap)] = processor.steps[..] else {
         let message = "only overlapping tiles tell the connector of their padding";
-        return connector.marks_padding.then(|| (message.into(), "turn `marks_padding` off"));
+        let mut ops = graph.scheduled().map(|(_, node)| &node.op);
+        let marks_padding = ops.any(|op| matches!(op, Op::ScatterAdd(Index::Padded)));
+        return marks_padding.then(|| (message.into(), "use a connector that marks none"));
     };
-    let ([before, after], side) =
-        (overlap.margins.map(|margin| margin as usize), vision.patches_per_side());
+    let [before, after] = overlap.margins.map(|margin| margin as usize);
+    let side = vision.patches_per_side();
     let fits = overlap.patch_size as usize == vision.patch_size
         && side * vision.patch_size == vision.image_size
         && vision.class_token == vision.features.drop_first

@@ -2,17 +2,17 @@
 
 use std::collections::HashSet;
 
-use crate::parameters::{self, ParameterSpec};
+use crate::parameters::ParameterSpec;
 use crate::schema::{Export, Model, TensorRule};
 use crate::wording::{listed, suggestion};
 use crate::{Code, Plan, Problem, Problems, tensor_map};
 
-pub(super) fn check(plan: &Plan, problems: &mut Problems) {
+pub(super) fn check(plan: &Plan, specs: &[ParameterSpec], problems: &mut Problems) {
     let model = &plan.model;
-    let specs = parameters::list(model);
     let mut taken = Vec::new();
     for (index, pretrained) in model.pretrained.iter().enumerate() {
-        let (at, input) = (format!("model.pretrained[{index}]"), &pretrained.input);
+        let at = format!("model.pretrained[{index}]");
+        let input = &pretrained.input;
         if plan.inputs.get(input).is_some_and(|sources| sources.len() > 1)
             || !plan.inputs.contains_key(input)
         {
@@ -32,7 +32,7 @@ pub(super) fn check(plan: &Plan, problems: &mut Problems) {
         taken.extend(&pretrained.parts);
         if let Some(stored) = &pretrained.stored {
             let wanted = |spec: &ParameterSpec| spec.comes_from(pretrained);
-            check_coverage(&stored.tensors, &specs, wanted, &at, problems);
+            check_coverage(&stored.tensors, specs, wanted, &at, problems);
         }
     }
 
@@ -52,10 +52,10 @@ pub(super) fn check(plan: &Plan, problems: &mut Problems) {
         problems.push(problem.at(format!("model.frozen[{index}]")));
     }
 
-    check_lora(model, &specs, problems);
+    check_lora(model, specs, problems);
 
     let Some(export) = &model.export else { return };
-    check_coverage(&export.tensors, &specs, |spec| !spec.is_adapter, "model.export", problems);
+    check_coverage(&export.tensors, specs, |spec| !spec.is_adapter, "model.export", problems);
     for name in
         export.files.keys().chain(export.copies.keys()).filter(|name| !Export::can_hold(name))
     {

@@ -1,69 +1,100 @@
 //! LoRA adapters in the layout that the `peft` library loads.
 
-use candle_core::{Error, Result, Tensor};
+use candle_core::Tensor;
 use recipec_model::Weights;
-use recipec_plan::parameters::matches;
+use recipec_plan::Result;
+use recipec_plan::parameters::{ParameterSpec, matches};
 use recipec_plan::schema::{Export, Lora};
 use recipec_plan::tensor_map::{Mapping, expand, with_new_prefix};
 use serde_json::{Map, Value, json};
 
+use super::no_adapter;
+use crate::compute::compute;
+use crate::tensors::{numbers_of, tensor_of};
+
 const PREFIX: &str = "base_model.model.";
 const EMBEDDING: &str = "decoder.embedding.weight";
 
-/// The two halves for a stored matrix. Where that joins several projections, their adapters are
-/// joined too, and each keeps to its own rows.
-fn halves(mapping: &Mapping, weights: &Weights) -> Result<Option<[Tensor; 2]>> {
-    let (mut downs, mut ups, mut before) = (Vec::new(), Vec::new(), 0);
-    let rows: usize = mapping.parameters.iter().map(|spec| spec.shape[0]).sum();
-    for spec in &mapping.parameters {
-        let half = |name| weights.find(&format!("{}.{name}", spec.name.strip_suffix(".weight")?));
-        if let Some((down, up)) = half("lora_a").zip(half("lora_b")) {
-            downs.push(down.value);
-            ups.push(up.value.pad_with_zeros(0, before, rows - before - spec.shape[0])?);
-        }
-        before += spec.shape[0];
-    }
-    (!downs.is_empty()).then(|| Ok([Tensor::cat(&downs, 0)?, Tensor::cat(&ups, 1)?])).transpose()
+fn adapter_of(spec: &ParameterSpec, weights: &Weights) -> Option<[Tensor; 2]> {
+    let [down, up] = spec.adapter_names()?.map(|name| weights.find(&name));
+    Some([down?.value, up?.value])
 }
 
-/// A stored matrix's change, as it is stored.
-pub(super) fn change(mapping: &Mapping, weights: &Weights, lora: &Lora) -> Result<Option<Tensor>> {
-    let product = |[down, up]: [Tensor; 2]| {
-        let change = (up.matmul(&down)? * lora.scale())?;
-        if mapping.transposed { change.t() } else { Ok(change) }
-    };
-    halves(mapping, weights)?.map(product).transpose()
+/// A parameter's numbers, with its adapter added in if there is one and `lora` is given.
+pub(super) fn merged(
+    spec: &ParameterSpec,
+    weights: &Weights,
+    lora: Option<&Lora>,
+) -> Result<Vec<f32>> {
+    let weight = compute(|| weights.parameter(&spec.name))?.value;
+    match lora.zip(adapter_of(spec, weights)) {
+        Some((lora, [down, up])) => {
+            numbers_of(&compute(|| weight + (up.matmul(&down)? * lora.scale())?)?)
+        }
+        None => numbers_of(&weight),
+    }
+}
+
+/// The two halves for a stored matrix. Where that joins several projections, their adapters are
+/// joined too, and each keeps to its own rows.
+fn halves(mapping: &Mapping, weights: &Weights, rank: usize) -> Result<Option<[Tensor; 2]>> {
+    let adapters = Vec::from_iter(mapping.parameters.iter().map(|spec| adapter_of(spec, weights)));
+    let downs = Vec::from_iter(adapters.iter().flatten().map(|[down, _]| down));
+    if downs.is_empty() {
+        return Ok(None);
+    } else if mapping.stacked.is_some() {
+        return Err(no_adapter(&format!("`{}` stacks experts that have adapters", mapping.name)));
+    }
+    let joined_rank = downs.len() * rank;
+    let mut before = 0;
+    let mut ups = Vec::new();
+    for (spec, adapter) in mapping.parameters.iter().zip(&adapters) {
+        let Some([_, up]) = adapter else {
+            ups.push(vec![0.0; spec.shape[0] * joined_rank]);
+            continue;
+        };
+        ups.push(numbers_of(&compute(|| {
+            up.pad_with_zeros(1, before, joined_rank - before - rank)
+        })?)?);
+        before += rank;
+    }
+    let up = recipec_weights::join_rows(&ups, mapping.runs);
+    let shape = [up.len() / joined_rank, joined_rank];
+    Ok(Some([compute(|| Tensor::cat(&downs, 0))?, tensor_of(up, &shape)?]))
 }
 
 /// `adapter_config.json`, and the tensors: the adapters, and every module that was trained whole.
-/// `stored` has those modules' tensors.
 pub(super) fn lay_out(
     export: &Export,
     weights: &Weights,
     lora: &Lora,
-    stored: Vec<(String, Tensor)>,
 ) -> Result<(Value, Vec<(String, Tensor)>)> {
     let specs: Vec<_> = weights.iter().map(|(spec, _)| spec.clone()).collect();
     let loaded_name = |name: &str| with_new_prefix(&export.module_renames, name);
     let module_of =
         |name: &str| name.rsplit_once('.').map_or(name, |(module, _)| module).to_owned();
-    let (mut tensors, mut targets, mut whole) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut ranks, mut alphas, mut is_transposed) = (Map::new(), Map::new(), false);
+    let mut tensors = Vec::new();
+    let mut targets = Vec::new();
+    let mut whole = Vec::new();
+    let mut ranks = Map::new();
+    let mut alphas = Map::new();
+    let mut is_transposed = false;
     let mut plain_fused = None;
-    for mapping in expand(&export.tensors, &specs) {
+    let mappings = expand(&export.tensors, &specs);
+    for mapping in &mappings {
         let module = module_of(&loaded_name(&mapping.name));
         let fused = export.fused_modules.iter().find(|name| module.ends_with(&format!(".{name}")));
         let is_trained = mapping.parameters.iter().any(|spec| spec.is_trained);
         if is_trained && !whole.contains(&module) {
             whole.push(module.clone());
         }
-        let Some([down, up]) = halves(&mapping, weights)? else {
+        let Some([down, up]) = halves(mapping, weights, lora.rank)? else {
             if fused.is_some() && (is_trained || plain_fused.is_none()) {
                 plain_fused = Some(module);
             }
             continue;
         };
-        let rank = down.dim(0)?;
+        let rank = down.dims()[0];
         if rank != lora.rank {
             ranks.insert(module.clone(), rank.into());
             alphas.insert(module.clone(), (lora.scale() * rank as f64).into());
@@ -80,7 +111,7 @@ pub(super) fn lay_out(
     }
     let adapts_fused = targets.iter().any(|target| export.fused_modules.contains(target));
     if let Some(module) = plain_fused.filter(|module| adapts_fused || whole.contains(module)) {
-        return Err(Error::msg(format!(
+        return Err(no_adapter(&format!(
             "transformers fuses `{module}` with its like, so all of them need an adapter, or none may change"
         )));
     }
@@ -89,15 +120,15 @@ pub(super) fn lay_out(
     whole.retain(|module| !all.iter().any(|outer| outer != module && matches(module, outer)));
     let is_saved = |name: &str| whole.iter().any(|module| matches(name, module));
     if let Some(module) = targets.iter().find(|module| is_saved(module)) {
-        return Err(Error::msg(format!(
+        return Err(no_adapter(&format!(
             "`{module}` was trained both whole and through an adapter"
         )));
     }
-    let saved = stored
-        .into_iter()
-        .map(|(name, tensor)| (loaded_name(&name), tensor))
-        .filter(|(name, _)| is_saved(name));
-    tensors.extend(saved.map(|(name, tensor)| (format!("{PREFIX}{name}"), tensor)));
+    for mapping in mappings.iter().filter(|mapping| is_saved(&loaded_name(&mapping.name))) {
+        let numbers = recipec_weights::lay_out(mapping, |spec| merged(spec, weights, None))?;
+        let tensor = tensor_of(numbers, &mapping.shape(|spec| spec.shape[0]))?;
+        tensors.push((format!("{PREFIX}{}", loaded_name(&mapping.name)), tensor));
+    }
     // peft unties a saved embedding, which would leave the head as it was.
     let is_trained =
         |name: &str| specs.iter().find(|spec| spec.name == name).map(|spec| spec.is_trained);

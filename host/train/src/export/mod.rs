@@ -8,23 +8,21 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use candle_core::Tensor;
-use recipec_data::files::{self, IoContext};
-use recipec_data::inputs::Binding;
-use recipec_data::{Environment, layout};
-use recipec_model::{stored, tensor_file};
 use recipec_plan::schema::Export;
 use recipec_plan::tensor_map::expand;
-use recipec_plan::{Code, Plan, Problem, Problems, Result, json, parameters};
+use recipec_plan::{Code, Plan, Problem, Problems, Result, json, lower};
+use recipec_store::files::{self, IoContext};
+use recipec_store::inputs::Binding;
+use recipec_store::{Environment, layout};
+use recipec_weights::tensor_file;
 
-pub(crate) use self::source::needs_its_source;
 use crate::Trained;
-use crate::compute::{compute, first_line};
+use crate::tensors::in_pieces;
 
 const CONFIG: &str = "config.json";
 
 type Files = BTreeMap<String, Vec<u8>>;
-type Tensors = Vec<(String, Tensor)>;
+type Shapes = [(String, Vec<usize>)];
 
 pub struct Exporter<'a> {
     trained: &'a Trained,
@@ -42,15 +40,18 @@ fn no_adapter(reason: &str) -> Problems {
         .into()
 }
 
-fn write(out: &Path, small_files: &Files, name: &str, tensors: Tensors) -> Result<()> {
+fn write(
+    out: &Path,
+    small_files: &Files,
+    name: &str,
+    shapes: &Shapes,
+    tensors: impl Iterator<Item = Result<Vec<f32>>>,
+) -> Result<()> {
     files::require_vacant(out)?;
-    let shapes =
-        Vec::from_iter(tensors.iter().map(|(name, tensor)| (name.clone(), tensor.dims().to_vec())));
     let place = files::resolved(out)?;
     files::remove_abandoned(files::parent(&place));
     files::create_folder_atomically(&place, |staging| {
-        let tensors = tensors.into_iter().map(|(_, tensor)| Ok(tensor));
-        tensor_file::write(&staging.join(name), &shapes, tensors)?;
+        tensor_file::write(&staging.join(name), shapes, tensors)?;
         small_files.iter().try_for_each(|(name, bytes)| {
             let path = staging.join(name);
             fs::create_dir_all(files::parent(&path))
@@ -74,26 +75,22 @@ impl<'a> Exporter<'a> {
         let export = plan.model.export.clone().ok_or_else(|| {
             Problem::error(Code::UnsupportedModel, "transformers has no architecture with this mix of blocks")
                 .at("model.export")
-                .hint("read the checkpoint's model.safetensors directly, or train a family that the manual lists for export; `translate` needs `style=t5` and one tokenizer")
+                .hint("read the checkpoint's model.safetensors directly, or train a model that docs/models.md lists for export")
         })?;
         Ok(Self { trained, plan, export, copies })
     }
 
     /// Any adapters are merged into the weights.
     pub fn write_model(&self, out: &Path) -> Result<()> {
-        let mut tensors = self.tensors()?;
-        if let Some(lora) = &self.plan.model.lora {
-            let specs = parameters::list(&self.plan.model);
-            for (mapping, (_, tensor)) in
-                expand(&self.export.tensors, &specs).iter().zip(&mut tensors)
-            {
-                *tensor = compute(|| {
-                    adapter::change(mapping, &self.trained.weights, lora)?
-                        .map_or(Ok(tensor.clone()), |change| &*tensor + change)
-                })?;
-            }
-        }
-        write(out, &self.small_files()?, layout::WEIGHTS, tensors)
+        let (model, weights) = (&self.plan.model, &self.trained.weights);
+        let specs = lower(model).parameters;
+        let mappings = expand(&self.export.tensors, &specs);
+        let shapes = Vec::from_iter(
+            mappings.iter().map(|it| (it.name.clone(), it.shape(|spec| spec.shape[0]))),
+        );
+        let merged = |spec: &_| adapter::merged(spec, weights, model.lora.as_ref());
+        let tensors = mappings.iter().map(|mapping| recipec_weights::lay_out(mapping, merged));
+        write(out, &self.small_files()?, layout::WEIGHTS, &shapes, tensors)
     }
 
     pub fn write_adapter(&self, out: &Path) -> Result<()> {
@@ -113,22 +110,16 @@ impl<'a> Exporter<'a> {
                 ));
             }
         };
-        let (mut config, tensors) =
-            adapter::lay_out(&self.export, &self.trained.weights, lora, self.tensors()?)
-                .map_err(|error| no_adapter(&first_line(&error)))?;
+        let (mut config, tensors) = adapter::lay_out(&self.export, &self.trained.weights, lora)?;
         self.describe_base(base, &mut config)?;
         let mut small_files = self.small_files()?;
         // With it, transformers would look for a whole model here.
         small_files.remove(CONFIG);
         small_files.insert("adapter_config.json".to_owned(), json::pretty(&config).into());
-        write(out, &small_files, "adapter_model.safetensors", tensors)
-    }
-
-    fn tensors(&self) -> Result<Tensors> {
-        compute(|| {
-            stored::lay_out(&self.export.tensors, &self.trained.weights, |parameter| {
-                Ok(parameter.value.clone())
-            })
-        })
+        let shapes = Vec::from_iter(
+            tensors.iter().map(|(name, tensor)| (name.clone(), tensor.dims().to_vec())),
+        );
+        let numbers = in_pieces(tensors.into_iter().map(|(_, tensor)| Ok(tensor)));
+        write(out, &small_files, "adapter_model.safetensors", &shapes, numbers)
     }
 }

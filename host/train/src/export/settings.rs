@@ -1,9 +1,9 @@
 //! An export's settings: for the tokenizer, the processor and generation, and an adapter's base.
 
 use recipec_data::export::{serving_files, stop_ids, turn_end};
-use recipec_data::files;
 use recipec_plan::schema::{Pretrained, Source};
 use recipec_plan::{Result, json};
+use recipec_store::files;
 use serde_json::{Value, json};
 
 use super::source::place_of;
@@ -12,14 +12,19 @@ use super::{CONFIG, Exporter, Files};
 impl Exporter<'_> {
     /// All but the weights.
     pub(super) fn small_files(&self) -> Result<Files> {
-        let (plan, codec, chat) = (&self.plan, &self.trained.codec, self.trained.chat.as_ref());
+        let plan = &self.plan;
+        let codec = &self.trained.codec;
+        let chat = self.trained.chat.as_ref();
         let mut documents = self.export.files.clone();
         if let Some(processor) = plan.processor()? {
             documents.entry("preprocessor_config.json".into()).or_insert(json!(processor.config));
         }
         documents.entry("generation_config.json".into()).or_insert(self.generation_config()?);
         if let Some(config) = documents.get_mut(CONFIG).filter(|config| config.is_object()) {
-            if let Some(pairs) = plan.data.reader.pairs().filter(|pairs| !pairs.prefix.is_empty()) {
+            let pairs = plan.data.reader.pairs();
+            if let Some(pairs) =
+                pairs.filter(|it| !it.prefix.is_empty() || !config["prefix"].is_null())
+            {
                 config["prefix"] = json!(pairs.prefix);
             }
             if let Some(id) = turn_end(plan, codec, chat)? {
@@ -68,8 +73,8 @@ impl Exporter<'_> {
     pub(super) fn describe_base(&self, base: &Pretrained, config: &mut Value) -> Result<()> {
         match self.plan.inputs.get(&base.input).and_then(|sources| sources.first()) {
             Some(Source::Hub { repository, commit, .. }) => {
-                (config["base_model_name_or_path"], config["revision"]) =
-                    (json!(repository), json!(commit));
+                config["base_model_name_or_path"] = json!(repository);
+                config["revision"] = json!(commit);
             }
             _ => {
                 let place = place_of(base, &self.plan, &self.trained.folder, self.copies);

@@ -2,22 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use recipec_data::Environment;
-use recipec_data::export::{carried_code, foreign_code, remove_code, source_settings};
-use recipec_data::inputs::{Binding, Inputs, LinkPolicy, Location};
-use recipec_plan::schema::{Part, Pretrained, SourceSettings};
+use recipec_data::export::{
+    carried_code, foreign_code, remove_code, source_settings, unrecorded_source,
+};
+use recipec_plan::schema::{Pretrained, SourceSettings};
 use recipec_plan::wording::listed;
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
-
-/// The source of the language model, if the plan is from before its settings were kept.
-fn unrecorded_source(plan: &Plan) -> Option<&Pretrained> {
-    let mut all = plan.model.pretrained.iter().filter(|_| plan.source_settings.is_none());
-    all.find(|it| it.parts.contains(&Part::Decoder) && it.stored.is_some())
-}
-
-pub(crate) fn needs_its_source(plan: &Plan) -> bool {
-    unrecorded_source(plan).is_some() || !carried_code(plan).is_empty()
-}
+use recipec_store::Environment;
+use recipec_store::inputs::{Binding, Inputs, LinkPolicy, Location};
 
 /// `folder` is the plan's.
 pub(super) fn place_of(
@@ -88,7 +80,8 @@ fn settings_of(
     if plan.inputs.contains_key("tokenizer") {
         return Ok(None);
     }
-    let (mut sources, mut copies) = (plan.inputs.clone(), copies.to_vec());
+    let mut sources = plan.inputs.clone();
+    let mut copies = copies.to_vec();
     sources.retain(|name, _| name == input);
     copies.retain(|copy| copy.name == input);
     let inputs = Inputs::verify(&sources, folder, &copies, environment)?;

@@ -56,7 +56,8 @@ impl<'a> Generator<'a> {
             Positions::Learned { max_len } => max_len,
             ref other => plan.data.seq_len.max(other.max_len().unwrap_or(0)),
         };
-        let (sources, reader) = (SourceCodec::of(plan)?, plan.data.reader.clone());
+        let sources = SourceCodec::of(plan)?;
+        let reader = plan.data.reader.clone();
         Ok(Self { codec, chat, sources, reader, next_logits, end_ids, context })
     }
 
@@ -175,7 +176,8 @@ impl<'a> Generator<'a> {
                 }
                 // Cached keys hold their positions, so the later half is read again from the start.
                 window.drain(..window.len() - self.context.div_ceil(2));
-                (cache, unread) = (KvCache::default(), Sample::of_tokens(window.clone()));
+                cache = KvCache::default();
+                unread = Sample::of_tokens(window.clone());
             }
             let id = match sampling {
                 Some(sampling) => sampling.choose(&self.logits(&unread, &mut cache)?, count as u64),

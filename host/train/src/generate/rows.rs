@@ -20,14 +20,17 @@ impl Generator<'_> {
             let problem = Problem::error(Code::Conflict, "this model was not trained on a table");
             return Err(problem.at("--rows").hint("leave it out").into());
         };
-        let (coders, row_end) = (ColumnCoder::all_of(table), table.row_end() as u32);
+        let coders = ColumnCoder::all_of(table);
+        let row_end = table.row_end() as u32;
         let (group_end, key) = (row_end + 1, reader.group_by.as_ref());
         emit(&Vec::from_iter(
             key.into_iter().chain(table.columns.iter().map(|column| &column.name)).cloned(),
         ))?;
 
-        let (mut window, mut cache, mut draws, mut group) =
-            (vec![group_end], KvCache::default(), 0.., 1_u64);
+        let mut window = vec![group_end];
+        let mut cache = KvCache::default();
+        let mut draws = 0..;
+        let mut group = 1_u64;
         let mut draw = |window: &[u32], cache: &mut KvCache, allowed: &[u32]| -> Result<u32> {
             let logits =
                 self.logits(&Sample::of_tokens(window[cache.tokens()..].to_vec()), cache)?;
@@ -53,7 +56,9 @@ impl Generator<'_> {
             if key.is_some() && draw(&window, &mut cache, &[row_end, group_end])? == row_end {
                 window.push(row_end);
             } else {
-                (window, cache, group) = (vec![group_end], KvCache::default(), group + 1);
+                window = vec![group_end];
+                cache = KvCache::default();
+                group += 1;
             }
         }
         Ok(())

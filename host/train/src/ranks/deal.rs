@@ -2,6 +2,13 @@
 
 use std::ops::Range;
 
+use recipec_plan::schema::Train;
+
+/// A measurement takes no more samples at once than a training step does.
+pub(crate) fn micro_batch_of(settings: &Train, ranks: usize) -> usize {
+    settings.micro_batch.min(settings.global_batch.div_ceil(ranks))
+}
+
 /// One rank's samples. All ranks make as many passes, so some of its micro-batches may be empty.
 #[derive(Clone, Debug)]
 pub(crate) struct Deal {

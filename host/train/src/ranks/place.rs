@@ -90,7 +90,8 @@ impl Launcher {
         };
         let ranks = number(self.ranks, 1..MAX_RANKS)?;
         let all = 0..ranks.unwrap_or(MAX_RANKS);
-        let (rank, local_rank) = (number(self.rank, all.clone())?, number(self.local_rank, all)?);
+        let rank = number(self.rank, all.clone())?;
+        let local_rank = number(self.local_rank, all)?;
         Ok(Claim { launcher: self, rank, ranks, local_rank })
     }
 }

@@ -9,8 +9,8 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use recipec_data::files::IoContext;
 use recipec_plan::{Code, Problem, Problems, Result};
+use recipec_store::files::IoContext;
 use serde::{Deserialize, Serialize};
 
 use super::{Place, wire};
@@ -62,7 +62,7 @@ impl Rendezvous<'_> {
         })?;
         let publish = || {
             let mut file = tempfile::NamedTempFile::with_prefix_in(
-                recipec_data::files::TEMPORARY_PREFIX,
+                recipec_store::files::TEMPORARY_PREFIX,
                 self.folder,
             )?;
             file.write_all(&serde_json::to_vec(&invitation)?)?;
@@ -86,13 +86,15 @@ impl Rendezvous<'_> {
             }
         };
         listener.set_nonblocking(true)?;
-        let (job, port) = (self.place.job.clone(), listener.local_addr()?.port());
+        let job = self.place.job.clone();
+        let port = listener.local_addr()?.port();
         let secret = format!("{:032x}", rand::random::<u128>());
         Ok((listener, Invitation { job, host, port, secret }))
     }
 
     fn greet_all(&self, listener: &TcpListener, secret: &str) -> Result<Vec<Connections>> {
-        let (ranks, deadline) = (self.place.ranks, Instant::now() + self.patience);
+        let ranks = self.place.ranks;
+        let deadline = Instant::now() + self.patience;
         let mut seats: Vec<[Option<TcpStream>; 2]> = (1..ranks).map(|_| [None, None]).collect();
         let (greeted, greetings) = mpsc::channel();
         while seats.iter().flatten().any(Option::is_none) {
@@ -175,7 +177,8 @@ impl Rendezvous<'_> {
             .or_else(|error| attempts.find_map(io::Result::ok).ok_or(error))
             .map_err(unreachable)?;
         prepare(&stream, Some(GREETING_TIME))?;
-        let (Place { rank, ranks, .. }, fingerprint) = (self.place, self.fingerprint.to_owned());
+        let Place { rank, ranks, .. } = self.place;
+        let fingerprint = self.fingerprint.to_owned();
         wire::send(
             &stream,
             &Greeting { secret, rank: *rank, connection, ranks: *ranks, fingerprint },

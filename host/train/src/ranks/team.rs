@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use recipec_data::files::IoContext;
 use recipec_ops::Collectives;
 use recipec_plan::{Code, Problem, Problems, Result};
+use recipec_store::files::IoContext;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -64,7 +64,9 @@ impl Team {
         let rendezvous =
             Rendezvous { place, folder, fingerprint, patience: Duration::from_secs(stall_seconds) };
         let connections = if rank == 0 { rendezvous.admit()? } else { vec![rendezvous.join()?] };
-        let (mut peers, mut readers, mut for_numbers) = (Vec::new(), Vec::new(), Vec::new());
+        let mut peers = Vec::new();
+        let mut readers = Vec::new();
+        let mut for_numbers = Vec::new();
         for (peer, [messages, numbers]) in (usize::from(rank == 0)..).zip(connections) {
             readers.push(messages.try_clone().or_cannot("connect the ranks of", folder)?);
             peers.push(Peer::new(peer, messages));

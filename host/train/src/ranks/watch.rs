@@ -138,7 +138,8 @@ impl Watch {
     pub fn beat(&self) {
         let (mut last_progress, mut idle_beats) = (0, 0);
         while self.active().next().is_some() {
-            let (progress, is_waiting) = (self.vitals.progress.load(Relaxed), self.vitals.waits());
+            let progress = self.vitals.progress.load(Relaxed);
+            let is_waiting = self.vitals.waits();
             self.active().for_each(|peer| peer.send(&Message::Beat { progress, is_waiting }));
             sleep(BEAT);
 

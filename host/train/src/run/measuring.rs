@@ -26,7 +26,8 @@ impl Run<'_> {
     }
 
     fn held_out_losses(&mut self) -> Result<Result<Losses>> {
-        let (settings, step) = (&self.prepared.plan.eval, self.position.step);
+        let settings = &self.prepared.plan.eval;
+        let step = self.position.step;
         let mut val_loss = None;
         if settings.every.is_some_and(|every| step.is_multiple_of(every))
             || step == self.total_steps
@@ -56,7 +57,8 @@ impl Run<'_> {
         if !self.position.is_unmeasured {
             return Ok(());
         }
-        let (losses, step) = (self.measure_what_is_due()??, self.position.step);
+        let losses = self.measure_what_is_due()??;
+        let step = self.position.step;
         self.folder.iter().try_for_each(|folder| {
             record_losses(folder.path(), step, losses)?;
             Checkpoint::restate(&checkpoint_path(folder.path(), step), self.position)

@@ -13,9 +13,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use recipec_data::{Environment, Prepared, Sample, prefetch};
+use recipec_data::{Prepared, Sample, prefetch};
 use recipec_plan::{Code, Problem, Result};
-use recipec_report::{Journal, StepMetrics, read_metrics, record_answers};
+use recipec_report::{Journal, StepMetrics, expert_load, read_metrics, record_answers};
+use recipec_store::Environment;
 
 pub use self::observer::{Ending, Observer, Outcome, Start};
 use self::opening::Arrival;
@@ -134,7 +135,8 @@ impl Run<'_> {
     }
 
     fn take_steps(&mut self, journal: &mut Option<Journal>) -> Result<Option<StepMetrics>> {
-        let (resumed_at, last_step) = (self.position.step, self.last_step());
+        let resumed_at = self.position.step;
+        let last_step = self.last_step();
         self.observer.started(&Start {
             resumed_at,
             last_step,
@@ -157,7 +159,8 @@ impl Run<'_> {
     ) -> Result<Option<StepMetrics>> {
         let plan = &self.prepared.plan;
         let interrupted = (self.options.watch_interruptions)()?;
-        let (mut step_started, mut last_save) = (Instant::now(), Instant::now());
+        let mut step_started = Instant::now();
+        let mut last_save = Instant::now();
         for (step, deal) in (self.position.step + 1..).zip(self.deals()) {
             let is_due = |every: Option<u64>| every.is_some_and(|every| step.is_multiple_of(every));
 
@@ -248,7 +251,8 @@ impl Run<'_> {
             time: recipec_report::now(),
             val_loss: None,
             test_loss: None,
-            routing: gradient.routing,
+            named: gradient.metrics,
+            expert_load: expert_load(&gradient.selections),
         }))
     }
 
@@ -262,7 +266,8 @@ impl Run<'_> {
                 }
             }
         }
-        let (met, most) = (self.bad_places.len() as u64, plan.data.max_bad_samples);
+        let met = self.bad_places.len() as u64;
+        let most = plan.data.max_bad_samples;
         let message = format!(
             "{met} samples were bad, and the limit is {most}, so the run saved and stopped"
         );

@@ -2,13 +2,14 @@
 
 use std::cell::LazyCell;
 
-use recipec_data::{Prepared, digest, files, layout};
+use recipec_data::Prepared;
 use recipec_ops::Backend;
 use recipec_plan::estimate::{Execution, Job, Load};
 use recipec_plan::rate::{RateCurve, total_steps};
 use recipec_plan::schema::{DeviceCount, Shard};
 use recipec_plan::wording::byte_size;
-use recipec_plan::{Code, Plan, Problem, Problems, Result};
+use recipec_plan::{Code, Graph, Plan, Problem, Problems, Result, lower};
+use recipec_store::{digest, files, layout};
 
 use super::resuming::resume;
 use super::{Observer, Run, RunOptions};
@@ -45,12 +46,13 @@ pub fn check_fit(prepared: &Prepared, devices: &Devices, place: &Place) -> Resul
 
 fn job_on<'a>(
     unit: &Unit,
-    plan: &'a Plan,
+    (plan, graph): (&'a Plan, &'a Graph),
     ranks: usize,
     heaviest: &'a dyn Fn(usize) -> Load,
 ) -> Job<'a> {
     let on_gpu = matches!(unit, Unit::Gpu(..));
-    Job::new(&plan.model, (&plan.train, &plan.parallel), on_gpu, heaviest).on_ranks(ranks)
+    Job::new(graph, (&plan.train, &plan.optimizer, &plan.parallel), on_gpu, heaviest)
+        .on_ranks(ranks)
 }
 
 /// With the memory that it has available.
@@ -74,8 +76,9 @@ fn fitting_unit(
     }
     let available_bytes = unit.available_bytes(place.local_ranks)?;
     if let Some(available) = available_bytes.map(|bytes| bytes as f64) {
+        let graph = lower(&plan.model);
         let heaviest = dataset.heaviest(&plan.train);
-        let job = job_on(&unit, plan, ranks, &heaviest);
+        let job = job_on(&unit, (plan, &graph), ranks, &heaviest);
         let may_fit = job.memory().peak <= available * (1.0 + ESTIMATE_ERROR);
         let misfit =
             job.misfit(available).map(|problem| with_other_users(problem, &unit, available));
@@ -112,7 +115,8 @@ fn settled(job: Job, available: f64, earlier: Option<Execution>) -> Execution {
 
 impl Arrival {
     pub fn new(prepared: &Prepared, options: &RunOptions) -> Result<Self> {
-        let (plan, RunOptions { place, hardware, out, .. }) = (&prepared.plan, options);
+        let plan = &prepared.plan;
+        let RunOptions { place, hardware, out, .. } = options;
         let mut remarks = Problems::default();
         let (unit, available_bytes) =
             fitting_unit(prepared, &hardware.devices, place, &mut remarks)?;
@@ -160,11 +164,12 @@ impl Arrival {
         let checkpoints = options.out.join(layout::CHECKPOINTS);
         let latest = latest.map(|name| Checkpoint::open(&checkpoints.join(name))).transpose()?;
 
+        let graph = lower(&plan.model);
         let heaviest = LazyCell::new(|| prepared.dataset.heaviest(&plan.train));
         let heaviest = |samples| heaviest(samples);
         let least = team.exchange(available_bytes)?.into_iter().flatten().min();
         let execution = settled(
-            job_on(&unit, plan, options.place.ranks, &heaviest),
+            job_on(&unit, (plan, &graph), options.place.ranks, &heaviest),
             least.map_or(f64::INFINITY, |bytes| bytes as f64),
             latest.as_ref().map(Checkpoint::execution),
         );

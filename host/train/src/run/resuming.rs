@@ -1,8 +1,9 @@
 //! Takes up a run at a checkpoint, under settings that may have changed since.
 
-use recipec_data::{HeldOut, Prepared, layout};
+use recipec_data::{HeldOut, Prepared};
 use recipec_plan::rate::{RateCurve, total_steps};
 use recipec_plan::{Code, Problem, Problems, Result};
+use recipec_store::layout;
 
 use super::RunOptions;
 use crate::Trainer;
@@ -10,6 +11,7 @@ use crate::checkpoint::Checkpoint;
 use crate::engine::Engine;
 use crate::position::{Best, Position};
 use crate::saved::checkpoint_path;
+use crate::snapshot;
 
 /// All ranks call this together.
 pub(super) fn resume(
@@ -19,7 +21,8 @@ pub(super) fn resume(
     mut engine: Engine,
     problems: &mut Problems,
 ) -> Result<(Position, Trainer)> {
-    let (Prepared { plan, dataset, .. }, mut position) = (prepared, checkpoint.position());
+    let Prepared { plan, dataset, .. } = prepared;
+    let mut position = checkpoint.position();
     let [earlier_length, length] = [&checkpoint.plan()?, plan]
         .map(|plan| total_steps(&plan.train, dataset.samples_per_epoch()));
     if length > earlier_length {
@@ -41,7 +44,7 @@ pub(super) fn resume(
         position.best =
             val_loss.map(|val_loss| Best { val_loss, samples, measurements_since: 0, ..best });
     }
-    Ok((position, checkpoint.resume(prepared, engine, options.environment)?))
+    Ok((position, snapshot::resume(checkpoint, prepared, engine, options.environment)?))
 }
 
 /// Losses over other samples do not compare. `None` if that step has no checkpoint.
@@ -51,7 +54,8 @@ fn measure_again(
     options: &RunOptions,
     engine: Engine,
 ) -> Result<(Option<f64>, Engine)> {
-    let (folder, team) = (checkpoint_path(options.out, step), engine.team.clone());
+    let folder = checkpoint_path(options.out, step);
+    let team = engine.team.clone();
     let is_sound = team.decided_by_first(|| {
         layout::keep(&folder, "This was the best checkpoint before `eval.max_samples` changed.");
         Ok(Checkpoint::open(&folder).and_then(|best| best.verify(|| team.progress())).is_ok())
@@ -59,7 +63,8 @@ fn measure_again(
     if !is_sound {
         return Ok((None, engine));
     }
-    let trainer = Checkpoint::open(&folder)?.resume(prepared, engine, options.environment)?;
+    let trainer =
+        snapshot::resume(Checkpoint::open(&folder)?, prepared, engine, options.environment)?;
     let loss =
         trainer.mean_loss(prepared, HeldOut::Validation, prepared.plan.eval.max_samples)??;
     Ok((loss, trainer.into_engine()))

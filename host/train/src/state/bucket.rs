@@ -9,12 +9,12 @@ use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::schema::Shard;
 
 use super::layout::{Layout, overlap};
-use super::{Kept, Source};
+use super::{Saved, Source};
 use crate::compute::compute;
 use crate::engine::Engine;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Spread {
+pub(super) enum Sharding {
     /// Every rank has all of it.
     Replicated,
     /// A rank has all weights and gradients, and its own part of the optimizer's state.
@@ -23,7 +23,7 @@ pub(super) enum Spread {
     Streamed,
 }
 
-impl Spread {
+impl Sharding {
     pub fn of(layout: &Layout, shard: Shard) -> Self {
         match shard {
             Shard::Full if layout.block.is_some() => Self::Streamed,
@@ -33,13 +33,13 @@ impl Spread {
     }
 }
 
-/// Room for whole weights, and for their gradient if they are trained.
-pub(super) struct Room {
+/// Whole weights, and their gradient if they are trained.
+pub(super) struct Buffers {
     pub weights: Tensor,
     pub grad: Option<Tensor>,
 }
 
-impl Room {
+impl Buffers {
     pub fn new(backend: &Backend, len: usize, is_trained: bool) -> candle_core::Result<Self> {
         let zeros = |dtype| Tensor::zeros(len, dtype, backend.device());
         Ok(Self {
@@ -60,65 +60,76 @@ pub(super) fn part(buffer: &Tensor, range: &Range<usize>) -> candle_core::Result
 
 pub(super) struct Bucket {
     pub layout: Layout,
-    pub spread: Spread,
+    pub sharding: Sharding,
     /// The numbers that this rank keeps, and updates.
     pub range: Range<usize>,
     /// What the network computes with.
-    pub whole: Room,
+    pub whole: Buffers,
     /// A part of `whole`, unless that is a slot.
-    pub own: Room,
-    /// The f32 weights and both moments over `range`, if it is trained.
-    pub optimizer: Option<[Tensor; 3]>,
+    pub own: Buffers,
+    /// If it is trained, the f32 weights and then the optimizer's state, over `range`.
+    pub saved: Vec<(Saved, Tensor)>,
 }
 
 impl Bucket {
     /// All zeros. `slot` is given for a streamed bucket.
-    pub fn new(engine: &Engine, layout: Layout, slot: Option<&Room>) -> candle_core::Result<Self> {
-        let (backend, spread) = (&engine.backend, Spread::of(&layout, engine.execution.shard));
-        let range = match spread {
-            Spread::Replicated => 0..layout.len,
-            Spread::Split | Spread::Streamed => engine.team.share_of(layout.len),
+    pub fn new(
+        engine: &Engine,
+        layout: Layout,
+        slot: Option<&Buffers>,
+        state_names: &[&'static str],
+    ) -> candle_core::Result<Self> {
+        let backend = &engine.backend;
+        let sharding = Sharding::of(&layout, engine.execution.shard);
+        let range = match sharding {
+            Sharding::Replicated => 0..layout.len,
+            Sharding::Split | Sharding::Streamed => engine.team.share_of(layout.len),
         };
         let (own, whole) = match slot {
-            Some(slot) => {
-                (Room::new(backend, range.len(), layout.is_trained)?, slot.part(&(0..layout.len))?)
-            }
+            Some(slot) => (
+                Buffers::new(backend, range.len(), layout.is_trained)?,
+                slot.part(&(0..layout.len))?,
+            ),
             None => {
-                let whole = Room::new(backend, layout.len, layout.is_trained)?;
+                let whole = Buffers::new(backend, layout.len, layout.is_trained)?;
                 (whole.part(&range)?, whole)
             }
         };
         let zeros = || Tensor::zeros(range.len(), DType::F32, backend.device());
         let is_f32 = backend.dtype() == DType::F32;
-        let master = || if is_f32 { Ok(own.weights.clone()) } else { zeros() };
-        let optimizer =
-            if layout.is_trained { Some([master()?, zeros()?, zeros()?]) } else { None };
-        Ok(Self { layout, spread, range, whole, own, optimizer })
+        let mut saved = Vec::new();
+        if layout.is_trained {
+            saved.push((Saved::Weight, if is_f32 { own.weights.clone() } else { zeros()? }));
+            for name in state_names {
+                saved.push((Saved::State(name), zeros()?));
+            }
+        }
+        Ok(Self { layout, sharding, range, whole, own, saved })
     }
 
     /// Takes this rank's share from `source`, which is asked for one tensor at a time.
     pub fn fill(&self, engine: &Engine, source: &Source) -> Result<()> {
         let everything = 0..self.layout.len;
-        let mut targets = vec![match self.spread {
-            Spread::Streamed => (Kept::Weight, &self.own.weights, &self.range),
-            _ => (Kept::Weight, &self.whole.weights, &everything),
+        let mut targets = vec![match self.sharding {
+            Sharding::Streamed => (Saved::Weight, &self.own.weights, &self.range),
+            _ => (Saved::Weight, &self.whole.weights, &everything),
         }];
-        let optimizer = Kept::ALL.into_iter().zip(self.optimizer.iter().flatten());
-        let is_separate = |kept| kept != Kept::Weight || self.own.weights.dtype() != DType::F32;
+        let optimizer = self.saved.iter().map(|(saved, tensor)| (*saved, tensor));
+        let is_separate = |saved| saved != Saved::Weight || self.own.weights.dtype() != DType::F32;
         targets.extend(
             optimizer
-                .filter(|(kept, _)| is_separate(*kept))
-                .map(|(kept, tensor)| (kept, tensor, &self.range)),
+                .filter(|(saved, _)| is_separate(*saved))
+                .map(|(saved, tensor)| (saved, tensor, &self.range)),
         );
 
         for (spec, member) in &self.layout.members {
             for targets in targets.chunk_by(|a, b| a.0 == b.0) {
                 // The first target of each kind holds all that the others do.
-                let (kept, _, widest) = targets[0];
+                let (saved, _, widest) = targets[0];
                 if overlap(member, widest).is_none() {
                     continue;
                 }
-                let Some(value) = source(spec, kept)? else { continue };
+                let Some(value) = source(spec, saved)? else { continue };
                 for (_, target, range) in targets {
                     let Some(both) = overlap(member, range) else { continue };
                     compute(|| {
@@ -143,7 +154,7 @@ impl Bucket {
         spec: &ParameterSpec,
         member: &Range<usize>,
     ) -> candle_core::Result<Parameter> {
-        let Room { weights, grad } = self.whole.part(member)?;
+        let Buffers { weights, grad } = self.whole.part(member)?;
         let shaped = |flat: Tensor| flat.reshape(&*spec.shape);
         Ok(Parameter { value: shaped(weights)?, grad: grad.map(shaped).transpose()? })
     }

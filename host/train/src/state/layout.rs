@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use recipec_plan::parameters::{self, ParameterSpec};
+use recipec_plan::lower;
+use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::schema::Model;
 
 /// Every parameter, and every rank's part, starts at a multiple of this: tensor cores want it.
@@ -20,7 +21,7 @@ pub(super) struct Layout {
 /// The members and their order do not depend on `ranks`, so checkpoints do not either.
 pub(super) fn layouts(model: &Model, ranks: usize) -> Vec<Layout> {
     let mut layouts = Vec::new();
-    for run in parameters::list(model).chunk_by(|a, b| a.block == b.block) {
+    for run in lower(model).parameters.chunk_by(|a, b| a.block == b.block) {
         for is_trained in [true, false] {
             let (mut members, mut end) = (Vec::new(), 0_usize);
             for spec in run.iter().filter(|spec| spec.is_trained == is_trained) {

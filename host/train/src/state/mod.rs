@@ -2,8 +2,8 @@
 
 mod bucket;
 mod layout;
-mod optimizer;
 mod traffic;
+mod update;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -12,55 +12,61 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use candle_core::{Device, Error, Tensor};
 use recipec_model::{Host, Visit, Weights};
 use recipec_ops::{Collective, Op, is_out_of_memory};
-use recipec_plan::Result;
 use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::schema::Model;
+use recipec_plan::{Plan, Result, optimizer_state};
 
-use self::bucket::{Bucket, Room, Spread, part};
+use self::bucket::{Bucket, Buffers, Sharding, part};
 use self::layout::{Layout, layouts};
 pub(crate) use self::traffic::Pass;
 use self::traffic::{SLOTS, Traffic};
 use crate::compute::compute;
 use crate::engine::Engine;
 
-/// What is kept for each trained parameter.
+/// One of the tensors that each trained parameter has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kept {
+pub(crate) enum Saved {
     Weight,
-    FirstMoment,
-    SecondMoment,
+    /// By the name that the optimizer declares.
+    State(&'static str),
 }
 
-impl Kept {
-    const ALL: [Self; 3] = [Self::Weight, Self::FirstMoment, Self::SecondMoment];
-
+impl Saved {
     /// The tensor's name in a checkpoint.
     pub fn name(self, spec: &ParameterSpec) -> String {
-        let ending = ["", ".first_moment", ".second_moment"][self as usize];
-        format!("{}{ending}", spec.name)
+        match self {
+            Self::Weight => spec.name.clone(),
+            Self::State(name) => format!("{}.{name}", spec.name),
+        }
     }
 }
 
 /// Gives a whole f32 tensor on the CPU, or `None` for zeros.
-pub(crate) type Source<'a> = dyn Fn(&ParameterSpec, Kept) -> Result<Option<Tensor>> + 'a;
+pub(crate) type Source<'a> = dyn Fn(&ParameterSpec, Saved) -> Result<Option<Tensor>> + 'a;
 
 pub(crate) struct State {
     pub engine: Engine,
+    state_names: &'static [&'static str],
     buckets: Vec<Bucket>,
     traffic: Mutex<Traffic>,
 }
 
 impl State {
-    pub fn new(engine: Engine, model: &Model, source: &Source) -> Result<Self> {
-        let buckets = compute(|| Self::allocate(&engine, model))?;
+    pub fn new(engine: Engine, plan: &Plan, source: &Source) -> Result<Self> {
+        let state_names = optimizer_state::names(&plan.optimizer);
+        let buckets = compute(|| Self::allocate(&engine, &plan.model, state_names))?;
         buckets.iter().try_for_each(|bucket| bucket.fill(&engine, source))?;
-        Ok(Self { engine, traffic: Mutex::new(Traffic::new(&buckets)), buckets })
+        Ok(Self { engine, state_names, traffic: Mutex::new(Traffic::new(&buckets)), buckets })
     }
 
-    fn allocate(engine: &Engine, model: &Model) -> candle_core::Result<Vec<Bucket>> {
+    fn allocate(
+        engine: &Engine,
+        model: &Model,
+        state_names: &[&'static str],
+    ) -> candle_core::Result<Vec<Bucket>> {
         let layouts = layouts(model, engine.execution.ranks);
         let slot_of = |layout: &Layout| {
-            let is_streamed = Spread::of(layout, engine.execution.shard) == Spread::Streamed;
+            let is_streamed = Sharding::of(layout, engine.execution.shard) == Sharding::Streamed;
             layout.block.filter(|_| is_streamed).map(|block| (block % SLOTS, layout.is_trained))
         };
         let mut slots = HashMap::new();
@@ -68,12 +74,12 @@ impl State {
             let users = layouts.iter().filter(|layout| slot_of(layout) == Some(slot));
             let len = users.map(|layout| layout.len).max().unwrap_or(0);
             if let Entry::Vacant(vacant) = slots.entry(slot) {
-                vacant.insert(Room::new(&engine.backend, len, slot.1)?);
+                vacant.insert(Buffers::new(&engine.backend, len, slot.1)?);
             }
         }
         let bucket = |layout| {
             let slot = slot_of(&layout).map(|slot| &slots[&slot]);
-            Bucket::new(engine, layout, slot)
+            Bucket::new(engine, layout, slot, state_names)
         };
         layouts.into_iter().map(bucket).collect()
     }
@@ -110,7 +116,11 @@ impl State {
 
     /// Whether a pass needs the other ranks.
     pub fn is_streamed(&self) -> bool {
-        self.buckets.iter().any(|bucket| bucket.spread == Spread::Streamed)
+        self.buckets.iter().any(|bucket| bucket.sharding == Sharding::Streamed)
+    }
+
+    pub fn optimizer_state(&self) -> impl Iterator<Item = Saved> {
+        self.state_names.iter().copied().map(Saved::State)
     }
 
     /// In the order of `gathered`.
@@ -121,9 +131,9 @@ impl State {
 
     /// One whole tensor for each trained parameter, on the first rank. Every rank must go through
     /// all of them. Only one bucket is whole at a time.
-    pub fn gathered(&self, kept: Kept) -> impl Iterator<Item = Result<Tensor>> {
+    pub fn gathered(&self, saved: Saved) -> impl Iterator<Item = Result<Tensor>> {
         self.buckets.iter().flat_map(move |bucket| {
-            let tensors = compute(|| self.gather(bucket, kept));
+            let tensors = compute(|| self.gather(bucket, saved));
             let (tensors, failure) = tensors
                 .map_or_else(|failure| (Vec::new(), Some(failure)), |tensors| (tensors, None));
             tensors.into_iter().map(Ok).chain(failure.map(Err))
@@ -131,13 +141,12 @@ impl State {
     }
 
     /// Between steps the gradient is not needed, so saving takes no more of the device's memory.
-    fn gather(&self, bucket: &Bucket, kept: Kept) -> candle_core::Result<Vec<Tensor>> {
-        let (Some(optimizer), Some(grad)) = (&bucket.optimizer, &bucket.whole.grad) else {
-            return Ok(Vec::new());
-        };
-        let (engine, own) = (&self.engine, &optimizer[kept as usize]);
+    fn gather(&self, bucket: &Bucket, saved: Saved) -> candle_core::Result<Vec<Tensor>> {
+        let own = bucket.saved.iter().find(|(kind, _)| *kind == saved);
+        let (Some((_, own)), Some(grad)) = (own, &bucket.whole.grad) else { return Ok(Vec::new()) };
+        let engine = &self.engine;
         self.traffic().await_all_weights(engine)?;
-        let whole = if bucket.spread == Spread::Replicated {
+        let whole = if bucket.sharding == Sharding::Replicated {
             engine.team.is_first().then(|| own.to_device(&Device::Cpu)).transpose()?
         } else {
             let kernels = engine.backend.kernels(Op::Copy);

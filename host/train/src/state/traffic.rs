@@ -7,7 +7,7 @@ use candle_core::Result;
 use recipec_model::Visit;
 use recipec_ops::{Collective, Op, Pending};
 
-use super::bucket::{Bucket, Spread};
+use super::bucket::{Bucket, Sharding};
 use crate::engine::Engine;
 
 /// Streamed blocks take turns in this many slots: one is in use while the next arrives.
@@ -69,7 +69,8 @@ impl Traffic {
     }
 
     pub fn begin_pass(&mut self, engine: &Engine, buckets: &[Bucket], pass: Pass) -> Result<()> {
-        (self.pass, self.begun) = (pass, 0);
+        self.pass = pass;
+        self.begun = 0;
         self.await_weights(engine, buckets, None)
     }
 
@@ -101,7 +102,7 @@ impl Traffic {
         if let Visit::Backward(block) = visit {
             // The block that had this slot for its gradient must have left it.
             for (number, bucket) in buckets_of(buckets, Some(block + SLOTS)) {
-                if bucket.spread == Spread::Streamed {
+                if bucket.sharding == Sharding::Streamed {
                     self.await_gradient(engine, buckets, number)?;
                 }
             }
@@ -116,7 +117,7 @@ impl Traffic {
             return Ok(());
         }
         for (number, bucket) in buckets_of(buckets, Some(block)) {
-            if bucket.spread == Spread::Streamed {
+            if bucket.sharding == Sharding::Streamed {
                 let kernels = engine.backend.kernels(Op::Copy);
                 kernels.set_rows(&bucket.whole.weights, bucket.range.start, &bucket.own.weights)?;
                 self.weights[number] =
@@ -152,9 +153,11 @@ impl Traffic {
     ) -> Result<()> {
         for (number, bucket) in buckets_of(buckets, block) {
             let Some(grad) = &bucket.whole.grad else { continue };
-            let collective = match (bucket.spread, self.pass) {
-                (Spread::Replicated, Pass::Last) => Collective::AllReduce,
-                (Spread::Split, Pass::Last) | (Spread::Streamed, _) => Collective::ReduceScatter,
+            let collective = match (bucket.sharding, self.pass) {
+                (Sharding::Replicated, Pass::Last) => Collective::AllReduce,
+                (Sharding::Split, Pass::Last) | (Sharding::Streamed, _) => {
+                    Collective::ReduceScatter
+                }
                 _ => continue,
             };
             self.gradients[number] = engine.start(collective, grad)?;
@@ -165,10 +168,10 @@ impl Traffic {
     fn await_gradient(&mut self, engine: &Engine, buckets: &[Bucket], number: usize) -> Result<()> {
         let Some(pending) = self.gradients[number].take() else { return Ok(()) };
         engine.wait(Some(pending))?;
-        let Bucket { spread, whole, own, range, .. } = &buckets[number];
-        if let (Spread::Streamed, Some(slot), Some(kept)) = (spread, &whole.grad, &own.grad) {
+        let Bucket { sharding, whole, own, range, .. } = &buckets[number];
+        if let (Sharding::Streamed, Some(slot), Some(saved)) = (sharding, &whole.grad, &own.grad) {
             let summed = slot.narrow(0, range.start, range.len())?;
-            engine.backend.kernels(Op::Optimizer).move_gradient(&summed, kept)?;
+            engine.backend.kernels(Op::Optimizer).move_gradient(&summed, saved)?;
             engine.backend.kernels(Op::Copy).zero(slot)?;
         }
         Ok(())
@@ -177,7 +180,7 @@ impl Traffic {
     /// After a rank has updated its part of a bucket.
     pub fn publish(&mut self, engine: &Engine, bucket: &Bucket, number: usize) -> Result<()> {
         self.in_slots = [None; SLOTS];
-        if let (Spread::Split, Some(grad)) = (bucket.spread, &bucket.whole.grad) {
+        if let (Sharding::Split, Some(grad)) = (bucket.sharding, &bucket.whole.grad) {
             engine.backend.kernels(Op::Copy).zero(grad)?;
             self.weights[number] = engine.start(Collective::AllGather, &bucket.whole.weights)?;
         }

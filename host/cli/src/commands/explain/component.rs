@@ -1,11 +1,11 @@
 //! What a recipe asks for, before anything is granted to it.
 
 use recipec_compiler::{Component, read_manifest, required_parameters};
-use recipec_data::{Cache, digest};
 use recipec_plan::exchange::Manifest;
 use recipec_plan::wording::brief;
 use recipec_plan::{Result, json};
 use recipec_sandbox::{Limits, Role};
+use recipec_store::{Cache, digest};
 use serde_json::json;
 
 use crate::builtins;
@@ -23,7 +23,8 @@ pub fn explain_component(component: &Component, limits: Limits, console: &Consol
     }
     lines.push(format!("  digest: {digest}"));
     let mut value = json!(manifest);
-    (value["role"], value["digest"]) = (format!("{role:?}").to_lowercase().into(), digest.into());
+    value["role"] = format!("{role:?}").to_lowercase().into();
+    value["digest"] = digest.into();
     console.report_result(&lines.join("\n"), &value)
 }
 

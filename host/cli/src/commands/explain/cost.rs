@@ -2,9 +2,9 @@
 
 use recipec_data::Prepared;
 use recipec_plan::estimate::{Disk, Execution, Job, Load, Memory, stated_memory};
-use recipec_plan::schema::{Model, Parallel, Train};
+use recipec_plan::schema::{Optimizer, Parallel, Train};
 use recipec_plan::wording::{byte_size, grouped};
-use recipec_plan::{Result, parameters};
+use recipec_plan::{Graph, Result};
 use serde_json::{Value, json};
 
 use super::Page;
@@ -24,16 +24,16 @@ const KINDS: [Kind; 7] = [
     ("peak", |memory| memory.peak),
 ];
 
-pub(super) fn parameters(page: &mut Page, model: &Model) {
+pub(super) fn parameters(page: &mut Page, graph: &Graph) {
     let mut parts: Vec<(&str, [u64; 2])> = Vec::new();
-    for spec in parameters::list(model) {
+    for spec in &graph.parameters {
         let name = if spec.is_adapter { "adapters" } else { spec.part.name() };
         let place = parts.iter().position(|(known, _)| *known == name).unwrap_or(parts.len());
         parts.resize(parts.len().max(place + 1), (name, [0; 2]));
         let count = &mut parts[place].1[usize::from(!spec.is_trained)];
         *count = count.saturating_add(spec.elements());
     }
-    let (all, trained) = parameters::count(model);
+    let (all, trained) = graph.parameter_counts();
     page.field("parameters", all);
     page.field("trained_parameters", trained);
     let entry = |&(name, [trained, frozen]): &(&str, [u64; 2])| {
@@ -57,12 +57,12 @@ pub(super) fn parameters(page: &mut Page, model: &Model) {
 
 pub(super) fn memory(
     page: &mut Page,
-    model: &Model,
-    settings: (&Train, &Parallel),
+    graph: &Graph,
+    settings: (&Train, &Optimizer, &Parallel),
     heaviest: &dyn Fn(usize) -> Load,
 ) -> Result<()> {
-    let stated = stated_memory(settings.1)?;
-    let [cpu, gpu] = [false, true].map(|on_gpu| Job::new(model, settings, on_gpu, heaviest));
+    let stated = stated_memory(settings.2)?;
+    let [cpu, gpu] = [false, true].map(|on_gpu| Job::new(graph, settings, on_gpu, heaviest));
     let jobs = [cpu, gpu].map(|job| job.settled(stated.unwrap_or(USUAL_DEVICE_BYTES)));
     let memories = jobs.map(|job| job.memory());
     let [cpu_bytes, gpu_bytes] =
@@ -74,7 +74,8 @@ pub(super) fn memory(
     page.field("execution", json!({ "cpu": jobs[0].execution, "gpu": jobs[1].execution }));
     page.field("micro_batch", gpu.samples_at_once());
 
-    let (ranks, samples) = (gpu.execution.ranks, gpu.samples_at_once());
+    let ranks = gpu.execution.ranks;
+    let samples = gpu.samples_at_once();
     let devices =
         if ranks == 1 { "one device".to_owned() } else { format!("each of {ranks} devices") };
     let recomputed = if gpu.recompute { ", recomputed" } else { "" };
@@ -102,8 +103,8 @@ pub(super) fn memory(
 }
 
 /// `run` comes with its steps.
-pub(super) fn disk(page: &mut Page, model: &Model, run: Option<(&Prepared, u64)>) {
-    let each = Disk::of(model).checkpoint();
+pub(super) fn disk(page: &mut Page, each: Disk, run: Option<(&Prepared, u64)>) {
+    let each = each.checkpoint();
     page.heading("Disk");
     page.text(format!("{} for a checkpoint", byte_size(each)));
     page.field("checkpoint_bytes", each as u64);

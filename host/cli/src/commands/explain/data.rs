@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use recipec_data::{HeldOut, Ledger, Passage, Prepared};
 use recipec_plan::Result;
 use recipec_plan::estimate::{Flops, Load};
+use recipec_plan::lower;
 use recipec_plan::rate::total_steps;
 use recipec_plan::wording::{counted, grouped};
 use serde_json::{Value, json};
@@ -39,7 +40,10 @@ fn account(page: &mut Page, ledger: &Ledger) {
 }
 
 pub(super) fn lengths(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) {
-    let (mut counts, mut read, mut cut, mut lost) = (BTreeMap::new(), Load::default(), 0, 0);
+    let mut counts = BTreeMap::new();
+    let mut read = Load::default();
+    let mut cut = 0;
+    let mut lost = 0;
     for (extent, count) in dataset.extents() {
         *counts.entry(extent.load.length() + extent.lost).or_insert(0) += count;
         read = [read, extent.load.times(count)].into_iter().sum();
@@ -48,7 +52,8 @@ pub(super) fn lengths(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared
     }
     let samples: u64 = counts.values().sum();
     let length_at = |share: f64| {
-        let (rank, mut seen) = ((share * samples as f64).ceil() as u64, 0);
+        let rank = (share * samples as f64).ceil() as u64;
+        let mut seen = 0;
         let reached = counts.iter().find(|(_, count)| {
             seen += **count;
             seen >= rank
@@ -64,7 +69,8 @@ pub(super) fn lengths(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared
         Some(tried) => format!("Data, judged by up to {} records of each source", grouped(tried)),
         None => "Data".to_owned(),
     });
-    let (train, [held, tested]) = (counted(samples, "sample"), [validation, test].map(grouped));
+    let train = counted(samples, "sample");
+    let [held, tested] = [validation, test].map(grouped);
     page.text(format!("{train} for training, {held} for validation and {tested} for test"));
     page.text(format!(
         "{} tokens in an epoch, of which {} are supervised",
@@ -104,7 +110,9 @@ pub(super) fn lengths(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared
 pub(super) fn run(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) -> u64 {
     let steps = total_steps(&plan.train, dataset.samples_per_epoch());
     let epochs = dataset.samples_in_run(&plan.train) as f64 / dataset.samples_per_epoch() as f64;
-    let (rates, mut flops, mut tokens) = (Flops::of(&plan.model), 0.0, 0.0);
+    let rates = Flops::of(&lower(&plan.model));
+    let mut flops = 0.0;
+    let mut tokens = 0.0;
     for (extent, count) in dataset.extents() {
         flops += epochs * count as f64 * rates.for_sample(extent.load);
         tokens += epochs * (count * extent.load.length()) as f64;

@@ -8,10 +8,12 @@ mod page;
 
 use std::path::Path;
 
+use recipec_data::Prepared;
 use recipec_data::export::carried_code;
-use recipec_data::{Prepared, layout};
+use recipec_plan::estimate::Disk;
 use recipec_plan::wording::nearest;
-use recipec_plan::{Code, Plan, Problem, Result};
+use recipec_plan::{Code, Plan, Problem, Result, lower};
+use recipec_store::layout;
 use serde_json::json;
 
 pub(super) use self::component::explain_component;
@@ -27,7 +29,8 @@ const EXPLANATIONS: &str = include_str!("../../explanations.md");
 pub fn explain(arguments: &Explain, console: &Console) -> Result<()> {
     let Explain { subject, choices: choices @ Choices { inputs, settings, .. }, sandboxing } =
         arguments;
-    let (name, is_bare) = (subject.display().to_string(), inputs.is_empty() && settings.is_empty());
+    let name = subject.display().to_string();
+    let is_bare = inputs.is_empty() && settings.is_empty();
     let is_model =
         name.starts_with("hf:") || (subject.is_dir() && !subject.join(layout::PLAN).exists());
     if is_recipe(subject) && is_bare {
@@ -62,8 +65,8 @@ pub fn explain(arguments: &Explain, console: &Console) -> Result<()> {
 fn explain_code(code: Code, console: &Console) -> Result<()> {
     let section =
         EXPLANATIONS.split_once(&format!("## {}\n", code.name())).map_or("", |(_, rest)| rest);
-    let (meaning, text) =
-        (code.meaning(), section.split("\n## ").next().unwrap_or_default().trim());
+    let meaning = code.meaning();
+    let text = section.split("\n## ").next().unwrap_or_default().trim();
     let value = json!({ "code": code.name(), "meaning": meaning, "explanation": text });
     console.result(&format!("{}: {meaning}\n\n{text}", code.name()), &value)
 }
@@ -71,16 +74,17 @@ fn explain_code(code: Code, console: &Console) -> Result<()> {
 fn explain_plan(prepared: &Prepared, console: &Console) -> Result<()> {
     let Prepared { plan, dataset, .. } = prepared;
     let mut page = Page::default();
-    cost::parameters(&mut page, &plan.model);
+    let graph = lower(&plan.model);
+    cost::parameters(&mut page, &graph);
     data::lengths(&mut page, prepared);
     let steps = data::run(&mut page, prepared);
     cost::memory(
         &mut page,
-        &plan.model,
-        (&plan.train, &plan.parallel),
+        &graph,
+        (&plan.train, &plan.optimizer, &plan.parallel),
         &dataset.heaviest(&plan.train),
     )?;
-    cost::disk(&mut page, &plan.model, Some((prepared, steps)));
+    cost::disk(&mut page, Disk::of(&plan.model, &plan.optimizer), Some((prepared, steps)));
     exported_code(&mut page, plan);
     data::sample(&mut page, prepared)?;
     page.show(console)

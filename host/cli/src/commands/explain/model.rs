@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use recipec_compiler::{Arguments, stored_model};
-use recipec_data::Cache;
-use recipec_data::inputs::{Binding, LinkPolicy};
-use recipec_plan::estimate::{Flops, Load};
+use recipec_plan::estimate::{Disk, Flops, Load};
 use recipec_plan::overrides::{self, Setting};
-use recipec_plan::schema::{DeviceCount, Lora, Model, Parallel, Part, Train};
+use recipec_plan::schema::{DeviceCount, Lora, Model, Optimizer, Parallel, Part, Train};
 use recipec_plan::wording::listed;
-use recipec_plan::{Code, Problem, Problems, Result, json, json_schema};
+use recipec_plan::{Code, Problem, Problems, Result, json, json_schema, lower};
+use recipec_store::Cache;
+use recipec_store::inputs::{Binding, LinkPolicy};
 use serde_json::json;
 
 use super::{Page, cost};
@@ -76,11 +76,10 @@ fn adapt(model: &mut Model, rank: usize) {
     let names = |keep: fn(&Part) -> bool| {
         Vec::from_iter(model.parts().into_iter().filter(keep).map(|part| part.name().to_owned()))
     };
-    let (targets, frozen) = (
-        names(|part| [Part::Encoder, Part::Decoder].contains(part)),
-        names(|part| *part != Part::Connector),
-    );
-    (model.lora, model.frozen) = (Some(Lora::new(rank, 1.0, targets)), frozen);
+    let targets = names(|part| [Part::Encoder, Part::Decoder].contains(part));
+    let frozen = names(|part| *part != Part::Connector);
+    model.lora = Some(Lora::new(rank, 1.0, targets));
+    model.frozen = frozen;
 }
 
 pub(super) fn explain_model(
@@ -107,7 +106,8 @@ pub(super) fn explain_model(
         resumed: None,
     };
     let plugin = sandboxing.plugins()?.into_iter().find(|plugin| plugin.name == PLUGIN);
-    let (plugin, cache) = (plugin.expect("it is built in"), Cache::from_environment()?);
+    let plugin = plugin.expect("it is built in");
+    let cache = Cache::from_environment()?;
     let mut model =
         console.reporting(|problems| stored_model(plugin, &arguments, &cache, problems))?;
     if lora_rank > 0 {
@@ -115,12 +115,14 @@ pub(super) fn explain_model(
     }
     let longest = model.decoder.positions.max_len().unwrap_or(USUAL_SEQ_LEN);
     let tokens = seq_len.unwrap_or(longest.min(USUAL_SEQ_LEN)) as u64;
-    let (source, tiles) =
-        (if model.encoder.is_some() { tokens } else { 0 }, u64::from(model.vision.is_some()));
+    let source = if model.encoder.is_some() { tokens } else { 0 };
+    let tiles = u64::from(model.vision.is_some());
     let sample = Load { source, tiles, ..Load::of_text(tokens) };
 
-    let (mut page, flops) = (Page::default(), Flops::of(&model).for_sample(sample));
-    cost::parameters(&mut page, &model);
+    let (graph, optimizer) = (lower(&model), Optimizer::default());
+    let flops = Flops::of(&graph).for_sample(sample);
+    let mut page = Page::default();
+    cost::parameters(&mut page, &graph);
     page.heading("Sample");
     let extra = if source > 0 {
         " on each side"
@@ -131,7 +133,9 @@ pub(super) fn explain_model(
     };
     page.text(format!("{tokens} tokens{extra}, {flops:.2e} FLOPs"));
     page.field("flops_per_sample", flops);
-    cost::memory(&mut page, &model, (&train, &parallel), &|samples| sample.times(samples as u64))?;
-    cost::disk(&mut page, &model, None);
+    cost::memory(&mut page, &graph, (&train, &optimizer, &parallel), &|samples| {
+        sample.times(samples as u64)
+    })?;
+    cost::disk(&mut page, Disk::of(&model, &optimizer), None);
     page.show(console)
 }

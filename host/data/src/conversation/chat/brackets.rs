@@ -89,7 +89,9 @@ impl Chat {
                 "choose another template",
             ));
         }
-        let (mut text, mut answers, mut start) = (String::new(), Vec::new(), None);
+        let mut text = String::new();
+        let mut answers = Vec::new();
+        let mut start = None;
         for character in self.expand_pictures(&bracketed, grids)?.chars() {
             match character {
                 OPEN => start = Some(text.len()),

@@ -61,7 +61,8 @@ impl Ending {
             ending.next_turn =
                 [question, after(&calling, 3, &call).and_then(opening).unwrap_or_default()];
         } else {
-            (ending.added, ending.trailer) = (mark.or(eos)?.to_owned(), tail);
+            ending.added = mark.or(eos)?.to_owned();
+            ending.trailer = tail;
         }
         Some(ending)
     }

@@ -27,7 +27,8 @@ impl Chat {
         let Some(id) = codec.leading_id() else { return Ok(String::new()) };
         let question = if self.processor.is_some() { "<image>Which?" } else { "Which?" };
         let plain = Conversation::from(vec![Turn::new(Role::User, question)]);
-        let (mut with_system, mut with_tools) = (plain.clone(), plain.clone());
+        let mut with_system = plain.clone();
+        let mut with_tools = plain.clone();
         with_system.turns.insert(0, Turn::new(Role::System, "Be brief."));
         let parameters = json!({ "type": "object", "properties": {}, "required": [] });
         let function = json!({ "name": "look", "description": "Looks", "parameters": parameters });
@@ -55,7 +56,8 @@ impl Chat {
     fn missing_start(&self, codec: &TextCodec, id: u32, asked: &Conversation) -> Result<String> {
         let prompt =
             self.template.render(&self.template.messages(asked), asked.turns.len(), true)?;
-        let (ids, token) = (codec.encode(&prompt)?, codec.decode(&[id])?);
+        let ids = codec.encode(&prompt)?;
+        let token = codec.decode(&[id])?;
         if ids.first() == Some(&id) {
             return Ok(String::new());
         }

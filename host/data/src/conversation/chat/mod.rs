@@ -275,7 +275,8 @@ impl Chat {
         mut encoded: Encoded,
         grids: &[Grid],
     ) -> Result<Encoded, Problem> {
-        let (length, image_id) = (encoded.ids.len(), self.image_id(codec));
+        let length = encoded.ids.len();
+        let image_id = self.image_id(codec);
         let too_long = |what: &str| {
             let message =
                 format!("{what}: it has {length} tokens, and `data.seq_len` is {}", self.seq_len);

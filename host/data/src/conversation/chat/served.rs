@@ -37,7 +37,8 @@ impl Chat {
     ) -> Result<Vec<Encoded>, Problem> {
         let mut dialogue = serving.dialogue(&self.template, conversation.clone())?;
         let mut encoder = Encoder::new(codec, &serving.control);
-        let (turns, mut samples) = (&conversation.turns, Vec::<Encoded>::new());
+        let turns = &conversation.turns;
+        let mut samples = Vec::<Encoded>::new();
         for turn in (0..turns.len()).filter(|&turn| turns[turn].is_supervised) {
             let prompt = dialogue.prompt(turn)?;
             let pictures = picture_count(&turns[..turn]);
@@ -53,7 +54,8 @@ impl Chat {
                 break;
             }
 
-            let (answer, asked) = (dialogue.answer(turn, &prompt)?, ids.len());
+            let answer = dialogue.answer(turn, &prompt)?;
+            let asked = ids.len();
             match encoder.encode(&(expanded + &answer))? {
                 whole if whole.starts_with(&ids) => ids = whole,
                 // The prompt's last token is given, so nothing can merge with it.

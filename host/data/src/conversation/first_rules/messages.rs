@@ -124,7 +124,8 @@ fn instruction(record: &Value) -> Option<Result<Vec<Turn>>> {
                 .filter(|value| !value.is_null())
                 .map_or(Ok(String::new()), text)
         };
-        let (system, material) = (optional(&["system"])?, optional(&["input", "context"])?);
+        let system = optional(&["system"])?;
+        let material = optional(&["input", "context"])?;
         let response = optional(&["output", "response", "completion"])?;
         if response.trim().is_empty() {
             return Err(fault(

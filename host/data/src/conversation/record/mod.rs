@@ -86,7 +86,9 @@ impl Reader<'_> {
         let named = image.unwrap_or_else(|| record.take(&["image", "images"]));
         let is_embedded = !embedded.is_empty();
         let mut pictures = if is_embedded { embedded } else { named_pictures(named)? };
-        let (mut turns, mut inline, mut unread) = (Vec::new(), Vec::new(), Vec::new());
+        let mut turns = Vec::new();
+        let mut inline = Vec::new();
+        let mut unread = Vec::new();
         self.history(record.take(&["history"]), &mut turns, &mut inline)?;
         let earlier = turns.len();
         if has_messages {

@@ -27,7 +27,8 @@ impl Template {
             let messages = Messages { turns, ..self.messages(&Conversation::default()) };
             self.try_render(&messages, roles.len(), false).ok()
         };
-        let (text, parts) = (json!("Which?"), json!([{ "type": "text", "text": "Which?" }]));
+        let text = json!("Which?");
+        let parts = json!([{ "type": "text", "text": "Which?" }]);
         let roles = ["system", "user", "assistant"];
         self.takes_parts
             && [&roles[..], &roles[1..]]
@@ -40,8 +41,8 @@ impl Template {
         if end.is_empty() && self.takes_either_form() {
             return String::new();
         }
-        let (picture, end) =
-            (json!(format!("{}\n", self.image_token)), Some(end).filter(|end| !end.is_empty()));
+        let picture = json!(format!("{}\n", self.image_token));
+        let end = Some(end).filter(|end| !end.is_empty());
         let is_text = match self.takes_parts {
             true => " and content | rejectattr('type', 'equalto', 'text') | list | length == 0",
             false => "",

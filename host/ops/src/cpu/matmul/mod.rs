@@ -141,7 +141,9 @@ mod tests {
             let side = |name: &str| {
                 1 + draw(name, [3, 40, 70, 900][draw(&name.repeat(2), 4) as usize]) as usize
             };
-            let (m, n, k) = (side("m").min(130), side("n"), side("k"));
+            let m = side("m").min(130);
+            let n = side("n");
+            let k = side("k");
             let matrix = |name: &str, rows: usize, columns: usize, is_turned: bool| {
                 let shape =
                     if is_turned { (columns + 2, rows + 2) } else { (rows + 2, columns + 2) };
@@ -154,15 +156,11 @@ mod tests {
                 if is_turned { numbers.reversed_axes() } else { numbers }
             };
             let inner = |rows: usize, columns: usize| s![1..=rows, 1..=columns];
-            let (a, b) = (
-                matrix("a", m, k, draw("turn a", 2) == 0),
-                matrix("b", k, n, draw("turn b", 2) == 0),
-            );
-            let (a, b, bias) = (
-                a.slice(inner(m, k)),
-                b.slice(inner(k, n)),
-                Vec::from_iter((0..n).map(|x| x as f32)),
-            );
+            let a = matrix("a", m, k, draw("turn a", 2) == 0);
+            let b = matrix("b", k, n, draw("turn b", 2) == 0);
+            let a = a.slice(inner(m, k));
+            let b = b.slice(inner(k, n));
+            let bias = Vec::from_iter((0..n).map(|x| x as f32));
             let store =
                 [Store::Overwrite, Store::Add, Store::WithBias(&bias)][draw("store", 3) as usize];
             let mut out = matrix("out", m, n, false);

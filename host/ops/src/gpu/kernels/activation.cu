@@ -1,10 +1,15 @@
 // Activations, fused with the product of a gated MLP. A thread takes one pack.
 
-enum Activation { GELU, GELU_TANH, QUICK_GELU, RELU, SILU };
+enum Activation { GELU, GELU_TANH, QUICK_GELU, RELU, SILU, RELU2, SIGMOID, TANH, IDENTITY };
 
 struct Curve {
   float value, slope;
 };
+
+DEVICE Curve sigmoid(float x) {
+  const float value = __fdividef(1, 1 + fast_exp(-x));
+  return {value, value * (1 - value)};
+}
 
 // x sigmoid(u), where `du` is the slope of u.
 DEVICE Curve sigmoid_gated(float x, float u, float du) {
@@ -26,6 +31,16 @@ DEVICE Curve curve(float x, int kind) {
       return sigmoid_gated(x, 1.702f * x, 1.702f);
     case RELU:
       return x <= 0 ? Curve{0, 0} : Curve{x, 1};
+    case RELU2:
+      return x <= 0 ? Curve{0, 0} : Curve{x * x, 2 * x};
+    case SIGMOID:
+      return sigmoid(x);
+    case TANH: {
+      const Curve doubled = sigmoid(2 * x);
+      return {2 * doubled.value - 1, 4 * doubled.slope};
+    }
+    case IDENTITY:
+      return {x, 1};
     default:
       return sigmoid_gated(x, x, 1);
   }

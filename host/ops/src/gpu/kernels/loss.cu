@@ -3,7 +3,7 @@
 // The logits are in f32: a pretrained model's reach 100, where bf16 would be off by a quarter.
 
 KERNEL(cross_entropy, 1024, float* losses, real* dlogits, const float* logits, const unsigned* labels,
-       int vocab, int stride, float smoothing, float gradient_scale) {
+       const float* weights, int vocab, int stride, float smoothing, float weight) {
   const count start = static_cast<count>(blockIdx.x) * stride;
   const float* row = logits + start;
   const int label = labels[blockIdx.x], first = threadIdx.x * PACK, step = blockDim.x * PACK;
@@ -26,12 +26,13 @@ KERNEL(cross_entropy, 1024, float* losses, real* dlogits, const float* logits, c
   if (threadIdx.x == 0) losses[blockIdx.x] = most - expected + logf(sum);
   if (!dlogits) return;
 
+  if (weights) weight *= weights[blockIdx.x];
   const float share = 1 / sum;
   for (int column = first; column < vocab; column += step) {
     Pack pack = load(row + column, vocab - column);
     EACH(i) {
       const float target = column + i == label ? on_label + spread : spread;
-      pack.at[i] = (fast_exp(pack.at[i] - most) * share - target) * gradient_scale;
+      pack.at[i] = (fast_exp(pack.at[i] - most) * share - target) * weight;
     }
     store(dlogits + start + column, vocab - column, pack);
   }

@@ -27,9 +27,15 @@ DEVICE Statistics statistics_of(const real* x, int width, float eps, int is_cent
   return {mean, rsqrtf(lanes_sum(squares) / width + eps)};
 }
 
+DEVICE Pack scale_of(const real* weight, int left, float offset) {
+  Pack pack = load(weight, left);
+  EACH(i) pack.at[i] += offset;
+  return pack;
+}
+
 // With `other`, it first writes x + other to `sum`, and normalises that.
 KERNEL(normalise, 256, real* out, real* sum, const real* x, const real* other, const real* scale,
-       const real* bias, count rows, int width, float eps, int is_centred) {
+       const real* bias, count rows, int width, float eps, int is_centred, float offset) {
   const count row = thread_number() / WARP, start = row * width;
   if (row >= rows) return;
   if (other) {
@@ -43,7 +49,8 @@ KERNEL(normalise, 256, real* out, real* sum, const real* x, const real* other, c
   }
   const auto [mean, factor] = statistics_of(x + start, width, eps, is_centred);
   EACH_PACK(column, left) {
-    const Pack input = load(x + start + column, left), weight = load(scale + column, left);
+    const Pack input = load(x + start + column, left);
+    const Pack weight = scale_of(scale + column, left, offset);
     Pack result = load_or(0, bias, column, left);
     EACH(i) result.at[i] += (input.at[i] - mean) * factor * weight.at[i];
     store(out + start + column, left, result);
@@ -52,7 +59,8 @@ KERNEL(normalise, 256, real* out, real* sum, const real* x, const real* other, c
 
 // Also leaves each row's mean and factor in `statistics`, for `sum_columns`.
 KERNEL(normalise_backward, 256, real* dx, float* statistics, const real* dy, const real* x,
-       const real* scale, const real* residual, count rows, int width, float eps, int is_centred) {
+       const real* scale, const real* residual, count rows, int width, float eps, int is_centred,
+       float offset) {
   const count row = thread_number() / WARP, start = row * width;
   if (row >= rows) return;
   const auto [mean, factor] = statistics_of(x + start, width, eps, is_centred);
@@ -63,7 +71,7 @@ KERNEL(normalise_backward, 256, real* dx, float* statistics, const real* dy, con
   float shift = 0, along = 0;
   EACH_PACK(column, left) {
     const Pack input = load(x + start + column, left), grad = load(dy + start + column, left);
-    const Pack weight = load(scale + column, left);
+    const Pack weight = scale_of(scale + column, left, offset);
     EACH(i) {
       shift += grad.at[i] * weight.at[i];
       along += grad.at[i] * weight.at[i] * (input.at[i] - mean);
@@ -73,7 +81,7 @@ KERNEL(normalise_backward, 256, real* dx, float* statistics, const real* dy, con
   along = lanes_sum(along) * factor / width;
   EACH_PACK(column, left) {
     const Pack input = load(x + start + column, left), grad = load(dy + start + column, left);
-    const Pack weight = load(scale + column, left);
+    const Pack weight = scale_of(scale + column, left, offset);
     Pack result = load_or(0, residual, start + column, left);
     EACH(i) {
       const float unit = (input.at[i] - mean) * factor;

@@ -52,6 +52,14 @@ KERNEL(drop_out, 256, real* out, const real* x, count rows, int width, DROPOUT_P
   store(out + row * width + column, width - column, pack);
 }
 
+KERNEL(copy_columns, 256, real* out, const real* x, count rows, int width, int out_width, int out_start,
+       int x_width, int x_start) {
+  const auto [row, column] = place_in_rows(width);
+  if (row >= rows) return;
+  const Pack pack = load(x + row * x_width + x_start + column, width - column);
+  store(out + row * out_width + out_start + column, width - column, pack);
+}
+
 // Without `ids`, every row is the table's first.
 KERNEL(gather_rows, 256, real* out, const real* table, const unsigned* ids, count rows, int width) {
   const auto [row, column] = place_in_rows(width);
@@ -96,4 +104,26 @@ KERNEL(rotate, 256, real* out, const real* x, const unsigned* positions, const f
     store(out + start, left, first);
     store(out + start + half, left, second);
   }
+}
+
+// For pairs of neighbours, or only a part of each head. A thread takes two numbers of one head.
+KERNEL(rotate_pairs, 256, real* out, const real* x, const unsigned* positions, const float* frequencies,
+       count rows, int heads, int half, float direction, int head_dim, int is_interleaved) {
+  const int pairs = (head_dim + 1) / 2, pair = thread_number() % pairs;
+  const count head = thread_number() / pairs, row = head / heads;
+  if (row >= rows) return;
+  const bool are_neighbours = is_interleaved || pair >= half;
+  const int first = are_neighbours ? 2 * pair : pair, second = first + (are_neighbours ? 1 : half);
+  x += head * head_dim;
+  out += head * head_dim;
+  if (pair >= half) {
+    out[first] = x[first];
+    if (second < head_dim) out[second] = x[second];
+    return;
+  }
+  float sine, cosine;
+  sincosf(direction * positions[row] * frequencies[pair], &sine, &cosine);
+  const float a = widen(x[first]), b = widen(x[second]);
+  assign(out[first], a * cosine - b * sine);
+  assign(out[second], b * cosine + a * sine);
 }

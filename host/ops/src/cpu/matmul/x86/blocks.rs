@@ -55,7 +55,8 @@ impl Product {
         let (step, columns) = (depth_step(b.rows), 0..b.columns);
         assert!(step * b.columns.next_multiple_of(2 * V::LANES) <= BLOCK_NUMBERS);
         for start in (0..b.rows).step_by(step) {
-            let (depth, next_depth) = (start..start + step, start + step..start + 2 * step);
+            let depth = start..start + step;
+            let next_depth = start + step..start + 2 * step;
             pack_block::<V>(b.part(depth.clone(), columns.clone()), scratch.block.as_mut_ptr());
             let is_last = next_depth.start >= b.rows;
             let mut next_block =

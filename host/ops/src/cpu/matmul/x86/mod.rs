@@ -88,9 +88,11 @@ pub(super) fn multiply(
     let task = |task: usize| {
         // A thread mostly takes neighbouring tasks in turn.
         let upcoming = b.part(0..depth_step(depth), columns_of(task + 1));
-        let (rows, columns) = (share(rows, ROW_UNIT, task % down, down), columns_of(task));
+        let rows = share(rows, ROW_UNIT, task % down, down);
+        let columns = columns_of(task);
         let part = |whole: Window| whole.part(rows.clone(), columns.clone());
-        let (a, b) = (a.part(rows.clone(), 0..depth), b.part(0..depth, columns.clone()));
+        let a = a.part(rows.clone(), 0..depth);
+        let b = b.part(0..depth, columns.clone());
         let product = Product { out: part(out), a, b, addend: addend.map(part), upcoming };
         // SAFETY: a `Width` exists only if the processor has it. The windows lie within views that
         // outlive this call, their shapes agree, and no two tasks share a number of `out`.
@@ -105,13 +107,14 @@ pub(super) fn multiply(
 
 /// The rectangles down and across that finish soonest, given that a block must fit in the cache.
 fn grid([rows, columns, depth]: [usize; 3], threads: usize) -> [usize; 2] {
-    let (strips, panels) = (rows.div_ceil(ROW_UNIT), columns.div_ceil(COLUMN_UNIT));
+    let strips = rows.div_ceil(ROW_UNIT);
+    let panels = columns.div_ceil(COLUMN_UNIT);
     let least_across = panels.div_ceil(BLOCK_NUMBERS / depth_step(depth) / COLUMN_UNIT);
     let filling =
         |down: usize| [down, ((down * least_across).next_multiple_of(threads) / down).min(panels)];
     let time = |&[down, across]: &[usize; 2]| {
-        let (rows, columns) =
-            (strips.div_ceil(down) * ROW_UNIT, panels.div_ceil(across) * COLUMN_UNIT);
+        let rows = strips.div_ceil(down) * ROW_UNIT;
+        let columns = panels.div_ceil(across) * COLUMN_UNIT;
         (down * across).div_ceil(threads) * (rows * columns + PACKING_COST * (rows + columns))
     };
     (1..=threads.min(strips)).map(filling).min_by_key(time).unwrap_or([1, least_across])

@@ -33,17 +33,21 @@ impl Tile {
         ahead: &mut [Lines; 2],
     ) {
         let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
-        let (mut own, mut strip, mut panel) = (self.out.lines(), self.strip, self.panel);
+        let mut own = self.out.lines();
+        let mut strip = self.strip;
+        let mut panel = self.panel;
         for _ in 0..self.depth / STEPS {
             _ = own.fetch_next() || ahead[0].fetch_next() || ahead[1].fetch_next();
             for _ in 0..STEPS {
                 add_products::<V, ROWS, VECTORS, DOWN>(&mut sums, strip, panel);
-                (strip, panel) = (strip.add(ALONG), panel.add(2 * V::LANES));
+                strip = strip.add(ALONG);
+                panel = panel.add(2 * V::LANES);
             }
         }
         for _ in 0..self.depth % STEPS {
             add_products::<V, ROWS, VECTORS, DOWN>(&mut sums, strip, panel);
-            (strip, panel) = (strip.add(ALONG), panel.add(2 * V::LANES));
+            strip = strip.add(ALONG);
+            panel = panel.add(2 * V::LANES);
         }
         match [self.out.rows, self.out.columns] == [ROWS, VECTORS * V::LANES] {
             true => self.store_whole(sums),
@@ -80,7 +84,8 @@ impl Tile {
     ) {
         for row in 0..self.out.rows {
             for column in (0..self.out.columns).step_by(V::LANES) {
-                let (mut sum, count) = (sums[row][column / V::LANES], self.out.columns - column);
+                let mut sum = sums[row][column / V::LANES];
+                let count = self.out.columns - column;
                 if let Some(addend) = self.addend {
                     sum = sum.plus(V::load_first(addend.at(row, column), count));
                 }

@@ -98,8 +98,10 @@ pub(super) unsafe fn transpose_8_by_4(
         *pair = _mm256_loadu2_m128(from.add((run + 4) * from_stride), from.add(run * from_stride));
     }
     let [a, b, c, d] = pairs;
-    let (low_ab, low_cd) = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
-    let (high_ab, high_cd) = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
+    let low_ab = _mm256_unpacklo_ps(a, b);
+    let low_cd = _mm256_unpacklo_ps(c, d);
+    let high_ab = _mm256_unpackhi_ps(a, b);
+    let high_cd = _mm256_unpackhi_ps(c, d);
     _mm256_shuffle_ps::<0x44>(low_ab, low_cd).store(to);
     _mm256_shuffle_ps::<0xee>(low_ab, low_cd).store(to.add(to_stride));
     _mm256_shuffle_ps::<0x44>(high_ab, high_cd).store(to.add(2 * to_stride));

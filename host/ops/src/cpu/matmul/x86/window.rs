@@ -97,8 +97,9 @@ impl Lines {
         unsafe { _mm_prefetch::<_MM_HINT_T1>(self.run.wrapping_add(self.place).cast()) };
         self.place += LINE;
         if self.place >= self.len + self.run as usize / size_of::<f32>() % LINE {
-            (self.run, self.runs, self.place) =
-                (self.run.wrapping_add(self.stride), self.runs - 1, 0);
+            self.run = self.run.wrapping_add(self.stride);
+            self.runs -= 1;
+            self.place = 0;
         }
         true
     }

@@ -1,0 +1,189 @@
+//! What a sample costs, summed over the nodes.
+
+use std::collections::HashSet;
+use std::iter::Sum;
+
+use serde::Serialize;
+
+use crate::graph::{Graph, PictureLayout, Stage};
+use crate::node::{Keeps, Mask, Op, Rows, ValueId};
+
+/// What a sample, or a batch of them, sends through the model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Load {
+    /// The decoder's rows.
+    pub tokens: u64,
+    /// Those that reach the head.
+    pub supervised: u64,
+    /// The encoder's rows.
+    pub source: u64,
+    pub tiles: u64,
+}
+
+impl Load {
+    pub fn of_text(tokens: u64) -> Self {
+        Self { tokens, supervised: tokens, ..Self::default() }
+    }
+
+    /// Combines each count with the other's.
+    pub fn zip(self, other: Self, combine: impl Fn(u64, u64) -> u64) -> Self {
+        Self {
+            tokens: combine(self.tokens, other.tokens),
+            supervised: combine(self.supervised, other.supervised),
+            source: combine(self.source, other.source),
+            tiles: combine(self.tiles, other.tiles),
+        }
+    }
+
+    pub fn times(self, count: u64) -> Self {
+        self.zip(self, |own, _| own.saturating_mul(count))
+    }
+
+    /// The tokens that are read, on both sides.
+    pub fn length(self) -> u64 {
+        self.tokens + self.source
+    }
+}
+
+impl Sum for Load {
+    fn sum<I: Iterator<Item = Self>>(loads: I) -> Self {
+        loads.fold(Self::default(), |sum, load| sum.zip(load, u64::saturating_add))
+    }
+}
+
+/// How many of these `rows` a load has.
+fn count(rows: Rows, load: Load, pictures: Option<PictureLayout>) -> f64 {
+    match rows {
+        Rows::Tokens => load.tokens as f64,
+        Rows::Predicting => load.supervised as f64,
+        Rows::Source => load.source as f64,
+        _ => load.tiles as f64 * pictures.map_or(0, |layout| layout.count(rows)) as f64,
+    }
+}
+
+/// What floating-point operations grow with.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Unit {
+    Row(Rows),
+    /// A query, and a key that it sees.
+    Pair {
+        queries: Rows,
+        keys: Rows,
+        mask: Mask,
+    },
+}
+
+/// The arithmetic of training: the matrix products and attention, without any recomputation.
+#[derive(Clone, Debug)]
+pub struct Flops {
+    rates: Vec<(Unit, f64)>,
+    pictures: Option<PictureLayout>,
+}
+
+impl Flops {
+    pub fn of(graph: &Graph) -> Self {
+        let mut flops = Self { rates: Vec::new(), pictures: graph.pictures };
+        for (_, node) in graph.scheduled() {
+            flops.add(Unit::Row(node.rows), node.cost.flops);
+            if let Op::Attention { settings, .. } = node.op {
+                let pair =
+                    Unit::Pair { queries: node.rows, keys: settings.keys, mask: settings.mask };
+                flops.add(pair, node.cost.flops_per_pair);
+            }
+        }
+        let head = &graph.parameters[graph.head];
+        let passes = 2.0 + f64::from(head.is_trained);
+        flops.add(Unit::Row(Rows::Predicting), 2.0 * head.elements() as f64 * passes);
+        flops
+    }
+
+    fn add(&mut self, unit: Unit, rate: f64) {
+        match self.rates.iter_mut().find(|(known, _)| *known == unit) {
+            Some((_, sum)) => *sum += rate,
+            None => self.rates.push((unit, rate)),
+        }
+    }
+
+    pub fn for_sample(&self, load: Load) -> f64 {
+        let count = |rows| count(rows, load, self.pictures);
+        let in_tile = |rows| self.pictures.map_or(0, |layout| layout.count(rows)) as f64;
+        let units = |unit| match unit {
+            Unit::Row(rows) => count(rows),
+            Unit::Pair { queries, mask: Mask::Causal { window }, .. } => {
+                let seen =
+                    window.map_or(count(queries), |window| count(queries).min(window as f64));
+                seen * (count(queries) - (seen - 1.0) / 2.0)
+            }
+            Unit::Pair { queries: Rows::Tiles, .. } => count(Rows::Tiles) * in_tile(Rows::Tiles),
+            // Each key is seen by its own square.
+            Unit::Pair { queries: Rows::PictureTokens, keys, .. } => count(keys),
+            Unit::Pair { queries, keys, .. } => count(queries) * count(keys),
+        };
+        self.rates.iter().map(|&(unit, rate)| rate * units(unit)).sum()
+    }
+}
+
+/// In numbers.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Activations {
+    /// From the forward pass to the backward pass.
+    pub kept: f64,
+    /// The most that live only while one stage runs.
+    pub passing: f64,
+}
+
+impl Activations {
+    pub fn of(graph: &Graph, load: Load, on_gpu: bool, recompute: bool) -> Self {
+        let rows = |id: ValueId| count(graph.nodes[id].rows, load, graph.pictures);
+        let numbers = |id: ValueId| rows(id) * graph.nodes[id].width as f64;
+        let (mut total, mut held) = (Self::default(), HashSet::new());
+        for stage in &graph.stages {
+            let (values, inside) = kept_by(graph, stage, on_gpu, rows);
+            let widest =
+                |id: ValueId| numbers(id).max(rows(id) * graph.nodes[id].cost.inner_width as f64);
+            let stream = stage.outputs.last().map_or(0.0, |&output| numbers(output));
+            // A gated MLP's backward pass holds three inner matrices, and the stream's gradients.
+            let mut passing = 3.0 * stage.nodes().map(widest).fold(0.0, f64::max) + 4.0 * stream;
+            match stage.recomputable().filter(|_| recompute) {
+                Some(output) if graph.nodes[output].needs_gradient => {
+                    held.extend(&stage.inputs);
+                    passing += inside + values.into_iter().map(numbers).sum::<f64>();
+                }
+                _ => {
+                    held.extend(values);
+                    total.kept += inside;
+                }
+            }
+            total.passing = total.passing.max(passing);
+        }
+        total.kept += held.into_iter().map(numbers).sum::<f64>();
+        total
+    }
+}
+
+/// The values that a stage's backward pass needs, and the numbers that its nodes keep besides.
+fn kept_by(
+    graph: &Graph,
+    stage: &Stage,
+    on_gpu: bool,
+    rows: impl Fn(ValueId) -> f64,
+) -> (HashSet<ValueId>, f64) {
+    let (mut values, mut inside) = (HashSet::new(), 0.0);
+    let is_remade = |id: &ValueId| {
+        let input = &graph.nodes[*id];
+        !on_gpu && input.cost.is_cheap && input.needs_gradient && !stage.inputs.contains(id)
+    };
+    for id in stage.nodes().filter(|&id| graph.nodes[id].needs_gradient) {
+        let node = &graph.nodes[id];
+        match node.cost.keeps {
+            Keeps::Inputs => values.extend(&node.inputs),
+            Keeps::InputIfTrained if node.is_trained => {
+                values.extend(node.inputs.iter().filter(|input| !is_remade(input)));
+            }
+            Keeps::InputIfTrained | Keeps::Nothing => {}
+        }
+        values.extend((on_gpu && node.cost.keeps_output_on_gpu).then_some(id));
+        inside += rows(id) * node.cost.kept_inside[usize::from(on_gpu)];
+    }
+    (values, inside)
+}

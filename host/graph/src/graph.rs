@@ -1,0 +1,124 @@
+//! A whole model, lowered.
+
+use recipec_schema::Problems;
+use recipec_schema::schema::Experts;
+
+use crate::need::Need;
+use crate::node::{Node, Op, Rows, ValueId};
+use crate::parameters::ParameterSpec;
+
+pub struct Graph {
+    pub nodes: Vec<Node>,
+    /// In the order of the forward pass.
+    pub stages: Vec<Stage>,
+    /// In that order too. Sums over all gradients follow it, so a resumed run depends on it.
+    pub parameters: Vec<ParameterSpec>,
+    /// What the head is given.
+    pub output: ValueId,
+    /// The head's place in `parameters`. When tied, it is the embedding's.
+    pub head: usize,
+    pub pictures: Option<PictureLayout>,
+    /// The kernels that it runs, each with the sizes to check it on.
+    pub needs: Vec<Need>,
+    /// With an error among them, the graph can be listed and costed, and must not run.
+    pub problems: Problems,
+}
+
+/// A layer, or what lies between layers.
+#[derive(Clone, Debug)]
+pub struct Stage {
+    /// A batch that has none of these skips it.
+    pub rows: Rows,
+    /// For a layer with parameters, their `ParameterSpec::block`.
+    pub block: Option<usize>,
+    pub steps: Vec<Step>,
+    /// The values that it takes from earlier stages.
+    pub inputs: Vec<ValueId>,
+    /// Those that it leaves for later ones.
+    pub outputs: Vec<ValueId>,
+}
+
+impl Stage {
+    /// The value to compute again, if it is a layer that leaves only one.
+    pub fn recomputable(&self) -> Option<ValueId> {
+        match self.outputs[..] {
+            [output] if self.block.is_some() => Some(output),
+            _ => None,
+        }
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = ValueId> {
+        self.steps.iter().flat_map(|step| step.sum.into_iter().chain([step.node]))
+    }
+}
+
+/// One kernel's work.
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub node: ValueId,
+    /// For a norm, the sum that it reads, if the same kernel makes that.
+    pub sum: Option<ValueId>,
+    /// The values that no later step reads.
+    pub frees: Vec<ValueId>,
+}
+
+/// How tiles of pixels become rows.
+#[derive(Clone, Copy, Debug)]
+pub struct PictureLayout {
+    pub image_size: usize,
+    pub patch_size: usize,
+    /// Whether a patch's numbers run pixel by pixel, instead of channel by channel.
+    pub channels_last: bool,
+    pub class_token: bool,
+    pub drop_first: bool,
+    /// The side of the squares that the connector joins.
+    pub merge: usize,
+}
+
+impl PictureLayout {
+    pub fn patches_per_side(&self) -> usize {
+        self.image_size / self.patch_size
+    }
+
+    /// How many of these `rows` one tile has.
+    pub fn count(&self, rows: Rows) -> usize {
+        let patches = self.patches_per_side().pow(2);
+        let in_tile = patches + usize::from(self.class_token);
+        let features = in_tile.saturating_sub(self.drop_first.into());
+        match rows {
+            Rows::Patches => patches,
+            Rows::Tiles => in_tile,
+            Rows::Features => features,
+            Rows::PictureTokens => features / self.merge.pow(2),
+            Rows::Tokens | Rows::Predicting | Rows::Source | Rows::Few => 0,
+        }
+    }
+}
+
+impl Graph {
+    /// The nodes that run, in order.
+    pub fn scheduled(&self) -> impl Iterator<Item = (ValueId, &Node)> {
+        self.stages.iter().flat_map(Stage::nodes).map(|id| (id, &self.nodes[id]))
+    }
+
+    /// Each router's settings. All have the same `count` and `balance`.
+    pub fn routers(&self) -> impl Iterator<Item = Experts> {
+        self.scheduled().filter_map(|(_, node)| match &node.op {
+            Op::Experts { mlp, .. } => mlp.experts,
+            _ => None,
+        })
+    }
+
+    pub fn vocab_size(&self) -> usize {
+        self.parameters[self.head].shape[0]
+    }
+
+    /// The number of weights, and how many of them are trained.
+    pub fn parameter_counts(&self) -> (u64, u64) {
+        let count = |only_trained: bool| {
+            let specs = self.parameters.iter().filter(|spec| spec.is_trained || !only_trained);
+            specs.map(ParameterSpec::elements).fold(0, u64::saturating_add)
+        };
+        (count(false), count(true))
+    }
+}

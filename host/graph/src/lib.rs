@@ -1,0 +1,25 @@
+//! Lowers a model's description to one graph. The listing of parameters, validation, the estimates,
+//! the check at start-up and execution all walk that graph. It knows no I/O and no tensors.
+//!
+//! It is internal to the `recipec` binary, and any release may change it.
+#![doc(hidden)]
+
+mod context;
+mod costs;
+mod fusion;
+mod graph;
+mod limits;
+mod lists;
+mod lowering;
+mod need;
+mod node;
+mod operations;
+pub mod parameters;
+mod short_form;
+
+pub use costs::{Activations, Flops, Load};
+pub use graph::{Graph, PictureLayout, Stage, Step};
+pub use limits::oversized;
+pub use lowering::lower;
+pub use need::Need;
+pub use node::{AttentionSettings, Index, Mask, Node, NormSettings, Op, RopeTable, Rows, ValueId};

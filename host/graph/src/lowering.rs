@@ -1,0 +1,414 @@
+//! Joins a model's parts into one graph.
+
+use recipec_schema::schema::{
+    self, Blocks, Connector, Decoder, Encoder, Model, Operation, Part, Positions, Vision,
+};
+use recipec_schema::wording::suggestion;
+use recipec_schema::{Code, Problem};
+
+use crate::context::{Context, ListPlace, PartSettings};
+use crate::fusion::{self, Span};
+use crate::graph::{Graph, PictureLayout};
+use crate::lists::{List, Published};
+use crate::need::Need;
+use crate::node::{Index, Node, Op, Rows, ValueId};
+use crate::operations::{linear, pointwise, rows};
+use crate::short_form;
+
+/// It gives a graph for any model that fits the schema and is not [`crate::oversized`].
+pub fn lower(model: &Model) -> Graph {
+    let mut lowering = Lowering { context: Context::new(model), spans: Vec::new(), blocks: 0 };
+    let eyes = model.vision.as_ref().zip(model.connector.as_ref());
+    let pictures = eyes.and_then(|(vision, connector)| lowering.pictures(vision, connector));
+    // A shared embedding comes before the encoder, which it feeds.
+    let (embedding, tokens) = lowering.embedding(&model.decoder);
+    let source = model.encoder.as_ref().map(|encoder| lowering.encoder(encoder, embedding));
+    let output = lowering.decoder(&model.decoder, tokens, pictures, source);
+    let head = if model.decoder.tied_head { embedding } else { lowering.vocabulary("head") };
+    lowering.finish(output, head, eyes.map(|(vision, connector)| layout(vision, connector)))
+}
+
+fn layout(vision: &Vision, connector: &Connector) -> PictureLayout {
+    PictureLayout {
+        image_size: vision.image_size,
+        patch_size: vision.patch_size,
+        channels_last: vision.channels_last,
+        class_token: vision.class_token,
+        drop_first: vision.features.drop_first,
+        merge: connector.merge,
+    }
+}
+
+struct Lowering<'a> {
+    context: Context<'a>,
+    spans: Vec<Span>,
+    /// The layers so far that have parameters.
+    blocks: usize,
+}
+
+/// A part's layers, in either form.
+struct Stack<'a> {
+    blocks: &'a Blocks,
+    graph: &'a schema::Graph,
+    at: String,
+    published: Published,
+}
+
+impl<'a> Stack<'a> {
+    fn new(part: Part, blocks: &'a Blocks, graph: &'a schema::Graph) -> Self {
+        Self {
+            blocks,
+            graph,
+            at: format!("model.{}.blocks", part.name()),
+            published: Published::new(),
+        }
+    }
+
+    fn list(&self, name: &str, nodes: &'a [schema::Node], layer: Option<usize>) -> List<'a> {
+        let place = match self.blocks.graph {
+            Some(_) => ListPlace::Graph(format!("{}.graph.{name}", self.at).into()),
+            None => ListPlace::ShortForm(self.at.as_str().into()),
+        };
+        List { nodes, place, layer }
+    }
+
+    fn before(&mut self, context: &mut Context, x: ValueId) -> ValueId {
+        self.list("before", &self.graph.before, None).lower(context, x, &mut self.published)
+    }
+
+    fn after(&mut self, context: &mut Context, x: ValueId) -> ValueId {
+        let x = self.list("after", &self.graph.after, None).lower(context, x, &mut self.published);
+        context.name_next("output_dropout");
+        pointwise::dropout(context, x, self.blocks.output_dropout)
+    }
+
+    fn layer(&mut self, context: &mut Context, number: usize, x: ValueId) -> ValueId {
+        let kind = self.graph.order.get(number % self.graph.order.len().max(1));
+        let Some((kind, nodes)) = kind.and_then(|kind| self.graph.kinds.get_key_value(kind)) else {
+            return x;
+        };
+        self.list(&format!("kinds.{kind}"), nodes, Some(number)).lower(
+            context,
+            x,
+            &mut self.published,
+        )
+    }
+
+    fn fault(&self) -> Option<Problem> {
+        let schema::Graph { kinds, order, .. } = self.graph;
+        let problem = |code, field: &str, message: String, hint: &str| {
+            Some(Problem::error(code, message).at(format!("{}.{field}", self.at)).hint(hint))
+        };
+        if !(1..=self.blocks.layers).contains(&order.len()) {
+            let message = format!("it names {} of {} layers", order.len(), self.blocks.layers);
+            problem(
+                Code::BadGraph,
+                "graph.order",
+                message,
+                "name each layer's kind, or a pattern that repeats",
+            )
+        } else if let Some(layer) = order.iter().position(|kind| !kinds.contains_key(kind)) {
+            let message =
+                format!("layer {layer} is a `{}`, and there is no such kind", order[layer]);
+            let hint = suggestion(&order[layer], kinds.keys());
+            problem(Code::UnknownReference, &format!("graph.order[{layer}]"), message, &hint)
+        } else if let Some(kind) = kinds.keys().find(|kind| !order.contains(kind)) {
+            let message = format!("no layer is a `{kind}`");
+            problem(
+                Code::NoEffect,
+                &format!("graph.kinds.{kind}"),
+                message,
+                "put it in `order`, or remove it",
+            )
+        } else if self.blocks.graph.is_some() && self.blocks.residual_dropout > 0.0 {
+            let message = "`residual_dropout` has no effect on a graph".to_owned();
+            problem(Code::NoEffect, "residual_dropout", message, "use `dropout` nodes")
+        } else {
+            None
+        }
+    }
+}
+
+impl<'a> Lowering<'a> {
+    /// Runs `lower` for the nodes of one stage.
+    fn stage<T>(&mut self, rows: Rows, is_layer: bool, lower: impl FnOnce(&mut Self) -> T) -> T {
+        let first_node = self.context.nodes.len();
+        let first_parameter = self.context.parameters.len();
+        let result = lower(self);
+        if !self.context.is_used {
+            return result;
+        }
+        let parameters = &mut self.context.parameters[first_parameter..];
+        let block = (is_layer && !parameters.is_empty()).then_some(self.blocks);
+        parameters.iter_mut().for_each(|spec| spec.block = block);
+        self.blocks += usize::from(block.is_some());
+        self.spans.push(Span { rows, block, nodes: first_node..self.context.nodes.len() });
+        result
+    }
+
+    fn begin(
+        &mut self,
+        part: Part,
+        positions: Option<&'a Positions>,
+        layers: usize,
+        std: Option<f64>,
+    ) {
+        self.context.part = PartSettings { part, positions, layers, init_std: std };
+        self.context.is_used = true;
+    }
+
+    fn begin_decoder(&mut self, decoder: &'a Decoder) {
+        self.begin(
+            Part::Decoder,
+            Some(&decoder.positions),
+            decoder.blocks.layers,
+            Some(decoder.init_std),
+        );
+    }
+
+    /// Lists a table, and returns its place among the parameters.
+    fn table(&mut self, name: &str, rows: usize, width: usize) -> usize {
+        self.context.name_next(name);
+        self.context.parameter(".weight", &[rows, width], self.context.init(width, false));
+        self.context.parameters.len() - 1
+    }
+
+    fn vocabulary(&mut self, name: &str) -> usize {
+        let decoder = &self.context.model.decoder;
+        let table = self.table(name, decoder.vocab_size, decoder.blocks.width);
+        self.context.parameters[table].added_rows = decoder.added_rows.min(decoder.vocab_size - 1);
+        table
+    }
+
+    fn add_positions(&mut self, x: ValueId, max_len: usize) -> ValueId {
+        let Node { rows, width, .. } = self.context.nodes[x];
+        let table = self.table("positions", max_len, width);
+        let positions = rows::lookup(&mut self.context, table, Index::Positions(rows), rows, None);
+        pointwise::add(&mut self.context, x, positions)
+    }
+
+    /// The rows that pictures give the decoder, unless the connector is at fault.
+    fn pictures(&mut self, vision: &'a Vision, connector: &Connector) -> Option<ValueId> {
+        if let Some((message, hint)) = short_form::contradiction(vision, connector) {
+            self.context
+                .report(Problem::error(Code::Conflict, message).at("model.vision").hint(hint));
+        }
+        let (features, mut published) = self.tower(vision);
+        self.begin(Part::Connector, None, 1, None);
+        let width = self.context.model.decoder.blocks.width;
+        let place = match connector.graph {
+            Some(_) => ListPlace::Graph("model.connector.graph".into()),
+            None => ListPlace::ShortForm("model.connector".into()),
+        };
+        let list =
+            List { nodes: &short_form::of_connector(connector, vision, width), place, layer: None };
+        self.stage(Rows::Tiles, false, |Self { context, .. }| {
+            context.name_next("features");
+            let x = rows::gather(context, &[features], Index::Features, rows::features(context));
+            list.lower_to(context, x, &mut published, (Rows::PictureTokens, width))
+        })
+    }
+
+    /// Its output, and what else a connector can read.
+    fn tower(&mut self, vision: &'a Vision) -> (ValueId, Published) {
+        self.begin(Part::Vision, None, vision.blocks.layers, Some(vision.init_std));
+        let graph = short_form::of_tower(vision);
+        let mut stack = Stack::new(Part::Vision, &vision.blocks, &graph);
+        self.context.problems.extend(stack.fault());
+        let mut x = self.stage(Rows::Tiles, false, |own| {
+            let patches = own.patches(vision);
+            stack.before(&mut own.context, patches)
+        });
+        stack.published.insert("hidden_states.0".to_owned(), x);
+        for layer in 0..vision.used_layers() {
+            x = self.stage(Rows::Tiles, true, |own| stack.layer(&mut own.context, layer, x));
+            stack.published.insert(format!("hidden_states.{}", layer + 1), x);
+        }
+        let published = stack.published.clone();
+        self.context.is_used = false;
+        for layer in vision.used_layers()..vision.blocks.layers {
+            stack.layer(&mut self.context, layer, x);
+        }
+        self.context.is_used = vision.features.final_norm;
+        stack.published.clone_from(&published);
+        let list = stack.list("after", &graph.after, None);
+        let normed = self
+            .stage(Rows::Tiles, false, |own| list.lower(&mut own.context, x, &mut stack.published));
+        if vision.features.final_norm { (normed, stack.published) } else { (x, published) }
+    }
+
+    fn patches(&mut self, vision: &Vision) -> ValueId {
+        let context = &mut self.context;
+        let width = vision.blocks.width;
+        let side = vision.patch_size;
+        context.name_next("patches");
+        let pixels = context.push(Node::new(Op::Pixels, &[], Rows::Patches, 3 * side * side));
+        let shape: &[usize] =
+            if vision.channels_last { &[width, 3 * side * side] } else { &[width, 3, side, side] };
+        let mut x = linear::shaped(context, pixels, shape, vision.patch_bias);
+        if vision.class_token {
+            context.name_next("class_token");
+            context.parameter("", &[width], context.init(width, false));
+            let token =
+                rows::lookup(context, context.parameters.len() - 1, Index::First, Rows::Few, None);
+            x = rows::gather(context, &[token, x], Index::WithClassToken, Rows::Tiles);
+        } else {
+            context.nodes[x].rows = Rows::Tiles;
+        }
+        self.add_positions(x, vision.positions())
+    }
+
+    /// The table, and the tokens' rows of it.
+    fn embedding(&mut self, decoder: &'a Decoder) -> (usize, ValueId) {
+        self.begin_decoder(decoder);
+        self.stage(Rows::Tokens, false, |own| {
+            let table = own.vocabulary("embedding");
+            let index = Index::Ids { rows: Rows::Tokens, limit: decoder.vocab_size };
+            (table, rows::lookup(&mut own.context, table, index, Rows::Tokens, decoder.padding_id))
+        })
+    }
+
+    fn encoder(&mut self, encoder: &'a Encoder, shared_table: usize) -> ValueId {
+        let Encoder { blocks, positions, .. } = encoder;
+        self.begin(Part::Encoder, Some(positions), blocks.layers, self.context.part.init_std);
+        let graph = short_form::of_stack(blocks, positions, false);
+        let mut stack = Stack::new(Part::Encoder, blocks, &graph);
+        let x = self.stage(Rows::Source, false, |own| {
+            own.context.name_next("embedding");
+            let table = match encoder.vocab_size {
+                Some(rows) => own.table("embedding", rows, blocks.width),
+                None => shared_table,
+            };
+            let index =
+                Index::Ids { rows: Rows::Source, limit: own.context.parameters[table].shape[0] };
+            let x = rows::lookup(&mut own.context, table, index, Rows::Source, None);
+            // Sharing a table of another width is refused elsewhere.
+            own.context.nodes[x].width = blocks.width;
+            let x = stack.before(&mut own.context, x);
+            own.enter_layers(&stack, x, encoder.embedding_dropout)
+        });
+        let x = self.layers(&mut stack, x);
+        self.stage(Rows::Source, false, |own| stack.after(&mut own.context, x))
+    }
+
+    fn decoder(
+        &mut self,
+        decoder: &'a Decoder,
+        mut x: ValueId,
+        pictures: Option<ValueId>,
+        source: Option<ValueId>,
+    ) -> ValueId {
+        self.begin_decoder(decoder);
+        let graph = short_form::of_stack(&decoder.blocks, &decoder.positions, source.is_some());
+        let mut stack = Stack::new(Part::Decoder, &decoder.blocks, &graph);
+        stack.published.extend(source.map(|source| ("source".to_owned(), source)));
+        x = self.stage(Rows::Tokens, false, |own| {
+            if decoder.input_only_rows > 0 {
+                x = own.with_second_table(decoder, x);
+            }
+            x = stack.before(&mut own.context, x);
+            if let Some(pictures) = pictures {
+                x = own.with_pictures(x, pictures);
+            }
+            own.enter_layers(&stack, x, decoder.embedding_dropout)
+        });
+        x = self.layers(&mut stack, x);
+        self.stage(Rows::Tokens, false, |Self { context, .. }| {
+            context.name_next("predicting");
+            x = rows::gather(context, &[x], Index::Predicting, Rows::Predicting);
+            x = stack.after(context, x);
+            pointwise::scale(context, x, decoder.head_scale.unwrap_or(1.0) as f32)
+        })
+    }
+
+    fn with_second_table(&mut self, decoder: &Decoder, x: ValueId) -> ValueId {
+        let table =
+            self.table("input_only_embedding", decoder.input_only_rows, decoder.blocks.width);
+        let (context, limit) = (&mut self.context, decoder.vocab_size);
+        let extra = rows::lookup(context, table, Index::ExtraIds { limit }, Rows::Few, None);
+        rows::gather(context, &[x, extra], Index::WithExtraIds { limit }, Rows::Tokens)
+    }
+
+    fn with_pictures(&mut self, x: ValueId, pictures: ValueId) -> ValueId {
+        let context = &mut self.context;
+        context.name_next("pictures");
+        if context.model.connector.as_ref().is_some_and(|connector| connector.adds) {
+            let placed = rows::scatter_add(context, pictures, Index::PictureTokens, Rows::Tokens);
+            return pointwise::add(context, x, placed);
+        }
+        rows::gather(context, &[x, pictures], Index::WithPictures, Rows::Tokens)
+    }
+
+    /// Positions, and the dropout on the embeddings.
+    fn enter_layers(&mut self, stack: &Stack, mut x: ValueId, dropout: f64) -> ValueId {
+        self.context.problems.extend(stack.fault());
+        match self.context.part.positions {
+            Some(&Positions::Learned { max_len }) => x = self.add_positions(x, max_len),
+            Some(&Positions::Relative { buckets, .. }) => self.list_distances(stack, buckets),
+            Some(Positions::Rope { .. }) | None => {}
+        }
+        self.context.name_next("embedding_dropout");
+        pointwise::dropout(&mut self.context, x, dropout)
+    }
+
+    fn list_distances(&mut self, stack: &Stack, buckets: usize) {
+        let heads = stack.graph.kinds.values().flatten().find_map(|node| match node.op {
+            Operation::Attention(heads) if heads.relative_bias => Some(heads.heads),
+            _ => None,
+        });
+        if let Some(heads) = heads {
+            self.table("distances", buckets, heads);
+            return;
+        }
+        let problem =
+            Problem::error(Code::BadGraph, "no layer uses the table of relative positions")
+                .at(format!("model.{}.positions", self.context.part.part.name()))
+                .hint("give an attention node `relative_bias`, or choose other positions");
+        self.context.report(problem);
+    }
+
+    fn layers(&mut self, stack: &mut Stack, x: ValueId) -> ValueId {
+        let rows = self.context.nodes[x].rows;
+        (0..stack.blocks.layers).fold(x, |x, layer| {
+            self.stage(rows, true, |own| stack.layer(&mut own.context, layer, x))
+        })
+    }
+
+    /// After another fault, it would be no news.
+    fn refuse_unread_nodes(&mut self, output: ValueId) {
+        let readers = fusion::readers(&self.context.nodes, &self.spans, output);
+        let used = self.spans.iter().flat_map(|span| span.nodes.clone());
+        for id in used.filter(|&id| readers[id] == 0) {
+            let place = &self.context.places[id];
+            let message = match place.list {
+                ListPlace::Graph(_) => "nothing reads it, so it has no part in the loss".to_owned(),
+                ListPlace::ShortForm(_) => {
+                    format!("nothing reads `{}`", self.context.nodes[id].name)
+                }
+            };
+            let hint =
+                "remove it, or read it: a list reads `input`, and a decoder its encoder's `source`";
+            let problem = place.locate(Problem::error(Code::BadGraph, message).hint(hint), "");
+            self.context.report(problem);
+        }
+    }
+
+    fn finish(mut self, output: ValueId, head: usize, pictures: Option<PictureLayout>) -> Graph {
+        if !self.context.problems.has_errors() {
+            self.refuse_unread_nodes(output);
+        }
+        let Self { mut context, spans, .. } = self;
+        let stages = fusion::schedule(&mut context.nodes, &spans, output);
+        for id in stages.iter().flat_map(|stage| stage.nodes()) {
+            if let Node { op: Op::Activation(function), inputs, width, .. } = &context.nodes[id] {
+                context.need(Need::activation(*width, *function, inputs.len() == 2));
+            }
+        }
+        let decoder = &context.model.decoder;
+        for need in Need::of_any_model(decoder.vocab_size, decoder.blocks.width) {
+            context.need(need);
+        }
+        let Context { nodes, parameters, needs, problems, .. } = context;
+        Graph { nodes, stages, parameters, output, head, pictures, needs, problems }
+    }
+}

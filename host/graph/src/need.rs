@@ -1,0 +1,204 @@
+//! The kernels that a model needs, with the sizes that choose a kernel's path.
+
+use std::fmt;
+
+use recipec_schema::schema::{Activation, NormKind};
+
+use crate::node::{AttentionSettings, Mask, NormSettings};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Need {
+    Copy {
+        width: usize,
+    },
+    Linear {
+        inputs: usize,
+        outputs: usize,
+    },
+    Norm {
+        width: usize,
+        settings: NormSettings,
+    },
+    Activation {
+        width: usize,
+        kind: Activation,
+        is_gated: bool,
+    },
+    Add {
+        width: usize,
+    },
+    Scaling {
+        width: usize,
+    },
+    Dropout {
+        width: usize,
+    },
+    Embedding {
+        entries: usize,
+        width: usize,
+    },
+    Rotation {
+        heads: usize,
+        head_dim: usize,
+        rotary_dim: usize,
+        is_interleaved: bool,
+    },
+    Attention {
+        heads: usize,
+        kv_heads: usize,
+        head_dim: usize,
+        mask: Mask,
+        has_dropout: bool,
+        has_bias: bool,
+    },
+    HeadLoss {
+        width: usize,
+        vocab: usize,
+    },
+    Optimizer {
+        numbers: usize,
+    },
+}
+
+/// A size that is quick to check, and as well or badly aligned as `size`.
+fn capped(size: usize) -> usize {
+    if size > 1024 { 768 + size % 256 } else { size }
+}
+
+/// Several tiles of every kernel, and a part of one.
+const CHECKED_ROWS: usize = 203;
+/// The portable head on the CPU takes a moment for this many.
+const CHECKED_LOGITS: usize = 1 << 21;
+
+impl Need {
+    /// How many to check it on.
+    pub fn rows(&self) -> usize {
+        match self {
+            Self::HeadLoss { vocab, .. } => (CHECKED_LOGITS / vocab).clamp(3, CHECKED_ROWS),
+            _ => CHECKED_ROWS,
+        }
+    }
+
+    /// The whole vocabulary decides the loss kernel's threads and the products' strides. With the
+    /// whole width too it would take minutes, so each is checked beside a small form of the other.
+    fn of_vocabulary(vocab: usize, width: usize) -> impl Iterator<Item = Self> {
+        let narrow = (8 + width % 8).min(width);
+        let whole = (vocab > capped(vocab)).then_some((vocab, narrow));
+        [(capped(vocab), capped(width))].into_iter().chain(whole).flat_map(|(vocab, width)| {
+            [Self::Embedding { entries: vocab, width }, Self::HeadLoss { width, vocab }]
+        })
+    }
+
+    /// What every model needs, whatever its layers.
+    pub(crate) fn of_any_model(vocab: usize, width: usize) -> impl Iterator<Item = Self> {
+        let width = capped(width);
+        Self::of_vocabulary(vocab, width).chain([
+            Self::Copy { width },
+            Self::Add { width },
+            Self::Scaling { width },
+            Self::Dropout { width },
+            Self::Optimizer { numbers: width * capped(vocab) },
+        ])
+    }
+
+    pub(crate) fn linear(inputs: usize, outputs: usize) -> Self {
+        Self::Linear { inputs: capped(inputs), outputs: capped(outputs) }
+    }
+
+    pub(crate) fn activation(width: usize, kind: Activation, is_gated: bool) -> Self {
+        Self::Activation { width: capped(width), kind, is_gated }
+    }
+
+    /// As in measuring, which has no dropout, and as in training.
+    pub(crate) fn attention(settings: AttentionSettings, has_bias: bool) -> [Self; 2] {
+        let kv_heads = settings.kv_heads.min(2);
+        let heads = kv_heads * (settings.heads / settings.kv_heads.max(1)).min(4);
+        let mask = match settings.mask {
+            // A window this short has both of its edges within the rows that are checked.
+            Mask::Causal { window } => {
+                Mask::Causal { window: window.map(|window| window.min(100)) }
+            }
+            Mask::Full => Mask::Full,
+        };
+        [false, settings.dropout > 0.0].map(|has_dropout| Self::Attention {
+            heads,
+            kv_heads,
+            head_dim: settings.head_dim,
+            mask,
+            has_dropout,
+            has_bias,
+        })
+    }
+
+    /// Every kernel, at sizes of well-known models.
+    pub fn usual() -> Vec<Self> {
+        use Activation::{Gelu, GeluTanh, Identity, QuickGelu, Relu, Relu2, Sigmoid, Silu, Tanh};
+        let (width, causal) = (768, Mask::Causal { window: None });
+        let attention = |(head_dim, kv_heads, mask, has_dropout, has_bias)| Self::Attention {
+            heads: 4,
+            kv_heads,
+            head_dim,
+            mask,
+            has_dropout,
+            has_bias,
+        };
+        let mut needs = vec![
+            Self::Linear { inputs: width, outputs: 1024 },
+            Self::Linear { inputs: 588, outputs: 257 },
+            Self::Rotation { heads: 4, head_dim: 64, rotary_dim: 64, is_interleaved: false },
+            Self::Rotation { heads: 4, head_dim: 64, rotary_dim: 16, is_interleaved: true },
+            Self::Norm { width, settings: NormSettings::new(NormKind::Layer, 1e-5) },
+            Self::Norm { width: 4096, settings: NormSettings::new(NormKind::Rms, 1e-5) },
+            Self::Norm {
+                width: 256,
+                settings: NormSettings { kind: NormKind::Rms, eps: 1e-6, offset: 1.0 },
+            },
+        ];
+        needs.extend(Self::of_any_model(50_257, width));
+        let functions = [Gelu, GeluTanh, QuickGelu, Relu, Silu, Relu2, Sigmoid, Tanh, Identity];
+        needs.extend(
+            functions.map(|kind| Self::activation(width, kind, [Silu, Identity].contains(&kind))),
+        );
+        let forms = [
+            (32, 4, causal, false, false),
+            (64, 4, causal, true, false),
+            (64, 4, Mask::Full, false, true),
+            (72, 4, Mask::Full, false, false),
+            (128, 1, Mask::Causal { window: Some(100) }, false, false),
+        ];
+        needs.extend(forms.map(attention));
+        needs
+    }
+}
+
+impl fmt::Display for Need {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Linear { inputs, outputs } => write!(f, "linear {inputs} to {outputs}"),
+            Self::Norm { width, settings } => write!(f, "{:?}Norm of {width}", settings.kind),
+            Self::Activation { kind, is_gated, .. } => {
+                write!(f, "{}{kind:?}", if is_gated { "gated " } else { "" })
+            }
+            Self::Copy { .. } => f.write_str("copying and casting"),
+            Self::Add { .. } => f.write_str("addition"),
+            Self::Scaling { .. } => f.write_str("scaling of rows"),
+            Self::Dropout { .. } => f.write_str("dropout"),
+            Self::Embedding { entries, .. } => write!(f, "embedding of {entries}"),
+            Self::Rotation { head_dim, rotary_dim, is_interleaved, .. } => {
+                let partial = if rotary_dim < head_dim { "partial " } else { "" };
+                write!(f, "{partial}{}RoPE", if is_interleaved { "interleaved " } else { "" })
+            }
+            Self::Attention { head_dim, mask, has_bias, .. } => {
+                let kind = match mask {
+                    Mask::Full => "full",
+                    Mask::Causal { window: None } => "causal",
+                    Mask::Causal { window: Some(_) } => "windowed",
+                };
+                let bias = if has_bias { " and a bias" } else { "" };
+                write!(f, "{kind} attention with heads of {head_dim}{bias}")
+            }
+            Self::HeadLoss { vocab, .. } => write!(f, "head with cross-entropy over {vocab}"),
+            Self::Optimizer { .. } => f.write_str("clipping with AdamW"),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! A router, and the MLPs that it chooses among.
+
+use recipec_schema::Code;
+use recipec_schema::schema::{Experts, Linear, Mlp, MlpKind};
+
+use super::linear::{adapted, projection};
+use crate::context::{Context, Projection};
+use crate::need::Need;
+use crate::node::{Cost, Keeps, Node, Op, Rows, ValueId};
+
+pub(crate) fn experts(context: &mut Context, x: ValueId, mlp: &Mlp) -> ValueId {
+    let Node { rows, width, needs_gradient, .. } = context.nodes[x];
+    let Some(experts) = mlp.experts else {
+        let message = "its `mlp` has no `experts`".to_owned();
+        context.refuse(Code::BadGraph, "", message, "set them, or use `linear` nodes");
+        return x;
+    };
+    check(context, rows, experts);
+    let Experts { count, top_k, .. } = experts;
+    let router = projection(context, ".router", &[count, width], count.into(), needs_gradient);
+    let (mut flops, mut trains_experts) = (router.flops, false);
+    for expert in 0..count {
+        let Projection { flops: own, is_trained } =
+            one(context, expert, mlp, width, needs_gradient);
+        flops += own * top_k as f64 / count as f64;
+        trains_experts |= is_trained;
+    }
+    let is_gated = mlp.kind == MlpKind::Gated;
+    context.need(Need::activation(mlp.ffn, mlp.activation, is_gated));
+
+    // Each choice keeps a copy of its row, its result, and what the activation was given.
+    let kept = |keeps_activated: bool| {
+        let inner = 1.0 + f64::from(is_gated) + f64::from(trains_experts && keeps_activated);
+        top_k as f64 * (2.0 * width as f64 + inner * mlp.ffn as f64)
+    };
+    let cost = Cost {
+        flops,
+        keeps: Keeps::InputIfTrained,
+        kept_inside: [kept(mlp.dropout > 0.0), kept(true)],
+        inner_width: top_k * mlp.ffn,
+        ..Cost::default()
+    };
+    let op = Op::Experts { mlp: mlp.clone(), site: context.dropout_site() };
+    let is_trained = router.is_trained || trains_experts;
+    context.push(Node { is_trained, cost, ..Node::new(op, &[x], rows, width) })
+}
+
+fn one(
+    context: &mut Context,
+    expert: usize,
+    mlp: &Mlp,
+    width: usize,
+    input_needs_gradient: bool,
+) -> Projection {
+    let widening = Linear::new(mlp.ffn).with_bias(mlp.bias);
+    let parts = [
+        ("gate", widening, width),
+        ("up", widening, width),
+        ("down", Linear::residual(width).with_bias(mlp.bias), mlp.ffn),
+    ];
+    let mut whole = Projection { flops: 0.0, is_trained: false };
+    for (name, spec, inputs) in parts.into_iter().skip((mlp.kind == MlpKind::Plain).into()) {
+        let ending = format!(".experts.{expert}.{name}");
+        let shape = [spec.outputs, inputs];
+        let needs_gradient = input_needs_gradient || (spec.residual && whole.is_trained);
+        let plain = projection(context, &ending, &shape, spec, needs_gradient);
+        let part = adapted(context, &ending, shape, plain, needs_gradient);
+        whole.flops += part.flops;
+        whole.is_trained |= part.is_trained;
+    }
+    whole
+}
+
+fn check(context: &mut Context, rows: Rows, experts: Experts) {
+    let Experts { count, top_k, balance, .. } = experts;
+    let earlier = context.nodes.iter().rev().find_map(|node| match &node.op {
+        Op::Experts { mlp, .. } => mlp.experts,
+        _ => None,
+    });
+    if top_k > count {
+        let message = format!("a token cannot go to {top_k} of {count} experts");
+        context.refuse(Code::Conflict, "experts.top_k", message, "lower `top_k`, or add `experts`");
+    } else if rows != Rows::Tokens || context.place.layer.is_none() {
+        let message = "only a decoder's layers have experts".to_owned();
+        context.refuse(Code::Conflict, "experts", message, "use a plain MLP here");
+    } else if earlier.is_some_and(|earlier| (earlier.count, earlier.balance) != (count, balance)) {
+        let message = "its `count` or `balance` differs from an earlier layer's".to_owned();
+        let hint = "make them alike: the balancing loss pools all layers";
+        context.refuse(Code::Conflict, "experts", message, hint);
+    }
+}

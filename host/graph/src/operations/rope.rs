@@ -1,0 +1,44 @@
+//! Rotary positions.
+
+use recipec_schema::Code;
+use recipec_schema::schema::{Positions, Rope};
+
+use crate::context::Context;
+use crate::need::Need;
+use crate::node::{Node, Op, RopeTable, Rows, ValueId};
+
+pub(crate) fn rope(context: &mut Context, x: ValueId, spec: Rope) -> ValueId {
+    let Node { rows, width, .. } = context.nodes[x];
+    let Rope { head_dim, interleaved: is_interleaved, .. } = spec;
+    let rotary_dim = spec.rotary_dim.unwrap_or(head_dim);
+    if !rotary_dim.is_multiple_of(2) {
+        let message = format!("RoPE turns pairs of numbers, and a head has {rotary_dim}");
+        let hint = "choose a width and a number of heads that give each head an even width";
+        context.refuse(Code::NotDivisible, "head_dim", message, hint);
+    } else if rotary_dim > head_dim || !width.is_multiple_of(head_dim) {
+        let message =
+            format!("a row of {width} has no heads of {head_dim} with {rotary_dim} to turn");
+        context.refuse(Code::BadGraph, "", message, "correct `head_dim` or `rotary_dim`");
+    } else if !matches!(rows, Rows::Tokens | Rows::Source | Rows::Tiles) {
+        let message = format!("{} have no positions", rows.described());
+        context.refuse(Code::BadGraph, "", message, "move it into a layer");
+    }
+    let (base, scaling) = match (spec.base, spec.scaling, context.part.positions) {
+        (Some(base), scaling, _) => (base, scaling),
+        (None, None, Some(&Positions::Rope { base, scaling, .. })) => (base, scaling),
+        _ => {
+            let hint =
+                "set it; only a RoPE without `scaling` can take that of the part's `positions`";
+            context.refuse(Code::BadGraph, "", "it has no `base`".to_owned(), hint);
+            (1.0, None)
+        }
+    };
+    if spec.scaling.is_some_and(|scaling| scaling.shortest >= scaling.longest) {
+        let message = "`shortest` is not below `longest`".to_owned();
+        context.refuse(Code::Conflict, "", message, "swap or correct them");
+    }
+    let heads = (width / head_dim.max(1)).min(4);
+    context.need(Need::Rotation { heads, head_dim, rotary_dim, is_interleaved });
+    let table = RopeTable { rows, head_dim, rotary_dim, is_interleaved, base, scaling };
+    context.push(Node::new(Op::Rope(table), &[x], rows, width))
+}

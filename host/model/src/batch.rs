@@ -1,0 +1,203 @@
+//! A batch's geometry: the tables that the graph's operations are given.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use recipec_data::Sample;
+use recipec_graph::{Graph, Index, PictureLayout, RopeTable, Rows};
+use recipec_ops::{Rotation, SequenceRows};
+use recipec_plan::random::Key;
+
+use crate::pictures::{PictureRows, cut_patches};
+use crate::positions;
+use crate::sequences::{Sequences, ranges};
+
+/// What a training pass needs beyond a measuring one.
+#[derive(Clone, Copy)]
+pub struct Training<'a> {
+    /// A dropout key for each sample.
+    pub keys: &'a [Key],
+    /// The weight of one supervised token in the experts' balancing loss.
+    pub token_weight: f32,
+    /// Whether layers keep only their input for the backward pass.
+    pub recompute: bool,
+}
+
+pub(crate) struct Batch<'a> {
+    samples: &'a [Sample],
+    layout: Option<PictureLayout>,
+    pub tokens: Sequences,
+    source: Sequences,
+    /// Each sample's rows of the encoder's output, which a cache may hold.
+    source_rows: Vec<Range<usize>>,
+    tiles: Sequences,
+    pictures: PictureRows,
+    predicting: Vec<u32>,
+    pub recompute: bool,
+}
+
+impl<'a> Batch<'a> {
+    /// `predicting` are the tokens that reach the head.
+    pub fn new(
+        graph: &Graph,
+        samples: &'a [Sample],
+        predicting: Vec<u32>,
+        training: Option<Training>,
+    ) -> Self {
+        let keys = training.map(|training| training.keys);
+        let lengths = Vec::from_iter(samples.iter().map(|sample| sample.tokens.len()));
+        let source_lengths = Vec::from_iter(samples.iter().map(|sample| sample.source.len()));
+        let has_source = !source_lengths.contains(&0);
+        let layout = graph.pictures;
+        Self {
+            samples,
+            layout,
+            tokens: Sequences::whole(&lengths, keys),
+            source: Sequences::whole(if has_source { &source_lengths } else { &[] }, keys),
+            source_rows: ranges(&source_lengths).collect(),
+            tiles: layout.map(|layout| tiles(layout, samples, keys)).unwrap_or_default(),
+            pictures: layout.map(|layout| PictureRows::new(layout, samples)).unwrap_or_default(),
+            predicting,
+            recompute: training.is_some_and(|training| training.recompute),
+        }
+    }
+
+    /// The tokens that follow `cached` others, with `source_len` in the encoder so far.
+    pub fn continuing(graph: &Graph, piece: &'a Sample, cached: usize, source_len: usize) -> Self {
+        let length = piece.tokens.len();
+        Self {
+            tokens: Sequences::continuing(cached, length),
+            source_rows: ranges(&[source_len]).collect(),
+            ..Self::new(graph, std::slice::from_ref(piece), vec![length as u32 - 1], None)
+        }
+    }
+
+    fn sequences(&self, rows: Rows) -> &Sequences {
+        match rows {
+            Rows::Source => &self.source,
+            Rows::Tiles => &self.tiles,
+            _ => &self.tokens,
+        }
+    }
+
+    pub fn count(&self, rows: Rows) -> usize {
+        match rows {
+            Rows::Predicting => self.predicting.len(),
+            Rows::Features => self.pictures.features.len(),
+            Rows::PictureTokens => self.pictures.tokens.len(),
+            _ => self.sequences(rows).rows(),
+        }
+    }
+
+    pub fn pixels(&self) -> Vec<f32> {
+        self.layout.map(|layout| cut_patches(layout, self.samples)).unwrap_or_default()
+    }
+
+    /// For dropout, when training.
+    pub fn random_keys(&self, rows: Rows) -> Option<Arc<[Key]>> {
+        match rows {
+            Rows::Predicting => self.tokens.keys_of(&self.predicting),
+            _ => self.sequences(rows).keys.clone(),
+        }
+    }
+
+    pub fn rotation(&self, table: &RopeTable) -> Rotation {
+        let positions = &self.sequences(table.rows).positions;
+        Rotation::new(
+            positions,
+            &positions::frequencies(table),
+            table.head_dim,
+            table.is_interleaved,
+        )
+    }
+
+    /// Which rows of the keys each run of queries attends to.
+    pub fn attending(&self, queries: Rows, keys: Rows) -> Vec<SequenceRows> {
+        match (queries, keys) {
+            (Rows::PictureTokens, _) => {
+                let size = self.square_size();
+                let square = |n| SequenceRows { queries: n..n + 1, keys: n * size..(n + 1) * size };
+                (0..self.count(queries)).map(square).collect()
+            }
+            (Rows::Tokens, Rows::Source) => (self.tokens.each.iter().zip(&self.source_rows))
+                .map(|(own, source)| SequenceRows {
+                    queries: own.queries.clone(),
+                    keys: source.clone(),
+                })
+                .collect(),
+            _ => self.sequences(queries).each.clone(),
+        }
+    }
+
+    fn square_size(&self) -> usize {
+        self.layout.map_or(1, |layout| layout.merge.pow(2))
+    }
+
+    fn ids(&self, rows: Rows) -> impl Iterator<Item = u32> {
+        let own = move |sample: &'a Sample| {
+            if rows == Rows::Source { &sample.source } else { &sample.tokens }
+        };
+        self.samples.iter().flat_map(own).copied()
+    }
+
+    /// Each token's row in a matrix of all tokens and then more rows, which go to these `tokens`.
+    fn replacing(&self, tokens: impl Iterator<Item = usize>) -> Vec<u32> {
+        let count = self.tokens.rows() as u32;
+        let mut rows = Vec::from_iter(0..count);
+        tokens.zip(count..).for_each(|(token, row)| rows[token] = row);
+        rows
+    }
+
+    /// It is empty if this batch has no such rows, or if it would change nothing.
+    pub fn index(&self, index: Index) -> Vec<u32> {
+        let pictures = &self.pictures;
+        match index {
+            Index::Ids { rows, limit } => {
+                self.ids(rows).map(|id| if (id as usize) < limit { id } else { 0 }).collect()
+            }
+            Index::ExtraIds { limit } => {
+                self.ids(Rows::Tokens).filter_map(|id| id.checked_sub(limit as u32)).collect()
+            }
+            Index::WithExtraIds { limit } => {
+                let extra =
+                    self.ids(Rows::Tokens).enumerate().filter(|(_, id)| *id as usize >= limit);
+                self.replacing(extra.map(|(token, _)| token))
+            }
+            Index::Positions(rows) => self.sequences(rows).positions.clone(),
+            Index::Distances { rows, buckets, max_distance } => {
+                let lengths = self.sequences(rows).each.iter().map(|sequence| sequence.keys.len());
+                let longest = lengths.max().unwrap_or(1);
+                positions::buckets(longest, rows == Rows::Tokens, buckets, max_distance)
+            }
+            Index::First => vec![0],
+            Index::WithClassToken => {
+                let patches = self.layout.map_or(0, |layout| layout.count(Rows::Patches)) as u32;
+                let tile =
+                    |number| [0].into_iter().chain(number * patches + 1..=(number + 1) * patches);
+                (0..self.tiles.each.len() as u32).flat_map(tile).collect()
+            }
+            Index::Features => pictures.features.clone(),
+            Index::Squares => {
+                (0..pictures.features.len()).map(|row| (row / self.square_size()) as u32).collect()
+            }
+            Index::Padded => pictures.padded().map(|(row, _)| row).collect(),
+            Index::PaddingKinds => pictures.padded().map(|(_, is_mixed)| is_mixed.into()).collect(),
+            Index::PictureTokens => pictures.tokens.clone(),
+            Index::WithPictures => {
+                self.replacing(pictures.tokens.iter().map(|&token| token as usize))
+            }
+            Index::Predicting if self.predicting.len() == self.tokens.rows() => Vec::new(),
+            Index::Predicting => self.predicting.clone(),
+        }
+    }
+}
+
+/// Each tile is a sequence of its own.
+fn tiles(layout: PictureLayout, samples: &[Sample], keys: Option<&[Key]>) -> Sequences {
+    let count = samples.iter().map(|sample| sample.tiles.len()).sum();
+    let of_tiles = |(&key, sample): (&Key, &Sample)| {
+        (0..sample.tiles.len() as u64).map(move |tile| key.named("tile").with(tile))
+    };
+    let keys = keys.map(|keys| Vec::from_iter(keys.iter().zip(samples).flat_map(of_tiles)));
+    Sequences::whole(&vec![layout.count(Rows::Tiles); count], keys.as_deref())
+}

@@ -1,0 +1,235 @@
+//! Runs the graph's steps on a tape.
+//!
+//! A value is absent if the batch lacks its rows, as when it has no picture. Whatever is made from
+//! it is absent too, except that a sum or a gather then passes on its first input.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use candle_core::{Error, Result};
+use recipec_graph::{AttentionSettings, Graph, Node, Op, Rows, Stage, Step, ValueId};
+use recipec_ops::{AttentionShape, Dropout, Rotation, Tape, Var};
+use recipec_plan::random::Key;
+
+use crate::batch::Batch;
+use crate::cache::KvCache;
+use crate::experts::RouterCounts;
+use crate::modules::Module;
+use crate::visits::{Host, Visit};
+
+type Values = HashMap<ValueId, Var>;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Executor<'a> {
+    pub graph: &'a Graph,
+    /// Of each node.
+    pub modules: &'a [Module],
+    pub batch: &'a Batch<'a>,
+    pub rotations: &'a [Rotation],
+    /// With experts, when training.
+    pub routers: Option<&'a Arc<RouterCounts>>,
+}
+
+fn take(mut values: Values, id: ValueId) -> Result<Var> {
+    values.remove(&id).ok_or_else(|| Error::msg("the batch lacks what the model reads"))
+}
+
+impl<'a> Executor<'a> {
+    /// What the head is given.
+    pub fn run(
+        self,
+        tape: &mut Tape<'a>,
+        host: &'a dyn Host,
+        mut cache: Option<&mut KvCache>,
+    ) -> Result<Var> {
+        let mut values = Values::new();
+        for stage in self.graph.stages.iter().filter(|stage| self.batch.count(stage.rows) > 0) {
+            if let Some(block) = stage.block {
+                host.prepare(Visit::Forward(block))?;
+            }
+            match stage.recomputable().filter(|_| self.is_worth_recomputing(stage, &values)) {
+                Some(output) => self.run_recomputed(tape, stage, output, &mut values)?,
+                None => self.run_stage(tape, stage, &mut values, cache.as_deref_mut())?,
+            }
+            let mut needs_gradient = false;
+            for output in &stage.outputs {
+                // Making it again would take this stage's weights, which may be gone by then.
+                values.get_mut(output).into_iter().for_each(|value| {
+                    value.keep_whole();
+                    needs_gradient |= value.needs_gradient();
+                });
+            }
+            if let Some(block) = stage.block.filter(|_| needs_gradient) {
+                tape.mark(move || host.prepare(Visit::Backward(block)));
+            }
+        }
+        take(values, self.graph.output)
+    }
+
+    fn is_worth_recomputing(self, stage: &Stage, values: &Values) -> bool {
+        let mut inputs = stage.inputs.iter().filter_map(|input| values.get(input));
+        self.batch.recompute
+            && (stage.nodes().any(|id| self.graph.nodes[id].is_trained)
+                || inputs.any(Var::needs_gradient))
+    }
+
+    fn run_recomputed(
+        self,
+        tape: &mut Tape<'a>,
+        stage: &'a Stage,
+        output: ValueId,
+        values: &mut Values,
+    ) -> Result<()> {
+        let present = stage.inputs.iter().filter_map(|&id| Some((id, values.get(&id)?.clone())));
+        let (ids, inputs): (Vec<_>, Vec<_>) = present.unzip();
+        let result = tape.recomputed(inputs, move |tape, inputs| {
+            let mut values = Values::from_iter(ids.iter().copied().zip(inputs.iter().cloned()));
+            self.run_stage(tape, stage, &mut values, None)?;
+            take(values, output)
+        })?;
+        for id in stage.steps.iter().flat_map(|step| &step.frees) {
+            values.remove(id);
+        }
+        values.insert(output, result);
+        Ok(())
+    }
+
+    fn run_stage(
+        self,
+        tape: &mut Tape<'a>,
+        stage: &Stage,
+        values: &mut Values,
+        mut cache: Option<&mut KvCache>,
+    ) -> Result<()> {
+        for step in &stage.steps {
+            if !self.run_fused(tape, step, values)? {
+                for id in step.sum.into_iter().chain([step.node]) {
+                    let value = self.run_node(tape, id, values, cache.as_deref_mut())?;
+                    values.extend(value.map(|value| (id, value)));
+                }
+            }
+            for id in &step.frees {
+                values.remove(id);
+            }
+        }
+        Ok(())
+    }
+
+    /// A sum with its norm, if the step is that and both terms are there.
+    fn run_fused(self, tape: &mut Tape<'a>, step: &Step, values: &mut Values) -> Result<bool> {
+        let nodes = &self.graph.nodes;
+        if let Some(sum) = step.sum
+            && let (Op::Norm { settings, .. }, Module::Layer(layer)) =
+                (&nodes[step.node].op, &self.modules[step.node])
+            && let [Some(a), Some(b)] = [0, 1].map(|term| values.get(&nodes[sum].inputs[term]))
+        {
+            let results = tape.add_norm([a, b], layer, *settings)?;
+            values.extend([sum, step.node].into_iter().zip(results));
+            return Ok(true);
+        }
+        Ok(false)
+    }
+
+    fn run_node(
+        self,
+        tape: &mut Tape<'a>,
+        id: ValueId,
+        values: &Values,
+        cache: Option<&mut KvCache>,
+    ) -> Result<Option<Var>> {
+        let (node, batch) = (&self.graph.nodes[id], self.batch);
+        let inputs = Vec::from_iter(node.inputs.iter().map_while(|input| values.get(input)));
+        match (&node.op, &inputs[..]) {
+            (Op::Attention { settings, site }, [_, ..]) => {
+                return self.attend(tape, node, (*settings, site), values, cache);
+            }
+            _ if inputs.len() == node.inputs.len() => {}
+            (Op::Add | Op::Gather(_), &[first]) => return Ok(Some(first.clone())),
+            _ => return Ok(None),
+        }
+        let value = match (&node.op, &self.modules[id], &inputs[..]) {
+            (Op::Pixels, _, []) => tape.input(batch.pixels(), node.width)?,
+            (Op::Lookup { index, padding_id, .. }, Module::Table(table), []) => {
+                match batch.index(*index) {
+                    rows if rows.is_empty() => return Ok(None),
+                    rows => tape.embedding(table, rows, *padding_id)?,
+                }
+            }
+            (Op::Gather(index), _, &[x]) => match batch.index(*index) {
+                rows if rows.is_empty() => x.clone(),
+                rows => tape.select_rows(x, rows)?,
+            },
+            (Op::Gather(index), _, [a, b]) => {
+                let both = tape.join_rows(a, b)?;
+                tape.select_rows(&both, batch.index(*index))?
+            }
+            (Op::ScatterAdd(index), _, [x]) => {
+                tape.sum_rows(x, batch.index(*index), batch.count(node.rows))?
+            }
+            (Op::Reshape, _, [x]) => tape.reshape(x, node.width)?,
+            (Op::Linear, Module::Layer(layer), [x]) => tape.linear(x, layer)?,
+            (&Op::Norm { settings, group, .. }, Module::Layer(layer), [x]) => {
+                let groups = tape.reshape(x, group)?;
+                let normed = tape.norm(&groups, layer, settings)?;
+                tape.reshape(&normed, node.width)?
+            }
+            (Op::Weight, Module::Table(weight), [x]) => tape.scale_columns(x, weight)?,
+            (Op::Activation(function), _, [x, factor @ ..]) => {
+                tape.activation(x, factor.first().copied(), *function)?
+            }
+            (Op::Add, _, [a, b]) => tape.add(a, b)?,
+            (Op::Scale(factor), _, [x]) => tape.scale(x, *factor)?,
+            (Op::Dropout { probability, site }, _, &[x]) => {
+                tape.dropout(x.clone(), self.dropout(node.rows, *probability, site))?
+            }
+            (&Op::Slice { heads, start }, _, [x]) => {
+                tape.slice_columns(x, heads, start..start + node.width / heads)?
+            }
+            (Op::Join { heads }, _, parts) => tape.join_columns(parts, *heads)?,
+            (Op::Rope(_), Module::Rope(table), [x]) => tape.rotate(x, &self.rotations[*table])?,
+            (Op::Experts { site, .. }, Module::Experts(experts), [x]) => {
+                let counts = self.routers.map(|counts| (id, counts.clone()));
+                experts.forward(tape, x, &batch.tokens, Key::new(0).named(site), counts)?
+            }
+            _ => candle_core::bail!("`{}` was lowered wrongly", node.name),
+        };
+        Ok(Some(value))
+    }
+
+    fn dropout(self, rows: Rows, probability: f64, site: &str) -> Option<Dropout> {
+        Dropout::new(probability, &self.batch.random_keys(rows)?, Key::new(0).named(site))
+    }
+
+    fn attend(
+        self,
+        tape: &mut Tape<'a>,
+        node: &Node,
+        (settings, site): (AttentionSettings, &str),
+        values: &Values,
+        mut cache: Option<&mut KvCache>,
+    ) -> Result<Option<Var>> {
+        let AttentionSettings { heads, kv_heads, head_dim, scale, mask, dropout, keys } = settings;
+        let input = |place: usize| values.get(node.inputs.get(place)?).cloned();
+        let mut with_cached = |place: usize| match cache
+            .as_deref_mut()
+            .filter(|_| node.rows == Rows::Tokens)
+        {
+            Some(cache) => cache.all_rows(tape.backend(), node.inputs[place], keys, input(place)),
+            None => Ok(input(place)),
+        };
+        let (Some(q), Some(k), Some(v)) = (input(0), with_cached(1)?, with_cached(2)?) else {
+            return Ok(None);
+        };
+        let shape = AttentionShape {
+            heads,
+            kv_heads,
+            head_dim,
+            scale,
+            bias: None,
+            mask,
+            sequences: self.batch.attending(node.rows, keys),
+            dropout: self.dropout(node.rows, dropout, site),
+        };
+        tape.attention([q, k, v], input(3), shape).map(Some)
+    }
+}

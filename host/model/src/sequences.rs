@@ -1,0 +1,56 @@
+//! Where each row of a matrix belongs: its sequence, its position and its random key.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use recipec_ops::SequenceRows;
+use recipec_plan::random::Key;
+
+#[derive(Default)]
+pub(crate) struct Sequences {
+    pub each: Vec<SequenceRows>,
+    pub positions: Vec<u32>,
+    /// Present when training.
+    pub keys: Option<Arc<[Key]>>,
+}
+
+/// Runs of these lengths, one after another.
+pub(crate) fn ranges(lengths: &[usize]) -> impl Iterator<Item = Range<usize>> {
+    lengths.iter().scan(0, |end, length| {
+        *end += length;
+        Some(*end - length..*end)
+    })
+}
+
+impl Sequences {
+    /// Whole sequences, with a key for each when training.
+    pub fn whole(lengths: &[usize], keys: Option<&[Key]>) -> Self {
+        let row_keys = |(&key, &length): (&Key, &usize)| {
+            (0..length as u64).map(move |position| key.with(position))
+        };
+        Self {
+            each: ranges(lengths)
+                .map(|rows| SequenceRows { queries: rows.clone(), keys: rows })
+                .collect(),
+            positions: lengths.iter().flat_map(|&length| 0..length as u32).collect(),
+            keys: keys.map(|keys| keys.iter().zip(lengths).flat_map(row_keys).collect()),
+        }
+    }
+
+    /// `length` more rows of a sequence whose first `cached` are in a KV cache.
+    pub fn continuing(cached: usize, length: usize) -> Self {
+        Self {
+            each: vec![SequenceRows { queries: 0..length, keys: 0..cached + length }],
+            positions: (cached as u32..).take(length).collect(),
+            keys: None,
+        }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.positions.len()
+    }
+
+    pub fn keys_of(&self, rows: &[u32]) -> Option<Arc<[Key]>> {
+        self.keys.as_ref().map(|keys| rows.iter().map(|&row| keys[row as usize]).collect())
+    }
+}

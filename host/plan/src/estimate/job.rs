@@ -1,0 +1,64 @@
+//! A model on some devices.
+
+use recipec_graph::{Graph, Load};
+use serde::{Deserialize, Serialize};
+
+use crate::schema::{DeviceCount, Optimizer, Parallel, Precision, Shard, Train};
+
+/// How a plan is spread over devices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Execution {
+    pub ranks: usize,
+    pub shard: Shard,
+    pub precision: Precision,
+}
+
+/// A model on some devices. An `auto` shard stands for whatever needs the least memory.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    pub graph: &'a Graph,
+    pub optimizer: &'a Optimizer,
+    pub execution: Execution,
+    pub on_gpu: bool,
+    pub global_batch: usize,
+    pub micro_batch: usize,
+    pub recompute: bool,
+    /// The heaviest micro-batch of so many samples.
+    pub heaviest: &'a dyn Fn(usize) -> Load,
+}
+
+impl<'a> Job<'a> {
+    /// On the devices that `parallel` names, or else on one.
+    pub fn new(
+        graph: &'a Graph,
+        (train, optimizer, parallel): (&Train, &'a Optimizer, &Parallel),
+        on_gpu: bool,
+        heaviest: &'a dyn Fn(usize) -> Load,
+    ) -> Self {
+        let ranks = match parallel.devices {
+            DeviceCount::Exactly(count) => count,
+            DeviceCount::Auto(_) => 1,
+        };
+        let precision = match train.precision {
+            Precision::Auto if on_gpu => Precision::Bf16,
+            Precision::Auto => Precision::F32,
+            chosen => chosen,
+        };
+        let Train { global_batch, micro_batch, recompute, .. } = *train;
+        let execution = Execution { ranks, shard: parallel.shard, precision };
+        Self { graph, optimizer, execution, on_gpu, global_batch, micro_batch, recompute, heaviest }
+    }
+
+    pub fn on_ranks(self, ranks: usize) -> Self {
+        Self { execution: Execution { ranks, ..self.execution }, ..self }
+    }
+
+    pub(super) fn sharded(self, shard: Shard) -> Self {
+        Self { execution: Execution { shard, ..self.execution }, ..self }
+    }
+
+    /// The most samples that a device really has at once.
+    pub fn samples_at_once(&self) -> usize {
+        self.micro_batch.min(self.global_batch.div_ceil(self.execution.ranks))
+    }
+}

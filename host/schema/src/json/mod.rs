@@ -1,0 +1,16 @@
+//! Strict reading, checking and stable printing of JSON.
+
+mod parse;
+mod print;
+mod schema;
+mod shape;
+
+pub use parse::parse;
+pub use print::pretty;
+pub use schema::schema_of;
+pub use shape::{allows, check, choices};
+
+/// The dotted path of `key` inside `parent`.
+pub fn child_path(parent: &str, key: &str) -> String {
+    if parent.is_empty() { key.to_owned() } else { format!("{parent}.{key}") }
+}

@@ -1,0 +1,277 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::layers::{Activation, Attention, MAX_HEADS, Mlp, Norm, NormKind};
+use super::positions::RopeScaling;
+use super::{MAX_SIZE, one};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum Operation {
+    /// A projection. Inside a layer it can have a LoRA adapter.
+    Linear(Linear),
+    /// LayerNorm or RMSNorm.
+    Norm(Normalization),
+    /// Multiplies each row by learned numbers, which start at 1.
+    #[cfg_attr(target_family = "wasm", non_exhaustive)]
+    Weight {
+        /// As they are stored. It holds as many numbers as a row.
+        #[schemars(length(min = 1, max = 4))]
+        shape: Vec<usize>,
+    },
+    /// A function of each number.
+    #[cfg_attr(target_family = "wasm", non_exhaustive)]
+    Activation { function: Activation },
+    /// The sum of two inputs.
+    Add {},
+    /// The product of two inputs, number by number.
+    Multiply {},
+    /// Multiplies by a constant.
+    #[cfg_attr(target_family = "wasm", non_exhaustive)]
+    Scale {
+        #[schemars(range(min = -1e6, max = 1e6))]
+        factor: f64,
+    },
+    /// Zeroes numbers at random, in training.
+    #[cfg_attr(target_family = "wasm", non_exhaustive)]
+    Dropout {
+        #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
+        probability: f64,
+    },
+    /// Some columns of each head.
+    #[cfg_attr(target_family = "wasm", non_exhaustive)]
+    Slice {
+        /// The first, counted from 0 within a head.
+        #[schemars(range(max = MAX_SIZE))]
+        start: usize,
+        /// How many.
+        #[schemars(range(min = 1, max = MAX_SIZE))]
+        width: usize,
+        /// The equal parts that a row is made of.
+        #[serde(default = "one::<usize>")]
+        #[schemars(range(min = 1, max = MAX_HEADS))]
+        heads: usize,
+    },
+    /// Lays its inputs side by side, head by head.
+    #[cfg_attr(target_family = "wasm", non_exhaustive)]
+    Join {
+        /// The equal parts that each input's row is made of.
+        #[serde(default = "one::<usize>")]
+        #[schemars(range(min = 1, max = MAX_HEADS))]
+        heads: usize,
+    },
+    /// Rotary positions.
+    Rope(Rope),
+    /// Takes queries, keys and values. A decoder's tokens see only those before them; all other
+    /// rows see their whole sequence, tile or square.
+    Attention(Heads),
+    /// A router and MLPs, in a decoder's layer. The result is as wide as the input.
+    #[cfg_attr(target_family = "wasm", non_exhaustive)]
+    Experts {
+        /// Its `experts` must be set.
+        mlp: Mlp,
+    },
+    /// In a connector: lays the rows of each square side by side.
+    Merge {},
+    /// In a connector: the mean of the rows of each square.
+    Mean {},
+    /// In a connector: adds one learned row to patches that are all padding, and another to those
+    /// that are partly so.
+    MarkPadding {},
+    /// What a later release has added. A guest hands it on as it came.
+    #[doc(hidden)]
+    #[serde(untagged)]
+    #[schemars(skip)]
+    Unknown(Value),
+}
+
+impl Operation {
+    /// Sets its probability of dropout, if it has one.
+    pub fn set_dropout(&mut self, new: f64) {
+        match self {
+            Self::Dropout { probability } => *probability = new,
+            Self::Attention(heads) => heads.dropout = new,
+            Self::Experts { mlp } if mlp.dropout > 0.0 => mlp.dropout = new,
+            Self::Unknown(op) if op["dropout"].is_number() => op["dropout"] = new.into(),
+            _ => {}
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Linear {
+    /// The width of the result.
+    #[schemars(range(min = 1, max = MAX_SIZE))]
+    pub outputs: usize,
+    /// Whether it has a bias.
+    #[serde(default)]
+    pub bias: bool,
+    /// Whether it ends a branch. Fresh weights are then smaller, by √(2 × layers).
+    #[serde(default)]
+    pub residual: bool,
+}
+
+impl Linear {
+    pub fn new(outputs: usize) -> Self {
+        Self { outputs, bias: false, residual: false }
+    }
+
+    /// The projection that ends a branch.
+    pub fn residual(width: usize) -> Self {
+        Self { residual: true, ..Self::new(width) }
+    }
+
+    pub fn with_bias(self, bias: bool) -> Self {
+        Self { bias, ..self }
+    }
+}
+
+impl From<usize> for Linear {
+    fn from(outputs: usize) -> Self {
+        Self::new(outputs)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Normalization {
+    pub norm: Norm,
+    /// What the result is multiplied by: its weight, 1 plus its weight, or nothing.
+    #[serde(default)]
+    pub scale: NormScale,
+    /// Norms each run of this many numbers, such as a head, with one weight for all; null for the row.
+    #[serde(default)]
+    #[schemars(range(min = 1, max = MAX_SIZE))]
+    pub group: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum NormScale {
+    #[default]
+    Weight,
+    OnePlusWeight,
+    None,
+}
+
+impl Normalization {
+    pub fn rms(eps: f64) -> Self {
+        Norm::new(NormKind::Rms, eps).into()
+    }
+
+    /// LayerNorm without a bias.
+    pub fn layer(eps: f64) -> Self {
+        Norm::new(NormKind::Layer, eps).into()
+    }
+
+    pub fn with_scale(self, scale: NormScale) -> Self {
+        Self { scale, ..self }
+    }
+
+    pub fn per_head(self, head_dim: usize) -> Self {
+        Self { group: Some(head_dim), ..self }
+    }
+}
+
+impl From<Norm> for Normalization {
+    fn from(norm: Norm) -> Self {
+        Self { norm, scale: NormScale::Weight, group: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Rope {
+    /// The width of one head.
+    #[schemars(range(min = 1, max = MAX_SIZE))]
+    pub head_dim: usize,
+    /// How many of a head's first numbers turn; null for all.
+    #[serde(default)]
+    #[schemars(range(min = 2, max = MAX_SIZE))]
+    pub rotary_dim: Option<usize>,
+    /// Whether neighbours are paired, instead of the two halves.
+    #[serde(default)]
+    pub interleaved: bool,
+    /// The base of the wavelengths; null for the base and the scaling of the part's `positions`.
+    #[serde(default)]
+    #[schemars(range(min = 1, max = 1e30))]
+    pub base: Option<f64>,
+    /// Goes with a `base` of its own.
+    #[serde(default)]
+    pub scaling: Option<RopeScaling>,
+}
+
+impl Rope {
+    /// As the part's `positions` say.
+    pub fn new(head_dim: usize) -> Self {
+        Self { head_dim, rotary_dim: None, interleaved: false, base: None, scaling: None }
+    }
+
+    pub fn with_base(self, base: f64, scaling: Option<RopeScaling>) -> Self {
+        Self { base: Some(base), scaling, ..self }
+    }
+
+    pub fn partial(self, rotary_dim: usize) -> Self {
+        Self { rotary_dim: Some(rotary_dim), ..self }
+    }
+
+    pub fn interleaved(self) -> Self {
+        Self { interleaved: true, ..self }
+    }
+}
+
+/// Attention without its projections.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Heads {
+    /// Query heads.
+    #[schemars(range(min = 1, max = MAX_HEADS))]
+    pub heads: usize,
+    /// Key and value heads, which are as wide as those.
+    #[schemars(range(min = 1, max = MAX_HEADS))]
+    pub kv_heads: usize,
+    /// How many tokens a token sees, itself included; null for all before it.
+    #[serde(default)]
+    #[schemars(range(min = 1, max = MAX_SIZE))]
+    pub window: Option<usize>,
+    /// Multiplies the scores; null for 1 / √(a head's width).
+    #[serde(default)]
+    #[schemars(range(max = 1e6), extend("exclusiveMinimum" = 0))]
+    pub scale: Option<f64>,
+    /// Dropout on the attention weights.
+    #[serde(default)]
+    #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
+    pub dropout: f64,
+    /// Whether the part's `relative` positions are added to the scores.
+    #[serde(default)]
+    pub relative_bias: bool,
+}
+
+impl Heads {
+    pub fn new(heads: usize, kv_heads: usize) -> Self {
+        Self { heads, kv_heads, window: None, scale: None, dropout: 0.0, relative_bias: false }
+    }
+
+    pub fn with_window(self, window: Option<usize>) -> Self {
+        Self { window, ..self }
+    }
+
+    pub fn with_scale(self, scale: f64) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+}
+
+impl From<&Attention> for Heads {
+    fn from(attention: &Attention) -> Self {
+        let Attention { heads, kv_heads, window, scale, dropout, .. } = *attention;
+        Self { window, scale, dropout, ..Self::new(heads, kv_heads) }
+    }
+}

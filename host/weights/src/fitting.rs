@@ -1,0 +1,117 @@
+//! Settles what a config leaves open, by the tensors that its files hold. So does transformers.
+
+use std::collections::BTreeMap;
+
+use recipec_plan::exchange::ModelParts;
+use recipec_plan::parameters::matches;
+use recipec_plan::schema::{StoredWeights, TensorRule};
+use recipec_plan::tensor_map::as_pattern;
+use recipec_plan::{Code, Problem, Result};
+use recipec_store::digest::Stamp;
+use recipec_store::inputs::Folder;
+use recipec_store::{Area, Cache, Silent, files};
+
+use crate::listing::{Files, Listed};
+use crate::pickle::{OpenPickle, is_pickle};
+
+const EMBEDDING: &str = "decoder.embedding";
+const HEAD: &str = "decoder.head";
+/// Tensors that differ nearly always do so at once.
+const FIRST_ROWS: usize = 16;
+const NUMBERS_AT_ONCE: usize = 1 << 23;
+
+struct Contents<'a> {
+    files: Files<'a>,
+    cache: &'a Cache,
+    tensors: BTreeMap<String, Listed>,
+}
+
+/// Takes up the description's other layouts, and ties or unties its head.
+pub fn fit_to_files(
+    parts: &mut ModelParts,
+    folder: &Folder,
+    open_pickle: OpenPickle,
+    cache: &Cache,
+) -> Result<()> {
+    let layouts = std::mem::take(&mut parts.other_layouts);
+    let stored = parts.pretrained.as_mut().and_then(|pretrained| pretrained.stored.as_mut());
+    let Some((stored, decoder)) = stored.zip(parts.decoder.as_mut()) else { return Ok(()) };
+    let files = Files { folder, open_pickle, progress: &Silent };
+    let files = Contents { files, cache, tensors: files.list(stored)? };
+    let (of_head, layouts): (Vec<_>, Vec<_>) =
+        layouts.into_iter().partition(|rule| rule.parameters == [HEAD]);
+    layouts.into_iter().try_for_each(|rule| files.take_up(rule, stored))?;
+
+    let rule_of = |parameter| stored.tensors.iter().position(|rule| rule.parameters == [parameter]);
+    let Some((embedding, head)) = rule_of(EMBEDDING).zip(rule_of(HEAD)) else { return Ok(()) };
+    let may_tie = decoder.tied_head || !of_head.is_empty();
+    match [embedding, head].map(|rule| files.find(&stored.tensors[rule])) {
+        [Some(embedding), Some(head)] if decoder.tied_head => {
+            decoder.tied_head = files.are_equal(embedding, head)?
+        }
+        [Some(_), None] => decoder.tied_head = may_tie,
+        [None, Some(_)] if may_tie => {
+            decoder.tied_head = true;
+            stored.tensors[embedding].name = stored.tensors[head].name.clone();
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+impl Contents<'_> {
+    /// For a rule over blocks, the first block's.
+    fn find(&self, rule: &TensorRule) -> Option<&Listed> {
+        let name = rule.name.replace("{n}", "0").replace("{e}", "0");
+        self.tensors.get(&name).or_else(|| self.tensors.get(&format!("{name}.weight")))
+    }
+
+    fn take_up(&self, layout: TensorRule, stored: &mut StoredWeights) -> Result<()> {
+        let Some(own) = self.find(&layout) else { return Ok(()) };
+        let is_covered = |name: &String| {
+            layout
+                .parameters
+                .iter()
+                .any(|it| matches(name, &as_pattern(it.trim_end_matches(".weight"))))
+        };
+        let is_rival = |rule: &TensorRule| rule.parameters.iter().any(is_covered);
+        match stored.tensors.iter().filter(|rule| is_rival(rule)).find_map(|rule| self.find(rule)) {
+            None => {
+                stored.tensors.retain(|rule| !is_rival(rule));
+                stored.tensors.push(layout);
+            }
+            Some(usual) if !self.are_equal(usual, own)? => {
+                let message =
+                    format!("`{}` and `{}` are one parameter, and differ", usual.name, own.name);
+                let problem = Problem::error(Code::WeightMismatch, message).at(self
+                    .files
+                    .folder
+                    .describe(&own.file)
+                    .display());
+                return Err(problem.hint("save the model again, with one of them").into());
+            }
+            Some(_) => {}
+        }
+        Ok(())
+    }
+
+    fn are_equal(&self, a: &Listed, b: &Listed) -> Result<bool> {
+        let (&[count, width], true) = (&a.shape[..], a.shape == b.shape) else { return Ok(false) };
+        let identity = [a, b].map(|tensor| {
+            let path = self.files.folder.path().join(&tensor.file);
+            (files::resolved(&path).ok(), Stamp::of(&path), &tensor.name)
+        });
+        // A pickle can only be read whole.
+        let step = if is_pickle(&a.file) { count } else { NUMBERS_AT_ONCE / width.max(1) }.max(1);
+        let later = (FIRST_ROWS..count).step_by(step).map(|start| start..count.min(start + step));
+        self.cache.remembered(Area::Comparisons, &format!("{identity:?}"), || {
+            for rows in std::iter::once(0..count.min(FIRST_ROWS)).chain(later) {
+                let numbers = |tensor| self.files.rows(tensor, std::slice::from_ref(&rows));
+                if numbers(a)? != numbers(b)? {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        })
+    }
+}

@@ -1,0 +1,192 @@
+//! Safetensors files, read and written a tensor at a time.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use half::{bf16, f16};
+use recipec_plan::{Code, Problem, Problems, Result};
+use recipec_store::files::IoContext;
+use recipec_store::inputs::Folder;
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use serde_json::{Map, json};
+
+const LENGTH_BYTES: usize = 8;
+const NUMBERS_AT_ONCE: usize = 1 << 18;
+const MAX_HEADER_BYTES: u64 = 100 << 20;
+
+/// Writes f32 tensors whose numbers come in pieces, in the order of `shapes`. Equal tensors give
+/// equal bytes. The crate's own writer would need them all at once, and would make the file
+/// private to its owner, which suits no shared run folder.
+pub fn write(
+    path: &Path,
+    shapes: &[(String, Vec<usize>)],
+    pieces: impl Iterator<Item = Result<Vec<f32>>>,
+) -> Result<()> {
+    let mut header = Map::from_iter([("__metadata__".to_owned(), json!({ "format": "pt" }))]);
+    let mut end = 0;
+    for (name, shape) in shapes {
+        let offsets = [end, end + shape.iter().product::<usize>() * size_of::<f32>()];
+        let entry = json!({ "dtype": Dtype::F32, "shape": shape, "data_offsets": offsets });
+        header.insert(name.clone(), entry);
+        end = offsets[1];
+    }
+    let mut header = json!(header).to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(LENGTH_BYTES), b' ');
+    let mut file = BufWriter::new(File::create(path).or_cannot("write", path)?);
+    let length = (header.len() as u64).to_le_bytes();
+    file.write_all(&[&length[..], &header].concat()).or_cannot("write", path)?;
+    for piece in pieces {
+        for numbers in piece?.chunks(NUMBERS_AT_ONCE) {
+            let bytes = Vec::from_iter(numbers.iter().map(|number| number.to_le_bytes()));
+            file.write_all(bytes.as_flattened()).or_cannot("write", path)?;
+        }
+    }
+    file.flush().or_cannot("write", path)
+}
+
+/// It is read, not mapped, so that tensors which were loaded do not stay in the process's memory.
+pub struct TensorFile {
+    path: PathBuf,
+    file: File,
+    data_start: u64,
+    metadata: Metadata,
+}
+
+fn read_at(file: &File, path: &Path, offset: u64, length: u64) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; length as usize];
+    file.read_exact_at(&mut bytes, offset).or_cannot("read", path).map(|()| bytes)
+}
+
+impl TensorFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).or_cannot("read", path)?;
+        let size = file.metadata().or_cannot("read", path)?.len();
+        let (data_start, metadata) =
+            read_header(path, size, |offset, length| read_at(&file, path, offset, length))?;
+        Ok(Self { path: path.to_owned(), file, data_start, metadata })
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.metadata.offset_keys()
+    }
+
+    /// The tensor's numbers, if it has the shape that the plan implies.
+    pub fn load(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        self.load_part(name, shape, 0..shape.iter().product())
+    }
+
+    pub(crate) fn load_part(
+        &self,
+        name: &str,
+        shape: &[usize],
+        numbers: Range<usize>,
+    ) -> Result<Vec<f32>> {
+        let info = self.metadata.info(name).filter(|info| info.shape == shape);
+        let info = info
+            .ok_or_else(|| damaged(&self.path, format!("it has no `{name}` of shape {shape:?}")))?;
+        let read =
+            |offset, length| read_at(&self.file, &self.path, self.data_start + offset, length);
+        let mut all = Vec::with_capacity(numbers.len());
+        for start in numbers.clone().step_by(NUMBERS_AT_ONCE) {
+            all.extend(decode(
+                &self.path,
+                info,
+                start..numbers.end.min(start + NUMBERS_AT_ONCE),
+                read,
+            )?);
+        }
+        Ok(all)
+    }
+}
+
+/// Some `numbers` of a tensor. `read` takes an offset in the data and a length.
+fn decode(
+    path: &Path,
+    info: &TensorInfo,
+    numbers: Range<usize>,
+    read: impl Fn(u64, u64) -> Result<Vec<u8>>,
+) -> Result<Vec<f32>> {
+    fn each<const N: usize>(bytes: &[u8], convert: impl Fn([u8; N]) -> f32) -> Vec<f32> {
+        bytes.as_chunks().0.iter().copied().map(convert).collect()
+    }
+    let size = |numbers: usize| (numbers * info.dtype.bitsize() / 8) as u64;
+    let bytes = read(info.data_offsets.0 as u64 + size(numbers.start), size(numbers.len()))?;
+    Ok(match info.dtype {
+        Dtype::F32 => each(&bytes, f32::from_le_bytes),
+        Dtype::F64 => each(&bytes, |bytes| f64::from_le_bytes(bytes) as f32),
+        Dtype::F16 => each(&bytes, |bytes| f16::from_le_bytes(bytes).to_f32()),
+        Dtype::BF16 => each(&bytes, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+        other => return Err(damaged(path, format!("a weight is stored as {other}"))),
+    })
+}
+
+/// Where the data starts, and what it holds. `read` takes an offset and a length.
+fn read_header(
+    path: &Path,
+    size: u64,
+    read: impl Fn(u64, u64) -> Result<Vec<u8>>,
+) -> Result<(u64, Metadata)> {
+    let start = read(0, size.min(LENGTH_BYTES as u64))?;
+    let length = start.try_into().map_or(u64::MAX, u64::from_le_bytes);
+    if length > MAX_HEADER_BYTES.min(size.saturating_sub(LENGTH_BYTES as u64)) {
+        let cause = "it has no safetensors header; a Git LFS pointer needs `git lfs pull`";
+        return Err(damaged(path, cause));
+    }
+    let header = read(LENGTH_BYTES as u64, length)?;
+    let metadata: Metadata =
+        serde_json::from_slice(&header).map_err(|error| damaged(path, error))?;
+    let data_start = LENGTH_BYTES as u64 + length;
+    let expected = data_start.saturating_add(metadata.data_len() as u64);
+    if size != expected {
+        return Err(damaged(
+            path,
+            format!("it has {size} bytes, and its header describes {expected}"),
+        ));
+    }
+    Ok((data_start, metadata))
+}
+
+/// The name and shape of each tensor, from the file's header alone.
+pub(crate) fn read_shapes(folder: &Folder, file: &str) -> Result<Vec<(String, Vec<usize>)>> {
+    let read = |offset, length| folder.read_at(file, offset, length);
+    let (_, metadata) = read_header(&folder.describe(file), folder.size(file)?, read)?;
+    let tensors = metadata.tensors();
+    // Whole numbers are buffers of positions, or quantized weights: no description asks for them.
+    let shape = |info: &TensorInfo| match info.dtype {
+        Dtype::F64 | Dtype::F32 | Dtype::F16 | Dtype::BF16 => info.shape.clone(),
+        _ => Vec::new(),
+    };
+    Ok(tensors.into_iter().map(|(name, info)| (name, shape(info))).collect())
+}
+
+/// Some rows of a matrix, without reading the others.
+pub(crate) fn read_rows(
+    folder: &Folder,
+    file: &str,
+    name: &str,
+    ranges: &[Range<usize>],
+) -> Result<Vec<Vec<f32>>> {
+    let (path, read) =
+        (folder.describe(file), |offset, length| folder.read_at(file, offset, length));
+    let (data_start, metadata) = read_header(&path, folder.size(file)?, read)?;
+    let load = |rows: &Range<usize>| match metadata.info(name).map(|info| (info, &info.shape[..])) {
+        Some((info, &[count, width])) if rows.end <= count => {
+            decode(&path, info, rows.start * width..rows.end * width, |offset, length| {
+                read(data_start + offset, length)
+            })
+        }
+        _ => Err(damaged(&path, format!("`{name}` lacks the rows {rows:?}"))),
+    };
+    ranges.iter().map(load).collect()
+}
+
+pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Problems {
+    Problem::error(Code::BadCheckpoint, format!("this file is damaged: {cause}"))
+        .at(path.display())
+        .hint("copy it again, or use another checkpoint")
+        .into()
+}
