@@ -74,7 +74,7 @@ fn layer(config: &Config) -> Vec<Node> {
             q = q.norm("unit_queries", head_norm).weight("query_norm", &[heads, head_dim]);
             k = k.norm("unit_keys", head_norm).weight("key_norm", &[attention.kv_heads, head_dim]);
         }
-        let mixed = q.rope(rope).attention("attention", k.rope(rope), v, &attention);
+        let mixed = q.rope(&rope).attention("attention", k.rope(&rope), v, &attention);
         x + mixed.linear("attention.output", output) + normed.mlp("mlp", &mlp, width)
     })
 }

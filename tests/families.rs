@@ -14,6 +14,17 @@ use serde_json::json;
 use crate::parity::{TOLERANCE, assert_tensors_match, backward, cpu_backends};
 use crate::support::{Scratch, assert_close};
 
+/// Between them, they have every operation of the newer language families.
+pub const NEWER: [&str; 8] = [
+    "phi3",
+    "ministral3",
+    "gemma2",
+    "gemma4_text",
+    "gpt_oss",
+    "deepseek_v3",
+    "qwen3_5_text",
+    "nemotron_h",
+];
 const FAMILIES: [&str; 13] = [
     "gpt2",
     "llama",
@@ -87,7 +98,7 @@ fn stored_gradients(stored: &StoredWeights, trainer: &Trainer) -> HashMap<String
 #[test]
 fn losses_and_all_gradients_match_transformers() {
     let scratch = Scratch::new();
-    for family in FAMILIES.into_iter().chain(["qwen2-bin"]) {
+    for family in FAMILIES.into_iter().chain(NEWER).chain(["qwen2-bin"]) {
         let expected = family.trim_end_matches("-bin");
         let mut prepared = scratch.prepare(&arguments(family, expected));
         let folder = format!("fixtures/families/{expected}/expected");
@@ -182,7 +193,7 @@ fn a_tower_loads_the_same_alone_or_from_a_larger_model() {
 #[test]
 fn an_export_holds_the_same_model() {
     let scratch = Scratch::new();
-    for family in FAMILIES {
+    for family in FAMILIES.into_iter().chain(NEWER) {
         let training =
             format!("{} --set train.steps=2 --set optimizer.lr=0.01", arguments(family, family));
         scratch.ok(&format!("run {training} --out {family}"));
@@ -204,7 +215,9 @@ fn an_export_holds_the_same_model() {
             .map(|folder| scratch.json(&format!("{folder}/config.json")));
         for (key, value) in source.as_object().unwrap() {
             let may_change = key.starts_with('_')
-                || ["_config", "_token_id", "dtype"].iter().any(|end| key.ends_with(end));
+                || ["_config", "_token_id", "dtype", "time_step_limit"]
+                    .iter()
+                    .any(|end| key.ends_with(end));
             assert!(may_change || exported[key] == *value, "{family}: {key}");
         }
 
@@ -213,7 +226,8 @@ fn an_export_holds_the_same_model() {
         scratch.ok(&format!("run {again} --out {family}-again --stop-after 1"));
         let [loss, balance] = ["loss", "balance_loss"]
             .map(|field| scratch.metric(&format!("{family}-again"), field).iter().sum::<f64>());
-        assert_close(&[loss - 0.02 * balance], &scratch.metric(family, "val_loss"), 1e-6);
+        let weight = if family == "mixtral" { 0.02 } else { 0.0 };
+        assert_close(&[loss - weight * balance], &scratch.metric(family, "val_loss"), 1e-6);
     }
 }
 
@@ -228,11 +242,16 @@ fn weights_and_options_that_do_not_fit_are_refused_by_name() {
         ("intermediate_size", json!(5), ["of another shape (6)", "error[weight-mismatch]"]),
         (
             "rope_scaling",
-            json!({ "type": "yarn" }),
+            json!({ "type": "dynamic" }),
             ["error[unsupported-model]", "rope_scaling.type"],
         ),
         ("hidden_act", json!("mish"), ["error[unsupported-model]", "`hidden_act` = \"mish\""]),
         ("quantization_config", json!({}), ["error[unsupported-model]", "quantization_config"]),
+        (
+            "model_type",
+            json!("qwen4"),
+            ["error[unsupported-model]", "the nearest families are qwen"],
+        ),
         ("model_type", json!("bert"), ["error[unsupported-model]", "the families are"]),
     ] {
         let mut edited = config.clone();
@@ -246,4 +265,52 @@ fn weights_and_options_that_do_not_fit_are_refused_by_name() {
     scratch.fails("build gpt --input model=model --set freeze=decoder", &["error[zero-rate]"]);
     scratch.write("model/model.safetensors", &scratch.read("model/model.safetensors")[..9000]);
     scratch.fails("build gpt --input model=model", &["it has 9000 bytes"]);
+}
+
+#[test]
+fn an_unknown_family_is_told_of_before_any_other_fault() {
+    let scratch = Scratch::new();
+    let config = json!({ "model_type": "glm_moe_dsa", "quantization_config": { "quant_method": "awq" }, "index_topk": 8 });
+    scratch.write("model/config.json", config.to_string());
+    for command in
+        ["build gpt --input model=model", "build finetune --input model=model", "explain model"]
+    {
+        let said = scratch.fails(
+            command,
+            &["`model_type` = \"glm_moe_dsa\"", "the nearest families are glm4_moe"],
+        );
+        assert_eq!(said.matches("error[").count(), 1, "{said}");
+    }
+}
+
+#[test]
+fn the_balancing_loss_applies_where_the_config_or_the_user_asks_for_it() {
+    let scratch = Scratch::new();
+    scratch.copy_folder("fixtures/families/gpt_oss", "model");
+    let balance = |settings: &str| {
+        let model = scratch.prepare(&format!("finetune --input model=model {settings}")).plan.model;
+        recipec_plan::lower(&model).routers().next().unwrap().balance
+    };
+    assert_eq!((balance(""), balance("--set balance=0.01")), (0.0, 0.01));
+    let mut config = scratch.json("model/config.json");
+    config["output_router_logits"] = true.into();
+    scratch.write("model/config.json", config.to_string());
+    assert_eq!((balance(""), balance("--set balance=0")), (0.9, 0.0));
+    scratch.fails("build gpt --set balance=0.01", &["error[no-effect]", "no experts"]);
+}
+
+/// GLM's are near 30, where bf16 would round their differences away.
+#[test]
+fn the_routers_choice_bias_stays_in_f32() {
+    let scratch = Scratch::new();
+    let prepared = scratch.prepare(&arguments("deepseek_v3", "deepseek_v3"));
+    let backend = recipec_ops::Backend::tuned_cpu(DType::BF16);
+    let trainer = scratch
+        .with_environment(|environment| Trainer::fresh(&prepared, backend, environment))
+        .unwrap();
+    let ours = trainer.weights().find("decoder.blocks.1.mlp.choice_bias").unwrap();
+    let stored = tensors(&scratch, "fixtures/families/deepseek_v3/model.safetensors");
+    let theirs = &stored["model.layers.1.mlp.gate.e_score_correction_bias"];
+    assert_eq!(ours.value.to_vec1::<f32>().unwrap(), theirs.to_vec1::<f32>().unwrap());
+    assert!(ours.grad.is_none());
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Tensor};
 use proptest::prelude::*;
 use proptest::sample::select;
-use recipec_graph::NormSettings;
+use recipec_graph::{ActivationSettings, NormSettings, RecurrenceSettings};
 use recipec_ops::comparison::disagreement;
 use recipec_ops::{Backend, Dropout, Mask, Need, Op};
 use recipec_plan::random::Key;
@@ -24,15 +24,41 @@ fn attention(head_dims: &[usize]) -> impl Strategy<Value = Need> + use<> {
     let causal =
         select(vec![None, Some(1), Some(40), Some(130)]).prop_map(|window| Mask::Causal { window });
     let masks = prop_oneof![1 => Just(Mask::Full), 2 => causal];
-    let options = (masks, any::<bool>(), prop::bool::weighted(0.25));
-    (1..=2_usize, 1..=3_usize, select(head_dims.to_vec()), options).prop_map(
-        |(kv_heads, sharing, head_dim, (mask, has_dropout, has_bias))| Need::Attention {
+    let sometimes = || prop::bool::weighted(0.25);
+    let options = (masks, any::<bool>(), sometimes(), sometimes(), sometimes());
+    let dims =
+        (select(head_dims.to_vec()), prop::option::weighted(0.25, select(head_dims.to_vec())));
+    (1..=2_usize, 1..=3_usize, dims, options).prop_map(
+        |(
+            kv_heads,
+            sharing,
+            (head_dim, value_dim),
+            (mask, has_dropout, has_bias, has_softcap, has_sinks),
+        )| Need::Attention {
             heads: kv_heads * sharing,
             kv_heads,
             head_dim,
+            value_dim: value_dim.unwrap_or(head_dim),
+            has_softcap,
+            has_sinks,
             mask,
             has_dropout,
             has_bias,
+        },
+    )
+}
+
+fn recurrence() -> impl Strategy<Value = Need> {
+    let dims = (select(vec![1, 5, 16, 72, 130]), select(vec![1, 7, 16, 40]));
+    (1..=2_usize, 1..=2_usize, dims, any::<bool>()).prop_map(
+        |(key_heads, sharing, (key_dim, value_dim), is_delta_rule)| {
+            Need::Recurrence(RecurrenceSettings {
+                heads: key_heads * sharing,
+                key_heads,
+                key_dim,
+                value_dim,
+                is_delta_rule,
+            })
         },
     )
 }
@@ -49,12 +75,17 @@ fn needs(head_dims: &[usize]) -> Vec<BoxedStrategy<Need>> {
         select(vec![2, 10, 32, 66]),
         select(vec![0, 0, 0, 1, 6]),
         prop::bool::weighted(0.3),
+        prop::bool::weighted(0.3),
     );
     vec![
         (size(), size()).prop_map(|(inputs, outputs)| Need::Linear { inputs, outputs }).boxed(),
         (size(), norms).prop_map(|(width, settings)| Need::Norm { width, settings }).boxed(),
-        (size(), functions, any::<bool>())
-            .prop_map(|(width, kind, is_gated)| Need::Activation { width, kind, is_gated })
+        (size(), functions, select(vec![(false, None), (true, None), (true, Some(0.7))]))
+            .prop_map(|(width, function, (is_gated, limit))| Need::Activation {
+                width,
+                kind: ActivationSettings { function, limit },
+                is_gated,
+            })
             .boxed(),
         size().prop_map(|width| Need::Add { width }).boxed(),
         size().prop_map(|width| Need::Scaling { width }).boxed(),
@@ -62,16 +93,23 @@ fn needs(head_dims: &[usize]) -> Vec<BoxedStrategy<Need>> {
         size().prop_map(|width| Need::Copy { width }).boxed(),
         (size(), size()).prop_map(|(entries, width)| Need::Embedding { entries, width }).boxed(),
         rotations
-            .prop_map(|(heads, rotary_dim, rest, is_interleaved)| Need::Rotation {
+            .prop_map(|(heads, rotary_dim, rest, is_interleaved, has_factors)| Need::Rotation {
                 heads,
                 head_dim: rotary_dim + rest,
                 rotary_dim,
                 is_interleaved,
+                has_factors,
             })
             .boxed(),
         attention(head_dims).boxed(),
-        (size(), size(), select(vec![1, 1, 9]))
-            .prop_map(|(width, vocab, times)| Need::HeadLoss { width, vocab: vocab.max(2) * times })
+        (size(), 1..=5_usize).prop_map(|(width, taps)| Need::Convolution { width, taps }).boxed(),
+        recurrence().boxed(),
+        (size(), size(), select(vec![1, 1, 9]), any::<bool>())
+            .prop_map(|(width, vocab, times, has_softcap)| Need::HeadLoss {
+                width,
+                vocab: vocab.max(2) * times,
+                has_softcap,
+            })
             .boxed(),
         (size(), size()).prop_map(|(a, b)| Need::Optimizer { numbers: a * b }).boxed(),
     ]

@@ -94,8 +94,12 @@ fn the_head_agrees_with_a_weight_for_each_token() -> Result<()> {
     let grads = (&theirs * weights.as_tensor())?.sum_all()?.backward()?;
 
     let (weights, dhead) = (weights.to_vec1()?, head.zeros_like()?);
-    let shape =
-        LossShape { labels: &labels, smoothing: 0.0, weights: Some(Factors::EachRow(&weights)) };
+    let shape = LossShape {
+        softcap: None,
+        labels: &labels,
+        smoothing: 0.0,
+        weights: Some(Factors::EachRow(&weights)),
+    };
     let (ours, dx) = Backend::tuned_cpu(DType::F32).kernels(Op::HeadLoss).head_loss(
         &x,
         &head,

@@ -6,9 +6,20 @@ checks the widths, and fills in the options that are left out.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Unpack
 
-from .schema import Activation, Mlp, Node, Norm, NormKind, NormScale, Operation, RopeScaling
+from .schema import (
+    Activation,
+    Mlp,
+    Node,
+    Norm,
+    NormKind,
+    NormScale,
+    Operation,
+    RopeFactors,
+    RopeScaling,
+)
 
 __all__ = ["Tensor", "nodes"]
 
@@ -57,10 +68,18 @@ class Tensor:
         return self.read(name)
 
     def linear(
-        self, name: str, outputs: int, *, bias: bool = False, residual: bool = False
+        self,
+        name: str,
+        outputs: int,
+        *,
+        bias: bool = False,
+        residual: bool = False,
+        without_adapter: bool = False,
     ) -> "Tensor":
         """A projection. One that ends a branch is `residual`, and starts with smaller weights."""
         op = Operation(kind="linear", outputs=outputs, bias=bias, residual=residual)
+        if without_adapter:
+            op["without_adapter"] = True
         return self.apply(name, op)
 
     def norm(
@@ -87,6 +106,14 @@ class Tensor:
     def scale(self, factor: float) -> "Tensor":
         return self._unnamed(Operation(kind="scale", factor=factor))
 
+    def stored_scale(self, name: str) -> "Tensor":
+        """Multiply by a stored number, which is never trained."""
+        return self.apply(name, Operation(kind="stored_scale"))
+
+    def scale_by_position(self, beta: float, length: int) -> "Tensor":
+        """Multiply each row by 1 + beta * ln(1 + position // length)."""
+        return self._unnamed(Operation(kind="scale_by_position", beta=beta, length=length))
+
     def dropout(self, name: str, probability: float = 0.0) -> "Tensor":
         """With a probability of 0 it costs nothing, and a recipe's `dropout` can turn it on."""
         return self.apply(name, Operation(kind="dropout", probability=probability))
@@ -94,6 +121,32 @@ class Tensor:
     def slice(self, start: int, stop: int, *, heads: int = 1) -> "Tensor":
         """The columns `start:stop` of each of a row's `heads`."""
         return self._unnamed(Operation(kind="slice", start=start, width=stop - start, heads=heads))
+
+    def split(self, *widths: int, heads: int = 1) -> list["Tensor"]:
+        """Cut each of a row's `heads` into parts of these widths."""
+        edges = pairwise(accumulate(widths, initial=0))
+        return [self.slice(start, stop, heads=heads) for start, stop in edges]
+
+    def layer_slice(self, width: int) -> "Tensor":
+        """Cut a row into runs of `width`, and take the one with this layer's number."""
+        return self._unnamed(Operation(kind="layer_slice", width=width))
+
+    def repeat(self, times: int) -> "Tensor":
+        """Lay copies of a row side by side."""
+        return self._unnamed(Operation(kind="repeat", times=times))
+
+    def embedding(self, name: str, width: int) -> "Tensor":
+        """The rows of another table, for the same tokens."""
+        return self.apply(name, Operation(kind="embedding", width=width))
+
+    def convolution(self, name: str, taps: int, *, bias: bool = False) -> "Tensor":
+        """Causal and depthwise."""
+        return self.apply(name, Operation(kind="convolution", taps=taps, bias=bias))
+
+    def recurrence(self, name: str, *others: "Tensor", heads: int, key_heads: int) -> "Tensor":
+        """Of these queries, then keys, values, step sizes and, for the delta rule, strengths."""
+        op = Operation(kind="recurrence", heads=heads, key_heads=key_heads)
+        return self.apply(name, op, *others)
 
     def join(self, *others: "Tensor", heads: int = 1) -> "Tensor":
         """Lay this and `others` side by side, head by head."""
@@ -107,6 +160,7 @@ class Tensor:
         interleaved: bool = False,
         base: float | None = None,
         scaling: RopeScaling | None = None,
+        factors: RopeFactors | None = None,
     ) -> "Tensor":
         """Rotary positions: as the part's `positions` say, unless it has a `base` of its own."""
         op = Operation(
@@ -116,6 +170,7 @@ class Tensor:
             interleaved=interleaved,
             base=base,
             scaling=scaling,
+            factors=factors,
         )
         return self.apply(f"{self.name.split('.')[0]}.rope_{len(self._nodes)}", op)
 
@@ -131,6 +186,8 @@ class Tensor:
         scale: float | None = None,
         dropout: float = 0.0,
         relative_bias: bool = False,
+        softcap: float | None = None,
+        sinks: bool = False,
     ) -> "Tensor":
         """Of these queries, without projections. `kv_heads` is `heads` unless set."""
         op = Operation(
@@ -141,6 +198,8 @@ class Tensor:
             scale=scale,
             dropout=dropout,
             relative_bias=relative_bias,
+            softcap=softcap,
+            sinks=sinks,
         )
         return self.apply(name, op, keys, values)
 
@@ -160,6 +219,10 @@ class Tensor:
         if probability := mlp.get("dropout"):
             inner = inner.dropout(f"{name}.inner_dropout", probability)
         return inner.linear(f"{name}.down", width, bias=bias, residual=True)
+
+    def experts(self, name: str, logits: "Tensor", **mlp: Unpack[Mlp]) -> "Tensor":
+        """Routed experts, chosen by these `logits`."""
+        return self.apply(name, Operation(kind="experts", mlp=mlp), logits)
 
     def merge(self) -> "Tensor":
         """In a connector: lay the rows of each square side by side."""

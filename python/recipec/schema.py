@@ -28,6 +28,7 @@ Activation = Literal[
     "tanh",
     "identity",
 ]
+Scoring = Literal["softmax", "sigmoid"]
 OperationKind = Literal[
     "linear",
     "norm",
@@ -36,11 +37,18 @@ OperationKind = Literal[
     "add",
     "multiply",
     "scale",
+    "stored_scale",
+    "scale_by_position",
     "dropout",
     "slice",
+    "layer_slice",
+    "repeat",
+    "embedding",
     "join",
     "rope",
     "attention",
+    "convolution",
+    "recurrence",
     "experts",
     "merge",
     "mean",
@@ -49,6 +57,7 @@ OperationKind = Literal[
 NormScale = Literal["weight", "one_plus_weight", "none"]
 PositionsKind = Literal["learned", "rope", "relative"]
 Part = Literal["vision", "connector", "encoder", "decoder"]
+QuantizationKind = Literal["fp8", "mxfp4"]
 ReaderKind = Literal["text", "conversations", "pairs", "table"]
 OnBadSample = Literal["error", "skip"]
 Precision = Literal["auto", "f32", "bf16"]
@@ -93,11 +102,22 @@ class Attention(TypedDict, total=False):
     dropout: float
 
 
+class Groups(TypedDict, total=False):
+    count: Required[int]
+    top_k: Required[int]
+    best: Required[int]
+
+
 class Experts(TypedDict, total=False):
     count: Required[int]
     top_k: Required[int]
     renormalize: bool
     balance: float
+    scoring: Scoring
+    choice_bias: bool
+    groups: Groups | None
+    scale: float | None
+    learned_scales: bool
 
 
 class Mlp(TypedDict, total=False):
@@ -107,6 +127,7 @@ class Mlp(TypedDict, total=False):
     bias: bool
     dropout: float
     experts: Experts | None
+    limit: float | None
 
 
 class RopeScaling(TypedDict, total=False):
@@ -115,30 +136,50 @@ class RopeScaling(TypedDict, total=False):
     longest: Required[float]
 
 
+class Long(TypedDict, total=False):
+    beyond: Required[int]
+    frequencies: Required[list[float]]
+
+
+class Factors(TypedDict, total=False):
+    frequencies: Required[list[float]]
+    long: Long | None
+    magnitude: float
+
+
 class Operation(TypedDict, total=False):
     kind: Required[OperationKind]
     outputs: int
     bias: bool
     residual: bool
+    without_adapter: bool
     norm: Norm
     scale: NormScale | float | None
     group: int | None
     shape: list[int]
     function: Activation
     factor: float
+    beta: float
+    length: int
     probability: float
     start: int
     width: int
     heads: int
+    times: int
     head_dim: int
     rotary_dim: int | None
     interleaved: bool
     base: float | None
     scaling: RopeScaling | None
+    factors: Factors | None
     kv_heads: int
     window: int | None
     dropout: float
     relative_bias: bool
+    softcap: float | None
+    sinks: bool
+    taps: int
+    key_heads: int
     mlp: Mlp
 
 
@@ -203,6 +244,7 @@ class Positions(TypedDict, total=False):
     max_len: int | None
     base: float
     scaling: RopeScaling | None
+    factors: Factors | None
     buckets: int
     max_distance: int
 
@@ -224,6 +266,7 @@ class Decoder(TypedDict, total=False):
     blocks: Required[Blocks]
     tied_head: bool
     head_scale: float | None
+    logit_softcap: float | None
     init_std: float
     family: str | None
 
@@ -242,23 +285,33 @@ class TensorRule(TypedDict, total=False):
     interleaved: int | None
 
 
+class Quantization(TypedDict, total=False):
+    kind: Required[QuantizationKind]
+    block: tuple[int, int] | None
+
+
 class StoredWeights(TypedDict, total=False):
     files: list[str]
     renames: list[tuple[str, str]]
     tensors: list[TensorRule]
     ignore: list[str]
+    carried: list[str]
+    quantization: Quantization | None
 
 
 class Pretrained(TypedDict, total=False):
     input: Required[str]
     parts: Required[list[Part]]
     stored: StoredWeights | None
+    carried_parameters: int
 
 
 class Export(TypedDict, total=False):
     tensors: list[TensorRule]
     module_renames: list[tuple[str, str]]
     fused_modules: list[str]
+    carries: bool
+    stacks: list[TensorRule]
     files: Json
     copies: dict[str, str]
 

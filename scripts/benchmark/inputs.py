@@ -3,15 +3,18 @@
 import json
 import random
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import indexed_dataset
 from processes import Failed
-from workloads import Captioning, Fresh, RandomTokens, Translation, Work
+from workloads import Captioning, Family, Fresh, RandomTokens, Translation, Work
 
 CORPUS, TOKENIZER = "corpus", "tokenizer.json"
 CONVERSATIONS, IMAGES = "conversations.json", "images"
 SOURCE, TARGET = "source.txt", "target.txt"
+MODEL = "model"
 END = "<|endoftext|>"
 # The `translate` recipe's default.
 BUCKET_BATCHES = 8
@@ -30,6 +33,8 @@ def write_inputs(work: Work, data: Path | None, folder: Path) -> None:
             write_corpus(work, folder / CORPUS)
             if isinstance(work, Fresh):
                 write_tokenizer(work.vocabulary, folder / TOKENIZER)
+            if isinstance(work, Family):
+                write_model(work, folder / MODEL)
         elif data is None:
             raise Failed("this work needs real data")
         elif isinstance(work, Captioning):
@@ -38,6 +43,15 @@ def write_inputs(work: Work, data: Path | None, folder: Path) -> None:
             write_pairs(work, data / "parallel", folder)
     except OSError as error:
         raise Failed(str(error)) from error
+
+
+def write_model(work: Family, folder: Path) -> None:
+    """In another process, since this one must not hold torch."""
+    script = Path(__file__).with_name("pytorch_save.py")
+    subprocess.run(
+        [sys.executable, script, json.dumps(work.config), folder], check=True, capture_output=True
+    )
+    write_tokenizer(work.vocabulary, folder / "tokenizer.json")
 
 
 def write_corpus(work: RandomTokens, prefix: Path) -> None:

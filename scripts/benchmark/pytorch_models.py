@@ -1,10 +1,13 @@
 """Each work's model, as transformers and peft build it."""
 
+from pathlib import Path
+
 import torch
 import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from workloads import Captioning, Fresh, Mixtral, Pretrained, Translation, Work
+from inputs import MODEL
+from workloads import Captioning, Family, Fresh, Mixtral, Pretrained, Translation, Work
 
 # Under torch.compile, `sdpa` gets a mask tensor, which rules out flash attention. The same
 # function under another name gets none, and passes `is_causal`, as it does eagerly.
@@ -12,12 +15,17 @@ UNMASKED_SDPA = "unmasked"
 transformers.AttentionInterface.register(UNMASKED_SDPA, sdpa_attention_forward)
 
 
-def build_model(work: Work) -> torch.nn.Module:
+def build_model(work: Work, folder: Path) -> torch.nn.Module:
     match work:
         case Mixtral():
             return mixtral(work)
         case Fresh():
             return gpt2(work)
+        case Family():
+            # These need their masks, for windows.
+            return transformers.AutoModelForCausalLM.from_pretrained(
+                folder / MODEL, dtype=torch.float32
+            )
         case Pretrained():
             model = language_model(work.model)
             return with_lora(model, work.lora_rank) if work.lora_rank else model

@@ -42,7 +42,7 @@ def train(
     work: Work, folder: Path, out: Path, device: torch.device, *, bf16: bool, compiled: bool
 ) -> None:
     torch.manual_seed(0)
-    model, load = build_model(work).to(device).train(), build_loader(work, folder)
+    model, load = build_model(work, folder).to(device).train(), build_loader(work, folder)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     print(json.dumps({"trained_parameters": sum(parameter.numel() for parameter in trained)}))
     optimizer = build_optimizer(trained)

@@ -5,7 +5,7 @@ from pathlib import Path
 import inputs
 import runs
 import workloads
-from workloads import Captioning, Fresh, Mixtral, Pretrained, Translation, Work
+from workloads import Captioning, Family, Fresh, Mixtral, Pretrained, Translation, Work
 
 Choices = dict[str, object]
 
@@ -45,6 +45,8 @@ def recipe_of(work: Work, folder: Path) -> tuple[str, Choices, Choices]:
             if isinstance(work, Mixtral):
                 return "mixtral", bound, sizes | fields("experts", "top_k", "balance")
             return "gpt", bound, sizes
+        case Family():
+            return "gpt", {"model": folder / inputs.MODEL, "data": corpus}, fields("seq_len")
         case Pretrained():
             bound = {"model": f"hf:{work.model}", "data": corpus}
             return "gpt", bound, fields("seq_len", "lora_rank")

@@ -4,6 +4,7 @@ A work's data is a single batch, which is loaded anew in every step. So the side
 samples, however they shuffle.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,6 +48,13 @@ class Pretrained(RandomTokens):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Family(RandomTokens):
+    """A model of random weights that transformers saves, and both sides load."""
+
+    config: Mapping[str, object]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Captioning(Work):
     """LLaVA's second stage: the tower is frozen, and the rest trains."""
 
@@ -69,6 +77,19 @@ GPT2 = Fresh(
 FULL_TUNING = Pretrained(model=SMOLLM2, vocabulary=49152, batch=2, seq_len=512, steps=4)
 LLAVA = Captioning(vision="google/siglip-base-patch16-224", language=SMOLLM2, batch=4, steps=4)
 
+
+def family(model_type: str, layers: int, **heads: object) -> Family:
+    """Of about 100M parameters."""
+    sizes = {
+        "vocab_size": 32768,
+        "hidden_size": 640,
+        "intermediate_size": 2048,
+        "tie_word_embeddings": True,
+    }
+    config = {"model_type": model_type, "num_hidden_layers": layers, **sizes, **heads}
+    return Family(config=config, vocabulary=32768, batch=1, seq_len=1024, steps=4)
+
+
 WORKS: dict[str, Work] = {
     # Only for trying the scripts.
     "tiny": Fresh(
@@ -83,7 +104,30 @@ WORKS: dict[str, Work] = {
     "t5": Translation(
         model="google-t5/t5-small", prefix="translate English to German: ", batch=16, steps=6
     ),
+    "qwen3": family("qwen3", 14, num_attention_heads=8, num_key_value_heads=4),
+    "gemma3": family(
+        "gemma3_text", 14, num_attention_heads=4, num_key_value_heads=1, sliding_window=512
+    ),
+    "qwen3.5": family(
+        "qwen3_5_text",
+        12,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        linear_num_key_heads=8,
+        linear_num_value_heads=8,
+    ),
     "gpt2-gpu": replace(GPT2, batch=16, steps=60),
 }
-CPU_WORKS = ["small", "gpt2", "smollm2", "llava", "lora", "mixtral", "t5"]
+CPU_WORKS = [
+    "small",
+    "gpt2",
+    "smollm2",
+    "llava",
+    "lora",
+    "mixtral",
+    "t5",
+    "qwen3",
+    "gemma3",
+    "qwen3.5",
+]
 GPU_WORKS = ["gpt2-gpu"]

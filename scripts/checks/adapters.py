@@ -89,7 +89,8 @@ def compare(
     adapter, merged = recipec.folder / "adapter", recipec.folder / "merged"
     recipec("export", "run", "--out", adapter, "--adapter")
     recipec("export", "run", "--out", merged)
-    whole = type(base).from_pretrained(merged, dtype=torch.float32)
+    attention = base.config._attn_implementation
+    whole = type(base).from_pretrained(merged, dtype=torch.float32, attn_implementation=attention)
     expected = [batch.logits(whole) for batch in batches]
     moved = distance([batch.logits(base) for batch in batches], expected)
     report.check(moved > 100 * TOLERANCE, f"{name}: training moves the logits by {moved:.1e}")

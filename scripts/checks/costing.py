@@ -11,14 +11,30 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 import harness
 from molmo_7b import shape_of
 
-CLASSES = {
-    "Llama-3-8B": AutoModelForCausalLM,
-    "Mixtral-8x7B": AutoModelForCausalLM,
-    "Qwen2.5-7B-Instruct": AutoModelForCausalLM,
-    "qwen3-0.6b": AutoModelForCausalLM,
-    "gemma-3-text": AutoModelForCausalLM,
-    "llava-1.5-7b-hf": AutoModelForImageTextToText,
-}
+VISION = ["llava-1.5-7b-hf"]
+# Of these, only the language model counts where a config has more.
+TEXT = [
+    "Llama-3-8B",
+    "Mixtral-8x7B",
+    "Qwen2.5-7B-Instruct",
+    "deepseek-v2-lite",
+    "deepseek-v3",
+    "devstral-small-2-24b",
+    "gemma-2-2b",
+    "gemma-3-4b",
+    "gemma-3-text",
+    "gemma-4-26b-a4b",
+    "gemma-4-e2b",
+    "gpt-oss-20b",
+    "nemotron-3-nano-30b-a3b",
+    "olmo-3.1-32b",
+    "phi-3",
+    "qwen3-0.6b",
+    "qwen3-30b-a3b",
+    "qwen3.5-0.8b",
+    "qwen3.5-27b",
+    "qwen3.5-35b-a3b",
+]
 MOLMO = "Molmo-7B-D"
 
 
@@ -34,13 +50,18 @@ def molmo(published: Path) -> tuple[dict[str, Any], int]:
 def config_and_count(published: Path) -> tuple[dict[str, Any], int]:
     if published.name == MOLMO:
         return molmo(published)
+    config = AutoConfig.from_pretrained(published)
+    auto = AutoModelForImageTextToText if config.sub_configs else AutoModelForCausalLM
     with torch.device("meta"):
-        model = CLASSES[published.name].from_config(AutoConfig.from_pretrained(published))
-    return json.loads((published / "config.json").read_text()), model.num_parameters()
+        model = auto.from_config(config)
+    if published.name in TEXT:
+        model = torch.nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
+    count = sum(parameter.numel() for parameter in model.parameters())
+    return json.loads((published / "config.json").read_text()), count
 
 
 def main() -> None:
-    names = [*CLASSES, MOLMO]
+    names = [*TEXT, *VISION, MOLMO]
     parser = harness.parser(__doc__, data=True)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     args = parser.parse_args()

@@ -166,7 +166,10 @@ def cases() -> dict[str, Case]:
             seen,
         )
     for language in ("qwen3", "gemma3"):
-        parts = {"vision": FAMILIES / "clip", "language": FAMILIES / language}
+        parts: dict[str, Path | Callable[[Path], None]] = {
+            "vision": FAMILIES / "clip",
+            "language": FAMILIES / language,
+        }
         found[f"clip-{language}"] = Case("llava", parts, {"template": "v1", "stage": 2}, seen)
     found["fresh-llava"] = Case("llava", {}, {}, seen)
     return found

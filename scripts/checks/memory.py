@@ -1,6 +1,6 @@
 """Check the memory that `explain` estimates against the peak resident size of a run on the CPU.
 
-The small cases need no data. The others download GPT-2's tokenizer,
+The small cases and the families need no data. The others download GPT-2's tokenizer,
 SmolVLM-256M-Instruct, t5-small and SmolLM2-135M-Instruct.
 """
 
@@ -10,12 +10,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "benchmark"))
+
 import harness
 from harness import Recipec, Report
+from inputs import CORPUS, MODEL, write_inputs
+from workloads import WORKS
 
 TOLERANCE = 0.15
 PHOTOS = 6
 SMALL = ["small", "small-recomputed", "small-experts"]
+# The benchmark's models of about 100M parameters, which are held to a closer bound.
+FAMILIES, FAMILY_TOLERANCE = ["qwen3", "gemma3", "qwen3.5"], 0.1
 SETTINGS = {"train.steps": 3, "eval.max_samples": 4, "eval.answers": 0}
 SMOLVLM = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
 COMMON = Path(__file__).resolve().parents[1] / "common"
@@ -57,6 +64,11 @@ def case_of(name: str, recipec: Recipec, data: Path | None) -> Case:
     inputs: dict[str, object]
     if name in SMALL:
         return small_case(name)
+    if name in FAMILIES:
+        work = WORKS[name]
+        write_inputs(work, None, recipec.folder)
+        inputs = {"model": MODEL, "data": CORPUS}
+        return Case("gpt", inputs, {"seq_len": 1024, "data.split": 100}, work.batch)
     if data is None:
         sys.exit(f"{name} needs --data")
     if name == "gpt2":
@@ -88,15 +100,16 @@ def measure(report: Report, name: str, recipec: Recipec, case: Case) -> None:
     run = [recipec.binary, "run", "plan.json", "--devices", "cpu", "--out", "run"]
     peak = float(recipec.execute(sys.executable, "-c", METER, *run))
     error = estimate / peak - 1
+    bound = FAMILY_TOLERANCE if name in FAMILIES else TOLERANCE
     report.check(
-        abs(error) <= TOLERANCE,
+        abs(error) <= bound,
         f"{name}: {estimate:,.0f} MiB estimated against {peak:,.0f} measured, "
-        f"{error:+.1%} (bound {TOLERANCE:.0%})",
+        f"{error:+.1%} (bound {bound:.0%})",
     )
 
 
 def main() -> None:
-    names = [*SMALL, "gpt2", "smolvlm", "smolvlm-tiling", "t5-small", "smollm2-lora"]
+    names = [*SMALL, *FAMILIES, "gpt2", "smolvlm", "smolvlm-tiling", "t5-small", "smollm2-lora"]
     parser = harness.parser(__doc__, data=False)
     parser.add_argument("--data", type=lambda path: Path(path).resolve())
     parser.add_argument("--only", nargs="+", choices=names, default=names)

@@ -4,13 +4,15 @@ mod altered;
 
 use candle_core::{DType, Tensor};
 use recipec_data::Prepared;
+use recipec_graph::RecurrenceSettings;
 use recipec_ops::comparison::{Finding, Form, check};
 use recipec_ops::gpu::{self, Argument, Driver, Launch};
-use recipec_ops::{Backend, Need, Op};
+use recipec_ops::{Backend, Mask, Need, Op};
 use recipec_plan::Problems;
 use recipec_train::{Trainer, check_kernels};
 
 use self::altered::Altered;
+use crate::families::{NEWER, arguments, samples};
 use crate::kernels::assert_ops_match;
 use crate::parity::{Fixture, MODELS, backward};
 use crate::support::{SMALL, Scratch, assert_close};
@@ -26,8 +28,60 @@ fn f32_kernels_match_their_portable_forms() {
 
 #[test]
 fn bf16_kernels_match_their_portable_forms() {
-    // Each width of flash attention, full and padded, and heads that it leaves to the portable form.
-    assert_ops_match(&on_gpu(DType::BF16), 60, &[8, 32, 40, 64, 72, 96, 120, 128, 10, 136]);
+    // Each width of flash attention, full and padded, wider ones, and heads that it leaves to the portable form.
+    assert_ops_match(&on_gpu(DType::BF16), 60, &[8, 32, 40, 64, 72, 96, 120, 128, 10, 136, 192]);
+}
+
+#[test]
+fn the_widest_heads_and_states_match_their_portable_forms() {
+    let attention = |(head_dim, value_dim, has_softcap, has_sinks)| Need::Attention {
+        heads: 2,
+        kv_heads: 1,
+        head_dim,
+        value_dim,
+        has_softcap,
+        has_sinks,
+        mask: Mask::Causal { window: Some(100) },
+        has_dropout: false,
+        has_bias: false,
+    };
+    let recurrence = |is_delta_rule| {
+        Need::Recurrence(RecurrenceSettings {
+            heads: 2,
+            key_heads: 1,
+            key_dim: 128,
+            value_dim: 64,
+            is_delta_rule,
+        })
+    };
+    let heads = [
+        (512, 512, false, false),
+        (256, 256, true, false),
+        (192, 128, false, false),
+        (64, 64, false, true),
+    ];
+    let needs = [&heads.map(attention)[..], &[recurrence(false), recurrence(true)]].concat();
+    for finding in check(&mut on_gpu(DType::BF16), &needs).unwrap() {
+        assert!(finding.form == Form::Tuned && finding.agrees(), "{finding:?}");
+    }
+}
+
+#[test]
+fn the_newer_families_in_both_precisions_track_the_cpu() {
+    let scratch = Scratch::new();
+    for family in NEWER {
+        let prepared = scratch.prepare(&arguments(family, family));
+        for (dtype, tolerance) in [(DType::F32, 1e-4), (DType::BF16, 2e-2)] {
+            let measure = |backend| {
+                let trainer = scratch
+                    .with_environment(|environment| Trainer::fresh(&prepared, backend, environment))
+                    .unwrap();
+                let gradient = backward(&trainer, &samples(&prepared), 1);
+                [gradient.loss, gradient.norm]
+            };
+            assert_close(&measure(on_gpu(dtype)), &measure(Backend::tuned_cpu(dtype)), tolerance);
+        }
+    }
 }
 
 #[test]

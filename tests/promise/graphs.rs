@@ -9,7 +9,7 @@ use recipec_model::{KvCache, Network, Resident, Weights, initial_value};
 use recipec_ops::Parameter;
 use recipec_plan::schema::{
     Activation, Experts, Graph, Heads, Linear, Mlp, MlpKind, Node, NormScale, Normalization, Rope,
-    Tensor, nodes,
+    RopeFactors, Scoring, Tensor, nodes,
 };
 use recipec_train::Trainer;
 use serde_json::{Value, json};
@@ -38,7 +38,18 @@ enum Move {
     Join(Index, bool),
     Rope(Rope),
     Attention(Index, Option<usize>),
+    /// With sinks, a soft-cap and other values.
+    CappedAttention(Index),
     Experts(MlpKind),
+    /// By sigmoids of logits that the graph computes.
+    ScaledExperts,
+    ScaleByPosition,
+    StoredScale,
+    Repeat,
+    Embedding,
+    Convolution(usize),
+    /// Whether by the delta rule.
+    Recurrence(Index, bool),
     Publish,
     AddPublished,
 }
@@ -51,10 +62,13 @@ fn any_move() -> impl Strategy<Value = Move> {
         if per_head { norm.with_scale(scale).per_head(HEAD_DIM) } else { norm.with_scale(scale) }
     });
     let rope = Rope::new(HEAD_DIM);
+    let mut stretched = rope.clone().with_base(50.0, None);
+    stretched.factors = Some(RopeFactors::new(vec![1.0, 0.5, 0.0], 1.2));
     let ropes = vec![
-        rope,
-        rope.interleaved(),
-        rope.partial(4).with_base(7.0, None),
+        rope.clone(),
+        rope.clone().interleaved(),
+        rope.clone().partial(4).with_base(7.0, None),
+        stretched,
         rope.partial(2).interleaved(),
     ];
     prop_oneof![
@@ -72,6 +86,17 @@ fn any_move() -> impl Strategy<Value = Move> {
         (any::<Index>(), prop::option::of(1..6_usize))
             .prop_map(|(keys, window)| Move::Attention(keys, window)),
         select(vec![MlpKind::Plain, MlpKind::Gated]).prop_map(Move::Experts),
+        any::<Index>().prop_map(Move::CappedAttention),
+        select(vec![
+            Move::ScaledExperts,
+            Move::ScaleByPosition,
+            Move::StoredScale,
+            Move::Repeat,
+            Move::Embedding
+        ]),
+        (1..5_usize).prop_map(Move::Convolution),
+        (any::<Index>(), any::<bool>())
+            .prop_map(|(keys, is_delta)| Move::Recurrence(keys, is_delta)),
         Just(Move::Publish),
         Just(Move::AddPublished),
     ]
@@ -107,7 +132,7 @@ fn made<'a>(step: &Move, name: &str, values: &[Sized<'a>]) -> Sized<'a> {
         Move::Multiply(index) => x * other(index),
         Move::Scale(factor) => x.scale(*factor),
         Move::Dropout => x.dropout(name, 0.2),
-        Move::Rope(rope) => x.rope(*rope),
+        Move::Rope(rope) => x.rope(rope),
         Move::Attention(index, window) => {
             let keys = as_wide_as(*index.get(values), HEAD_DIM, name);
             x.attention(name, keys, keys, Heads::new(width / HEAD_DIM, 1).with_window(*window))
@@ -117,6 +142,41 @@ fn made<'a>(step: &Move, name: &str, values: &[Sized<'a>]) -> Sized<'a> {
             let mut mlp = Mlp::new(*kind, 5, Activation::Silu);
             mlp.experts.insert(Experts::new(2, 2)).balance = 0.1;
             x.mlp(name, &mlp, width)
+        }
+        Move::CappedAttention(index) => {
+            let mut heads = Heads::new(width / HEAD_DIM, 1);
+            (heads.sinks, heads.softcap) = (true, Some(0.5));
+            let keys = as_wide_as(*index.get(values), HEAD_DIM, name);
+            let values = x.linear(&format!("{name}.values"), 2 * HEAD_DIM);
+            return (x.attention(name, keys, values, heads), 2 * width);
+        }
+        Move::ScaledExperts => {
+            let mut mlp = Mlp::new(MlpKind::Gated, 5, Activation::QuickGelu);
+            mlp.limit = Some(7.0);
+            let experts = mlp.experts.insert(Experts::new(2, 2));
+            experts.balance = 0.1;
+            experts.scoring = Scoring::Sigmoid;
+            experts.scale = Some(1.5);
+            [experts.renormalize, experts.choice_bias, experts.learned_scales] = [true; 3];
+            x.experts(name, x.linear(&format!("{name}.router"), 2), &mlp)
+        }
+        Move::ScaleByPosition => x.scale_by_position(0.3, 2),
+        Move::StoredScale => x.stored_scale(name),
+        Move::Repeat => {
+            x.linear(name, 1).repeat(width)
+                * x.weight(&format!("{name}.heads"), &[width / HEAD_DIM])
+        }
+        Move::Embedding => x + x.embedding(name, width),
+        Move::Convolution(taps) => x.convolution(name, *taps, true),
+        Move::Recurrence(index, is_delta) => {
+            let heads = width / HEAD_DIM;
+            let keys = as_wide_as(*index.get(values), HEAD_DIM, name)
+                .activation(Activation::Tanh)
+                .scale(0.4);
+            let gate = |what| x.linear(&format!("{name}.{what}"), heads);
+            let mut others = vec![keys, x, gate("steps")];
+            others.extend(is_delta.then(|| gate("strengths")));
+            keys.recurrence(name, &others, heads, 1)
         }
         Move::Publish => x,
         Move::AddPublished => x + as_wide_as((x.read("shared"), WIDTH), width, name),
@@ -211,6 +271,7 @@ fn check_gradient(prepared: &mut Prepared, batch: &[Sample]) {
         let named = trainer
             .weights()
             .iter()
+            .filter(|(spec, _)| !spec.is_buffer)
             .map(|(spec, own)| (spec.name.clone(), own.grad.clone().unwrap()));
         (norm, HashMap::from_iter(named))
     };

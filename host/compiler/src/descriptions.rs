@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use recipec_plan::exchange::{
     DescribeRequest, Description, Handles, ModelParts, ProcessorHandle, Starts, TokenizerHandle,
 };
-use recipec_plan::schema::{AddedToken, Codec, Pretrained, Processor, Tokenizer};
+use recipec_plan::schema::{AddedToken, Codec, Export, Pretrained, Processor, Tokenizer};
 use recipec_plan::{Plan, Problems, Result, check_forms, json};
 use serde_json::Value;
 
@@ -37,9 +37,9 @@ pub(crate) fn of_run(plan: Plan, input: &str, request: &DescribeRequest) -> Resu
     let mut model = plan.model;
     model.decoder.added_rows = 0;
     let mut described = ModelParts::default();
-    described.pretrained = Some(Pretrained::new(input, model.parts(), None));
-    described.config =
-        model.export.as_ref().and_then(|export| export.files.get("config.json").cloned());
+    let pretrained = described.pretrained.insert(Pretrained::new(input, model.parts(), None));
+    pretrained.carried_parameters = model.carried_parameters();
+    described.config = model.export.as_ref().and_then(config_of);
     described.export = model.export.filter(|export| !export.copies.is_empty());
     described.vision = model.vision;
     described.connector = model.connector;
@@ -54,6 +54,15 @@ pub(crate) fn of_run(plan: Plan, input: &str, request: &DescribeRequest) -> Resu
     });
     description.model = Some(described);
     Ok(description)
+}
+
+fn config_of(export: &Export) -> Option<Value> {
+    let mut files = export.files.clone();
+    let mut config = files.remove("config.json")?;
+    if export.carries {
+        config.as_object_mut()?.insert(ModelParts::FILES.to_owned(), Value::from_iter(files));
+    }
+    Some(config)
 }
 
 impl Descriptions {

@@ -23,6 +23,8 @@ pub struct Sample {
     pub filled: Vec<Vec<f32>>,
     /// What an encoder reads.
     pub source: Vec<u32>,
+    /// Whether its last label counts as one of its tokens, as it does for LongRoPE in transformers.
+    pub is_conversation: bool,
     /// Tells its dropout from that of the other samples in its step.
     pub identity: u64,
 }

@@ -181,10 +181,17 @@ impl<'a> Context<'a> {
             added_rows: 0,
             is_trained: self.is_used && !is_frozen,
             is_adapter: false,
+            is_buffer: false,
             decays: shape.len() > 1,
             block: None,
         });
         self.parameters.last_mut().expect("one was just added")
+    }
+
+    pub fn buffer(&mut self, ending: &str, len: usize, init: Init) {
+        let spec = self.parameter(ending, &[len], init);
+        spec.is_buffer = true;
+        spec.is_trained = false;
     }
 
     /// Lists a `.weight`, and perhaps a `.bias`. Returns whether either is trained.
@@ -217,7 +224,7 @@ impl<'a> Context<'a> {
         let name = self.name() + ending;
         let lora = self.model.lora.as_ref().filter(|lora| {
             self.is_used
-                && self.place.layer.is_some()
+                && (self.place.layer.is_some() || self.part.part == Part::Decoder)
                 && lora.targets.iter().any(|target| matches(&name, target))
         })?;
         let halves = [

@@ -144,6 +144,11 @@ impl Activations {
             let stream = stage.outputs.last().map_or(0.0, |&output| numbers(output));
             // A gated MLP's backward pass holds three inner matrices, and the stream's gradients.
             let mut passing = 3.0 * stage.nodes().map(widest).fold(0.0, f64::max) + 4.0 * stream;
+            let scratch = |id: ValueId| {
+                let cost = graph.nodes[id].cost;
+                rows(id) * (cost.passing + f64::from(on_gpu) * cost.passing_on_gpu)
+            };
+            passing += stage.nodes().map(scratch).fold(0.0, f64::max);
             match stage.recomputable().filter(|_| recompute) {
                 Some(output) if graph.nodes[output].needs_gradient => {
                     held.extend(&stage.inputs);

@@ -17,6 +17,7 @@ pub struct Graph {
     pub output: ValueId,
     /// The head's place in `parameters`. When tied, it is the embedding's.
     pub head: usize,
+    pub logit_softcap: Option<f32>,
     pub pictures: Option<PictureLayout>,
     /// The kernels that it runs, each with the sizes to check it on.
     pub needs: Vec<Need>,
@@ -116,7 +117,8 @@ impl Graph {
     /// The number of weights, and how many of them are trained.
     pub fn parameter_counts(&self) -> (u64, u64) {
         let count = |only_trained: bool| {
-            let specs = self.parameters.iter().filter(|spec| spec.is_trained || !only_trained);
+            let specs = self.parameters.iter().filter(|spec| !spec.is_buffer);
+            let specs = specs.filter(|spec| spec.is_trained || !only_trained);
             specs.map(ParameterSpec::elements).fold(0, u64::saturating_add)
         };
         (count(false), count(true))

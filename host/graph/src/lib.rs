@@ -16,10 +16,14 @@ mod node;
 mod operations;
 pub mod parameters;
 mod short_form;
+mod stack;
 
 pub use costs::{Activations, Flops, Load};
 pub use graph::{Graph, PictureLayout, Stage, Step};
 pub use limits::oversized;
 pub use lowering::lower;
 pub use need::Need;
-pub use node::{AttentionSettings, Index, Mask, Node, NormSettings, Op, RopeTable, Rows, ValueId};
+pub use node::{
+    ActivationSettings, AttentionSettings, Index, Mask, Node, NormSettings, Op, RecurrenceSettings,
+    RopeTable, Rows, ValueId,
+};

@@ -8,7 +8,7 @@ const MOST_INPUTS: usize = 64;
 /// Allows the most layers in each part, in the short form.
 const MOST_NODES: usize = 400_000;
 const NODES_IN_THE_SHORT_FORM: usize = 30;
-const MOST_MLPS: usize = 20_000;
+const MOST_MLPS: usize = 40_000;
 
 pub fn oversized(model: &Model) -> Option<Problem> {
     let stacks = [

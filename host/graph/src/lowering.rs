@@ -1,9 +1,8 @@
 //! Joins a model's parts into one graph.
 
 use recipec_schema::schema::{
-    self, Blocks, Connector, Decoder, Encoder, Model, Operation, Part, Positions, Vision,
+    Connector, Decoder, Encoder, Model, Operation, Part, Positions, Vision,
 };
-use recipec_schema::wording::suggestion;
 use recipec_schema::{Code, Problem};
 
 use crate::context::{Context, ListPlace, PartSettings};
@@ -14,6 +13,7 @@ use crate::need::Need;
 use crate::node::{Index, Node, Op, Rows, ValueId};
 use crate::operations::{linear, pointwise, rows};
 use crate::short_form;
+use crate::stack::Stack;
 
 /// It gives a graph for any model that fits the schema and is not [`crate::oversized`].
 pub fn lower(model: &Model) -> Graph {
@@ -44,89 +44,6 @@ struct Lowering<'a> {
     spans: Vec<Span>,
     /// The layers so far that have parameters.
     blocks: usize,
-}
-
-/// A part's layers, in either form.
-struct Stack<'a> {
-    blocks: &'a Blocks,
-    graph: &'a schema::Graph,
-    at: String,
-    published: Published,
-}
-
-impl<'a> Stack<'a> {
-    fn new(part: Part, blocks: &'a Blocks, graph: &'a schema::Graph) -> Self {
-        Self {
-            blocks,
-            graph,
-            at: format!("model.{}.blocks", part.name()),
-            published: Published::new(),
-        }
-    }
-
-    fn list(&self, name: &str, nodes: &'a [schema::Node], layer: Option<usize>) -> List<'a> {
-        let place = match self.blocks.graph {
-            Some(_) => ListPlace::Graph(format!("{}.graph.{name}", self.at).into()),
-            None => ListPlace::ShortForm(self.at.as_str().into()),
-        };
-        List { nodes, place, layer }
-    }
-
-    fn before(&mut self, context: &mut Context, x: ValueId) -> ValueId {
-        self.list("before", &self.graph.before, None).lower(context, x, &mut self.published)
-    }
-
-    fn after(&mut self, context: &mut Context, x: ValueId) -> ValueId {
-        let x = self.list("after", &self.graph.after, None).lower(context, x, &mut self.published);
-        context.name_next("output_dropout");
-        pointwise::dropout(context, x, self.blocks.output_dropout)
-    }
-
-    fn layer(&mut self, context: &mut Context, number: usize, x: ValueId) -> ValueId {
-        let kind = self.graph.order.get(number % self.graph.order.len().max(1));
-        let Some((kind, nodes)) = kind.and_then(|kind| self.graph.kinds.get_key_value(kind)) else {
-            return x;
-        };
-        self.list(&format!("kinds.{kind}"), nodes, Some(number)).lower(
-            context,
-            x,
-            &mut self.published,
-        )
-    }
-
-    fn fault(&self) -> Option<Problem> {
-        let schema::Graph { kinds, order, .. } = self.graph;
-        let problem = |code, field: &str, message: String, hint: &str| {
-            Some(Problem::error(code, message).at(format!("{}.{field}", self.at)).hint(hint))
-        };
-        if !(1..=self.blocks.layers).contains(&order.len()) {
-            let message = format!("it names {} of {} layers", order.len(), self.blocks.layers);
-            problem(
-                Code::BadGraph,
-                "graph.order",
-                message,
-                "name each layer's kind, or a pattern that repeats",
-            )
-        } else if let Some(layer) = order.iter().position(|kind| !kinds.contains_key(kind)) {
-            let message =
-                format!("layer {layer} is a `{}`, and there is no such kind", order[layer]);
-            let hint = suggestion(&order[layer], kinds.keys());
-            problem(Code::UnknownReference, &format!("graph.order[{layer}]"), message, &hint)
-        } else if let Some(kind) = kinds.keys().find(|kind| !order.contains(kind)) {
-            let message = format!("no layer is a `{kind}`");
-            problem(
-                Code::NoEffect,
-                &format!("graph.kinds.{kind}"),
-                message,
-                "put it in `order`, or remove it",
-            )
-        } else if self.blocks.graph.is_some() && self.blocks.residual_dropout > 0.0 {
-            let message = "`residual_dropout` has no effect on a graph".to_owned();
-            problem(Code::NoEffect, "residual_dropout", message, "use `dropout` nodes")
-        } else {
-            None
-        }
-    }
 }
 
 impl<'a> Lowering<'a> {
@@ -175,9 +92,8 @@ impl<'a> Lowering<'a> {
 
     fn vocabulary(&mut self, name: &str) -> usize {
         let decoder = &self.context.model.decoder;
-        let table = self.table(name, decoder.vocab_size, decoder.blocks.width);
-        self.context.parameters[table].added_rows = decoder.added_rows.min(decoder.vocab_size - 1);
-        table
+        self.context.name_next(name);
+        rows::vocabulary(&mut self.context, decoder.blocks.width)
     }
 
     fn add_positions(&mut self, x: ValueId, max_len: usize) -> ValueId {
@@ -263,8 +179,7 @@ impl<'a> Lowering<'a> {
         self.begin_decoder(decoder);
         self.stage(Rows::Tokens, false, |own| {
             let table = own.vocabulary("embedding");
-            let index = Index::Ids { rows: Rows::Tokens, limit: decoder.vocab_size };
-            (table, rows::lookup(&mut own.context, table, index, Rows::Tokens, decoder.padding_id))
+            (table, rows::tokens_of(&mut own.context, table))
         })
     }
 
@@ -401,14 +316,15 @@ impl<'a> Lowering<'a> {
         let stages = fusion::schedule(&mut context.nodes, &spans, output);
         for id in stages.iter().flat_map(|stage| stage.nodes()) {
             if let Node { op: Op::Activation(function), inputs, width, .. } = &context.nodes[id] {
-                context.need(Need::activation(*width, *function, inputs.len() == 2));
+                context.need(Need::activation(*width, (*function).into(), inputs.len() == 2));
             }
         }
         let decoder = &context.model.decoder;
-        for need in Need::of_any_model(decoder.vocab_size, decoder.blocks.width) {
+        let logit_softcap = decoder.logit_softcap.map(|cap| cap as f32);
+        for need in Need::of_any_model(decoder.vocab_size, decoder.blocks.width, logit_softcap) {
             context.need(need);
         }
         let Context { nodes, parameters, needs, problems, .. } = context;
-        Graph { nodes, stages, parameters, output, head, pictures, needs, problems }
+        Graph { nodes, stages, parameters, output, head, logit_softcap, pictures, needs, problems }
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use recipec_schema::schema::{Activation, NormKind};
 
-use crate::node::{AttentionSettings, Mask, NormSettings};
+use crate::node::{ActivationSettings, AttentionSettings, Mask, NormSettings, RecurrenceSettings};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Need {
@@ -21,7 +21,7 @@ pub enum Need {
     },
     Activation {
         width: usize,
-        kind: Activation,
+        kind: ActivationSettings,
         is_gated: bool,
     },
     Add {
@@ -42,11 +42,20 @@ pub enum Need {
         head_dim: usize,
         rotary_dim: usize,
         is_interleaved: bool,
+        has_factors: bool,
     },
+    Convolution {
+        width: usize,
+        taps: usize,
+    },
+    Recurrence(RecurrenceSettings),
     Attention {
         heads: usize,
         kv_heads: usize,
         head_dim: usize,
+        value_dim: usize,
+        has_softcap: bool,
+        has_sinks: bool,
         mask: Mask,
         has_dropout: bool,
         has_bias: bool,
@@ -54,6 +63,7 @@ pub enum Need {
     HeadLoss {
         width: usize,
         vocab: usize,
+        has_softcap: bool,
     },
     Optimizer {
         numbers: usize,
@@ -67,6 +77,8 @@ fn capped(size: usize) -> usize {
 
 /// Several tiles of every kernel, and a part of one.
 const CHECKED_ROWS: usize = 203;
+/// More than one chunk of a recurrence, whose portable form is slow.
+const CHECKED_STEPS: usize = 75;
 /// The portable head on the CPU takes a moment for this many.
 const CHECKED_LOGITS: usize = 1 << 21;
 
@@ -75,24 +87,32 @@ impl Need {
     pub fn rows(&self) -> usize {
         match self {
             Self::HeadLoss { vocab, .. } => (CHECKED_LOGITS / vocab).clamp(3, CHECKED_ROWS),
+            Self::Recurrence(_) => CHECKED_STEPS,
             _ => CHECKED_ROWS,
         }
     }
 
     /// The whole vocabulary decides the loss kernel's threads and the products' strides. With the
     /// whole width too it would take minutes, so each is checked beside a small form of the other.
-    fn of_vocabulary(vocab: usize, width: usize) -> impl Iterator<Item = Self> {
+    fn of_vocabulary(vocab: usize, width: usize, has_softcap: bool) -> impl Iterator<Item = Self> {
         let narrow = (8 + width % 8).min(width);
         let whole = (vocab > capped(vocab)).then_some((vocab, narrow));
-        [(capped(vocab), capped(width))].into_iter().chain(whole).flat_map(|(vocab, width)| {
-            [Self::Embedding { entries: vocab, width }, Self::HeadLoss { width, vocab }]
+        [(capped(vocab), capped(width))].into_iter().chain(whole).flat_map(move |(vocab, width)| {
+            [
+                Self::Embedding { entries: vocab, width },
+                Self::HeadLoss { width, vocab, has_softcap },
+            ]
         })
     }
 
     /// What every model needs, whatever its layers.
-    pub(crate) fn of_any_model(vocab: usize, width: usize) -> impl Iterator<Item = Self> {
+    pub(crate) fn of_any_model(
+        vocab: usize,
+        width: usize,
+        softcap: Option<f32>,
+    ) -> impl Iterator<Item = Self> {
         let width = capped(width);
-        Self::of_vocabulary(vocab, width).chain([
+        Self::of_vocabulary(vocab, width, softcap.is_some()).chain([
             Self::Copy { width },
             Self::Add { width },
             Self::Scaling { width },
@@ -105,8 +125,17 @@ impl Need {
         Self::Linear { inputs: capped(inputs), outputs: capped(outputs) }
     }
 
-    pub(crate) fn activation(width: usize, kind: Activation, is_gated: bool) -> Self {
+    pub(crate) fn activation(width: usize, kind: ActivationSettings, is_gated: bool) -> Self {
         Self::Activation { width: capped(width), kind, is_gated }
+    }
+
+    pub(crate) fn convolution(width: usize, taps: usize) -> Self {
+        Self::Convolution { width: capped(width), taps }
+    }
+
+    pub(crate) fn recurrence(settings: RecurrenceSettings) -> Self {
+        let heads = (settings.heads / settings.key_heads).clamp(1, 2);
+        Self::Recurrence(RecurrenceSettings { heads, key_heads: 1, ..settings })
     }
 
     /// As in measuring, which has no dropout, and as in training.
@@ -124,6 +153,9 @@ impl Need {
             heads,
             kv_heads,
             head_dim: settings.head_dim,
+            value_dim: settings.value_dim,
+            has_softcap: settings.softcap.is_some(),
+            has_sinks: settings.has_sinks,
             mask,
             has_dropout,
             has_bias,
@@ -138,15 +170,47 @@ impl Need {
             heads: 4,
             kv_heads,
             head_dim,
+            value_dim: head_dim,
+            has_softcap: head_dim == 256,
+            has_sinks: head_dim == 32,
             mask,
             has_dropout,
             has_bias,
         };
+        let recurrence = |is_delta_rule| {
+            Self::recurrence(RecurrenceSettings {
+                heads: 2,
+                key_heads: 1,
+                key_dim: 128,
+                value_dim: 64,
+                is_delta_rule,
+            })
+        };
         let mut needs = vec![
             Self::Linear { inputs: width, outputs: 1024 },
             Self::Linear { inputs: 588, outputs: 257 },
-            Self::Rotation { heads: 4, head_dim: 64, rotary_dim: 64, is_interleaved: false },
-            Self::Rotation { heads: 4, head_dim: 64, rotary_dim: 16, is_interleaved: true },
+            Self::Rotation {
+                heads: 4,
+                head_dim: 64,
+                rotary_dim: 64,
+                is_interleaved: false,
+                has_factors: false,
+            },
+            Self::Rotation {
+                heads: 4,
+                head_dim: 64,
+                rotary_dim: 16,
+                is_interleaved: true,
+                has_factors: true,
+            },
+            Self::convolution(width, 4),
+            recurrence(false),
+            recurrence(true),
+            Self::activation(
+                width,
+                ActivationSettings { function: QuickGelu, limit: Some(7.0) },
+                true,
+            ),
             Self::Norm { width, settings: NormSettings::new(NormKind::Layer, 1e-5) },
             Self::Norm { width: 4096, settings: NormSettings::new(NormKind::Rms, 1e-5) },
             Self::Norm {
@@ -154,17 +218,19 @@ impl Need {
                 settings: NormSettings { kind: NormKind::Rms, eps: 1e-6, offset: 1.0 },
             },
         ];
-        needs.extend(Self::of_any_model(50_257, width));
+        needs.extend(Self::of_any_model(50_257, width, None));
         let functions = [Gelu, GeluTanh, QuickGelu, Relu, Silu, Relu2, Sigmoid, Tanh, Identity];
-        needs.extend(
-            functions.map(|kind| Self::activation(width, kind, [Silu, Identity].contains(&kind))),
-        );
+        needs
+            .extend(functions.map(|kind| {
+                Self::activation(width, kind.into(), [Silu, Identity].contains(&kind))
+            }));
         let forms = [
             (32, 4, causal, false, false),
             (64, 4, causal, true, false),
             (64, 4, Mask::Full, false, true),
             (72, 4, Mask::Full, false, false),
             (128, 1, Mask::Causal { window: Some(100) }, false, false),
+            (256, 1, causal, false, false),
         ];
         needs.extend(forms.map(attention));
         needs
@@ -177,7 +243,13 @@ impl fmt::Display for Need {
             Self::Linear { inputs, outputs } => write!(f, "linear {inputs} to {outputs}"),
             Self::Norm { width, settings } => write!(f, "{:?}Norm of {width}", settings.kind),
             Self::Activation { kind, is_gated, .. } => {
-                write!(f, "{}{kind:?}", if is_gated { "gated " } else { "" })
+                let clamped = if kind.limit.is_some() { "clamped " } else { "" };
+                write!(f, "{clamped}{}{:?}", if is_gated { "gated " } else { "" }, kind.function)
+            }
+            Self::Convolution { taps, .. } => write!(f, "causal convolution of {taps}"),
+            Self::Recurrence(RecurrenceSettings { key_dim, value_dim, is_delta_rule, .. }) => {
+                let kind = if is_delta_rule { "gated delta rule" } else { "Mamba-2 scan" };
+                write!(f, "{kind} with states of {key_dim} × {value_dim}")
             }
             Self::Copy { .. } => f.write_str("copying and casting"),
             Self::Add { .. } => f.write_str("addition"),

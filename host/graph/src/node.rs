@@ -1,6 +1,6 @@
 //! One operation of the lowered graph.
 
-use recipec_schema::schema::{Activation, Mlp, NormKind, RopeScaling};
+use recipec_schema::schema::{Activation, Mlp, NormKind, RopeFactors, RopeScaling};
 
 /// A node's place in the graph, which also stands for its result.
 pub type ValueId = usize;
@@ -97,8 +97,37 @@ impl NormSettings {
     }
 }
 
-/// What the angles of rotary positions are made from.
 #[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ActivationSettings {
+    pub function: Activation,
+    /// Caps the input. The factor is then clamped to ± this, and 1 is added to it.
+    pub limit: Option<f32>,
+}
+
+impl From<Activation> for ActivationSettings {
+    fn from(function: Activation) -> Self {
+        Self { function, limit: None }
+    }
+}
+
+impl From<&Mlp> for ActivationSettings {
+    fn from(mlp: &Mlp) -> Self {
+        Self { function: mlp.activation, limit: mlp.limit.map(|limit| limit as f32) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RecurrenceSettings {
+    pub heads: usize,
+    pub key_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// Whether a write first takes away what the state already gives for its key.
+    pub is_delta_rule: bool,
+}
+
+/// What the angles of rotary positions are made from.
+#[derive(Clone, Debug, PartialEq)]
 pub struct RopeTable {
     pub rows: Rows,
     pub head_dim: usize,
@@ -106,6 +135,7 @@ pub struct RopeTable {
     pub is_interleaved: bool,
     pub base: f64,
     pub scaling: Option<RopeScaling>,
+    pub factors: Option<RopeFactors>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -113,7 +143,10 @@ pub struct AttentionSettings {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+    pub value_dim: usize,
     pub scale: f32,
+    pub softcap: Option<f32>,
+    pub has_sinks: bool,
     pub mask: Mask,
     pub dropout: f64,
     pub keys: Rows,
@@ -148,6 +181,11 @@ pub enum Op {
     Activation(Activation),
     Add,
     Scale(f32),
+    StoredScale,
+    ScaleByPosition {
+        beta: f32,
+        length: usize,
+    },
     Dropout {
         probability: f64,
         site: String,
@@ -159,12 +197,22 @@ pub enum Op {
     Join {
         heads: usize,
     },
+    /// As a product with a constant matrix.
+    Repeat {
+        times: usize,
+    },
+    Convolution {
+        taps: usize,
+    },
+    /// Of queries, keys, values, step sizes and perhaps strengths.
+    Recurrence(RecurrenceSettings),
     Rope(RopeTable),
     /// Of queries, keys, values and perhaps a bias.
     Attention {
         settings: AttentionSettings,
         site: String,
     },
+    /// Of its rows, and perhaps the router's logits.
     Experts {
         mlp: Mlp,
         site: String,
@@ -193,6 +241,10 @@ pub(crate) struct Cost {
     pub kept_inside: [f64; 2],
     /// The most numbers that a row has on the way, if that is not at the end.
     pub inner_width: usize,
+    /// The numbers that a row needs besides, while the backward pass is at this node.
+    pub passing: f64,
+    /// And those on a GPU alone, counted in bf16.
+    pub passing_on_gpu: f64,
     /// Whether the CPU makes its result again instead of keeping it.
     pub is_cheap: bool,
 }

@@ -33,6 +33,9 @@ pub struct ParameterSpec {
     pub is_trained: bool,
     /// A half of a LoRA adapter, which no stored model has.
     pub is_adapter: bool,
+    /// Stored with the weights, but no parameter to PyTorch. It is never trained, and stays on the
+    /// host in f32.
+    pub is_buffer: bool,
     /// Whether weight decay applies, unless a group says otherwise.
     pub decays: bool,
     /// Its block, counted over all the blocks that the forward pass goes through.

@@ -49,7 +49,7 @@ fn layer(blocks: &Blocks, positions: Option<&Positions>, has_source: bool) -> Ve
     heads.relative_bias = matches!(positions, Some(Positions::Relative { .. }));
     nodes(|mut x| {
         let placed =
-            |rows| if has_rope { Tensor::rope(rows, Rope::new(attention.head_dim)) } else { rows };
+            |rows| if has_rope { Tensor::rope(rows, &Rope::new(attention.head_dim)) } else { rows };
         let normed = x.norm("attention_norm", norm);
         let queries = placed(normed.queries("attention", attention));
         let keys = placed(normed.keys("attention", attention));
@@ -124,6 +124,11 @@ pub(crate) fn of_connector<'a>(
         inner.linear("output", projection(width))
     });
     Cow::Owned(expanded)
+}
+
+/// The builder's dense MLP would pass over it.
+pub(crate) fn has_idle_limit(blocks: &Blocks) -> bool {
+    blocks.mlp.limit.is_some() && blocks.mlp.experts.is_none()
 }
 
 /// A message and its hint, if the fields of a tower and its connector contradict each other.

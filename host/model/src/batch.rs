@@ -102,13 +102,19 @@ impl<'a> Batch<'a> {
     }
 
     pub fn rotation(&self, table: &RopeTable) -> Rotation {
-        let positions = &self.sequences(table.rows).positions;
-        Rotation::new(
-            positions,
-            &positions::frequencies(table),
-            table.head_dim,
-            table.is_interleaved,
-        )
+        let Sequences { positions, each, .. } = self.sequences(table.rows);
+        let usual = table.factors.as_ref().map_or(&[][..], |factors| &factors.frequencies);
+        let frequencies = positions::frequencies(table, usual);
+        let rotation = Rotation::new(positions, &frequencies, table.head_dim, table.is_interleaved);
+        let Some(factors) = &table.factors else { return rotation };
+        let rotation = rotation.with_magnitude(factors.magnitude as f32);
+        let Some(long) = &factors.long else { return rotation };
+        let are_long = each.iter().enumerate().flat_map(|(number, sequence)| {
+            let has_last_label = table.rows == Rows::Tokens && self.samples[number].is_conversation;
+            let length = sequence.keys.len() + usize::from(has_last_label);
+            std::iter::repeat_n(length > long.beyond, sequence.queries.len())
+        });
+        rotation.with_other(&positions::frequencies(table, &long.frequencies), are_long)
     }
 
     /// Which rows of the keys each run of queries attends to.

@@ -1,10 +1,11 @@
-//! The keys and values of the tokens so far, for generation.
+//! What generation keeps of the tokens so far: keys and values, and the states of recurrences.
 //!
 //! candle-nn's cache copies with Candle's own kernels, which the tuned GPU path must not launch.
 
 use std::collections::HashMap;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
+use recipec_data::Sample;
 use recipec_graph::{Rows, ValueId};
 use recipec_ops::{Backend, Op, Var};
 
@@ -13,6 +14,12 @@ use recipec_ops::{Backend, Op, Var};
 pub struct KvCache {
     own: HashMap<ValueId, GrowingRows>,
     source: HashMap<ValueId, Var>,
+    /// By convolution, the last rows of its input.
+    recent: HashMap<ValueId, Tensor>,
+    /// By recurrence.
+    states: HashMap<ValueId, Tensor>,
+    /// All that it was given, if that may have to be read again.
+    pub(crate) history: Option<Sample>,
     pub(crate) tokens: usize,
     /// The tokens that the encoder has read.
     pub(crate) source_len: usize,
@@ -30,7 +37,50 @@ impl KvCache {
             Ok((id, GrowingRows { buffer: rows.buffer.copy()?, len: rows.len }))
         };
         let own = self.own.iter().map(copy).collect::<Result<_>>()?;
-        Ok(Self { own, source: self.source.clone(), ..*self })
+        let states = self.states.iter().map(|(&id, state)| Ok((id, state.copy()?)));
+        Ok(Self {
+            own,
+            source: self.source.clone(),
+            recent: self.recent.clone(),
+            states: states.collect::<Result<_>>()?,
+            history: self.history.clone(),
+            ..*self
+        })
+    }
+
+    /// `new` after the rows that came just before, of which it keeps `count` for the next piece.
+    pub(crate) fn after_recent(
+        &mut self,
+        backend: &Backend,
+        id: ValueId,
+        new: &Tensor,
+        count: usize,
+    ) -> Result<Tensor> {
+        let parts = Vec::from_iter(self.recent.remove(&id).into_iter().chain([new.clone()]));
+        let kernels = backend.kernels(Op::Copy);
+        let all = kernels.join_rows(&parts)?;
+        let kept = count.min(all.dim(0)?);
+        if kept > 0 {
+            // A view would hold on to a whole prompt.
+            let copy = Tensor::zeros((kept, all.dim(1)?), all.dtype(), all.device())?;
+            kernels.set_rows(&copy, 0, &all.narrow(0, all.dim(0)? - kept, kept)?)?;
+            self.recent.insert(id, copy);
+        }
+        Ok(all)
+    }
+
+    /// It starts as zeros, and is updated in place.
+    pub(crate) fn state(
+        &mut self,
+        backend: &Backend,
+        id: ValueId,
+        dims: (usize, usize),
+    ) -> Result<Tensor> {
+        if let Some(state) = self.states.get(&id) {
+            return Ok(state.clone());
+        }
+        let zeros = Tensor::zeros(dims, DType::F32, backend.device())?;
+        Ok(self.states.entry(id).or_insert(zeros).clone())
     }
 
     /// The rows of a value in all pieces so far. `new` are those of this piece, if it has any.

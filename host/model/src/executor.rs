@@ -6,9 +6,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use candle_core::{Error, Result};
-use recipec_graph::{AttentionSettings, Graph, Node, Op, Rows, Stage, Step, ValueId};
-use recipec_ops::{AttentionShape, Dropout, Rotation, Tape, Var};
+use candle_core::{Error, Result, Tensor};
+use recipec_graph::{AttentionSettings, Graph, Op, Rows, Stage, Step, ValueId};
+use recipec_ops::{AttentionShape, Dropout, Layer, RecurrenceShape, Rotation, Tape, Var};
 use recipec_plan::random::Key;
 
 use crate::batch::Batch;
@@ -32,6 +32,13 @@ pub(crate) struct Executor<'a> {
 
 fn take(mut values: Values, id: ValueId) -> Result<Var> {
     values.remove(&id).ok_or_else(|| Error::msg("the batch lacks what the model reads"))
+}
+
+/// `all` are the rows of `x`, after those that the cache had kept.
+fn convolve_cached<'a>(tape: &mut Tape<'a>, x: &Var, layer: &'a Layer, all: Tensor) -> Result<Var> {
+    let (rows, new) = (all.dim(0)?, x.value().dim(0)?);
+    let mixed = tape.convolve(&Var::constant(all), layer, (0..rows as u32).collect())?;
+    mixed.value().narrow(0, rows - new, new).map(Var::constant)
 }
 
 impl<'a> Executor<'a> {
@@ -141,7 +148,7 @@ impl<'a> Executor<'a> {
         let inputs = Vec::from_iter(node.inputs.iter().map_while(|input| values.get(input)));
         match (&node.op, &inputs[..]) {
             (Op::Attention { settings, site }, [_, ..]) => {
-                return self.attend(tape, node, (*settings, site), values, cache);
+                return self.attend(tape, id, (*settings, site), values, cache);
             }
             _ if inputs.len() == node.inputs.len() => {}
             (Op::Add | Op::Gather(_), &[first]) => return Ok(Some(first.clone())),
@@ -167,7 +174,7 @@ impl<'a> Executor<'a> {
                 tape.sum_rows(x, batch.index(*index), batch.count(node.rows))?
             }
             (Op::Reshape, _, [x]) => tape.reshape(x, node.width)?,
-            (Op::Linear, Module::Layer(layer), [x]) => tape.linear(x, layer)?,
+            (Op::Linear | Op::Repeat { .. }, Module::Layer(layer), [x]) => tape.linear(x, layer)?,
             (&Op::Norm { settings, group, .. }, Module::Layer(layer), [x]) => {
                 let groups = tape.reshape(x, group)?;
                 let normed = tape.norm(&groups, layer, settings)?;
@@ -175,10 +182,32 @@ impl<'a> Executor<'a> {
             }
             (Op::Weight, Module::Table(weight), [x]) => tape.scale_columns(x, weight)?,
             (Op::Activation(function), _, [x, factor @ ..]) => {
-                tape.activation(x, factor.first().copied(), *function)?
+                tape.activation(x, factor.first().copied(), (*function).into())?
             }
             (Op::Add, _, [a, b]) => tape.add(a, b)?,
-            (Op::Scale(factor), _, [x]) => tape.scale(x, *factor)?,
+            (Op::Scale(factor), _, [x]) | (Op::StoredScale, Module::Number(factor), [x]) => {
+                tape.scale(x, *factor)?
+            }
+            (&Op::ScaleByPosition { beta, length }, _, [x]) => {
+                let factor =
+                    |position: &u32| 1.0 + beta * ((position / length as u32) as f32).ln_1p();
+                tape.scale_rows(x, batch.tokens.positions.iter().map(factor).collect())?
+            }
+            (Op::Convolution { taps }, Module::Layer(layer), [x]) => match cache {
+                Some(cache) => convolve_cached(
+                    tape,
+                    x,
+                    layer,
+                    cache.after_recent(tape.backend(), id, x.value(), taps - 1)?,
+                )?,
+                None => tape.convolve(x, layer, batch.tokens.positions.clone())?,
+            },
+            (&Op::Recurrence(settings), Module::Recurrence(parameters), inputs) => {
+                let sequences = batch.tokens.each.iter().map(|rows| rows.queries.clone()).collect();
+                let shape = RecurrenceShape { settings, sequences };
+                let state = cache.map(|cache| cache.state(tape.backend(), id, shape.state_dims()));
+                tape.recurrence(inputs, parameters, shape, state.transpose()?.as_ref())?
+            }
             (Op::Dropout { probability, site }, _, &[x]) => {
                 tape.dropout(x.clone(), self.dropout(node.rows, *probability, site))?
             }
@@ -187,9 +216,16 @@ impl<'a> Executor<'a> {
             }
             (Op::Join { heads }, _, parts) => tape.join_columns(parts, *heads)?,
             (Op::Rope(_), Module::Rope(table), [x]) => tape.rotate(x, &self.rotations[*table])?,
-            (Op::Experts { site, .. }, Module::Experts(experts), [x]) => {
+            (Op::Experts { site, .. }, Module::Experts(experts), [x, logits @ ..]) => {
                 let counts = self.routers.map(|counts| (id, counts.clone()));
-                experts.forward(tape, x, &batch.tokens, Key::new(0).named(site), counts)?
+                experts.forward(
+                    tape,
+                    x,
+                    logits.first().copied(),
+                    &batch.tokens,
+                    Key::new(0).named(site),
+                    counts,
+                )?
             }
             _ => candle_core::bail!("`{}` was lowered wrongly", node.name),
         };
@@ -203,12 +239,24 @@ impl<'a> Executor<'a> {
     fn attend(
         self,
         tape: &mut Tape<'a>,
-        node: &Node,
+        id: ValueId,
         (settings, site): (AttentionSettings, &str),
         values: &Values,
         mut cache: Option<&mut KvCache>,
     ) -> Result<Option<Var>> {
-        let AttentionSettings { heads, kv_heads, head_dim, scale, mask, dropout, keys } = settings;
+        let node = &self.graph.nodes[id];
+        let AttentionSettings {
+            heads,
+            kv_heads,
+            head_dim,
+            value_dim,
+            scale,
+            softcap,
+            mask,
+            dropout,
+            keys,
+            ..
+        } = settings;
         let input = |place: usize| values.get(node.inputs.get(place)?).cloned();
         let mut with_cached = |place: usize| match cache
             .as_deref_mut()
@@ -224,12 +272,16 @@ impl<'a> Executor<'a> {
             heads,
             kv_heads,
             head_dim,
+            value_dim,
             scale,
+            softcap,
+            sinks: None,
             bias: None,
             mask,
             sequences: self.batch.attending(node.rows, keys),
             dropout: self.dropout(node.rows, dropout, site),
         };
-        tape.attention([q, k, v], input(3), shape).map(Some)
+        let sinks = if let Module::Sinks(sinks) = &self.modules[id] { Some(sinks) } else { None };
+        tape.attention([q, k, v], input(3), sinks, shape).map(Some)
     }
 }

@@ -9,19 +9,26 @@ pub struct Head<'a> {
     pub(crate) input: Var,
     pub(crate) weight: &'a Parameter,
     pub(crate) labels: &'a [u32],
+    pub(crate) softcap: Option<f32>,
 }
 
 impl Head<'_> {
     /// Minus the log-probability of each row's label, in f32 and still on the device.
     pub fn losses(&self) -> Result<Tensor> {
-        let shape = LossShape { labels: self.labels, smoothing: 0.0, weights: None };
+        let shape =
+            LossShape { labels: self.labels, softcap: self.softcap, smoothing: 0.0, weights: None };
         self.tape.losses(&self.input, self.weight, &shape)
     }
 
     /// The same, with the labels smoothed. It also adds the gradient of their weighted sum to the
     /// parameters' buffers.
     pub fn backward(self, weights: Factors, smoothing: f32) -> Result<Tensor> {
-        let shape = LossShape { labels: self.labels, smoothing, weights: Some(weights) };
+        let shape = LossShape {
+            labels: self.labels,
+            softcap: self.softcap,
+            smoothing,
+            weights: Some(weights),
+        };
         self.tape.finish_with_loss(self.input, self.weight, &shape)
     }
 }

@@ -1,6 +1,6 @@
 //! Each node's parameters.
 
-use candle_core::{Result, Tensor};
+use candle_core::{Device, Result, Tensor};
 use recipec_graph::{Node, Op, RopeTable};
 use recipec_ops::{Layer, Parameter};
 
@@ -9,8 +9,12 @@ use crate::weights::Weights;
 
 pub(crate) enum Module {
     Stateless,
-    /// As a matrix of the node's width.
+    /// As a matrix of the node's width, or as one row.
     Table(Parameter),
+    Number(f32),
+    Sinks(Parameter),
+    /// `a_log` and `dt_bias`.
+    Recurrence([Parameter; 2]),
     Layer(Layer),
     /// Its place among the model's distinct tables.
     Rope(usize),
@@ -25,14 +29,25 @@ impl Module {
         like: &Tensor,
         ropes: &mut Vec<RopeTable>,
     ) -> Result<Self> {
-        let table = |name: &str| {
-            let table = weights.parameter(name)?;
-            table.as_matrix(table.value.elem_count() / node.width).map(Self::Table)
-        };
+        let own = |ending: &str| weights.parameter(&format!("{}.{ending}", node.name));
         Ok(match &node.op {
-            Op::Lookup { table: name, .. } => table(name)?,
-            Op::Weight => table(&format!("{}.weight", node.name))?,
-            Op::Linear => {
+            Op::Lookup { table, .. } => {
+                let table = weights.parameter(table)?;
+                Self::Table(table.as_matrix(table.value.elem_count() / node.width)?)
+            }
+            Op::Weight => Self::Table(own("weight")?.as_matrix(1)?),
+            Op::StoredScale => Self::Number(weights.buffer(&node.name)?[0]),
+            Op::Attention { settings, .. } if settings.has_sinks => Self::Sinks(own("sinks")?),
+            Op::Recurrence(_) => Self::Recurrence([own("a_log")?, own("dt_bias")?]),
+            Op::Repeat { times } => {
+                let copies = Tensor::eye(node.width / times, like.dtype(), &Device::Cpu)?
+                    .repeat((*times, 1))?;
+                Self::Layer(
+                    Parameter { value: copies.contiguous()?.to_device(like.device())?, grad: None }
+                        .into(),
+                )
+            }
+            Op::Linear | Op::Convolution { .. } => {
                 let layer = weights.layer(&node.name)?;
                 Self::Layer(Layer { weight: layer.weight.as_matrix(node.width)?, ..layer })
             }
@@ -43,11 +58,11 @@ impl Module {
             }
             Op::Rope(table) => {
                 Self::Rope(ropes.iter().position(|known| known == table).unwrap_or_else(|| {
-                    ropes.push(*table);
+                    ropes.push(table.clone());
                     ropes.len() - 1
                 }))
             }
-            Op::Experts { mlp, .. } => Self::Experts(Experts::new(&node.name, mlp, weights)?),
+            Op::Experts { mlp, .. } => Self::Experts(Experts::new(node, mlp, weights)?),
             _ => Self::Stateless,
         })
     }

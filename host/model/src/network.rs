@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::Result;
 use recipec_data::Sample;
-use recipec_graph::{Graph, RopeTable, lower};
+use recipec_graph::{Graph, RopeTable, Rows, lower};
 use recipec_ops::{Backend, Layer, Rotation, Tape};
 use recipec_plan::schema::Model;
 
@@ -68,12 +68,18 @@ impl Network {
             if training.is_some() { Tape::training(backend) } else { Tape::inference(backend) };
         let executor = Executor { routers: routers.as_ref(), ..self.executor(&batch, &rotations) };
         let input = executor.run(&mut tape, host, None)?;
-        let result = objective(Head { tape, input, weight: &self.head.weight, labels: &labels })?;
+        let result = objective(Head {
+            tape,
+            input,
+            weight: &self.head.weight,
+            labels: &labels,
+            softcap: self.graph.logit_softcap,
+        })?;
         Ok(Some((result, routers.map(|counts| counts.balance()))))
     }
 
     /// Appends the tokens of `piece` to the cache, and returns the logits of the token after them.
-    /// Only the first piece has a source.
+    /// Only the first piece has a source, or pictures.
     pub fn next_logits(
         &self,
         backend: &Backend,
@@ -81,6 +87,8 @@ impl Network {
         piece: &Sample,
         cache: &mut KvCache,
     ) -> Result<Vec<f32>> {
+        let whole = self.reread(piece, cache);
+        let piece = whole.as_ref().unwrap_or(piece);
         cache.source_len += piece.source.len();
         let batch = Batch::continuing(&self.graph, piece, cache.tokens, cache.source_len);
         let rotations = self.rotations(&batch);
@@ -88,7 +96,28 @@ impl Network {
         let x = self.executor(&batch, &rotations).run(&mut tape, host, Some(cache))?;
         cache.tokens += piece.tokens.len();
         let logits = tape.linear(&x, &self.head)?;
-        tape.output(&logits)
+        let mut logits = tape.output(&logits)?;
+        if let Some(cap) = self.graph.logit_softcap {
+            logits.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
+        }
+        Ok(logits)
+    }
+
+    /// When a sequence grows long, LongRoPE turns all its tokens differently. This then empties the
+    /// cache, and returns them all.
+    fn reread(&self, piece: &Sample, cache: &mut KvCache) -> Option<Sample> {
+        let ropes = self.ropes.iter().filter(|table| table.rows == Rows::Tokens);
+        let limits = ropes.filter_map(|table| Some(table.factors.as_ref()?.long.as_ref()?.beyond));
+        let next_limit = limits.filter(|&limit| limit >= cache.tokens).min()?;
+        let Some(history) = &mut cache.history else {
+            cache.history = Some(piece.clone());
+            return None;
+        };
+        history.tokens.extend(&piece.tokens);
+        let whole = (history.tokens.len() > next_limit).then(|| history.clone())?;
+        *cache = KvCache::default();
+        cache.history = Some(whole.clone());
+        Some(whole)
     }
 
     fn rotations(&self, batch: &Batch) -> Vec<Rotation> {

@@ -5,11 +5,15 @@ use std::f64::consts::TAU;
 use recipec_graph::RopeTable;
 use recipec_plan::schema::RopeScaling;
 
-/// For each pair of numbers that turns.
-pub(crate) fn frequencies(table: &RopeTable) -> Vec<f32> {
+/// For each pair of numbers that turns. `factors` may be empty.
+pub(crate) fn frequencies(table: &RopeTable, factors: &[f64]) -> Vec<f32> {
     let half = table.rotary_dim / 2;
     let plain = (0..half).map(|pair| table.base.powf(-(pair as f64) / half as f64));
-    plain.map(|frequency| scaled(frequency, table.scaling) as f32).collect()
+    let factors = factors.iter().chain(std::iter::repeat(&1.0));
+    plain
+        .zip(factors)
+        .map(|(frequency, factor)| (scaled(frequency, table.scaling) * factor) as f32)
+        .collect()
 }
 
 /// For each offset from a query to a key in a sequence of `longest`, from the most negative.

@@ -47,6 +47,11 @@ impl Weights {
         self.find(name).ok_or_else(|| Error::msg(format!("the model has no `{name}`")))
     }
 
+    /// The numbers of a buffer.
+    pub(crate) fn buffer(&self, name: &str) -> Result<Vec<f32>> {
+        self.parameter(name)?.value.to_vec1()
+    }
+
     /// A projection or a norm, with its bias and its adapter if it has them.
     pub(crate) fn layer(&self, name: &str) -> Result<Layer> {
         let own = |ending| self.find(&format!("{name}.{ending}"));

@@ -23,6 +23,8 @@ pub enum Op {
     Embedding,
     Rotation,
     Attention,
+    Convolution,
+    Recurrence,
     HeadLoss,
     Optimizer,
 }
@@ -40,6 +42,8 @@ impl Op {
             Need::Embedding { .. } => Self::Embedding,
             Need::Rotation { .. } => Self::Rotation,
             Need::Attention { .. } => Self::Attention,
+            Need::Convolution { .. } => Self::Convolution,
+            Need::Recurrence(_) => Self::Recurrence,
             Need::HeadLoss { .. } => Self::HeadLoss,
             Need::Optimizer { .. } => Self::Optimizer,
         }

@@ -3,10 +3,9 @@
 use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
-use recipec_graph::NormSettings;
-use recipec_plan::schema::Activation;
+use recipec_graph::{ActivationSettings, NormSettings};
 
-use crate::{Dropout, Mask, Need, Rotation};
+use crate::{Dropout, Mask, Need, RecurrenceInputs, RecurrenceShape, Rotation};
 
 /// The forward and backward computations of every op.
 ///
@@ -97,14 +96,19 @@ pub trait Kernels: Send + Sync {
     ) -> Result<Tensor>;
 
     /// `activation(x) × factor`.
-    fn activation(&self, x: &Tensor, factor: Option<&Tensor>, kind: Activation) -> Result<Tensor>;
+    fn activation(
+        &self,
+        x: &Tensor,
+        factor: Option<&Tensor>,
+        kind: ActivationSettings,
+    ) -> Result<Tensor>;
     /// The gradients of `x` and of `factor`.
     fn activation_backward(
         &self,
         dy: &Tensor,
         x: &Tensor,
         factor: Option<&Tensor>,
-        kind: Activation,
+        kind: ActivationSettings,
     ) -> Result<(Tensor, Option<Tensor>)>;
 
     fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor>;
@@ -130,6 +134,39 @@ pub trait Kernels: Send + Sync {
         saved: &[Tensor],
         shape: &AttentionShape,
     ) -> Result<AttentionGradients>;
+
+    /// Causal and depthwise. `weight` has a row for each column, and its last tap is for a row's own
+    /// number. A row mixes in no more earlier rows than its position counts.
+    fn convolve(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        positions: &[u32],
+    ) -> Result<Tensor>;
+    /// The gradient of `x`. `grad` is the weight's.
+    fn convolve_backward(
+        &self,
+        dy: &Tensor,
+        x: &Tensor,
+        weight: &Tensor,
+        positions: &[u32],
+        grad: Option<&Tensor>,
+    ) -> Result<Tensor>;
+
+    /// With a `state` there is one sequence, which starts from it and leaves its last one there.
+    fn recurrence(
+        &self,
+        inputs: &RecurrenceInputs<Tensor>,
+        shape: &RecurrenceShape,
+        state: Option<&Tensor>,
+    ) -> Result<Tensor>;
+    fn recurrence_backward(
+        &self,
+        dy: &Tensor,
+        inputs: &RecurrenceInputs<Tensor>,
+        shape: &RecurrenceShape,
+    ) -> Result<RecurrenceInputs<Tensor>>;
 
     /// The cross-entropy of `x · weightᵀ` for each row and, if `shape` asks for gradients, the
     /// gradient of `x`. The logits exist only a chunk of rows at a time.
@@ -167,8 +204,12 @@ impl Factors<'_> {
     }
 }
 
-/// Those of the queries, keys and values, and that of the bias if there is one.
-pub type AttentionGradients = ([Tensor; 3], Option<Tensor>);
+pub struct AttentionGradients {
+    pub qkv: [Tensor; 3],
+    pub bias: Option<Tensor>,
+    /// With a row for each query, which is still to be summed.
+    pub sinks: Option<Tensor>,
+}
 
 /// The result of attention, and what else its backward pass wants back.
 pub struct Attended {
@@ -188,8 +229,13 @@ pub struct AttentionShape {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+    pub value_dim: usize,
     /// Multiplies the scores.
     pub scale: f32,
+    /// Applies before the bias.
+    pub softcap: Option<f32>,
+    /// One more score for each head, which has no value.
+    pub sinks: Option<Tensor>,
     /// Added to the scores, with a column for each head. Its middle row is for a query's own
     /// position, and those below for the keys after it. It reaches across the longest sequence.
     pub bias: Option<Tensor>,
@@ -222,6 +268,7 @@ impl AttentionShape {
 pub struct LossShape<'a> {
     /// One for each row.
     pub labels: &'a [u32],
+    pub softcap: Option<f32>,
     pub smoothing: f32,
     /// The weight of each row's loss in the gradient; `None` computes no gradients.
     pub weights: Option<Factors<'a>>,

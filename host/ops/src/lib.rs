@@ -18,6 +18,7 @@ pub mod gpu;
 mod kernels;
 mod portable;
 mod profile;
+mod recurrence;
 mod rotation;
 mod rounded;
 mod tape;
@@ -33,5 +34,6 @@ pub use kernels::{
 use portable::Portable;
 pub use profile::Timings;
 pub use recipec_graph::{Mask, Need};
+pub use recurrence::{RecurrenceInputs, RecurrenceShape};
 pub use rotation::Rotation;
 pub use tape::{Adapter, Layer, Parameter, Tape, Var};

@@ -6,12 +6,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use candle_core::{DType, Device, Result, Tensor};
-use recipec_graph::NormSettings;
-use recipec_plan::schema::Activation;
+use recipec_graph::{ActivationSettings, NormSettings};
 
 use crate::{
     AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Dropout, Factors, Kernels,
-    LossShape, Need, Rotation,
+    LossShape, Need, RecurrenceInputs, RecurrenceShape, Rotation,
 };
 
 /// The calls and seconds of each kernel. Clones share them.
@@ -76,8 +75,8 @@ impl Kernels for Timed {
         add_norm(terms: [&Tensor; 2], scale: &Tensor, bias: Option<&Tensor>, norm: NormSettings) -> [Tensor; 2];
         norm_backward(dy: &Tensor, x: &Tensor, scale: &Tensor, norm: NormSettings, residual: Option<&Tensor>,
             grad: Option<&Tensor>) -> Tensor;
-        activation(x: &Tensor, factor: Option<&Tensor>, kind: Activation) -> Tensor;
-        activation_backward(dy: &Tensor, x: &Tensor, factor: Option<&Tensor>, kind: Activation)
+        activation(x: &Tensor, factor: Option<&Tensor>, kind: ActivationSettings) -> Tensor;
+        activation_backward(dy: &Tensor, x: &Tensor, factor: Option<&Tensor>, kind: ActivationSettings)
             -> (Tensor, Option<Tensor>);
         add(a: &Tensor, b: &Tensor) -> Tensor;
         scale_rows(x: &Tensor, factors: Factors) -> Tensor;
@@ -89,6 +88,12 @@ impl Kernels for Timed {
         attention(qkv: [&Tensor; 3], shape: &AttentionShape) -> Attended;
         attention_backward(dy: &Tensor, qkv: [&Tensor; 3], saved: &[Tensor], shape: &AttentionShape)
             -> AttentionGradients;
+        convolve(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, positions: &[u32]) -> Tensor;
+        convolve_backward(dy: &Tensor, x: &Tensor, weight: &Tensor, positions: &[u32], grad: Option<&Tensor>)
+            -> Tensor;
+        recurrence(inputs: &RecurrenceInputs<Tensor>, shape: &RecurrenceShape, state: Option<&Tensor>) -> Tensor;
+        recurrence_backward(dy: &Tensor, inputs: &RecurrenceInputs<Tensor>, shape: &RecurrenceShape)
+            -> RecurrenceInputs<Tensor>;
         head_loss(x: &Tensor, weight: &Tensor, shape: &LossShape, grad: Option<&Tensor>)
             -> (Tensor, Option<Tensor>);
         move_gradient(part: &Tensor, grad: &Tensor) -> ();

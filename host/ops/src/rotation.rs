@@ -8,11 +8,21 @@ use std::sync::{Arc, OnceLock};
 pub struct Rotation {
     pub(crate) positions: Arc<[u32]>,
     pub(crate) frequencies: Arc<[f32]>,
+    pub(crate) other: Option<OtherFrequencies>,
+    /// Multiplies the numbers that turn.
+    pub(crate) magnitude: f32,
     /// The numbers past the pairs stay as they are.
     pub(crate) head_dim: usize,
     /// Whether neighbours are paired, instead of the two halves of what turns.
     pub(crate) is_interleaved: bool,
     tables: Arc<OnceLock<[Vec<f32>; 2]>>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct OtherFrequencies {
+    pub frequencies: Arc<[f32]>,
+    /// For each row, 1 if it takes these.
+    pub rows: Arc<[u32]>,
 }
 
 impl Rotation {
@@ -25,20 +35,37 @@ impl Rotation {
         Self {
             positions: positions.into(),
             frequencies: frequencies.into(),
+            other: None,
+            magnitude: 1.0,
             head_dim,
             is_interleaved,
             tables: Arc::default(),
         }
     }
 
-    /// The cosines and the sines, each `[rows, pairs]`.
+    pub fn with_magnitude(self, magnitude: f32) -> Self {
+        Self { magnitude, tables: Arc::default(), ..self }
+    }
+
+    /// `rows` says for each row whether it takes these `frequencies` instead.
+    pub fn with_other(self, frequencies: &[f32], rows: impl Iterator<Item = bool>) -> Self {
+        let other = OtherFrequencies {
+            frequencies: frequencies.into(),
+            rows: rows.map(u32::from).collect(),
+        };
+        Self { other: Some(other), tables: Arc::default(), ..self }
+    }
+
+    /// The cosines and the sines, each `[rows, pairs]` and times the magnitude.
     pub(crate) fn tables(&self) -> &[Vec<f32>; 2] {
         self.tables.get_or_init(|| {
-            let angles = |&position: &u32| {
-                self.frequencies.iter().map(move |frequency| position as f32 * frequency)
+            let angles = |(row, &position): (usize, &u32)| {
+                let other = self.other.as_ref().filter(|other| other.rows[row] == 1);
+                let frequencies = other.map_or(&self.frequencies, |other| &other.frequencies);
+                frequencies.iter().map(move |frequency| position as f32 * frequency)
             };
-            let (sin, cos) = self.positions.iter().flat_map(angles).map(f32::sin_cos).unzip();
-            [cos, sin]
+            let turns = self.positions.iter().enumerate().flat_map(angles).map(f32::sin_cos);
+            turns.map(|(sin, cos)| (cos * self.magnitude, sin * self.magnitude)).unzip().into()
         })
     }
 }

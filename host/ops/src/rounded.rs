@@ -1,12 +1,11 @@
 //! bf16 from kernels that compute in f32: inputs are widened, and each result is rounded once.
 
 use candle_core::{DType, Device, Result, Tensor};
-use recipec_graph::NormSettings;
-use recipec_plan::schema::Activation;
+use recipec_graph::{ActivationSettings, NormSettings};
 
 use crate::{
     AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Dropout, Factors, Kernels,
-    LossShape, Rotation,
+    LossShape, RecurrenceInputs, RecurrenceShape, Rotation,
 };
 
 pub(crate) struct Rounded<Inner>(pub Inner);
@@ -19,8 +18,10 @@ fn wide_option(x: Option<&Tensor>) -> Result<Option<Tensor>> {
     x.map(wide).transpose()
 }
 
-fn wide_bias(shape: &AttentionShape) -> Result<AttentionShape> {
-    Ok(AttentionShape { bias: wide_option(shape.bias.as_ref())?, ..shape.clone() })
+fn wide_shape(shape: &AttentionShape) -> Result<AttentionShape> {
+    let bias = wide_option(shape.bias.as_ref())?;
+    let sinks = wide_option(shape.sinks.as_ref())?;
+    Ok(AttentionShape { bias, sinks, ..shape.clone() })
 }
 
 fn rounded(x: Tensor) -> Result<Tensor> {
@@ -83,7 +84,12 @@ impl<Inner: Kernels> Kernels for Rounded<Inner> {
         rounded(self.0.norm_backward(&dy, &x, &scale, norm, residual.as_ref(), grad)?)
     }
 
-    fn activation(&self, x: &Tensor, factor: Option<&Tensor>, kind: Activation) -> Result<Tensor> {
+    fn activation(
+        &self,
+        x: &Tensor,
+        factor: Option<&Tensor>,
+        kind: ActivationSettings,
+    ) -> Result<Tensor> {
         rounded(self.0.activation(&wide(x)?, wide_option(factor)?.as_ref(), kind)?)
     }
 
@@ -92,7 +98,7 @@ impl<Inner: Kernels> Kernels for Rounded<Inner> {
         dy: &Tensor,
         x: &Tensor,
         factor: Option<&Tensor>,
-        kind: Activation,
+        kind: ActivationSettings,
     ) -> Result<(Tensor, Option<Tensor>)> {
         let dy = wide(dy)?;
         let x = wide(x)?;
@@ -131,7 +137,7 @@ impl<Inner: Kernels> Kernels for Rounded<Inner> {
 
     fn attention(&self, [q, k, v]: [&Tensor; 3], shape: &AttentionShape) -> Result<Attended> {
         let Attended { output, saved } =
-            self.0.attention([&wide(q)?, &wide(k)?, &wide(v)?], &wide_bias(shape)?)?;
+            self.0.attention([&wide(q)?, &wide(k)?, &wide(v)?], &wide_shape(shape)?)?;
         Ok(Attended { output: rounded(output)?, saved })
     }
 
@@ -143,9 +149,58 @@ impl<Inner: Kernels> Kernels for Rounded<Inner> {
         shape: &AttentionShape,
     ) -> Result<AttentionGradients> {
         let qkv = [&wide(q)?, &wide(k)?, &wide(v)?];
-        let ([dq, dk, dv], dbias) =
-            self.0.attention_backward(&wide(dy)?, qkv, saved, &wide_bias(shape)?)?;
-        Ok(([rounded(dq)?, rounded(dk)?, rounded(dv)?], dbias.map(rounded).transpose()?))
+        let AttentionGradients { qkv: [dq, dk, dv], bias, sinks } =
+            self.0.attention_backward(&wide(dy)?, qkv, saved, &wide_shape(shape)?)?;
+        Ok(AttentionGradients {
+            qkv: [rounded(dq)?, rounded(dk)?, rounded(dv)?],
+            bias: bias.map(rounded).transpose()?,
+            sinks: sinks.map(rounded).transpose()?,
+        })
+    }
+
+    fn convolve(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        positions: &[u32],
+    ) -> Result<Tensor> {
+        rounded(self.0.convolve(
+            &wide(x)?,
+            &wide(weight)?,
+            wide_option(bias)?.as_ref(),
+            positions,
+        )?)
+    }
+
+    fn convolve_backward(
+        &self,
+        dy: &Tensor,
+        x: &Tensor,
+        weight: &Tensor,
+        positions: &[u32],
+        grad: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        rounded(self.0.convolve_backward(&wide(dy)?, &wide(x)?, &wide(weight)?, positions, grad)?)
+    }
+
+    fn recurrence(
+        &self,
+        inputs: &RecurrenceInputs<Tensor>,
+        shape: &RecurrenceShape,
+        state: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        rounded(self.0.recurrence(&inputs.try_map(wide)?, shape, state)?)
+    }
+
+    fn recurrence_backward(
+        &self,
+        dy: &Tensor,
+        inputs: &RecurrenceInputs<Tensor>,
+        shape: &RecurrenceShape,
+    ) -> Result<RecurrenceInputs<Tensor>> {
+        let grads = self.0.recurrence_backward(&wide(dy)?, &inputs.try_map(wide)?, shape)?;
+        grads.try_map(|grad| rounded(grad.clone()))
     }
 
     fn head_loss(

@@ -109,11 +109,20 @@ fn of_type(schema: &Value, name: &str) -> BoxedStrategy<Value> {
 fn in_one_form(mut entries: Vec<(String, Value)>) -> Value {
     let has = |name: &str| entries.iter().any(|(key, value)| key == name && !value.is_null());
     let (is_graph, is_rule) = (has("layers") && has("graph"), has("transposed"));
+    let is_routing = has("renormalize");
     entries.retain(|(key, value)| match &**key {
         "norm" | "attention" | "mlp" => !is_graph,
-        "graph" => !value.is_null(),
+        "graph" | "factors" | "limit" | "softcap" | "logit_softcap" | "quantization" => {
+            !value.is_null()
+        }
+        "groups" | "scale" if is_routing => !value.is_null(),
+        "scoring" => value != "softmax",
+        "carried" | "stacks" => *value != json!([]),
+        "carried_parameters" => value != 0,
         "interleaved" => !(is_rule && value.is_null()),
-        "publish" => value == true,
+        "publish" | "without_adapter" | "sinks" | "choice_bias" | "learned_scales" | "carries" => {
+            value == true
+        }
         _ => value != "adamw",
     });
     Value::from_iter(entries)

@@ -127,6 +127,11 @@ pub struct ModelParts {
     pub export: Option<Export>,
 }
 
+impl ModelParts {
+    /// A key of `config` for further JSON files by name, which go with its carried tensors.
+    pub const FILES: &str = "_files";
+}
+
 /// As the fields of the same meaning in [`crate::schema::Pairs`].
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]

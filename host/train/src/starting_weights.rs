@@ -1,6 +1,7 @@
 //! Where each parameter's value comes from: a checkpoint, pretrained weights, or the seed.
 
 use std::collections::HashMap;
+use std::path::Path;
 
 use candle_core::Tensor;
 use recipec_data::export::needs_its_source;
@@ -168,6 +169,31 @@ fn with_added_rows(stored: Tensor, spec: &ParameterSpec) -> candle_core::Result<
         candle_core::bail!("`{}` has the shape {:?}", spec.name, whole.dims());
     }
     Ok(whole)
+}
+
+/// The stored model whose `carried` tensors an export of this plan holds, through any earlier runs.
+pub(crate) fn carrier(
+    plan: &Plan,
+    folder: &Path,
+    copies: &[Binding],
+    environment: Environment,
+) -> Result<Option<Reader>> {
+    let Some(pretrained) =
+        plan.model.pretrained.first().filter(|_| plan.model.carried_parameters() > 0)
+    else {
+        return Ok(None);
+    };
+    let mut sources = plan.inputs.clone();
+    sources.retain(|input, _| *input == pretrained.input);
+    let inputs = Inputs::verify(&sources, folder, copies, environment)?;
+    let pinned = source(&inputs, pretrained)?;
+    pinned.fetch(&pretrained.input, environment.cache, environment.progress)?;
+    let Some(stored) = &pretrained.stored else {
+        let earlier = earlier_run(pinned)?;
+        return carrier(&earlier.plan()?, earlier.folder(), pinned.copies(), environment);
+    };
+    let folder = pinned.folder_with(&stored.files)?.path();
+    Reader::open(&[], (pretrained, stored), &folder, open_pickle).map(Some)
 }
 
 /// Verifies the weights that a plan's earlier runs refer to, at any depth, and returns them.

@@ -70,8 +70,10 @@ impl Trained {
                 None => Backend::portable(Device::Cpu, DType::F32),
             };
             let weights = Weights::new(&plan.model, |spec| {
-                let value = source.load(spec)?;
-                let value = infer(|| value.to_dtype(backend.dtype())?.to_device(backend.device()))?;
+                let mut value = source.load(spec)?;
+                if !spec.is_buffer {
+                    value = infer(|| value.to_dtype(backend.dtype())?.to_device(backend.device()))?;
+                }
                 Ok::<_, Problems>(Parameter { value, grad: None })
             })?;
             let codec = TextCodec::new(plan.tokenizer()?)?;

@@ -10,7 +10,7 @@ use recipec_plan::{Code, Problem, Problems, lower};
 use recipec_store::Progress;
 use recipec_store::inputs::Inputs;
 
-use crate::listing::{Files, stored_rows, wanted};
+use crate::listing::{Files, Listed, is_carried, stored_rows, wanted};
 use crate::pickle::OpenPickle;
 
 const MISMATCHES_SHOWN: usize = 5;
@@ -45,9 +45,11 @@ pub fn check(
         for mapping in wanted(pretrained, stored, &specs) {
             let name = &mapping.name;
             let expected = mapping.shape(stored_rows);
-            match shapes.remove(name).map(|tensor| tensor.shape) {
+            match shapes.remove(name) {
                 None => missing.push(mapping.name),
-                Some(shape) if shape != expected => {
+                Some(tensor) if !tensor.is_readable() => misshapen
+                    .push(format!("`{name}` is {}, without scales that fit it", tensor.dtype)),
+                Some(Listed { shape, .. }) if shape != expected => {
                     misshapen.push(format!("`{name}` is {shape:?}, not {expected:?}"))
                 }
                 Some(_) => {}
@@ -62,6 +64,7 @@ pub fn check(
         };
         shapes.retain(|name, _| {
             !stored.ignore.iter().any(|pattern| parameters::matches(name, pattern))
+                && !is_carried(stored, name)
                 && !stored.tensors.iter().any(|rule| is_of_other_part(name, rule))
         });
         let first = misshapen[..misshapen.len().min(MISMATCHES_SHOWN)].join("\n");
@@ -77,7 +80,7 @@ pub fn check(
                     format!("stored tensors {fault} ({count}):\n{which}"),
                 )
                 .at(format!("inputs.{}", pretrained.input))
-                .hint("check that the weights belong to this config.json, and are not quantized"),
+                .hint("check that the weights belong to this config.json, and that it states any quantization"),
             );
         }
     }

@@ -1,17 +1,15 @@
 //! Settles what a config leaves open, by the tensors that its files hold. So does transformers.
 
-use std::collections::BTreeMap;
-
 use recipec_plan::exchange::ModelParts;
 use recipec_plan::parameters::matches;
-use recipec_plan::schema::{StoredWeights, TensorRule};
+use recipec_plan::schema::{Pretrained, StoredWeights, TensorRule};
 use recipec_plan::tensor_map::as_pattern;
 use recipec_plan::{Code, Problem, Result};
 use recipec_store::digest::Stamp;
 use recipec_store::inputs::Folder;
 use recipec_store::{Area, Cache, Silent, files};
 
-use crate::listing::{Files, Listed};
+use crate::listing::{Files, Listed, Listing, is_carried};
 use crate::pickle::{OpenPickle, is_pickle};
 
 const EMBEDDING: &str = "decoder.embedding";
@@ -23,10 +21,11 @@ const NUMBERS_AT_ONCE: usize = 1 << 23;
 struct Contents<'a> {
     files: Files<'a>,
     cache: &'a Cache,
-    tensors: BTreeMap<String, Listed>,
+    tensors: Listing,
+    blocks: usize,
 }
 
-/// Takes up the description's other layouts, and ties or unties its head.
+/// Takes up the description's other layouts, ties or unties its head, and counts what is carried.
 pub fn fit_to_files(
     parts: &mut ModelParts,
     folder: &Folder,
@@ -34,10 +33,17 @@ pub fn fit_to_files(
     cache: &Cache,
 ) -> Result<()> {
     let layouts = std::mem::take(&mut parts.other_layouts);
-    let stored = parts.pretrained.as_mut().and_then(|pretrained| pretrained.stored.as_mut());
-    let Some((stored, decoder)) = stored.zip(parts.decoder.as_mut()) else { return Ok(()) };
+    let (Some(Pretrained { stored: Some(stored), carried_parameters, .. }), Some(decoder)) =
+        (&mut parts.pretrained, &mut parts.decoder)
+    else {
+        return Ok(());
+    };
     let files = Files { folder, open_pickle, progress: &Silent };
-    let files = Contents { files, cache, tensors: files.list(stored)? };
+    let files =
+        Contents { files, cache, tensors: files.list(stored)?, blocks: decoder.blocks.layers };
+    let carried = files.tensors.iter().filter(|(name, _)| is_carried(stored, name));
+    *carried_parameters =
+        carried.map(|(_, tensor)| tensor.shape.iter().product::<usize>() as u64).sum();
     let (of_head, layouts): (Vec<_>, Vec<_>) =
         layouts.into_iter().partition(|rule| rule.parameters == [HEAD]);
     layouts.into_iter().try_for_each(|rule| files.take_up(rule, stored))?;
@@ -60,10 +66,13 @@ pub fn fit_to_files(
 }
 
 impl Contents<'_> {
-    /// For a rule over blocks, the first block's.
+    /// For a rule over blocks, that of the first block which has it.
     fn find(&self, rule: &TensorRule) -> Option<&Listed> {
-        let name = rule.name.replace("{n}", "0").replace("{e}", "0");
-        self.tensors.get(&name).or_else(|| self.tensors.get(&format!("{name}.weight")))
+        let blocks = if rule.name.contains("{n}") { self.blocks } else { 1 };
+        (0..blocks).find_map(|block| {
+            let name = rule.name.replace("{n}", &block.to_string()).replace("{e}", "0");
+            self.tensors.get(&name).or_else(|| self.tensors.get(&format!("{name}.weight")))
+        })
     }
 
     fn take_up(&self, layout: TensorRule, stored: &mut StoredWeights) -> Result<()> {

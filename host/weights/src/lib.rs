@@ -9,6 +9,7 @@ mod fitting;
 mod joining;
 mod listing;
 mod pickle;
+mod quantized;
 mod reader;
 pub mod tensor_file;
 

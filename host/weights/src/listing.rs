@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use recipec_plan::Result;
-use recipec_plan::parameters::ParameterSpec;
-use recipec_plan::schema::{Pretrained, StoredWeights};
+use recipec_plan::parameters::{ParameterSpec, matches};
+use recipec_plan::schema::{Pretrained, Quantization, StoredWeights};
 use recipec_plan::tensor_map::{Mapping, expand, renamed};
 use recipec_store::Progress;
 use recipec_store::inputs::Folder;
+use safetensors::Dtype;
 
-use crate::pickle::{OpenPickle, is_pickle, unreadable};
-use crate::tensor_file::{damaged, read_rows, read_shapes};
+use crate::pickle::{OpenPickle, headers_of, is_pickle, unreadable};
+use crate::quantized::{fp8_block, mxfp4_shape};
+use crate::tensor_file::{Header, damaged, read_headers, read_rows};
 
 pub(crate) fn stored_rows(spec: &ParameterSpec) -> usize {
     spec.shape[0] - spec.added_rows
@@ -31,7 +33,78 @@ pub(crate) fn wanted<'a>(
 pub(crate) struct Listed {
     pub file: String,
     pub name: String,
+    /// Once it is decoded.
     pub shape: Vec<usize>,
+    pub dtype: Dtype,
+    pub encoding: Option<Encoding>,
+}
+
+pub(crate) enum Encoding {
+    Fp8 { scales: Box<Listed>, block: [usize; 2] },
+    Mxfp4 { scales: Box<Listed> },
+}
+
+/// By the names that the rules know them by.
+pub(crate) type Listing = BTreeMap<String, Listed>;
+
+impl Listed {
+    /// Others are buffers of positions, or quantized weights that lack their scales.
+    pub fn is_readable(&self) -> bool {
+        self.encoding.is_some()
+            || [Dtype::F64, Dtype::F32, Dtype::F16, Dtype::BF16].contains(&self.dtype)
+    }
+}
+
+pub(crate) fn is_carried(stored: &StoredWeights, name: &str) -> bool {
+    stored.carried.iter().any(|pattern| matches(name, pattern))
+}
+
+/// Of each file's `headers`. A quantized tensor and its scales count as one.
+pub(crate) fn listing(stored: &StoredWeights, headers: Vec<Vec<Header>>) -> Listing {
+    let mut tensors = Listing::new();
+    for (file, headers) in stored.files.iter().zip(headers) {
+        for (name, shape, dtype) in headers {
+            let known_as = renamed(stored, &name);
+            tensors.insert(
+                known_as,
+                Listed { file: file.clone(), name, shape, dtype, encoding: None },
+            );
+        }
+    }
+    for name in Vec::from_iter(tensors.keys().cloned()) {
+        match stored.quantization {
+            Some(Quantization::Fp8 { block }) => join_fp8(&mut tensors, &name, block),
+            Some(Quantization::Mxfp4 {}) => join_mxfp4(&mut tensors, &name),
+            None => break,
+        };
+    }
+    tensors
+}
+
+fn join_fp8(tensors: &mut Listing, name: &str, block: Option<[usize; 2]>) -> Option<()> {
+    let scales_name = format!("{name}_scale_inv");
+    let own = tensors.get(name).filter(|own| own.dtype == Dtype::F8_E4M3)?;
+    let scales =
+        tensors.get(&scales_name).filter(|it| it.is_readable() || it.dtype == Dtype::F8_E8M0)?;
+    let block = fp8_block(&own.shape, &scales.shape, block)?;
+    let scales = tensors.remove(&scales_name)?.into();
+    tensors.get_mut(name)?.encoding = Some(Encoding::Fp8 { scales, block });
+    // Activations are not quantized here.
+    let start = name.strip_suffix("weight").map_or(format!("{name}_"), str::to_owned);
+    tensors.remove(&format!("{start}activation_scale"));
+    Some(())
+}
+
+fn join_mxfp4(tensors: &mut Listing, blocks_name: &str) -> Option<()> {
+    let name = blocks_name.strip_suffix("_blocks")?;
+    let scales_name = format!("{name}_scales");
+    let shape_of =
+        |name: &str| tensors.get(name).filter(|it| it.dtype.bitsize() == 8).map(|it| &it.shape);
+    let shape = mxfp4_shape(shape_of(blocks_name)?, shape_of(&scales_name)?)?;
+    let encoding = Some(Encoding::Mxfp4 { scales: tensors.remove(&scales_name)?.into() });
+    let blocks = tensors.remove(blocks_name)?;
+    tensors.insert(name.to_owned(), Listed { shape, encoding, ..blocks });
+    Some(())
 }
 
 /// A folder's weights, of which a repository's are fetched only as far as they are read.
@@ -43,22 +116,16 @@ pub(crate) struct Files<'a> {
 }
 
 impl Files<'_> {
-    /// By the names that the rules know them by.
-    pub fn list(self, stored: &StoredWeights) -> Result<BTreeMap<String, Listed>> {
-        let mut tensors = BTreeMap::new();
-        for file in &stored.files {
-            let shapes = if is_pickle(file) {
-                // A pickle has no header to read on its own.
-                let path = self.folder.local(file, self.progress)?;
-                (self.open_pickle)(&path).map_err(|cause| unreadable(&path, &cause))?.shapes()
-            } else {
-                read_shapes(self.folder, file)?
-            };
-            for (name, shape) in shapes {
-                tensors.insert(renamed(stored, &name), Listed { file: file.clone(), name, shape });
+    pub fn list(self, stored: &StoredWeights) -> Result<Listing> {
+        let headers = |file: &String| {
+            if !is_pickle(file) {
+                return read_headers(self.folder, file);
             }
-        }
-        Ok(tensors)
+            // A pickle has no header to read on its own.
+            let path = self.folder.local(file, self.progress)?;
+            Ok(headers_of(&*(self.open_pickle)(&path).map_err(|cause| unreadable(&path, &cause))?))
+        };
+        Ok(listing(stored, stored.files.iter().map(headers).collect::<Result<_>>()?))
     }
 
     /// The numbers of a matrix in each of these `ranges` of rows.

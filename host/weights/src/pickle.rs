@@ -4,6 +4,9 @@
 use std::path::Path;
 
 use recipec_plan::{Code, Problem, Problems};
+use safetensors::Dtype;
+
+use crate::tensor_file::Header;
 
 pub trait Pickle: Send + Sync {
     fn shapes(&self) -> Vec<(String, Vec<usize>)>;
@@ -12,6 +15,11 @@ pub trait Pickle: Send + Sync {
 }
 
 pub type OpenPickle = fn(&Path) -> Result<Box<dyn Pickle>, String>;
+
+/// Its numbers come as f32, whatever it holds.
+pub(crate) fn headers_of(file: &dyn Pickle) -> Vec<Header> {
+    file.shapes().into_iter().map(|(name, shape)| (name, shape, Dtype::F32)).collect()
+}
 
 pub(crate) fn is_pickle(file: &str) -> bool {
     !file.ends_with(".safetensors")

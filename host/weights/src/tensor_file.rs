@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use float8::F8E4M3;
 use half::{bf16, f16};
 use recipec_plan::{Code, Problem, Problems, Result};
 use recipec_store::files::IoContext;
@@ -18,6 +19,13 @@ const LENGTH_BYTES: usize = 8;
 const NUMBERS_AT_ONCE: usize = 1 << 18;
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 
+/// A tensor of another file, to be copied byte for byte.
+pub struct Verbatim<'a> {
+    pub(crate) name: &'a str,
+    pub(crate) file: &'a TensorFile,
+    pub(crate) info: &'a TensorInfo,
+}
+
 /// Writes f32 tensors whose numbers come in pieces, in the order of `shapes`. Equal tensors give
 /// equal bytes. The crate's own writer would need them all at once, and would make the file
 /// private to its owner, which suits no shared run folder.
@@ -26,12 +34,27 @@ pub fn write(
     shapes: &[(String, Vec<usize>)],
     pieces: impl Iterator<Item = Result<Vec<f32>>>,
 ) -> Result<()> {
+    write_with(path, shapes, pieces, &[])
+}
+
+/// The same, and then the `verbatim` ones.
+pub fn write_with(
+    path: &Path,
+    shapes: &[(String, Vec<usize>)],
+    pieces: impl Iterator<Item = Result<Vec<f32>>>,
+    verbatim: &[Verbatim],
+) -> Result<()> {
     let mut header = Map::from_iter([("__metadata__".to_owned(), json!({ "format": "pt" }))]);
     let mut end = 0;
-    for (name, shape) in shapes {
-        let offsets = [end, end + shape.iter().product::<usize>() * size_of::<f32>()];
-        let entry = json!({ "dtype": Dtype::F32, "shape": shape, "data_offsets": offsets });
-        header.insert(name.clone(), entry);
+    let own = shapes.iter().map(|(name, shape)| (&**name, Dtype::F32, shape));
+    for (name, dtype, shape) in
+        own.chain(verbatim.iter().map(|it| (it.name, it.info.dtype, &it.info.shape)))
+    {
+        let offsets = [end, end + shape.iter().product::<usize>() * dtype.bitsize() / 8];
+        header.insert(
+            name.to_owned(),
+            json!({ "dtype": dtype, "shape": shape, "data_offsets": offsets }),
+        );
         end = offsets[1];
     }
     let mut header = json!(header).to_string().into_bytes();
@@ -43,6 +66,13 @@ pub fn write(
         for numbers in piece?.chunks(NUMBERS_AT_ONCE) {
             let bytes = Vec::from_iter(numbers.iter().map(|number| number.to_le_bytes()));
             file.write_all(bytes.as_flattened()).or_cannot("write", path)?;
+        }
+    }
+    for Verbatim { file: source, info, .. } in verbatim {
+        let (start, end) = info.data_offsets;
+        for start in (start..end).step_by(NUMBERS_AT_ONCE) {
+            let bytes = source.bytes(start as u64, NUMBERS_AT_ONCE.min(end - start) as u64)?;
+            file.write_all(&bytes).or_cannot("write", path)?;
         }
     }
     file.flush().or_cannot("write", path)
@@ -74,6 +104,25 @@ impl TensorFile {
         self.metadata.offset_keys()
     }
 
+    pub(crate) fn info(&self, name: &str) -> Option<&TensorInfo> {
+        self.metadata.info(name)
+    }
+
+    pub(crate) fn headers(&self) -> Vec<Header> {
+        headers(&self.metadata)
+    }
+
+    fn bytes(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
+        read_at(&self.file, &self.path, self.data_start + offset, length)
+    }
+
+    /// Some bytes of a tensor, which must be within it.
+    pub(crate) fn load_bytes(&self, name: &str, bytes: Range<usize>) -> Result<Vec<u8>> {
+        let info =
+            self.info(name).ok_or_else(|| damaged(&self.path, format!("it has no `{name}`")))?;
+        self.bytes((info.data_offsets.0 + bytes.start) as u64, bytes.len() as u64)
+    }
+
     /// The tensor's numbers, if it has the shape that the plan implies.
     pub fn load(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         self.load_part(name, shape, 0..shape.iter().product())
@@ -88,8 +137,7 @@ impl TensorFile {
         let info = self.metadata.info(name).filter(|info| info.shape == shape);
         let info = info
             .ok_or_else(|| damaged(&self.path, format!("it has no `{name}` of shape {shape:?}")))?;
-        let read =
-            |offset, length| read_at(&self.file, &self.path, self.data_start + offset, length);
+        let read = |offset, length| self.bytes(offset, length);
         let mut all = Vec::with_capacity(numbers.len());
         for start in numbers.clone().step_by(NUMBERS_AT_ONCE) {
             all.extend(decode(
@@ -120,6 +168,8 @@ fn decode(
         Dtype::F64 => each(&bytes, |bytes| f64::from_le_bytes(bytes) as f32),
         Dtype::F16 => each(&bytes, |bytes| f16::from_le_bytes(bytes).to_f32()),
         Dtype::BF16 => each(&bytes, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+        Dtype::F8_E4M3 => each(&bytes, |[bits]| F8E4M3::from_bits(bits).to_f32()),
+        Dtype::F8_E8M0 => each(&bytes, |[bits]| power_of_two(bits)),
         other => return Err(damaged(path, format!("a weight is stored as {other}"))),
     })
 }
@@ -150,17 +200,26 @@ fn read_header(
     Ok((data_start, metadata))
 }
 
-/// The name and shape of each tensor, from the file's header alone.
-pub(crate) fn read_shapes(folder: &Folder, file: &str) -> Result<Vec<(String, Vec<usize>)>> {
+/// Of an exponent that is biased by 127.
+pub(crate) fn power_of_two(exponent: u8) -> f32 {
+    (f32::from(exponent) - 127.0).exp2()
+}
+
+/// A tensor's name, shape and type.
+pub(crate) type Header = (String, Vec<usize>, Dtype);
+
+fn headers(metadata: &Metadata) -> Vec<Header> {
+    metadata
+        .tensors()
+        .into_iter()
+        .map(|(name, info)| (name, info.shape.clone(), info.dtype))
+        .collect()
+}
+
+/// Without reading the tensors.
+pub(crate) fn read_headers(folder: &Folder, file: &str) -> Result<Vec<Header>> {
     let read = |offset, length| folder.read_at(file, offset, length);
-    let (_, metadata) = read_header(&folder.describe(file), folder.size(file)?, read)?;
-    let tensors = metadata.tensors();
-    // Whole numbers are buffers of positions, or quantized weights: no description asks for them.
-    let shape = |info: &TensorInfo| match info.dtype {
-        Dtype::F64 | Dtype::F32 | Dtype::F16 | Dtype::BF16 => info.shape.clone(),
-        _ => Vec::new(),
-    };
-    Ok(tensors.into_iter().map(|(name, info)| (name, shape(info))).collect())
+    Ok(headers(&read_header(&folder.describe(file), folder.size(file)?, read)?.1))
 }
 
 /// Some rows of a matrix, without reading the others.

@@ -62,6 +62,16 @@ impl<'a> Config<'a> {
         Self { value: &self.value[key], place, account: self.account.clone() }.opened()
     }
 
+    /// With `usual` in place of a section that is null or absent.
+    pub fn section_or(&self, key: &str, usual: &'a Value) -> Self {
+        let section = self.section(key);
+        if self.has(key) { section } else { Self { value: usual, ..section } }
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &'a str> {
+        self.value.as_object().into_iter().flatten().map(|(key, _)| &**key)
+    }
+
     fn opened(self) -> Self {
         self.account.borrow_mut().sections.push((self.place.clone(), self.value));
         // transformers 4 removed these heads on loading.
@@ -135,8 +145,38 @@ impl<'a> Config<'a> {
         self.optional_size(key).unwrap_or(default)
     }
 
+    /// For heads, their widths and the like, whose products must fit a guest's 32 bits. It may be 0.
+    pub fn count(&self, key: &str, default: usize) -> usize {
+        let count = |value: &Value| value.as_u64().filter(|count| *count <= 1 << 14);
+        self.read(key, "a whole number up to 16384", count).map_or(default, |count| count as usize)
+    }
+
+    pub fn list<T>(
+        &self,
+        key: &str,
+        expected: &str,
+        convert: impl Fn(&'a Value) -> Option<T>,
+    ) -> Option<Vec<T>> {
+        self.read(key, expected, |list| list.as_array()?.iter().map(&convert).collect())
+    }
+
+    /// For a list of layers' numbers: whether it holds one.
+    pub fn layer_set(&self, key: &str) -> Option<impl Fn(usize) -> bool + use<>> {
+        let layers = self.list(key, "a list of layers", Value::as_u64)?;
+        Some(move |layer: usize| layers.contains(&(layer as u64)))
+    }
+
+    pub fn optional_number(&self, key: &str) -> Option<f64> {
+        self.read(key, "a number", Value::as_f64)
+    }
+
+    /// For a key whose null means "none", and whose absence means `default`.
+    pub fn nullable_number(&self, key: &str, default: f64) -> Option<f64> {
+        self.get(key).map_or(Some(default), |_| self.optional_number(key))
+    }
+
     pub fn number(&self, key: &str, default: f64) -> f64 {
-        self.read(key, "a number", Value::as_f64).unwrap_or(default)
+        self.optional_number(key).unwrap_or(default)
     }
 
     pub fn flag(&self, key: &str, default: bool) -> bool {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::config::{Config, activation_name};
 use crate::family::Described;
-use crate::rope;
+use crate::rope::{self, FULL, SLIDING};
 use crate::tensors::{renames, rules};
 
 /// transformers reads none of these: they are left over from the trainers that made the models.
@@ -18,8 +18,8 @@ const INERT: &str = "is_llama_config rope_interleaved neftune_noise_alpha percei
 const OF_SOME_FAMILIES: &str =
     "attention_bias mlp_bias sliding_window use_sliding_window max_window_layers layer_types";
 
-pub const SLIDING: &str = "sliding_attention";
-pub const FULL: &str = "full_attention";
+/// The host refuses so many layers, and a list of more might not fit here.
+const MOST_LAYERS: usize = 1 << 13;
 
 /// Those of a family's class in transformers.
 #[derive(Clone, Copy)]
@@ -80,8 +80,16 @@ impl Defaults {
         Blocks::new(config.size("num_hidden_layers", self.layers), width, norm, attention, mlp)
     }
 
-    pub fn positions(&self, config: &Config) -> Positions {
-        rope::positions(config, self.rope_base, self.max_len(config))
+    /// The same with `attention_bias` on all four projections.
+    pub fn biased_blocks(&self, config: &Config, usual: bool) -> Blocks {
+        let mut blocks = self.blocks(config);
+        blocks.attention.qkv_bias = config.flag("attention_bias", usual);
+        blocks.attention.output_bias = blocks.attention.qkv_bias;
+        blocks
+    }
+
+    pub fn usual_rope(&self, config: &Config, sizes: &Blocks) -> rope::Usual {
+        rope::Usual::new(self.rope_base, sizes.attention.head_dim, self.max_len(config))
     }
 
     pub fn decoder(&self, config: &Config, positions: Positions, blocks: Blocks) -> Decoder {
@@ -96,12 +104,13 @@ impl Defaults {
 
     /// A whole model of these blocks, under Llama's names.
     pub fn described(&self, config: &Config, blocks: Blocks) -> Described {
-        described(self.decoder(config, self.positions(config), blocks), &LAYER)
+        let (positions, _) = rope::read(config, self.usual_rope(config, &blocks));
+        described(self.decoder(config, positions, blocks), &[])
     }
 }
 
 /// The stored name of each node of Llama's layer.
-pub const LAYER: [(&str, &str); 9] = [
+const LAYER: [(&str, &str); 9] = [
     ("input_layernorm", "attention_norm"),
     ("self_attn.q_proj", "attention.query"),
     ("self_attn.k_proj", "attention.key"),
@@ -113,52 +122,91 @@ pub const LAYER: [(&str, &str); 9] = [
     ("mlp.down_proj", "mlp.down"),
 ];
 
+pub const QK_NORMS: [(&str, &str); 2] =
+    [("self_attn.q_norm", "attention.query_norm"), ("self_attn.k_norm", "attention.key_norm")];
+
 pub fn layer_rules(pairs: &[(&str, &str)]) -> impl Iterator<Item = TensorRule> {
     rules("model.layers.{n}.", "decoder.blocks.{n}.", pairs)
 }
 
-/// `layer` pairs the stored names in a layer with its nodes.
+/// `layer` pairs stored names with nodes, where Llama has no such node or another name for it.
 pub fn described(decoder: Decoder, layer: &[(&str, &str)]) -> Described {
-    let Described { mut parts, mut stored, export } = Described::default();
+    let Described { mut parts, mut stored, export, .. } = Described::default();
     parts.decoder = Some(decoder);
+    let is_kept = |(_, node): &(&str, &str)| layer.iter().all(|(_, own)| own != node);
+    let usual = Vec::from_iter(LAYER.into_iter().filter(is_kept));
     stored.tensors =
         rules("model.", "decoder.", &[("embed_tokens", "embedding"), ("norm", "final_norm")])
+            .chain(layer_rules(&usual))
             .chain(layer_rules(layer))
             .chain(rules("", "decoder.", &[("lm_head", "head")]))
             .collect();
     stored.renames = renames([["model.", "model."], ["lm_head.", "lm_head."], ["", "model."]]);
     // Some files hold a copy of a tied head.
     stored.ignore.push("lm_head".to_owned());
-    Described { parts, stored, export }
+    Described::new(parts, stored, export)
 }
 
-/// For each layer, [`SLIDING`] or [`FULL`]. `slides` decides where the config does not list them.
-pub fn layer_types(
+/// For each layer, whether it is of the type `special` instead of [`FULL`]. `usually` decides where
+/// the config does not list them.
+pub fn layers_of_type(
     config: &Config,
     layers: usize,
-    slides: impl Fn(usize) -> bool,
-) -> Vec<&'static str> {
+    special: &str,
+    usually: impl Fn(usize) -> bool,
+) -> Vec<bool> {
     let listed = |list: &Value| {
-        let known = |name: &Value| [SLIDING, FULL].into_iter().find(|known| name == known);
+        let known = |name: &Value| (name == special || name == FULL).then(|| name == special);
         list.as_array().filter(|list| list.len() == layers)?.iter().map(known).collect()
     };
-    let usual = |layer| if slides(layer) { SLIDING } else { FULL };
-    let expected = format!("{SLIDING} or {FULL} for each of the {layers} layers");
-    // The host refuses so many layers, and a list of them might not fit here.
-    let count = layers.min(1 << 13);
-    config.read("layer_types", &expected, listed).unwrap_or_else(|| (0..count).map(usual).collect())
+    let expected = format!("{special} or {FULL} for each of the {layers} layers");
+    config
+        .read("layer_types", &expected, listed)
+        .unwrap_or_else(|| (0..layers.min(MOST_LAYERS)).map(usually).collect())
 }
 
-/// Layers of the kinds in `order`, and a final norm.
-pub fn graph(
-    order: &[&str],
-    layer: impl Fn(&str) -> Vec<Node>,
+/// For each layer, its window. Without a `window`, none may slide.
+pub fn windows(
+    config: &Config,
+    layers: usize,
+    window: Option<usize>,
+    slides: impl Fn(usize) -> bool,
+) -> Vec<Option<usize>> {
+    let sliding =
+        layers_of_type(config, layers, SLIDING, |layer| window.is_some() && slides(layer));
+    if window.is_none() && sliding.contains(&true) {
+        config.refuse(
+            "layer_types",
+            "a sliding layer needs a `sliding_window`, and in some families `use_sliding_window`",
+        );
+    }
+    sliding.into_iter().map(|slides| window.filter(|_| slides)).collect()
+}
+
+pub fn attention_type(window: Option<usize>) -> &'static str {
+    if window.is_some() { SLIDING } else { FULL }
+}
+
+/// The layers, and a final norm. Both functions take a layer's number, and layers of one `kind`
+/// must have the same nodes.
+pub fn stack<Kind: AsRef<str>>(
+    sizes: &Blocks,
     final_norm: impl Into<Normalization>,
-) -> Graph {
+    kind: impl Fn(usize) -> Kind,
+    layer: impl Fn(usize) -> Vec<Node>,
+) -> Blocks {
     let mut graph = Graph::default();
-    order.iter().for_each(|kind| graph.push_layer(kind, || layer(kind)));
+    for number in 0..sizes.layers.min(MOST_LAYERS) {
+        graph.push_layer(kind(number).as_ref(), || layer(number));
+    }
     graph.after = nodes(|x| x.norm("final_norm", final_norm));
-    graph
+    Blocks::of_graph(sizes.layers, sizes.width, graph)
+}
+
+/// Says what is done to the embeddings of a [`stack`].
+pub fn with_before(mut blocks: Blocks, before: Vec<Node>) -> Blocks {
+    blocks.graph.get_or_insert_default().before = before;
+    blocks
 }
 
 /// The keys that all of them have, with the family's `own`.
@@ -194,10 +242,10 @@ pub fn common_window(
     slides: impl Fn(usize) -> bool,
 ) -> Option<usize> {
     let window = config.nullable_size("sliding_window", Some(4096));
-    let types = layer_types(config, layers, slides);
-    if window.is_some() && types.contains(&SLIDING) && types.contains(&FULL) {
+    let sliding = layers_of_type(config, layers, SLIDING, slides);
+    if window.is_some() && sliding.contains(&true) && sliding.contains(&false) {
         let key = if config.has("layer_types") { "layer_types" } else { "use_sliding_window" };
         config.refuse(key, "all layers must have the same window");
     }
-    window.filter(|_| types.contains(&SLIDING))
+    window.filter(|_| sliding.contains(&true))
 }

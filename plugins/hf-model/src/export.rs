@@ -6,11 +6,13 @@ use recipec_sdk::{BoundSource, ExportRequest, ModelParts, Result};
 use serde_json::{Value, json};
 
 use crate::families::{self, FAMILIES};
-use crate::family::Family;
+use crate::family::{Described, Family};
+use crate::quantization;
 
 const CONFIG: &str = "config.json";
-/// They lead to code, files or classes that an export does not have.
-const DROPPED: [&str; 6] = [
+/// They lead to code, files, classes or encodings that an export does not have.
+const DROPPED: [&str; 7] = [
+    quantization::KEY,
     "auto_map",
     "custom_pipelines",
     "name_or_path",
@@ -18,6 +20,8 @@ const DROPPED: [&str; 6] = [
     "attn_implementation",
     "experts_implementation",
 ];
+const PROCESSOR_FILES: [&str; 3] =
+    ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
 /// Besides a model's code, the files that tell transformers to use that code.
 const COPIED: [&str; 6] = [
     "added_tokens.json",
@@ -30,10 +34,16 @@ const COPIED: [&str; 6] = [
 
 /// `sources` are the configs of the models that it started from.
 pub fn export(request: &ExportRequest, sources: &[Value]) -> Option<Export> {
-    let (family, mut config) = find(&request.export, sources)?;
-    let (_, described) = families::describe(&config, "").ok()?;
+    let (family, mut config) = find(&request.export, sources, |_| true)?;
+    let (_, described) = read_as(&config, &request.export)?;
     let mut export = described.export;
     export.tensors = described.stored.tensors;
+    export.carries = !described.stored.carried.is_empty() && has_carried_tensors(&request.export);
+    for name in PROCESSOR_FILES.into_iter().filter(|_| described.is_partial) {
+        let mut file = config[ModelParts::FILES][name].take();
+        tidy(&mut file);
+        export.files.extend(file.is_object().then(|| (name.to_owned(), file)));
+    }
 
     tidy(&mut config);
     config["dtype"] = "float32".into();
@@ -46,17 +56,44 @@ pub fn export(request: &ExportRequest, sources: &[Value]) -> Option<Export> {
             text[key] = id;
         }
     }
-    (family.complete)(request, &mut config, &mut export)?;
+    if !described.is_partial {
+        (family.complete)(request, &mut config, &mut export)?;
+    }
     describes(&config, &request.export).then_some(())?;
     export.files.insert(CONFIG.to_owned(), config);
     Some(export)
 }
 
-fn find(model: &Model, sources: &[Value]) -> Option<(&'static Family, Value)> {
+/// Without the parts that `model` lacks.
+fn read_as(config: &Value, model: &Model) -> Option<(&'static Family, Described)> {
+    families::describe(config, "", model.vision.is_none()).ok()
+}
+
+/// Keeps the processor's files with the config, for an export that carries the image encoder.
+pub fn attach_processor(source: &BoundSource, config: &mut Value) -> Result<()> {
+    for name in PROCESSOR_FILES {
+        if let Some(file) = recipec_sdk::read_object(source, name)? {
+            config[ModelParts::FILES][name] = file.into();
+        }
+    }
+    Ok(())
+}
+
+fn has_carried_tensors(model: &Model) -> bool {
+    matches!(&model.pretrained[..], [only] if only.carried_parameters > 0)
+}
+
+fn find(
+    model: &Model,
+    sources: &[Value],
+    wanted: fn(&Family) -> bool,
+) -> Option<(&'static Family, Value)> {
     let nested = sources.iter().filter_map(families::text_config);
     let sources = Vec::from_iter(sources.iter().cloned().chain(nested));
     let text_config = match model.vision {
-        Some(_) => Some(find(&Model::new(model.decoder.clone()), &sources)?.1),
+        Some(_) => Some(
+            find(&Model::new(model.decoder.clone()), &sources, |family| family.can_be_nested)?.1,
+        ),
         None => None,
     };
     let fresh = FAMILIES.iter().filter_map(|&family| {
@@ -65,7 +102,7 @@ fn find(model: &Model, sources: &[Value]) -> Option<(&'static Family, Value)> {
         Some((family, config))
     });
     let candidates = sources.iter().filter_map(|source| updated(source, model));
-    candidates.chain(fresh).find_map(|(family, mut config)| {
+    candidates.chain(fresh).filter(|(family, _)| wanted(family)).find_map(|(family, mut config)| {
         config["architectures"] = json!([family.architecture?]);
         if let Some(text_config) = &text_config {
             config["text_config"] = text_config.clone();
@@ -76,8 +113,16 @@ fn find(model: &Model, sources: &[Value]) -> Option<(&'static Family, Value)> {
 
 /// A source's config, with what differs in `model`.
 fn updated(source: &Value, model: &Model) -> Option<(&'static Family, Value)> {
-    let (family, described) = families::describe(source, "").ok()?;
+    let (family, described) = read_as(source, model)?;
     let original = assembled(described.parts)?;
+    if described.is_partial {
+        let mut config = has_carried_tensors(model).then(|| source.clone())?;
+        config["text_config"] = updated(&families::text_config(source)?, model)?.1;
+        if original.decoder.tied_head != model.decoder.tied_head {
+            config["tie_word_embeddings"] = model.decoder.tied_head.into();
+        }
+        return Some((family, config));
+    }
     let stated = |model: &Model| {
         let mut keys = (family.write)(model).unwrap_or(json!({}));
         keys["vocab_size"] = model.decoder.vocab_size.into();
@@ -104,8 +149,7 @@ fn assembled(parts: ModelParts) -> Option<Model> {
 }
 
 fn describes(config: &Value, model: &Model) -> bool {
-    let read =
-        families::describe(config, "").ok().and_then(|(_, described)| assembled(described.parts));
+    let read = read_as(config, model).and_then(|(_, described)| assembled(described.parts));
     read.is_some_and(|read| is_alike(&as_served(&read), &as_served(model)))
 }
 

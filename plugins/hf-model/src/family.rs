@@ -49,4 +49,39 @@ pub struct Described {
     pub stored: StoredWeights,
     /// Without its tensors, which are the stored ones, and without its config.
     pub export: Export,
+    /// Whether it is only the language model of a larger one, whose other parts are carried.
+    pub is_partial: bool,
+}
+
+impl Described {
+    pub fn new(parts: ModelParts, stored: StoredWeights, export: Export) -> Self {
+        Self { parts, stored, export, is_partial: false }
+    }
+
+    /// Leaves out any image encoder, whose tensors are then carried.
+    pub fn keep_language_model(&mut self) {
+        if self.parts.decoder.is_none() || self.parts.vision.take().is_none() {
+            return;
+        }
+        self.parts.connector = None;
+        self.is_partial = true;
+        let StoredWeights { tensors, ignore, carried, .. } = &mut self.stored;
+        let others = tensors.extract_if(.., |rule| !rule.parameters[0].starts_with("decoder."));
+        carried.extend(others.map(|rule| rule.name.replace("{n}", "*")));
+        carried.extend(ignore.extract_if(.., |pattern| !pattern.ends_with("lm_head")));
+    }
+
+    /// Replaces a prefix of the stored names.
+    pub fn rename_tensors(&mut self, old: &str, new: &str) {
+        let Self { parts, stored, export, .. } = self;
+        let rules =
+            stored.tensors.iter_mut().chain(&mut parts.other_layouts).chain(&mut export.stacks);
+        for name in
+            rules.map(|rule| &mut rule.name).chain(&mut stored.ignore).chain(&mut stored.carried)
+        {
+            if name.starts_with(old) {
+                name.replace_range(..old.len(), new);
+            }
+        }
+    }
 }

@@ -1,12 +1,15 @@
 //! The `hf-model` plugin: describes a Hugging Face model from its `config.json`, and says how a
 //! description is written back as one.
 
+mod branches;
 mod config;
 mod decoder;
+mod experts;
 mod export;
 mod families;
 mod family;
 mod inert;
+mod quantization;
 mod rope;
 mod tensors;
 mod tower;
@@ -27,7 +30,10 @@ fn describe(context: &mut PluginContext) -> Result<Description> {
     let mut description = Description::default();
     match context.sources() {
         [] => description.export = export::export(&context.options()?, context.source_configs()),
-        [source] => description.model = Some(import(source)?),
+        [source] => {
+            description.model =
+                Some(import(source, context.options::<Value>()?["language_only"] == true)?)
+        }
         [source, ..] => {
             let problem = Problem::error(Code::Conflict, "a model is one folder or repository");
             return Err(problem.at(&source.input).hint("bind this input once").into());
@@ -36,12 +42,15 @@ fn describe(context: &mut PluginContext) -> Result<Description> {
     Ok(description)
 }
 
-fn import(source: &BoundSource) -> Result<ModelParts> {
-    let file = Value::Object(
+fn import(source: &BoundSource, language_only: bool) -> Result<ModelParts> {
+    let mut file = Value::Object(
         recipec_sdk::read_object(source, "config.json")?.ok_or_else(|| no_config(source))?,
     );
-    let (family, Described { mut parts, mut stored, export }) =
-        families::describe(&file, &source.input)?;
+    let (family, Described { mut parts, mut stored, export, is_partial }) =
+        families::describe(&file, &source.input, language_only)?;
+    if is_partial {
+        export::attach_processor(source, &mut file)?;
+    }
     if family.architecture.is_some() {
         parts.config = Some(file);
     } else if parts.decoder.is_some() {

@@ -41,7 +41,7 @@ pub fn tensors(prefix: &str) -> Vec<TensorRule> {
 
 /// A tower on its own, or beside its text encoder.
 pub fn read_alone(config: &Config, kind: Kind) -> Described {
-    let Described { mut parts, mut stored, export } = Described::default();
+    let Described { mut parts, mut stored, export, .. } = Described::default();
     stored.tensors = tensors("");
     stored.renames = renames([["vision_model.", ""]]);
     let unused =
@@ -53,7 +53,7 @@ pub fn read_alone(config: &Config, kind: Kind) -> Described {
         config.ignore("text_config text_config_dict projection_dim logit_scale_init_value");
         read(&config.section(config.either("vision_config", "vision_config_dict")), kind)
     });
-    Described { parts, stored, export }
+    Described::new(parts, stored, export)
 }
 
 pub fn read(config: &Config, kind: Kind) -> Vision {

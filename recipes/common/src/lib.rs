@@ -12,7 +12,7 @@ mod tuning;
 pub use fresh::{Shape, Sizes, Style};
 pub use pretraining::{Preset, Size, on_text, require_known_family, text_tokenizer};
 pub use settings::{Pace, conversations, embed, held_out, usual_draft};
-pub use tuning::{Rates, Tuning, pretrained_decoder};
+pub use tuning::{Rates, Tuning, pretrained_decoder, set_balance};
 
 /// Keeps products of sizes within a guest's 32 bits.
 pub const MAX: usize = 1 << 24;

@@ -6,7 +6,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// Our names for projections, beside those that peft's users know.
-const PROJECTIONS: [[&str; 2]; 7] = [
+const PROJECTIONS: [[&str; 2]; 9] = [
+    ["query_key_value", "qkv_proj"],
+    ["gate_up", "gate_up_proj"],
     ["query", "q_proj"],
     ["key", "k_proj"],
     ["value", "v_proj"],
@@ -109,13 +111,23 @@ impl Rates {
     }
 }
 
+/// Sets the weight of the experts' balancing loss, if the user has chosen one.
+pub fn set_balance(context: &mut RecipeContext, model: &mut Model, balance: Option<f64>) {
+    if model.decoder.blocks.experts_mut().next().is_none() {
+        context.refuse_unused(&[("balance", balance.is_some())], "the model has no experts");
+    }
+    for experts in model.decoder.blocks.experts_mut() {
+        experts.balance = balance.unwrap_or(experts.balance);
+    }
+}
+
 /// The decoder of the `model` input, with its weights and room for so many ids.
 pub fn pretrained_decoder(
     context: &mut RecipeContext,
     ids: usize,
     dropout: Option<f64>,
 ) -> Result<Model> {
-    let parts = context.model("hf-model", &context.input("model"))?;
+    let parts = context.language_model("hf-model", &context.input("model"))?;
     let (mut decoder, mut weights) =
         parts.decoder.zip(parts.pretrained).filter(|_| parts.encoder.is_none()).ok_or_else(
             || {

@@ -2,8 +2,8 @@
 
 use recipec_recipe_common::templates::{self, Template};
 use recipec_recipe_common::{
-    MAX, Pace, Size, Sizes, Style, Tuning, conversations, embed, pretrained_decoder, sums,
-    text_tokenizer, usual_draft,
+    MAX, Pace, Size, Sizes, Style, Tuning, conversations, embed, pretrained_decoder, set_balance,
+    sums, text_tokenizer, usual_draft,
 };
 use recipec_sdk::schema::{Conversations, Decoder, Model, Positions};
 use recipec_sdk::{Code, Draft, Problem, RecipeContext, Result};
@@ -36,6 +36,9 @@ pub struct Parameters {
     /// Dropout; as the model says unless set.
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
     dropout: Option<f64>,
+    /// The weight of the experts' balancing loss; as `model` says unless set.
+    #[schemars(range(min = 0, max = 1000))]
+    balance: Option<f64>,
     #[serde(flatten)]
     tuning: Tuning,
     /// The size of a fresh model; `mini` with data, `tiny` without.
@@ -58,6 +61,7 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
         decoder.set_dropout(set.dropout.unwrap_or(0.0));
         Model::new(decoder)
     };
+    set_balance(context, &mut model, set.balance);
     set.tuning.apply(context, &mut model, &[]);
     model.export = context.export("hf-model", &model, &tokenizer, None)?;
 

@@ -3,7 +3,7 @@
 mod model;
 mod parameters;
 
-use recipec_recipe_common::{Size, on_text, pretrained_decoder, text_tokenizer};
+use recipec_recipe_common::{Size, on_text, pretrained_decoder, set_balance, text_tokenizer};
 use recipec_sdk::{Draft, RecipeContext, Result};
 
 pub use crate::parameters::Parameters;
@@ -33,6 +33,7 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     } else {
         model::fresh(context, &set, &preset, tokenizer.vocab_size)
     };
+    set_balance(context, &mut model, set.balance);
     set.tuning.apply(context, &mut model, &[]);
     on_text(context, model, tokenizer, set.seq_len, &preset)
 }

@@ -19,6 +19,9 @@ pub struct Parameters {
     /// Dropout on embeddings, attention and residual branches; 0, or as `model` says, unless set.
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
     pub(crate) dropout: Option<f64>,
+    /// The weight of the experts' balancing loss; as `model` says unless set.
+    #[schemars(range(min = 0, max = 1000))]
+    pub(crate) balance: Option<f64>,
     #[serde(flatten)]
     pub(crate) tuning: Tuning,
     /// LayerNorm or RMSNorm.

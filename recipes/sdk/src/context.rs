@@ -110,6 +110,13 @@ impl RecipeContext {
             .ok_or_else(|| lacks(sources, "model"))
     }
 
+    /// The same for training on text alone. An image encoder is not loaded, and is exported as it came.
+    pub fn language_model(&mut self, plugin: &str, sources: &[BoundSource]) -> Result<ModelParts> {
+        self.describe(plugin, &request(sources, &serde_json::json!({ "language_only": true }))?)?
+            .model
+            .ok_or_else(|| lacks(sources, "model"))
+    }
+
     /// Asks a plugin how to export a finished model. `None` if it knows no such architecture.
     pub fn export(
         &mut self,

@@ -1,5 +1,6 @@
 //! Reading bound sources.
 
+use recipec_schema::json::without_non_finite;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -31,13 +32,13 @@ pub fn read_object(source: &BoundSource, name: &str) -> Result<Option<Map<String
         return Ok(None);
     }
     let bytes = read(source, name)?;
-    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
-        .map(Some)
-        .map_err(|error| {
-            let problem = Problem::error(Code::InvalidJson, format!("not a JSON object: {error}"));
-            problem
-                .at(format!("{}: {name}", source.input))
-                .hint("copy the file again, as UTF-8")
-                .into()
-        })
+    let text = str::from_utf8(&bytes).map_err(serde::de::Error::custom);
+    text.and_then(|text| {
+        serde_json::from_str(&without_non_finite(text.trim_start_matches('\u{feff}')))
+    })
+    .map(Some)
+    .map_err(|error| {
+        let problem = Problem::error(Code::InvalidJson, format!("not a JSON object: {error}"));
+        problem.at(format!("{}: {name}", source.input)).hint("copy the file again, as UTF-8").into()
+    })
 }

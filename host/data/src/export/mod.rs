@@ -35,5 +35,7 @@ pub fn unrecorded_source(plan: &Plan) -> Option<&Pretrained> {
 }
 
 pub fn needs_its_source(plan: &Plan) -> bool {
-    unrecorded_source(plan).is_some() || !carried_code(plan).is_empty()
+    unrecorded_source(plan).is_some()
+        || !carried_code(plan).is_empty()
+        || plan.model.carried_parameters() > 0
 }

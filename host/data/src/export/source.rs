@@ -70,7 +70,7 @@ impl<'a> Files<'a> {
         if !self.names.iter().any(|known| known == name) {
             return Ok(Map::new());
         }
-        serde_json::from_str(&self.text(name)?)
+        serde_json::from_str(&recipec_plan::json::without_non_finite(&self.text(name)?))
             .map_err(|error| self.damaged(name, &format!("not a JSON object: {error}")).into())
     }
 

@@ -38,14 +38,14 @@ impl Record {
             std::str::from_utf8(&self.bytes).map_err(|_| undecodable(&self.file, self.line))?;
         if text.len() > SMALL_BYTES {
             let mut found = Problems::default();
-            json::parse(&without_non_finite(text), &self.place(), &mut found);
+            json::parse(&json::without_non_finite(text), &self.place(), &mut found);
             found
                 .into_iter()
                 .find(|problem| problem.code == Code::TooLarge.name())
                 .map_or(Ok(()), Err)?;
         }
-        let parsed =
-            serde_json::from_str(text).or_else(|_| serde_json::from_str(&without_non_finite(text)));
+        let parsed = serde_json::from_str(text)
+            .or_else(|_| serde_json::from_str(&json::without_non_finite(text)));
         let message = match parsed {
             Ok(Value::Object(fields)) => return Ok(fields),
             Ok(_) => "the record is not a JSON object".to_owned(),
@@ -71,16 +71,4 @@ impl Record {
     pub(crate) fn with_excerpt(&self, fault: Problem) -> Problem {
         with_excerpt(fault, &self.bytes)
     }
-}
-
-/// Python writes `NaN` and `Infinity`, which JSON lacks, for missing numbers. They become null.
-fn without_non_finite(text: &str) -> String {
-    let mut in_string = false;
-    let replace = |piece: &str| {
-        let words = if in_string { &[][..] } else { &["NaN", "-Infinity", "Infinity"] };
-        let backslashes = piece.bytes().rev().skip(1).take_while(|&byte| byte == b'\\').count();
-        in_string ^= backslashes % 2 == 0;
-        words.iter().fold(piece.to_owned(), |piece, word| piece.replace(word, "null"))
-    };
-    text.split_inclusive('"').map(replace).collect()
 }

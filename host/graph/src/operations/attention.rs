@@ -4,18 +4,21 @@ use recipec_schema::Code;
 use recipec_schema::schema::{Heads, Positions};
 use recipec_schema::wording::listed;
 
-use super::columns::head_dim;
+use super::columns;
 use super::pointwise::{require_random_keys, require_same_rows};
 use super::rows::{features, lookup};
 use crate::context::Context;
 use crate::need::Need;
 use crate::node::{AttentionSettings, Cost, Index, Keeps, Mask, Node, Op, Rows, ValueId};
+use crate::parameters::Init;
 
 pub(crate) fn attention(context: &mut Context, [q, k, v]: [ValueId; 3], spec: Heads) -> ValueId {
     let Heads { heads, kv_heads, dropout, .. } = spec;
     let Node { rows, width, .. } = context.nodes[q];
-    let head_dim = head_dim(context, q, heads);
-    check_heads(context, [k, v], spec, head_dim);
+    let head_dim = columns::head_dim(context, q, heads);
+    check_heads(context, k, spec, head_dim);
+    let value_dim = columns::head_dim(context, v, kv_heads);
+    let is_trained = spec.sinks && context.parameter(".sinks", &[heads], Init::ZERO).is_trained;
     require_same_rows(context, k, v);
     require_random_keys(context, q, dropout);
     let keys = context.nodes[k].rows;
@@ -23,6 +26,9 @@ pub(crate) fn attention(context: &mut Context, [q, k, v]: [ValueId; 3], spec: He
         heads,
         kv_heads,
         head_dim,
+        value_dim,
+        softcap: spec.softcap.map(|cap| cap as f32),
+        has_sinks: spec.sinks,
         scale: spec.scale.map_or((head_dim as f32).sqrt().recip(), |scale| scale as f32),
         mask: mask(context, rows, keys, spec.window),
         dropout,
@@ -35,33 +41,35 @@ pub(crate) fn attention(context: &mut Context, [q, k, v]: [ValueId; 3], spec: He
     for need in Need::attention(settings, spec.relative_bias) {
         context.need(need);
     }
-    let needs_gradient = inputs.iter().any(|&input| context.nodes[input].needs_gradient);
+    let needs_gradient =
+        is_trained || inputs.iter().any(|&input| context.nodes[input].needs_gradient);
+    let output_width = heads * value_dim;
     let cost = Cost {
-        flops_per_pair: 4.0 * width as f64 * if needs_gradient { 3.0 } else { 1.0 },
+        flops_per_pair: 2.0
+            * (width + output_width) as f64
+            * if needs_gradient { 3.0 } else { 1.0 },
         keeps: Keeps::Inputs,
         // The GPU's kernel keeps its output, with what rounding took from it.
         keeps_output_on_gpu: true,
-        kept_inside: [0.0, width as f64],
+        kept_inside: [0.0, output_width as f64],
         ..Cost::default()
     };
     let op = Op::Attention { settings, site: context.dropout_site() };
-    context.push(Node { cost, ..Node::new(op, &inputs, rows, width) })
+    context.push(Node { is_trained, cost, ..Node::new(op, &inputs, rows, output_width) })
 }
 
-fn check_heads(context: &mut Context, keys_and_values: [ValueId; 2], spec: Heads, head_dim: usize) {
+fn check_heads(context: &mut Context, keys: ValueId, spec: Heads, head_dim: usize) {
     let Heads { heads, kv_heads, .. } = spec;
-    let [keys, values] = keys_and_values.map(|input| context.nodes[input].width);
+    let keys = context.nodes[keys].width;
     if !heads.is_multiple_of(kv_heads) {
         let divisors = (1..=heads).filter(|&n| heads.is_multiple_of(n)).map(|n| n.to_string());
         let message =
             format!("{heads} heads cannot be shared among {kv_heads} key and value heads");
         let hint = format!("use one of {}", listed(divisors));
         context.refuse(Code::NotDivisible, "kv_heads", message, hint);
-    } else if [keys, values] != [kv_heads * head_dim; 2] {
-        let message = format!(
-            "its keys are {keys} wide and its values {values}, for {kv_heads} heads of {head_dim}"
-        );
-        context.refuse(Code::BadGraph, "", message, format!("make both {}", kv_heads * head_dim));
+    } else if keys != kv_heads * head_dim {
+        let message = format!("its keys are {keys} wide, for {kv_heads} heads of {head_dim}");
+        context.refuse(Code::BadGraph, "", message, format!("make them {}", kv_heads * head_dim));
     }
 }
 

@@ -1,14 +1,17 @@
 //! A router, and the MLPs that it chooses among.
 
 use recipec_schema::Code;
-use recipec_schema::schema::{Experts, Linear, Mlp, MlpKind};
+use recipec_schema::schema::{ExpertGroups, Experts, Linear, Mlp, MlpKind};
 
 use super::linear::{adapted, projection};
+use super::pointwise::require_same_rows;
 use crate::context::{Context, Projection};
 use crate::need::Need;
 use crate::node::{Cost, Keeps, Node, Op, Rows, ValueId};
+use crate::parameters::Init;
 
-pub(crate) fn experts(context: &mut Context, x: ValueId, mlp: &Mlp) -> ValueId {
+pub(crate) fn experts(context: &mut Context, inputs: &[ValueId], mlp: &Mlp) -> ValueId {
+    let x = inputs[0];
     let Node { rows, width, needs_gradient, .. } = context.nodes[x];
     let Some(experts) = mlp.experts else {
         let message = "its `mlp` has no `experts`".to_owned();
@@ -17,7 +20,11 @@ pub(crate) fn experts(context: &mut Context, x: ValueId, mlp: &Mlp) -> ValueId {
     };
     check(context, rows, experts);
     let Experts { count, top_k, .. } = experts;
-    let router = projection(context, ".router", &[count, width], count.into(), needs_gradient);
+    if mlp.limit.is_some() && mlp.kind != MlpKind::Gated {
+        let message = "only gated experts have a `limit`".to_owned();
+        context.refuse(Code::Conflict, "limit", message, "remove it");
+    }
+    let router = router(context, inputs, experts);
     let (mut flops, mut trains_experts) = (router.flops, false);
     for expert in 0..count {
         let Projection { flops: own, is_trained } =
@@ -26,7 +33,7 @@ pub(crate) fn experts(context: &mut Context, x: ValueId, mlp: &Mlp) -> ValueId {
         trains_experts |= is_trained;
     }
     let is_gated = mlp.kind == MlpKind::Gated;
-    context.need(Need::activation(mlp.ffn, mlp.activation, is_gated));
+    context.need(Need::activation(mlp.ffn, mlp.into(), is_gated));
 
     // Each choice keeps a copy of its row, its result, and what the activation was given.
     let kept = |keeps_activated: bool| {
@@ -35,14 +42,38 @@ pub(crate) fn experts(context: &mut Context, x: ValueId, mlp: &Mlp) -> ValueId {
     };
     let cost = Cost {
         flops,
-        keeps: Keeps::InputIfTrained,
+        keeps: if inputs.len() == 1 { Keeps::InputIfTrained } else { Keeps::Nothing },
+        passing: 3.0 * (top_k * width) as f64,
         kept_inside: [kept(mlp.dropout > 0.0), kept(true)],
         inner_width: top_k * mlp.ffn,
         ..Cost::default()
     };
     let op = Op::Experts { mlp: mlp.clone(), site: context.dropout_site() };
     let is_trained = router.is_trained || trains_experts;
-    context.push(Node { is_trained, cost, ..Node::new(op, &[x], rows, width) })
+    context.push(Node { is_trained, cost, ..Node::new(op, inputs, rows, width) })
+}
+
+fn router(context: &mut Context, inputs: &[ValueId], experts: Experts) -> Projection {
+    let Node { width, needs_gradient, .. } = context.nodes[inputs[0]];
+    let count = experts.count;
+    let mut router = Projection { flops: 0.0, is_trained: false };
+    if let &[x, logits] = inputs {
+        require_same_rows(context, x, logits);
+        if context.nodes[logits].width != count {
+            let message =
+                format!("it has {} logits for {count} experts", context.nodes[logits].width);
+            context.refuse(Code::BadGraph, "", message, "give it one for each");
+        }
+    } else {
+        router = projection(context, ".router", &[count, width], count.into(), needs_gradient);
+    }
+    if experts.choice_bias {
+        context.buffer(".choice_bias", count, Init::ZERO);
+    }
+    if experts.learned_scales {
+        router.is_trained |= context.parameter(".scales", &[count], Init::ONE).is_trained;
+    }
+    router
 }
 
 fn one(
@@ -80,6 +111,12 @@ fn check(context: &mut Context, rows: Rows, experts: Experts) {
     if top_k > count {
         let message = format!("a token cannot go to {top_k} of {count} experts");
         context.refuse(Code::Conflict, "experts.top_k", message, "lower `top_k`, or add `experts`");
+    } else if let Some(groups) = experts.groups.filter(|groups| !fits(*groups, experts)) {
+        let message = format!(
+            "a token cannot go to {top_k} of {count} experts in {} of {} equal groups, ranked by their best {}",
+            groups.top_k, groups.count, groups.best
+        );
+        context.refuse(Code::Conflict, "experts.groups", message, "correct `groups`");
     } else if rows != Rows::Tokens || context.place.layer.is_none() {
         let message = "only a decoder's layers have experts".to_owned();
         context.refuse(Code::Conflict, "experts", message, "use a plain MLP here");
@@ -88,4 +125,12 @@ fn check(context: &mut Context, rows: Rows, experts: Experts) {
         let hint = "make them alike: the balancing loss pools all layers";
         context.refuse(Code::Conflict, "experts", message, hint);
     }
+}
+
+fn fits(groups: ExpertGroups, experts: Experts) -> bool {
+    let size = experts.count / groups.count;
+    experts.count.is_multiple_of(groups.count)
+        && groups.top_k <= groups.count
+        && groups.best <= size
+        && experts.top_k <= groups.top_k * size
 }

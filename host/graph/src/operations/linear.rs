@@ -9,7 +9,10 @@ use crate::node::{Cost, Keeps, Node, Op, ValueId};
 pub(crate) fn linear(context: &mut Context, x: ValueId, spec: Linear) -> ValueId {
     let Node { width, needs_gradient, .. } = context.nodes[x];
     let plain = projection(context, "", &[spec.outputs, width], spec, needs_gradient);
-    let whole = adapted(context, "", [spec.outputs, width], plain, needs_gradient);
+    let whole = match spec.without_adapter {
+        true => plain,
+        false => adapted(context, "", [spec.outputs, width], plain, needs_gradient),
+    };
     node(context, x, spec.outputs, whole)
 }
 

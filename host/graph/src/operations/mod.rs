@@ -9,6 +9,7 @@ pub(crate) mod experts;
 pub(crate) mod linear;
 pub(crate) mod norm;
 pub(crate) mod pointwise;
+pub(crate) mod recurrence;
 pub(crate) mod rope;
 pub(crate) mod rows;
 
@@ -28,14 +29,27 @@ pub(crate) fn lower(context: &mut Context, operation: &Operation, inputs: &[Valu
         (Operation::Add {}, &[a, b]) => pointwise::add(context, a, b),
         (Operation::Multiply {}, &[a, b]) => pointwise::multiply(context, a, b),
         (Operation::Scale { factor }, &[x]) => pointwise::scale(context, x, *factor as f32),
+        (Operation::StoredScale {}, &[x]) => pointwise::stored_scale(context, x),
+        (&Operation::ScaleByPosition { beta, length }, &[x]) => {
+            pointwise::scale_by_position(context, x, beta as f32, length)
+        }
         (Operation::Dropout { probability }, &[x]) => pointwise::dropout(context, x, *probability),
         (&Operation::Slice { start, width, heads }, &[x]) => {
             columns::slice(context, x, heads, start..start + width)
         }
         (Operation::Join { heads }, [_, _, ..]) => columns::join(context, inputs, *heads),
-        (Operation::Rope(spec), &[x]) => rope::rope(context, x, *spec),
+        (Operation::LayerSlice { width }, &[x]) => columns::layer_slice(context, x, *width),
+        (Operation::Repeat { times }, &[x]) => columns::repeat(context, x, *times),
+        (Operation::Embedding { width }, &[x]) => rows::embedding(context, x, *width),
+        (&Operation::Convolution { taps, bias }, &[x]) => {
+            recurrence::convolution(context, x, taps, bias)
+        }
+        (&Operation::Recurrence { heads, key_heads }, [_, _, _, _] | [_, _, _, _, _]) => {
+            recurrence::recurrence(context, inputs, heads, key_heads)
+        }
+        (Operation::Rope(spec), &[x]) => rope::rope(context, x, spec),
         (Operation::Attention(spec), &[q, k, v]) => attention::attention(context, [q, k, v], *spec),
-        (Operation::Experts { mlp }, &[x]) => experts::experts(context, x, mlp),
+        (Operation::Experts { mlp }, [_] | [_, _]) => experts::experts(context, inputs, mlp),
         (Operation::Merge {}, &[x]) => rows::merge(context, x),
         (Operation::Mean {}, &[x]) => rows::mean(context, x),
         (Operation::MarkPadding {}, &[x]) => rows::mark_padding(context, x),
@@ -44,6 +58,10 @@ pub(crate) fn lower(context: &mut Context, operation: &Operation, inputs: &[Valu
                 Operation::Add {} | Operation::Multiply {} => "two",
                 Operation::Join { .. } => "at least two",
                 Operation::Attention(_) => "queries, keys and values",
+                Operation::Recurrence { .. } => {
+                    "queries, keys, values, step sizes and perhaps strengths"
+                }
+                Operation::Experts { .. } => "its rows, and perhaps the router's logits",
                 _ => "one",
             };
             let message = format!("its operation cannot take {} inputs", inputs.len());

@@ -22,6 +22,19 @@ pub(super) fn require_same_rows(context: &mut Context, a: ValueId, b: ValueId) {
     }
 }
 
+pub(super) fn require_tokens(context: &mut Context, x: ValueId) {
+    let rows = context.nodes[x].rows;
+    if rows != Rows::Tokens {
+        let message = format!("it works on the decoder's tokens, not on {}", rows.described());
+        context.refuse(
+            Code::BadGraph,
+            "",
+            message,
+            "use it in a decoder's `before`, or its layers",
+        );
+    }
+}
+
 fn require_same_shape(context: &mut Context, a: ValueId, b: ValueId) {
     require_same_rows(context, a, b);
     let [a, b] = [a, b].map(|input| context.nodes[input].width);
@@ -56,7 +69,7 @@ fn activated(context: &mut Context, inputs: &[ValueId], function: Activation) ->
 pub(crate) fn weight(context: &mut Context, x: ValueId, shape: &[usize]) -> ValueId {
     let width = context.nodes[x].width;
     let numbers = shape.iter().try_fold(1_usize, |product, &size| product.checked_mul(size));
-    let shape = if numbers == Some(width) {
+    let shape = if numbers.is_some_and(|numbers| width.is_multiple_of(numbers)) {
         shape
     } else {
         let message = format!("a weight of shape {shape:?} does not fit a row of {width} numbers");
@@ -66,7 +79,7 @@ pub(crate) fn weight(context: &mut Context, x: ValueId, shape: &[usize]) -> Valu
     let spec = context.parameter(".weight", shape, Init::ONE);
     spec.decays = false;
     let is_trained = spec.is_trained;
-    context.need(Need::activation(width, Activation::Identity, true));
+    context.need(Need::activation(width, Activation::Identity.into(), true));
     context.push(Node {
         is_trained,
         cost: Cost { keeps: Keeps::Inputs, ..Cost::default() },
@@ -76,6 +89,21 @@ pub(crate) fn weight(context: &mut Context, x: ValueId, shape: &[usize]) -> Valu
 
 pub(crate) fn scale(context: &mut Context, x: ValueId, factor: f32) -> ValueId {
     if factor == 1.0 { x } else { context.push(like_input(context, Op::Scale(factor), &[x])) }
+}
+
+pub(crate) fn stored_scale(context: &mut Context, x: ValueId) -> ValueId {
+    context.buffer("", 1, Init::ONE);
+    context.push(like_input(context, Op::StoredScale, &[x]))
+}
+
+pub(crate) fn scale_by_position(
+    context: &mut Context,
+    x: ValueId,
+    beta: f32,
+    length: usize,
+) -> ValueId {
+    require_tokens(context, x);
+    context.push(like_input(context, Op::ScaleByPosition { beta, length }, &[x]))
 }
 
 pub(crate) fn dropout(context: &mut Context, x: ValueId, probability: f64) -> ValueId {

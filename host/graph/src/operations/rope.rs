@@ -1,15 +1,15 @@
 //! Rotary positions.
 
 use recipec_schema::Code;
-use recipec_schema::schema::{Positions, Rope};
+use recipec_schema::schema::{Positions, Rope, RopeFactors};
 
 use crate::context::Context;
 use crate::need::Need;
 use crate::node::{Node, Op, RopeTable, Rows, ValueId};
 
-pub(crate) fn rope(context: &mut Context, x: ValueId, spec: Rope) -> ValueId {
+pub(crate) fn rope(context: &mut Context, x: ValueId, spec: &Rope) -> ValueId {
     let Node { rows, width, .. } = context.nodes[x];
-    let Rope { head_dim, interleaved: is_interleaved, .. } = spec;
+    let Rope { head_dim, interleaved: is_interleaved, .. } = *spec;
     let rotary_dim = spec.rotary_dim.unwrap_or(head_dim);
     if !rotary_dim.is_multiple_of(2) {
         let message = format!("RoPE turns pairs of numbers, and a head has {rotary_dim}");
@@ -23,22 +23,41 @@ pub(crate) fn rope(context: &mut Context, x: ValueId, spec: Rope) -> ValueId {
         let message = format!("{} have no positions", rows.described());
         context.refuse(Code::BadGraph, "", message, "move it into a layer");
     }
-    let (base, scaling) = match (spec.base, spec.scaling, context.part.positions) {
-        (Some(base), scaling, _) => (base, scaling),
-        (None, None, Some(&Positions::Rope { base, scaling, .. })) => (base, scaling),
+    let (base, scaling, factors) = match (spec, context.part.positions) {
+        (Rope { base: Some(base), scaling, factors, .. }, _)
+        | (
+            Rope { scaling: None, factors: None, .. },
+            Some(Positions::Rope { base, scaling, factors, .. }),
+        ) => (*base, *scaling, factors.clone()),
         _ => {
-            let hint =
-                "set it; only a RoPE without `scaling` can take that of the part's `positions`";
+            let hint = "set it; only a RoPE without `scaling` and `factors` can take that of the part's `positions`";
             context.refuse(Code::BadGraph, "", "it has no `base`".to_owned(), hint);
-            (1.0, None)
+            (1.0, None, None)
         }
     };
+    if let Some(factors) = &factors {
+        check_factors(context, factors, rotary_dim / 2);
+    }
     if spec.scaling.is_some_and(|scaling| scaling.shortest >= scaling.longest) {
         let message = "`shortest` is not below `longest`".to_owned();
         context.refuse(Code::Conflict, "", message, "swap or correct them");
     }
     let heads = (width / head_dim.max(1)).min(4);
-    context.need(Need::Rotation { heads, head_dim, rotary_dim, is_interleaved });
-    let table = RopeTable { rows, head_dim, rotary_dim, is_interleaved, base, scaling };
+    context.need(Need::Rotation {
+        heads,
+        head_dim,
+        rotary_dim,
+        is_interleaved,
+        has_factors: factors.is_some(),
+    });
+    let table = RopeTable { rows, head_dim, rotary_dim, is_interleaved, base, scaling, factors };
     context.push(Node::new(Op::Rope(table), &[x], rows, width))
+}
+
+fn check_factors(context: &mut Context, factors: &RopeFactors, pairs: usize) {
+    let mut lists = factors.long.iter().map(|long| &long.frequencies).chain([&factors.frequencies]);
+    if let Some(list) = lists.find(|list| list.len() != pairs) {
+        let message = format!("RoPE has {} factors for the {pairs} pairs that turn", list.len());
+        context.refuse(Code::BadGraph, "", message, "give it one for each pair");
+    }
 }

@@ -2,7 +2,7 @@
 
 use recipec_schema::Code;
 
-use super::pointwise::{add, scale};
+use super::pointwise::{add, require_tokens, scale};
 use crate::context::Context;
 use crate::node::{Index, Node, Op, Rows, ValueId};
 use crate::parameters::Init;
@@ -19,6 +19,28 @@ pub(crate) fn lookup(
     let op = Op::Lookup { table: spec.name.clone(), index, padding_id };
     let width = spec.shape[spec.shape.len() - 1];
     context.push(Node { is_trained: spec.is_trained, ..Node::new(op, &[], rows, width) })
+}
+
+/// Lists a table with a row for each of the decoder's ids, and returns its place.
+pub(crate) fn vocabulary(context: &mut Context, width: usize) -> usize {
+    let decoder = &context.model.decoder;
+    let table =
+        context.parameter(".weight", &[decoder.vocab_size, width], context.init(width, false));
+    table.added_rows = decoder.added_rows.min(decoder.vocab_size - 1);
+    context.parameters.len() - 1
+}
+
+/// The decoder's tokens' rows of such a table.
+pub(crate) fn tokens_of(context: &mut Context, table: usize) -> ValueId {
+    let decoder = &context.model.decoder;
+    let index = Index::Ids { rows: Rows::Tokens, limit: decoder.vocab_size };
+    lookup(context, table, index, Rows::Tokens, decoder.padding_id)
+}
+
+pub(crate) fn embedding(context: &mut Context, x: ValueId, width: usize) -> ValueId {
+    require_tokens(context, x);
+    let table = vocabulary(context, width);
+    tokens_of(context, table)
 }
 
 pub(crate) fn gather(

@@ -6,10 +6,10 @@ mod routing;
 use std::sync::Arc;
 
 use candle_core::{Error, Result};
-use recipec_graph::ValueId;
-use recipec_ops::{Dropout, Layer, Tape, Var};
+use recipec_graph::{ActivationSettings, Node, ValueId};
+use recipec_ops::{Dropout, Layer, Parameter, Tape, Var};
 use recipec_plan::random::Key;
-use recipec_plan::schema::{self, Activation, MlpKind};
+use recipec_plan::schema::{self, MlpKind};
 
 pub use self::balance::Balance;
 pub(crate) use self::balance::RouterCounts;
@@ -19,9 +19,14 @@ use crate::weights::Weights;
 
 pub(crate) struct Experts {
     spec: schema::Experts,
-    activation: Activation,
+    activation: ActivationSettings,
     dropout: f64,
-    router: Layer,
+    /// Unless the graph computes the logits.
+    router: Option<Layer>,
+    /// Empty without one.
+    choice_bias: Vec<f32>,
+    /// As one row.
+    scales: Option<Parameter>,
     experts: Vec<Expert>,
 }
 
@@ -32,8 +37,9 @@ struct Expert {
 }
 
 impl Experts {
-    pub fn new(name: &str, mlp: &schema::Mlp, weights: &Weights) -> Result<Self> {
+    pub fn new(node: &Node, mlp: &schema::Mlp, weights: &Weights) -> Result<Self> {
         let spec = mlp.experts.ok_or_else(|| Error::msg("there are no experts"))?;
+        let name = &node.name;
         let expert = |number| {
             let layer = |part| weights.layer(&format!("{name}.experts.{number}.{part}"));
             let gate = (mlp.kind == MlpKind::Gated).then(|| layer("gate")).transpose()?;
@@ -41,9 +47,20 @@ impl Experts {
         };
         Ok(Self {
             spec,
-            activation: mlp.activation,
+            activation: mlp.into(),
             dropout: mlp.dropout,
-            router: weights.layer(&format!("{name}.router"))?,
+            router: (node.inputs.len() == 1)
+                .then(|| weights.layer(&format!("{name}.router")))
+                .transpose()?,
+            choice_bias: spec
+                .choice_bias
+                .then(|| weights.buffer(&format!("{name}.choice_bias")))
+                .transpose()?
+                .unwrap_or_default(),
+            scales: spec
+                .learned_scales
+                .then(|| weights.parameter(&format!("{name}.scales"))?.as_matrix(1))
+                .transpose()?,
             experts: (0..spec.count).map(expert).collect::<Result<_>>()?,
         })
     }
@@ -53,13 +70,21 @@ impl Experts {
         &'a self,
         tape: &mut Tape<'a>,
         x: &Var,
+        logits: Option<&Var>,
         tokens: &Sequences,
         site: Key,
         counts: Option<(ValueId, Arc<RouterCounts>)>,
     ) -> Result<Var> {
         let spec = self.spec;
-        let logits = tape.linear(x, &self.router)?;
-        let routing = Routing::new(tape.output(&logits)?, spec);
+        let mut logits = match (logits, &self.router) {
+            (None, Some(router)) => tape.linear(x, router)?,
+            (given, _) => given.ok_or_else(|| Error::msg("there is no router"))?.clone(),
+        };
+        if let Some(scales) = &self.scales {
+            let scales = tape.embedding(scales, vec![0; tokens.rows()], None)?;
+            logits = tape.join_columns(&[&logits, &scales], 1)?;
+        }
+        let routing = Routing::new(&tape.output(&logits)?, spec, &self.choice_bias);
         if let Some((node, counts)) = &counts {
             counts.enter(*node, &routing.choices, &routing.probabilities);
         }
@@ -77,9 +102,9 @@ impl Experts {
             self.experts[expert].forward(tape, x, self.activation, dropout)
         })?;
 
-        let weights = routing.weights(spec.count);
+        let weights = routing.weights();
         let weighed = tape.weigh_rows(&outputs, weights, &logits, move |dweights| {
-            routing.logits_gradient(dweights, spec, counts.as_ref().map(|(_, counts)| &**counts))
+            routing.logits_gradient(dweights, counts.as_ref().map(|(_, counts)| &**counts))
         })?;
         tape.sum_rows(&weighed, order, tokens.rows())
     }
@@ -90,7 +115,7 @@ impl Expert {
         &'a self,
         tape: &mut Tape<'a>,
         x: &Var,
-        activation: Activation,
+        activation: ActivationSettings,
         dropout: Option<Dropout>,
     ) -> Result<Var> {
         let up = tape.linear(x, &self.up)?;

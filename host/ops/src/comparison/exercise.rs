@@ -4,10 +4,8 @@ use candle_core::{DType, Error, Result, Tensor};
 use recipec_graph::NormSettings;
 
 use super::draw::Draw;
-use crate::{
-    AdamState, AdamStep, AttentionShape, Backend, Factors, Kernels, LossShape, Mask, Need, Op,
-    Rotation, SequenceRows,
-};
+use super::sequences;
+use crate::{AdamState, AdamStep, Backend, Factors, Kernels, LossShape, Need, Op, Rotation};
 
 /// Everything that the op returned or wrote to.
 pub(super) fn exercise(
@@ -27,7 +25,8 @@ pub(super) fn exercise(
             let spread = draw.pick(&[1.0, 4.0, 200.0]);
             let x = draw.shaped(&dims, |x| x * spread)?;
             let dy = draw.tensor(&dims)?;
-            let factor = is_gated.then(|| draw.tensor(&dims)).transpose()?;
+            let reach = kind.limit.map_or(1.0, |limit| 1.5 * limit);
+            let factor = is_gated.then(|| draw.shaped(&dims, |x| x * reach)).transpose()?;
             let (dx, dfactor) = kernels.activation_backward(&dy, &x, factor.as_ref(), kind)?;
             let value = kernels.activation(&x, factor.as_ref(), kind)?;
             Ok([value, dx].into_iter().chain(dfactor).collect())
@@ -62,36 +61,27 @@ pub(super) fn exercise(
             kernels.gather_rows_grad(&dy, &ids, &grad)?;
             Ok(vec![kernels.gather_rows(&table, &ids)?, grad])
         }
-        Need::Rotation { heads, head_dim, rotary_dim, is_interleaved } => {
+        Need::Rotation { heads, head_dim, rotary_dim, is_interleaved, has_factors } => {
             let positions = draw.ids(rows, 100_000);
             let frequencies = draw.numbers(rotary_dim / 2, f32::abs);
-            let rotation = Rotation::new(&positions, &frequencies, head_dim, is_interleaved);
+            let mut rotation = Rotation::new(&positions, &frequencies, head_dim, is_interleaved);
+            if has_factors {
+                let other = draw.numbers(rotary_dim / 2, f32::abs);
+                rotation = rotation
+                    .with_magnitude(1.3)
+                    .with_other(&other, (0..rows).map(|row| row % 3 == 0));
+            }
             let x = draw.tensor(&[rows, heads * head_dim])?;
             Ok(vec![kernels.rotate(&x, &rotation, false)?, kernels.rotate(&x, &rotation, true)?])
         }
-        Need::Attention { heads, kv_heads, head_dim, mask, has_dropout, has_bias } => {
-            let sequences = sequences(draw, rows, mask == Mask::Full && !has_bias);
-            let longest = sequences.iter().map(|sequence| sequence.keys.len()).max().unwrap_or(1);
-            let bias = has_bias.then(|| draw.tensor(&[2 * longest - 1, heads])).transpose()?;
-            let scale = (head_dim as f32).sqrt().recip();
-            let queries = sequences.last().map_or(0, |last| last.queries.end);
-            let dropout = draw.dropout(queries).filter(|_| has_dropout);
-            attention(
-                kernels,
-                draw,
-                &AttentionShape {
-                    heads,
-                    kv_heads,
-                    head_dim,
-                    scale,
-                    bias,
-                    mask,
-                    sequences,
-                    dropout,
-                },
-            )
+        Need::Attention { .. } => sequences::attention(kernels, draw, need, rows),
+        Need::Convolution { width, taps } => {
+            sequences::convolution(kernels, draw, [rows, width, taps])
         }
-        Need::HeadLoss { width, vocab } => head_loss(kernels, draw, [rows, width, vocab]),
+        Need::Recurrence(settings) => sequences::recurrence(kernels, draw, settings, rows),
+        Need::HeadLoss { width, vocab, has_softcap } => {
+            head_loss(kernels, draw, [rows, width, vocab], has_softcap.then_some(3.0))
+        }
         Need::Optimizer { numbers } => optimizer(backend, kernels, draw, numbers),
     }
 }
@@ -165,43 +155,11 @@ fn norm(
     ])
 }
 
-/// A long sequence, a short one, and one with other keys than queries: another text's, or cached ones.
-fn sequences(draw: &mut Draw, rows: usize, is_cross: bool) -> Vec<SequenceRows> {
-    let short = draw.pick(&[1, 2, 17]);
-    let last = draw.pick(&[1, 31, 65]);
-    let last_keys = draw.pick(&[1, 70]) + if is_cross { 0 } else { last };
-    let (mut queries, mut keys) = (0..0, 0..0);
-    let lengths = [(short, short), (last, last_keys), (rows, rows)];
-    let place = |(query_rows, key_rows)| {
-        queries = queries.end..queries.end + query_rows;
-        keys = keys.end..keys.end + key_rows;
-        SequenceRows { queries: queries.clone(), keys: keys.clone() }
-    };
-    lengths.map(place).into()
-}
-
-fn attention(
-    kernels: &dyn Kernels,
-    draw: &mut Draw,
-    shape: &AttentionShape,
-) -> Result<Vec<Tensor>> {
-    draw.align();
-    let last = shape.sequences.last().ok_or_else(|| Error::msg("no sequences"))?;
-    let wide = [last.queries.end, shape.heads * shape.head_dim];
-    let narrow = [last.keys.end, shape.kv_heads * shape.head_dim];
-    let sharpness = draw.pick(&[1.0, 10.0]);
-    let qkv =
-        [&draw.shaped(&wide, |x| x * sharpness)?, &draw.tensor(&narrow)?, &draw.tensor(&narrow)?];
-    let attended = kernels.attention(qkv, shape)?;
-    let (grads, dbias) =
-        kernels.attention_backward(&draw.tensor(&wide)?, qkv, &attended.saved, shape)?;
-    Ok(grads.into_iter().chain(dbias).chain([attended.output]).collect())
-}
-
 fn head_loss(
     kernels: &dyn Kernels,
     draw: &mut Draw,
     [rows, width, vocab]: [usize; 3],
+    softcap: Option<f32>,
 ) -> Result<Vec<Tensor>> {
     let spread = 4.0 / (width as f32).sqrt();
     let (x, weight) = (draw.tensor(&[rows, width])?, draw.shaped(&[vocab, width], |x| x * spread)?);
@@ -214,7 +172,7 @@ fn head_loss(
         (0.0, Some(Factors::Same(0.7)), None),
         (0.1, Some(Factors::EachRow(&each)), Some(&grad)),
     ] {
-        let shape = LossShape { labels, smoothing, weights };
+        let shape = LossShape { labels, softcap, smoothing, weights };
         let (losses, dx) = kernels.head_loss(&x, &weight, &shape, grad)?;
         results.extend([losses].into_iter().chain(dx));
     }

@@ -3,6 +3,7 @@
 
 mod draw;
 mod exercise;
+mod sequences;
 
 use candle_core::{DType, Device, Result, Tensor};
 

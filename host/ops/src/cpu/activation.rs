@@ -3,6 +3,7 @@
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use rayon::prelude::*;
+use recipec_graph::ActivationSettings;
 use recipec_plan::schema::Activation;
 
 use super::rows::{TASK_NUMBERS, for_each_row};
@@ -17,6 +18,35 @@ const CUBIC: f32 = 0.044715;
 fn sigmoid(x: f32) -> (f32, f32) {
     let value = 1.0 / (1.0 + exp(-x));
     (value, value * (1.0 - value))
+}
+
+#[inline(always)]
+fn tanh(x: f32) -> (f32, f32) {
+    let (value, slope) = sigmoid(2.0 * x);
+    (2.0 * value - 1.0, 4.0 * slope)
+}
+
+/// Turns each x into cap × tanh(x / cap), and returns the slopes.
+#[inline(always)]
+pub(super) fn softcap(numbers: &mut [f32], cap: f32) -> Vec<f32> {
+    let mut slopes = vec![0.0; numbers.len()];
+    let inverse = cap.recip();
+    for (x, slope) in numbers.iter_mut().zip(&mut slopes) {
+        let point = tanh(*x * inverse);
+        (*x, *slope) = (cap * point.0, point.1);
+    }
+    slopes
+}
+
+/// The input and the factor as a limit leaves them, each with its slope. NaN stays NaN.
+#[inline(always)]
+fn limited(x: f32, factor: f32, limit: f32) -> [(f32, f32); 2] {
+    let clamped = if factor.abs() > limit {
+        (limit.copysign(factor) + 1.0, 0.0)
+    } else {
+        (factor + 1.0, 1.0)
+    };
+    [if x > limit { (limit, 0.0) } else { (x, 1.0) }, clamped]
 }
 
 /// The value and slope of `x × sigmoid(u)`, where `du` is the slope of `u`.
@@ -47,10 +77,7 @@ macro_rules! with_curve {
             Relu2: |x| if x <= 0.0 { (0.0, 0.0) } else { (x * x, 2.0 * x) },
             Identity: |x| (x, 1.0),
             Sigmoid: |x| sigmoid(x),
-            Tanh: |x| {
-                let (value, slope) = sigmoid(2.0 * x);
-                (2.0 * value - 1.0, 4.0 * slope)
-            },
+            Tanh: |x| tanh(x),
             Silu: |x| sigmoid_gated(x, x, 1.0),
             QuickGelu: |x| sigmoid_gated(x, 1.702 * x, 1.702),
             Gelu: |x| gelu(x),
@@ -74,14 +101,26 @@ macro_rules! with_curve {
     };
 }
 
-pub(super) fn forward(out: &mut [f32], x: &[f32], factor: Option<&[f32]>, kind: Activation) {
+pub(super) fn forward(
+    out: &mut [f32],
+    x: &[f32],
+    factor: Option<&[f32]>,
+    kind: ActivationSettings,
+) {
     for_each_row(
         out,
         TASK_NUMBERS,
         #[inline(always)]
         |task, out| {
             let start = task * TASK_NUMBERS;
-            with_curve!(kind, |curve| for (out, &x) in out.iter_mut().zip(&x[start..]) {
+            if let Some((limit, factor)) = kind.limit.zip(factor) {
+                let numbers = out.iter_mut().zip(&x[start..]).zip(&factor[start..]);
+                return with_curve!(kind.function, |curve| for ((out, &x), &factor) in numbers {
+                    let [(x, _), (factor, _)] = limited(x, factor, limit);
+                    *out = curve(x).0 * factor;
+                });
+            }
+            with_curve!(kind.function, |curve| for (out, &x) in out.iter_mut().zip(&x[start..]) {
                 *out = curve(x).0;
             });
             for (out, factor) in
@@ -93,14 +132,14 @@ pub(super) fn forward(out: &mut [f32], x: &[f32], factor: Option<&[f32]>, kind: 
     );
 }
 
-pub(super) fn backward(dx: &mut [f32], dy: &[f32], x: &[f32], kind: Activation) {
+pub(super) fn backward(dx: &mut [f32], dy: &[f32], x: &[f32], kind: ActivationSettings) {
     for_each_row(
         dx,
         TASK_NUMBERS,
         #[inline(always)]
         |task, dx| {
             let inputs = dy[task * TASK_NUMBERS..].iter().zip(&x[task * TASK_NUMBERS..]);
-            with_curve!(kind, |curve| for (dx, (dy, &x)) in dx.iter_mut().zip(inputs) {
+            with_curve!(kind.function, |curve| for (dx, (dy, &x)) in dx.iter_mut().zip(inputs) {
                 *dx = dy * curve(x).1;
             });
         },
@@ -111,7 +150,7 @@ pub(super) fn backward_gated(
     dx: &mut [f32],
     dfactor: &mut [f32],
     inputs: [&[f32]; 3],
-    kind: Activation,
+    kind: ActivationSettings,
 ) {
     let tasks = dx.par_chunks_mut(TASK_NUMBERS).zip(dfactor.par_chunks_mut(TASK_NUMBERS));
     tasks.enumerate().for_each(|(task, (dx, dfactor))| {
@@ -120,7 +159,21 @@ pub(super) fn backward_gated(
             #[inline(always)]
             || {
                 let numbers = dx.iter_mut().zip(dfactor).zip(dy).zip(x).zip(factor);
-                with_curve!(kind, |curve| for ((((dx, dfactor), dy), &x), factor) in numbers {
+                if let Some(limit) = kind.limit {
+                    return with_curve!(kind.function, |curve| for (
+                        (((dx, dfactor), dy), &x),
+                        &factor,
+                    ) in numbers
+                    {
+                        let [(x, passes), (factor, factor_passes)] = limited(x, factor, limit);
+                        let (value, slope) = curve(x);
+                        *dx = dy * slope * factor * passes;
+                        *dfactor = dy * value * factor_passes;
+                    });
+                }
+                with_curve!(kind.function, |curve| for ((((dx, dfactor), dy), &x), factor) in
+                    numbers
+                {
                     let (value, slope) = curve(x);
                     *dx = dy * slope * factor;
                     *dfactor = dy * value;

@@ -3,14 +3,18 @@
 
 use std::ops::Range;
 
-use ndarray::{ArrayView2, ArrayViewMut2, Axis, s};
+use candle_core::{Device, Result, Tensor};
+use ndarray::{Array2, ArrayView2, ArrayViewMut1, ArrayViewMut2, s};
 use rayon::prelude::*;
 
+use super::activation::softcap;
+use super::blocks::{blocks, head_of, pieces, rows_of};
 use super::matmul::{Store, Threads, matmul};
 use super::rows::add_to;
-use super::simd::{exponentiate, sum_of, vectorised};
+use super::simd::{exp, exponentiate, sum_of, vectorised};
+use super::storage::{matrix, matrix_mut, produce, read, write};
 use crate::dropout::RowMask;
-use crate::{AttentionShape, SequenceRows};
+use crate::{AttentionGradients, AttentionShape, SequenceRows};
 
 const TILE_ROWS: usize = 64;
 
@@ -24,10 +28,26 @@ struct Head<'a> {
     v: ArrayView2<'a, f32>,
     /// By distance; empty without a bias.
     bias: &'a [f32],
+    sink: Option<f32>,
 }
 
-/// The bias of each head, by distance.
-pub(super) type Biases = [Vec<f32>];
+/// What all heads are taken from.
+struct Inputs<'a> {
+    shape: &'a AttentionShape,
+    qkv: [ArrayView2<'a, f32>; 3],
+    /// Of each head, by distance.
+    biases: Vec<Vec<f32>>,
+    sinks: Vec<f32>,
+}
+
+struct Softmax {
+    /// Zero for the keys that a query cannot see.
+    probabilities: Vec<f32>,
+    /// For each query, what is left for the sink.
+    sunk: Vec<f32>,
+    /// Of the soft-cap, if there is one.
+    slopes: Vec<f32>,
+}
 
 /// Some queries, and the keys that any of them can see.
 struct Tile {
@@ -46,57 +66,39 @@ impl Tile {
     }
 }
 
-fn head_of<'a>(
-    x: ArrayView2<'a, f32>,
-    rows: &Range<usize>,
-    head: usize,
-    head_dim: usize,
-) -> ArrayView2<'a, f32> {
-    x.slice_move(s![rows.clone(), head * head_dim..(head + 1) * head_dim])
-}
-
-fn rows_of<'a>(x: ArrayView2<'a, f32>, rows: &Range<usize>) -> ArrayView2<'a, f32> {
-    x.slice_move(s![rows.clone(), ..])
-}
-
-/// Cuts `x` into pieces of the given sizes along an axis, which tasks can write to at once.
-fn pieces(
-    mut x: ArrayViewMut2<'_, f32>,
-    axis: usize,
-    sizes: impl IntoIterator<Item = usize>,
-) -> Vec<ArrayViewMut2<'_, f32>> {
-    let mut pieces = Vec::new();
-    for size in sizes {
-        let (piece, rest) = x.split_at(Axis(axis), size);
-        pieces.push(piece);
-        x = rest;
-    }
-    pieces
-}
-
-/// Cuts `x` by sequence, then each sequence into `count` equal groups of columns.
-fn blocks(
-    x: ArrayViewMut2<'_, f32>,
-    lengths: impl Iterator<Item = usize>,
-    count: usize,
-) -> Vec<ArrayViewMut2<'_, f32>> {
-    let width = x.ncols() / count;
-    pieces(x, 0, lengths).into_iter().flat_map(|rows| pieces(rows, 1, vec![width; count])).collect()
+fn with_inputs<T>(
+    [q, k, v]: [&Tensor; 3],
+    shape: &AttentionShape,
+    work: impl FnOnce(&Inputs) -> Result<T>,
+) -> Result<T> {
+    let numbers = [read(q)?, read(k)?, read(v)?];
+    work(&Inputs {
+        shape,
+        qkv: [
+            matrix(&numbers[0], q.dim(1)?)?,
+            matrix(&numbers[1], k.dim(1)?)?,
+            matrix(&numbers[2], v.dim(1)?)?,
+        ],
+        biases: shape.bias.as_ref().map_or(Ok(Vec::new()), |bias| bias.t()?.to_vec2())?,
+        sinks: shape.sinks.as_ref().map_or(Ok(Vec::new()), Tensor::to_vec1)?,
+    })
 }
 
 impl<'a> Head<'a> {
-    fn new(
-        [q, k, v]: [ArrayView2<'a, f32>; 3],
-        shape: &'a AttentionShape,
-        biases: &'a Biases,
-        sequence: usize,
-        index: usize,
-    ) -> Self {
+    fn new(inputs: &'a Inputs, sequence: usize, index: usize) -> Self {
+        let (shape, [q, k, v]) = (inputs.shape, inputs.qkv.map(ArrayView2::reborrow));
         let rows = &shape.sequences[sequence];
-        let q = head_of(q, &rows.queries, index, shape.head_dim);
-        let [k, v] =
-            [k, v].map(|x| head_of(x, &rows.keys, index / shape.heads_per_key(), shape.head_dim));
-        Self { shape, rows, index, q, k, v, bias: biases.get(index).map_or(&[], Vec::as_slice) }
+        let kv_head = index / shape.heads_per_key();
+        Self {
+            shape,
+            rows,
+            index,
+            q: head_of(q, &rows.queries, index, shape.head_dim),
+            k: head_of(k, &rows.keys, kv_head, shape.head_dim),
+            v: head_of(v, &rows.keys, kv_head, shape.value_dim),
+            bias: inputs.biases.get(index).map_or(&[], Vec::as_slice),
+            sink: inputs.sinks.get(index).copied(),
+        }
     }
 
     fn tiles(&self) -> impl Iterator<Item = Tile> {
@@ -119,16 +121,19 @@ impl<'a> Head<'a> {
         Some(self.shape.dropout.as_ref()?.mask(self.rows.queries.start + query, self.index))
     }
 
-    /// The softmax of the tile's scores, with zero for the keys that a query cannot see.
-    fn probabilities(&self, tile: &Tile) -> Vec<f32> {
+    fn softmax(&self, tile: &Tile, threads: Threads) -> Softmax {
         let mut scores = tile.scratch();
         let q = rows_of(self.q, &tile.queries);
         let k = rows_of(self.k, &tile.keys);
-        matmul(tile.view(&mut scores), q, k.t(), Store::Overwrite, Threads::One);
+        matmul(tile.view(&mut scores), q, k.t(), Store::Overwrite, threads);
         let scale = self.shape.scale;
+        let (mut sunk, mut slopes) = (Vec::new(), Vec::new());
         vectorised(
             #[inline(always)]
             || {
+                if let Some(cap) = self.shape.softcap {
+                    slopes = softcap(&mut scores, cap / scale);
+                }
                 for (query, row) in tile.queries.clone().zip(scores.chunks_mut(tile.keys.len())) {
                     let visible = self.shape.visible(self.rows, query);
                     let (start, end) =
@@ -139,16 +144,19 @@ impl<'a> Head<'a> {
                     }
                     row[..start].fill(0.0);
                     row[end..].fill(0.0);
-                    let factor = exponentiate(&mut row[start..end], scale).1.recip();
+                    let (max, sum) = exponentiate(&mut row[start..end], scale);
+                    let sink = self.sink.map_or(0.0, |sink| exp(sink - scale * max));
+                    let factor = (sum + sink).recip();
+                    sunk.push(sink * factor);
                     row.iter_mut().for_each(|weight| *weight *= factor);
                 }
             },
         );
-        scores
+        Softmax { probabilities: scores, sunk, slopes }
     }
 
     fn forward(&self, tile: &Tile, out: ArrayViewMut2<f32>) {
-        let mut weights = self.probabilities(tile);
+        let mut weights = self.softmax(tile, Threads::One).probabilities;
         vectorised(
             #[inline(always)]
             || {
@@ -163,21 +171,23 @@ impl<'a> Head<'a> {
         matmul(out, tile.view(&mut weights).view(), v, Store::Overwrite, Threads::One);
     }
 
-    /// Writes the tile's rows of `dq`, and adds to `dk`, `dv` and `dbias`.
+    /// Writes the tile's rows of `dq` and `dsinks`, and adds to `dk`, `dv` and `dbias`.
     fn backward(
         &self,
         tile: &Tile,
         dy: ArrayView2<f32>,
         [dq, dk, dv]: [&mut ArrayViewMut2<f32>; 3],
         dbias: &mut [f32],
+        mut dsinks: ArrayViewMut1<f32>,
+        threads: Threads,
     ) {
         let dy = rows_of(dy, &tile.queries);
         let q = rows_of(self.q, &tile.queries);
         let k = rows_of(self.k, &tile.keys);
         let v = rows_of(self.v, &tile.keys);
-        let mut weights = self.probabilities(tile);
+        let Softmax { probabilities: mut weights, sunk, slopes } = self.softmax(tile, threads);
         let mut dscores = tile.scratch();
-        matmul(tile.view(&mut dscores), dy, v.t(), Store::Overwrite, Threads::One);
+        matmul(tile.view(&mut dscores), dy, v.t(), Store::Overwrite, threads);
         let (scale, width) = (self.shape.scale, tile.keys.len());
         vectorised(
             #[inline(always)]
@@ -196,6 +206,10 @@ impl<'a> Head<'a> {
                         let sums = dbias[self.first_distance(tile, query)..].iter_mut();
                         sums.zip(dscores.iter()).for_each(|(sum, dscore)| *sum += dscore / scale);
                     }
+                    let row = query - tile.queries.start;
+                    dsinks[query] = -sunk[row] * mean;
+                    let slopes = slopes.get(row * width..).unwrap_or_default();
+                    dscores.iter_mut().zip(slopes).for_each(|(dscore, slope)| *dscore *= slope);
                     if let Some(mask) = mask {
                         mask.apply(weights, tile.keys.start);
                     }
@@ -206,61 +220,89 @@ impl<'a> Head<'a> {
         let dscores = tile.view(&mut dscores);
         let queries = s![tile.queries.clone(), ..];
         let keys = s![tile.keys.clone(), ..];
-        matmul(dv.slice_mut(keys), weights.t(), dy, Store::Add, Threads::One);
-        matmul(dq.slice_mut(queries), dscores.view(), k, Store::Overwrite, Threads::One);
-        matmul(dk.slice_mut(keys), dscores.t(), q, Store::Add, Threads::One);
+        matmul(dv.slice_mut(keys), weights.t(), dy, Store::Add, threads);
+        matmul(dq.slice_mut(queries), dscores.view(), k, Store::Overwrite, threads);
+        matmul(dk.slice_mut(keys), dscores.t(), q, Store::Add, threads);
     }
 }
 
-pub(super) fn forward(
-    out: ArrayViewMut2<f32>,
-    qkv: [ArrayView2<f32>; 3],
-    shape: &AttentionShape,
-    biases: &Biases,
-) {
-    let outputs = blocks(out, shape.sequences.iter().map(|rows| rows.queries.len()), shape.heads);
-    outputs.into_par_iter().enumerate().for_each(|(task, out)| {
-        let head = Head::new(
-            qkv.map(ArrayView2::reborrow),
-            shape,
-            biases,
-            task / shape.heads,
-            task % shape.heads,
-        );
-        let tiles: Vec<_> = head.tiles().collect();
-        let outputs = pieces(out, 0, tiles.iter().map(|tile| tile.queries.len()));
-        tiles.par_iter().zip(outputs).for_each(|(tile, out)| head.forward(tile, out));
-    });
+pub(super) fn forward(qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Tensor> {
+    let width = shape.heads * shape.value_dim;
+    let attend = |inputs: &Inputs, out: &mut [f32]| {
+        let lengths = shape.sequences.iter().map(|rows| rows.queries.len());
+        let outputs = blocks(matrix_mut(out, width)?, lengths, shape.heads);
+        outputs.into_par_iter().enumerate().for_each(|(task, out)| {
+            let head = Head::new(inputs, task / shape.heads, task % shape.heads);
+            let tiles: Vec<_> = head.tiles().collect();
+            let outputs = pieces(out, 0, tiles.iter().map(|tile| tile.queries.len()));
+            tiles.par_iter().zip(outputs).for_each(|(tile, out)| head.forward(tile, out));
+        });
+        Ok(())
+    };
+    with_inputs(qkv, shape, |inputs| produce((qkv[0].dim(0)?, width), |out| attend(inputs, out)))
 }
 
-/// Adds to `dk` and `dv`, and returns the gradient of `biases`. One task owns each key head of each
-/// sequence, so its sums have a fixed order.
 pub(super) fn backward(
-    [dq, dk, dv]: [ArrayViewMut2<f32>; 3],
-    dy: ArrayView2<f32>,
-    qkv: [ArrayView2<f32>; 3],
+    dy: &Tensor,
+    qkv: [&Tensor; 3],
     shape: &AttentionShape,
-    biases: &Biases,
+) -> Result<AttentionGradients> {
+    let [q, k, v] = qkv;
+    let (dk, dv) = (k.zeros_like()?, v.zeros_like()?);
+    let mut dsinks = Array2::zeros((q.dim(0)?, shape.heads));
+    let mut dbiases = Vec::new();
+    let mut differentiate = |dq: &mut [f32], dk: &mut [f32], dv: &mut [f32]| {
+        let grads = [
+            matrix_mut(dq, q.dim(1)?)?,
+            matrix_mut(dk, k.dim(1)?)?,
+            matrix_mut(dv, v.dim(1)?)?,
+            dsinks.view_mut(),
+        ];
+        let (numbers, width) = (read(dy)?, dy.dim(1)?);
+        dbiases = with_inputs(qkv, shape, |inputs| {
+            Ok(all_heads_backward(grads, matrix(&numbers, width)?, inputs))
+        })?;
+        Ok(())
+    };
+    let dq = produce(q.shape(), |dq| write(&dk, |dk| write(&dv, |dv| differentiate(dq, dk, dv))))?;
+    let of_bias = |_| Tensor::new(dbiases, &Device::Cpu)?.t()?.contiguous();
+    let of_sinks = |_| Tensor::from_iter(dsinks, &Device::Cpu)?.reshape(((), shape.heads));
+    Ok(AttentionGradients {
+        qkv: [dq, dk, dv],
+        bias: shape.bias.as_ref().map(of_bias).transpose()?,
+        sinks: shape.sinks.as_ref().map(of_sinks).transpose()?,
+    })
+}
+
+/// Adds to `dk` and `dv`, and returns the gradient of the biases. One task owns each key head of
+/// each sequence, so its sums have a fixed order.
+fn all_heads_backward(
+    [dq, dk, dv, dsinks]: [ArrayViewMut2<f32>; 4],
+    dy: ArrayView2<f32>,
+    inputs: &Inputs,
 ) -> Vec<Vec<f32>> {
-    let AttentionShape { kv_heads, head_dim, .. } = *shape;
-    let dq = blocks(dq, shape.sequences.iter().map(|rows| rows.queries.len()), kv_heads);
+    let shape = inputs.shape;
+    let AttentionShape { kv_heads, head_dim, value_dim, .. } = *shape;
+    let [dq, dsinks] = [dq, dsinks]
+        .map(|x| blocks(x, shape.sequences.iter().map(|rows| rows.queries.len()), kv_heads));
     let [dk, dv] =
         [dk, dv].map(|x| blocks(x, shape.sequences.iter().map(|rows| rows.keys.len()), kv_heads));
-    let tasks =
-        (dq, dk, dv).into_par_iter().enumerate().flat_map_iter(|(task, (dq, mut dk, mut dv))| {
-            let group = pieces(dq, 1, vec![head_dim; shape.heads_per_key()]);
-            (task % kv_heads * shape.heads_per_key()..).zip(group).map(move |(index, mut dq)| {
-                let head =
-                    Head::new(qkv.map(ArrayView2::reborrow), shape, biases, task / kv_heads, index);
-                let dy = head_of(dy, &head.rows.queries, index, head_dim);
-                let mut dbias = vec![0.0; head.bias.len()];
-                for tile in head.tiles() {
-                    let grads = [&mut dq.view_mut(), &mut dk.view_mut(), &mut dv.view_mut()];
-                    head.backward(&tile, dy, grads, &mut dbias);
-                }
-                dbias
-            })
-        });
+    let threads = if dq.len() < rayon::current_num_threads() { Threads::All } else { Threads::One };
+    let tasks = (dq, dk, dv, dsinks).into_par_iter().enumerate();
+    let tasks = tasks.flat_map_iter(|(task, (dq, mut dk, mut dv, mut dsinks))| {
+        let group = pieces(dq, 1, vec![head_dim; shape.heads_per_key()]);
+        group.into_iter().enumerate().map(move |(member, mut dq)| {
+            let index = task % kv_heads * shape.heads_per_key() + member;
+            let head = Head::new(inputs, task / kv_heads, index);
+            let dy = head_of(dy, &head.rows.queries, index, value_dim);
+            let mut dbias = vec![0.0; head.bias.len()];
+            for tile in head.tiles() {
+                let grads = [&mut dq.view_mut(), &mut dk.view_mut(), &mut dv.view_mut()];
+                head.backward(&tile, dy, grads, &mut dbias, dsinks.column_mut(member), threads);
+            }
+            dbias
+        })
+    });
     let mut dbiases: Vec<_> = tasks.collect();
     for (place, part) in dbiases.split_off(shape.heads).iter().enumerate() {
         add_to(&mut dbiases[place % shape.heads], part);

@@ -3,6 +3,7 @@
 use candle_core::{Device, Result, Tensor};
 use rayon::prelude::*;
 
+use super::activation::softcap;
 use super::matmul::{Store, Threads, matmul};
 use super::simd::{exponentiate, sum_of, vectorised};
 use super::storage::{matrix, matrix_mut, produce, read, write};
@@ -34,7 +35,7 @@ pub(super) fn head_loss(
                 let weight = shape.weights.map(|weights| weights.of_row(first + row));
                 vectorised(
                     #[inline(always)]
-                    || row_loss(logits, label as usize, shape.smoothing, weight),
+                    || row_loss(logits, label as usize, shape, weight),
                 )
             }));
             let Some(dx) = dx.next() else { continue };
@@ -53,7 +54,12 @@ pub(super) fn head_loss(
 }
 
 #[inline(always)]
-fn row_loss(logits: &mut [f32], label: usize, smoothing: f32, weight: Option<f32>) -> f32 {
+fn row_loss(logits: &mut [f32], label: usize, shape: &LossShape, weight: Option<f32>) -> f32 {
+    let slopes = match shape.softcap {
+        Some(cap) => softcap(logits, cap),
+        None => Vec::new(),
+    };
+    let smoothing = shape.smoothing;
     let on_label = 1.0 - smoothing;
     let spread = smoothing / logits.len() as f32;
     let mut expected = on_label * logits[label];
@@ -65,6 +71,7 @@ fn row_loss(logits: &mut [f32], label: usize, smoothing: f32, weight: Option<f32
         let (factor, shift) = (scale / sum, scale * spread);
         logits.iter_mut().for_each(|value| *value = *value * factor - shift);
         logits[label] -= scale * on_label;
+        logits.iter_mut().zip(&slopes).for_each(|(value, slope)| *value *= slope);
     }
     max - expected + sum.ln()
 }

@@ -2,25 +2,27 @@
 
 mod activation;
 mod attention;
+mod blocks;
+mod convolution;
 mod loss;
 mod matmul;
 mod norm;
 mod optimizer;
+mod recurrence;
 mod rope;
 mod rows;
 mod simd;
 mod storage;
 
 use candle_core::{Result, Tensor};
-use recipec_graph::NormSettings;
-use recipec_plan::schema::Activation;
+use recipec_graph::{ActivationSettings, NormSettings};
 
 use self::matmul::{Store, Threads, matmul};
 use self::rows::{TASK_NUMBERS, add_column_sums, add_partial_sums, add_to, for_each_row, row};
 use self::storage::{matrix, matrix_mut, produce, read, write};
 use crate::{
     AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Dropout, Factors, Kernels,
-    LossShape, Rotation,
+    LossShape, RecurrenceInputs, RecurrenceShape, Rotation,
 };
 
 pub struct TunedCpu;
@@ -31,10 +33,6 @@ fn like(x: &Tensor, kernel: impl FnOnce(&mut [f32])) -> Result<Tensor> {
         kernel(out);
         Ok(())
     })
-}
-
-fn biases_of(shape: &AttentionShape) -> Result<Vec<Vec<f32>>> {
-    shape.bias.as_ref().map_or(Ok(Vec::new()), |bias| bias.t()?.to_vec2())
 }
 
 fn update(x: &Tensor, kernel: impl FnOnce(&mut [f32])) -> Result<()> {
@@ -144,7 +142,12 @@ impl Kernels for TunedCpu {
         })
     }
 
-    fn activation(&self, x: &Tensor, factor: Option<&Tensor>, kind: Activation) -> Result<Tensor> {
+    fn activation(
+        &self,
+        x: &Tensor,
+        factor: Option<&Tensor>,
+        kind: ActivationSettings,
+    ) -> Result<Tensor> {
         let (input, factor) = (read(x)?, factor.map(read).transpose()?);
         like(x, |out| activation::forward(out, &input, factor.as_deref(), kind))
     }
@@ -154,7 +157,7 @@ impl Kernels for TunedCpu {
         dy: &Tensor,
         x: &Tensor,
         factor: Option<&Tensor>,
-        kind: Activation,
+        kind: ActivationSettings,
     ) -> Result<(Tensor, Option<Tensor>)> {
         let (dy, input) = (read(dy)?, read(x)?);
         let Some(factor) = factor.map(read).transpose()? else {
@@ -260,54 +263,66 @@ impl Kernels for TunedCpu {
         like(x, |out| rope::rotate(out, &input, width, rotation, direction))
     }
 
-    fn attention(&self, [q, k, v]: [&Tensor; 3], shape: &AttentionShape) -> Result<Attended> {
-        let (wide, narrow) = (q.dim(1)?, k.dim(1)?);
-        let output = produce(q.shape(), |out| {
-            let q = read(q)?;
-            let k = read(k)?;
-            let v = read(v)?;
-            let qkv = [matrix(&q, wide)?, matrix(&k, narrow)?, matrix(&v, narrow)?];
-            attention::forward(matrix_mut(out, wide)?, qkv, shape, &biases_of(shape)?);
-            Ok(())
-        })?;
-        Ok(Attended { output, saved: Vec::new() })
+    fn attention(&self, qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Attended> {
+        Ok(Attended { output: attention::forward(qkv, shape)?, saved: Vec::new() })
     }
 
     fn attention_backward(
         &self,
         dy: &Tensor,
-        [q, k, v]: [&Tensor; 3],
+        qkv: [&Tensor; 3],
         _saved: &[Tensor],
         shape: &AttentionShape,
     ) -> Result<AttentionGradients> {
-        let (wide, narrow) = (q.dim(1)?, k.dim(1)?);
-        let dk = k.zeros_like()?;
-        let dv = v.zeros_like()?;
-        let mut dbiases = Vec::new();
-        let dq = produce(q.shape(), |dq| {
-            let dy = read(dy)?;
-            let q = read(q)?;
-            let k = read(k)?;
-            let v = read(v)?;
-            let qkv = [matrix(&q, wide)?, matrix(&k, narrow)?, matrix(&v, narrow)?];
-            write(&dk, |dk| {
-                write(&dv, |dv| {
-                    let grads =
-                        [matrix_mut(dq, wide)?, matrix_mut(dk, narrow)?, matrix_mut(dv, narrow)?];
-                    dbiases = attention::backward(
-                        grads,
-                        matrix(&dy, wide)?,
-                        qkv,
-                        shape,
-                        &biases_of(shape)?,
-                    );
-                    Ok(())
-                })
-            })
-        })?;
-        let dbias =
-            shape.bias.as_ref().map(|bias| Tensor::new(dbiases, bias.device())?.t()?.contiguous());
-        Ok(([dq, dk, dv], dbias.transpose()?))
+        attention::backward(dy, qkv, shape)
+    }
+
+    fn convolve(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        positions: &[u32],
+    ) -> Result<Tensor> {
+        let (input, taps) = (read(x)?, weight.t()?.to_vec2()?);
+        let bias = bias.map(read).transpose()?;
+        like(x, |out| convolution::forward(out, &input, &taps, bias.as_deref(), positions))
+    }
+
+    fn convolve_backward(
+        &self,
+        dy: &Tensor,
+        x: &Tensor,
+        weight: &Tensor,
+        positions: &[u32],
+        grad: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let (dy, taps) = (read(dy)?, weight.t()?.to_vec2()?);
+        if let Some(grad) = grad {
+            let x = read(x)?;
+            update(grad, |grad| {
+                convolution::add_weight_grad(grad, &dy, &x, taps.len(), positions)
+            })?;
+        }
+        like(x, |dx| convolution::backward(dx, &dy, &taps, positions))
+    }
+
+    fn recurrence(
+        &self,
+        inputs: &RecurrenceInputs<Tensor>,
+        shape: &RecurrenceShape,
+        state: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        recurrence::forward(inputs, shape, state)
+    }
+
+    fn recurrence_backward(
+        &self,
+        dy: &Tensor,
+        inputs: &RecurrenceInputs<Tensor>,
+        shape: &RecurrenceShape,
+    ) -> Result<RecurrenceInputs<Tensor>> {
+        recurrence::backward(dy, inputs, shape)
     }
 
     fn head_loss(

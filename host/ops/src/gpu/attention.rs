@@ -1,4 +1,4 @@
-//! Launches the flash attention of `kernels/attention.cu`.
+//! Launches the flash attention of `kernels/attention.cu` and `kernels/wide_attention.cu`.
 
 use std::cmp::Reverse;
 
@@ -6,29 +6,74 @@ use candle_core::{DType, Result, Tensor};
 
 use super::launching::{PACK, WARP, input, int, narrowed, output};
 use super::{Argument, Driver, TunedGpu};
-use crate::{Attended, AttentionShape, Mask};
+use crate::{Attended, AttentionGradients, AttentionShape, Mask};
 
 const TILE: usize = 64;
 const WIDTHS: [usize; 4] = [32, 64, 96, 128];
 /// Of `QueryFacts`.
 const FACTS_BYTES: usize = 16;
+/// As in `kernels/wide_attention.cu`.
+const PART: usize = 64;
+const RESULT_COLUMNS: usize = 128;
 
-/// The width of the kernels that take this head, or why there are none.
-pub(super) fn width_for(
-    head_dim: usize,
-    has_bias: bool,
-    dtype: DType,
-) -> std::result::Result<usize, String> {
-    if has_bias {
-        return Err("flash attention takes no position bias".to_owned());
+#[derive(Clone, Copy)]
+pub(super) enum Flash {
+    /// The kernels that hold heads of up to this width.
+    Whole(usize),
+    Wide,
+}
+
+impl Flash {
+    /// The kernels that take such heads of keys and values, or why there are none.
+    pub fn choose(
+        dims: [usize; 2],
+        has_bias: bool,
+        has_softcap: bool,
+        dtype: DType,
+    ) -> std::result::Result<Self, String> {
+        if has_bias {
+            return Err("flash attention takes no position bias".to_owned());
+        }
+        if dtype != DType::BF16 {
+            return Err("flash attention needs `train.precision=bf16`".to_owned());
+        }
+        if !dims.iter().all(|dim| dim.is_multiple_of(PACK)) {
+            return Err(format!("flash attention needs heads in multiples of {PACK}"));
+        }
+        let width = WIDTHS.into_iter().find(|&width| width >= dims[0]);
+        Ok(width.filter(|_| dims[0] == dims[1] && !has_softcap).map_or(Self::Wide, Self::Whole))
     }
-    if dtype != DType::BF16 {
-        return Err("flash attention needs `train.precision=bf16`".to_owned());
+
+    pub fn of(shape: &AttentionShape, dtype: DType) -> std::result::Result<Self, String> {
+        Self::choose(
+            [shape.head_dim, shape.value_dim],
+            shape.bias.is_some(),
+            shape.softcap.is_some(),
+            dtype,
+        )
     }
-    let width = WIDTHS.into_iter().find(|&width| width >= head_dim);
-    width.filter(|_| head_dim.is_multiple_of(PACK)).ok_or_else(|| {
-        format!("flash attention needs heads of up to 128 numbers, in multiples of {PACK}")
-    })
+
+    /// The kernel's name, its blocks for each tile, and its shared memory.
+    fn kernel(self, pass: Pass, shape: &AttentionShape) -> (String, usize, usize) {
+        let tile_bytes = |width| TILE * (width + PACK) * DType::BF16.size_in_bytes();
+        let [of_keys, of_values] =
+            [shape.head_dim, shape.value_dim].map(|dim| dim.div_ceil(RESULT_COLUMNS));
+        let (name, tiles, facts_bytes, wide_blocks) = match pass {
+            Pass::Forward => ("attend", 3, 0, of_values),
+            Pass::Queries => ("differentiate_queries", 4, 0, of_keys),
+            Pass::Keys => ("differentiate_keys", 5, TILE * FACTS_BYTES, of_keys + of_values),
+        };
+        match self {
+            Self::Whole(width) => {
+                (format!("{name}_{width}"), 1, tiles * tile_bytes(width) + facts_bytes)
+            }
+            Self::Wide => (
+                format!("{name}_wide"),
+                wide_blocks,
+                2 * tile_bytes(PART) + tile_bytes(RESULT_COLUMNS) + facts_bytes,
+            ),
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -59,14 +104,14 @@ impl<D: Driver> TunedGpu<D> {
         &self,
         qkv: [&Tensor; 3],
         shape: &AttentionShape,
-        width: usize,
+        form: Flash,
     ) -> Result<Attended> {
-        let out = self.empty(qkv[0].shape())?;
-        let remainder = self.empty(qkv[0].shape())?;
+        let out = self.empty((qkv[0].dim(0)?, shape.heads * shape.value_dim))?;
+        let remainder = self.empty(out.shape())?;
         let log_sums = self.empty_f32(out.dim(0)? * shape.heads)?;
         self.launch_tiles(
             Pass::Forward,
-            width,
+            form,
             &[output(&out), output(&remainder), output(&log_sums)],
             qkv,
             shape,
@@ -80,8 +125,8 @@ impl<D: Driver> TunedGpu<D> {
         qkv: [&Tensor; 3],
         saved: &[Tensor],
         shape: &AttentionShape,
-        width: usize,
-    ) -> Result<[Tensor; 3]> {
+        form: Flash,
+    ) -> Result<AttentionGradients> {
         let [out, remainder, log_sums] = saved else {
             candle_core::bail!("attention saved nothing")
         };
@@ -90,31 +135,34 @@ impl<D: Driver> TunedGpu<D> {
         let dk = dk?;
         let dv = dv?;
         let means = self.empty_f32(log_sums.elem_count())?;
-        let own =
-            [output(&dq), output(&means), input(dy), input(out), input(remainder), input(log_sums)];
-        self.launch_tiles(Pass::Queries, width, &own, qkv, shape)?;
+        let sinks =
+            shape.sinks.as_ref().map(|_| self.empty((dq.dim(0)?, shape.heads))).transpose()?;
+        let own = [
+            output(&dq),
+            output(&means),
+            Argument::Out(sinks.as_ref()),
+            input(dy),
+            input(out),
+            input(remainder),
+            input(log_sums),
+        ];
+        self.launch_tiles(Pass::Queries, form, &own, qkv, shape)?;
         let own = [output(&dk), output(&dv), input(dy), input(log_sums), input(&means)];
-        self.launch_tiles(Pass::Keys, width, &own, qkv, shape)?;
-        Ok([dq, dk, dv])
+        self.launch_tiles(Pass::Keys, form, &own, qkv, shape)?;
+        Ok(AttentionGradients { qkv: [dq, dk, dv], bias: None, sinks })
     }
 
     /// `own` are the arguments that come before `ATTENTION_PARAMETERS`.
     fn launch_tiles(
         &self,
         pass: Pass,
-        width: usize,
+        form: Flash,
         own: &[Argument],
         qkv: [&Tensor; 3],
         shape: &AttentionShape,
     ) -> Result<()> {
-        let tile_bytes = TILE * (width + PACK) * DType::BF16.size_in_bytes();
-        let (kernel, heads, shared_bytes) = match pass {
-            Pass::Forward => ("attend", shape.heads, 3 * tile_bytes),
-            Pass::Queries => ("differentiate_queries", shape.heads, 4 * tile_bytes),
-            Pass::Keys => {
-                ("differentiate_keys", shape.kv_heads, 5 * tile_bytes + TILE * FACTS_BYTES)
-            }
-        };
+        let (kernel, parts, shared_bytes) = form.kernel(pass, shape);
+        let heads = if pass == Pass::Keys { shape.kv_heads } else { shape.heads };
         let all_keys = qkv[1].dim(0)?;
         let window = match shape.mask {
             Mask::Full => 0,
@@ -122,11 +170,13 @@ impl<D: Driver> TunedGpu<D> {
         };
         let work = self.table(&work(shape, pass)?)?;
         let dropout = self.device_dropout(shape.dropout.as_ref())?;
-        let sizes = [int(shape.heads)?, int(shape.kv_heads)?, int(shape.head_dim)?, int(window)?];
-        let scale = [Argument::Float(shape.scale)];
+        let tables = [Argument::In(shape.sinks.as_ref()), input(&work)];
+        let sizes = [shape.heads, shape.kv_heads, shape.head_dim, shape.value_dim, window];
+        let sizes = sizes.into_iter().map(int).collect::<Result<Vec<_>>>()?;
+        let factors = [shape.scale, shape.softcap.unwrap_or(0.0)].map(Argument::Float);
         let arguments =
-            [own, &qkv.map(input), &[input(&work)], &sizes, &scale, &dropout.arguments()].concat();
-        let blocks = [work.elem_count() / 5 * heads, 1];
-        self.launch(&format!("{kernel}_{width}"), blocks, 4 * WARP, shared_bytes, &arguments)
+            [own, &qkv.map(input), &tables, &sizes, &factors, &dropout.arguments()].concat();
+        let blocks = [work.elem_count() / 5 * heads, parts];
+        self.launch(&kernel, blocks, 4 * WARP, shared_bytes, &arguments)
     }
 }

@@ -52,6 +52,7 @@ impl<D: Driver> TunedGpu<D> {
                 Argument::In(weights.as_ref()),
                 int(vocab)?,
                 int(stride)?,
+                Argument::Float(shape.softcap.unwrap_or(0.0)),
                 Argument::Float(shape.smoothing),
                 Argument::Float(same),
             ];

@@ -2,26 +2,29 @@
 //! It needs no CUDA to compile.
 
 mod attention;
+mod convolution;
 mod driver;
 mod launching;
 mod loss;
 mod matmul;
+mod recurrence;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
-use recipec_graph::NormSettings;
+use recipec_graph::{ActivationSettings, NormSettings};
 use recipec_plan::schema::{Activation, NormKind};
 
 use self::Argument::{Float, In, Int, Out};
+use self::attention::Flash;
 pub use self::driver::{Argument, Driver, Gemm, Gpu, Launch, Operand};
 use self::launching::{PACK, THREADS, Tables, WARP, count, input, int, output};
 use self::matmul::{Matrix, Store};
 use crate::backend::in_precision;
 use crate::{
     AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Backend, Dropout, Factors,
-    Kernels, LossShape, Need, Portable, Rotation,
+    Kernels, LossShape, Need, Portable, RecurrenceInputs, RecurrenceShape, Rotation,
 };
 
 /// Blocks enough to keep the largest GPU's memory busy.
@@ -52,8 +55,8 @@ struct TunedGpu<D> {
 }
 
 /// As `kernels/activation.cu` numbers them.
-fn activation_number(kind: Activation) -> Argument<'static> {
-    Int(match kind {
+fn activation_arguments(kind: ActivationSettings) -> [Argument<'static>; 2] {
+    let number = Int(match kind.function {
         Activation::Gelu => 0,
         Activation::GeluTanh => 1,
         Activation::QuickGelu => 2,
@@ -63,7 +66,8 @@ fn activation_number(kind: Activation) -> Argument<'static> {
         Activation::Sigmoid => 6,
         Activation::Tanh => 7,
         Activation::Identity => 8,
-    })
+    });
+    [number, Float(kind.limit.unwrap_or(0.0))]
 }
 
 impl<D: Driver> TunedGpu<D> {
@@ -178,8 +182,13 @@ impl<D: Driver> TunedGpu<D> {
 
 impl<D: Driver> Kernels for TunedGpu<D> {
     fn lacks(&self, need: &Need) -> Option<String> {
-        let Need::Attention { head_dim, has_bias, .. } = need else { return None };
-        attention::width_for(*head_dim, *has_bias, self.dtype).err()
+        match *need {
+            Need::Attention { head_dim, value_dim, has_bias, has_softcap, .. } => {
+                Flash::choose([head_dim, value_dim], has_bias, has_softcap, self.dtype).err()
+            }
+            Need::Recurrence(settings) => recurrence::width_for(settings.key_dim).err(),
+            _ => None,
+        }
     }
 
     fn input(&self, numbers: Vec<f32>, shape: (usize, usize), _: &Device) -> Result<Tensor> {
@@ -302,13 +311,18 @@ impl<D: Driver> Kernels for TunedGpu<D> {
         Ok(dx)
     }
 
-    fn activation(&self, x: &Tensor, factor: Option<&Tensor>, kind: Activation) -> Result<Tensor> {
+    fn activation(
+        &self,
+        x: &Tensor,
+        factor: Option<&Tensor>,
+        kind: ActivationSettings,
+    ) -> Result<Tensor> {
         let out = self.empty(x.shape())?;
         self.launch_flat(
             "activate",
             x,
             &[output(&out), input(x), In(factor)],
-            &[activation_number(kind)],
+            &activation_arguments(kind),
         )?;
         Ok(out)
     }
@@ -318,12 +332,12 @@ impl<D: Driver> Kernels for TunedGpu<D> {
         dy: &Tensor,
         x: &Tensor,
         factor: Option<&Tensor>,
-        kind: Activation,
+        kind: ActivationSettings,
     ) -> Result<(Tensor, Option<Tensor>)> {
         let dx = self.empty(x.shape())?;
         let dfactor = factor.map(|_| self.empty(x.shape())).transpose()?;
         let pointers = [output(&dx), Out(dfactor.as_ref()), input(dy), input(x), In(factor)];
-        self.launch_flat("activate_backward", x, &pointers, &[activation_number(kind)])?;
+        self.launch_flat("activate_backward", x, &pointers, &activation_arguments(kind))?;
         Ok((dx, dfactor))
     }
 
@@ -395,12 +409,27 @@ impl<D: Driver> Kernels for TunedGpu<D> {
         let out = self.empty(x.shape())?;
         let positions = self.table(&rotation.positions)?;
         let frequencies = self.frequencies.on_device(&self.driver, &rotation.frequencies)?;
-        let pointers = [output(&out), input(x), input(&positions), input(&frequencies)];
-        let Rotation { head_dim, is_interleaved, .. } = *rotation;
+        let other = rotation.other.as_ref();
+        let other_rows = other.map(|other| self.table(&other.rows)).transpose()?;
+        let others = other
+            .map(|other| self.frequencies.on_device(&self.driver, &other.frequencies))
+            .transpose()?;
+        let pointers = [
+            output(&out),
+            input(x),
+            input(&positions),
+            input(&frequencies),
+            In(other_rows.as_ref()),
+            In(others.as_ref()),
+        ];
+        let Rotation { head_dim, is_interleaved, magnitude, .. } = *rotation;
         let heads = width / head_dim;
         let direction = if reverse { -1.0 } else { 1.0 };
-        let mut arguments =
-            [pointers, [count(rows), int(heads)?, int(half)?, Float(direction)]].concat();
+        let mut arguments = [
+            &pointers[..],
+            &[count(rows), int(heads)?, int(half)?, Float(direction), Float(magnitude)],
+        ]
+        .concat();
         if head_dim == 2 * half && !is_interleaved {
             self.launch_packs("rotate", (rows, half), &arguments)?;
         } else {
@@ -411,8 +440,8 @@ impl<D: Driver> Kernels for TunedGpu<D> {
     }
 
     fn attention(&self, qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Attended> {
-        match attention::width_for(shape.head_dim, shape.bias.is_some(), self.dtype) {
-            Ok(width) => self.flash_forward(qkv, shape, width),
+        match Flash::of(shape, self.dtype) {
+            Ok(form) => self.flash_forward(qkv, shape, form),
             Err(_) => self.portable.attention(qkv, shape),
         }
     }
@@ -424,9 +453,57 @@ impl<D: Driver> Kernels for TunedGpu<D> {
         saved: &[Tensor],
         shape: &AttentionShape,
     ) -> Result<AttentionGradients> {
-        match attention::width_for(shape.head_dim, shape.bias.is_some(), self.dtype) {
-            Ok(width) => Ok((self.flash_backward(dy, qkv, saved, shape, width)?, None)),
+        match Flash::of(shape, self.dtype) {
+            Ok(form) => self.flash_backward(dy, qkv, saved, shape, form),
             Err(_) => self.portable.attention_backward(dy, qkv, saved, shape),
+        }
+    }
+
+    fn convolve(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        positions: &[u32],
+    ) -> Result<Tensor> {
+        self.launch_convolution("convolve", x, weight, bias, positions)
+    }
+
+    fn convolve_backward(
+        &self,
+        dy: &Tensor,
+        x: &Tensor,
+        weight: &Tensor,
+        positions: &[u32],
+        grad: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        if let Some(grad) = grad {
+            self.add_taps_grad(grad, dy, x, positions)?;
+        }
+        self.launch_convolution("convolve_back", dy, weight, None, positions)
+    }
+
+    fn recurrence(
+        &self,
+        inputs: &RecurrenceInputs<Tensor>,
+        shape: &RecurrenceShape,
+        state: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        match recurrence::width_for(shape.settings.key_dim) {
+            Ok(width) => self.recur(inputs, shape, state, width),
+            Err(_) => self.portable.recurrence(inputs, shape, state),
+        }
+    }
+
+    fn recurrence_backward(
+        &self,
+        dy: &Tensor,
+        inputs: &RecurrenceInputs<Tensor>,
+        shape: &RecurrenceShape,
+    ) -> Result<RecurrenceInputs<Tensor>> {
+        match recurrence::width_for(shape.settings.key_dim) {
+            Ok(width) => self.recur_back(dy, inputs, shape, width),
+            Err(_) => self.portable.recurrence_backward(dy, inputs, shape),
         }
     }
 

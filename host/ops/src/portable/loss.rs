@@ -4,6 +4,7 @@ use candle_core::{Result, Tensor};
 use candle_nn::ops::log_softmax;
 
 use super::accumulate;
+use super::activation::{softcapped, times_slope};
 use crate::LossShape;
 
 pub(super) fn head_loss(
@@ -19,7 +20,8 @@ pub(super) fn head_loss(
     for (chunk, labels) in shape.labels.chunks(LossShape::CHUNK_ROWS).enumerate() {
         let first = chunk * LossShape::CHUNK_ROWS;
         let x = x.narrow(0, first, labels.len())?;
-        let log_probabilities = log_softmax(&x.matmul(&weight.t()?)?, 1)?;
+        let (logits, slope) = softcapped(x.matmul(&weight.t()?)?, shape.softcap)?;
+        let log_probabilities = log_softmax(&logits, 1)?;
         let is_label = Tensor::new(labels, x.device())?.unsqueeze(1)?.broadcast_eq(&ids)?;
         let target =
             is_label.to_dtype(x.dtype())?.affine(1.0 - smoothing, smoothing / vocab as f64)?;
@@ -28,6 +30,7 @@ pub(super) fn head_loss(
             let weights = (first..first + labels.len()).map(|row| weights.of_row(row));
             let weights = Tensor::from_iter(weights, x.device())?.unsqueeze(1)?;
             let dlogits = (log_probabilities.exp()? - target)?.broadcast_mul(&weights)?;
+            let dlogits = times_slope(dlogits, slope)?;
             dx.push(dlogits.matmul(weight)?);
             if let Some(grad) = grad {
                 accumulate(grad, &dlogits.t()?.matmul(&x)?)?;

@@ -3,15 +3,17 @@
 
 mod activation;
 mod attention;
+mod convolution;
 mod loss;
+mod recurrence;
 
 use candle_core::{DType, Result, Tensor};
-use recipec_graph::NormSettings;
-use recipec_plan::schema::{Activation, NormKind};
+use recipec_graph::{ActivationSettings, NormSettings};
+use recipec_plan::schema::NormKind;
 
 use crate::{
     AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Dropout, Factors, Kernels,
-    LossShape, Rotation,
+    LossShape, RecurrenceInputs, RecurrenceShape, Rotation,
 };
 
 pub struct Portable;
@@ -92,9 +94,15 @@ impl Kernels for Portable {
         plus((centred(&dunit, norm)? - along)?.broadcast_div(&deviation)?, residual)
     }
 
-    fn activation(&self, x: &Tensor, factor: Option<&Tensor>, kind: Activation) -> Result<Tensor> {
+    fn activation(
+        &self,
+        x: &Tensor,
+        factor: Option<&Tensor>,
+        kind: ActivationSettings,
+    ) -> Result<Tensor> {
         let (value, _) = activation::curve(x, kind)?;
-        factor.map_or(Ok(value.clone()), |factor| value * factor)
+        let factor = factor.map(|factor| activation::factor(factor, kind)).transpose()?;
+        factor.map_or(Ok(value.clone()), |(factor, _)| value * factor)
     }
 
     fn activation_backward(
@@ -102,12 +110,12 @@ impl Kernels for Portable {
         dy: &Tensor,
         x: &Tensor,
         factor: Option<&Tensor>,
-        kind: Activation,
+        kind: ActivationSettings,
     ) -> Result<(Tensor, Option<Tensor>)> {
         let (value, slope) = activation::curve(x, kind)?;
         let dx = (dy * slope)?;
-        match factor {
-            Some(factor) => Ok(((dx * factor)?, Some((dy * value)?))),
+        match factor.map(|factor| activation::factor(factor, kind)).transpose()? {
+            Some((factor, slope)) => Ok(((dx * factor)?, Some(((dy * value)? * slope)?))),
             None => Ok((dx, None)),
         }
     }
@@ -183,6 +191,45 @@ impl Kernels for Portable {
         shape: &AttentionShape,
     ) -> Result<AttentionGradients> {
         attention::backward(dy, qkv, shape)
+    }
+
+    fn convolve(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        positions: &[u32],
+    ) -> Result<Tensor> {
+        plus(convolution::forward(x, weight, positions)?, bias)
+    }
+
+    fn convolve_backward(
+        &self,
+        dy: &Tensor,
+        x: &Tensor,
+        weight: &Tensor,
+        positions: &[u32],
+        grad: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        convolution::backward(dy, x, weight, positions, grad)
+    }
+
+    fn recurrence(
+        &self,
+        inputs: &RecurrenceInputs<Tensor>,
+        shape: &RecurrenceShape,
+        state: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        recurrence::forward(inputs, shape, state)
+    }
+
+    fn recurrence_backward(
+        &self,
+        dy: &Tensor,
+        inputs: &RecurrenceInputs<Tensor>,
+        shape: &RecurrenceShape,
+    ) -> Result<RecurrenceInputs<Tensor>> {
+        recurrence::backward(dy, inputs, shape)
     }
 
     fn head_loss(

@@ -6,7 +6,7 @@ use candle_core::{Result, Tensor};
 use recipec_plan::schema::Activation;
 
 use super::{Parameter, Tape, Var};
-use crate::Op;
+use crate::{Backend, Op};
 
 impl<'a> Tape<'a> {
     /// The same numbers, in rows of `width`.
@@ -67,24 +67,43 @@ impl<'a> Tape<'a> {
         self.reshape(&joined, heads * end)
     }
 
-    /// Multiplies each row by the one row of `weight`.
+    /// Multiplies each row by the one row of `weight`. If that is narrower, each of its numbers is
+    /// for a run of columns.
     pub fn scale_columns(&mut self, x: &Var, weight: &'a Parameter) -> Result<Var> {
         let (backend, x) = (self.backend, x.clone());
+        let (width, numbers) = (x.value.dim(1)?, weight.value.elem_count());
+        let owners = Vec::from_iter((0..width).map(|column| (column / (width / numbers)) as u32));
+        let gathering = backend.kernels(Op::Embedding);
+        let row = match numbers == width {
+            true => weight.value.clone(),
+            false => gathering
+                .gather_rows(&weight.value.reshape((numbers, 1))?, &owners)?
+                .reshape((1, width))?,
+        };
         let product = |a: &Tensor, b: &Tensor| {
-            backend.kernels(Op::Activation).activation(a, Some(b), Activation::Identity)
+            backend.kernels(Op::Activation).activation(a, Some(b), Activation::Identity.into())
         };
         let weighted = move |rows: &Tensor| {
-            let firsts = vec![0; rows.dim(0)?];
-            product(rows, &backend.kernels(Op::Embedding).gather_rows(&weight.value, &firsts)?)
+            product(rows, &gathering.gather_rows(&row, &vec![0; rows.dim(0)?])?)
         };
         let needs_gradient = x.needs_gradient() || weight.grad.is_some();
         Ok(self.record(weighted(&x.value)?, needs_gradient, move |dy, gradients| {
             if let Some(grad) = &weight.grad {
-                backend
-                    .kernels(Op::Linear)
-                    .bias_grad(&product(&dy, &x.value)?, &grad.flatten_all()?)?;
+                add_column_sums(backend, &product(&dy, &x.value)?, &owners, grad)?;
             }
             x.step.map_or(Ok(()), |_| gradients.add(x.step, weighted(&dy)?))
         }))
     }
+}
+
+/// Adds each column's sum to its owner's number in `grad`.
+fn add_column_sums(backend: &Backend, x: &Tensor, owners: &[u32], grad: &Tensor) -> Result<()> {
+    let summing = backend.kernels(Op::Linear);
+    if grad.elem_count() == owners.len() {
+        return summing.bias_grad(x, &grad.flatten_all()?);
+    }
+    let sums = Tensor::zeros(owners.len(), grad.dtype(), grad.device())?;
+    summing.bias_grad(x, &sums)?;
+    let sums = backend.kernels(Op::Copy).cast(&sums.reshape(((), 1))?, x.dtype())?;
+    backend.kernels(Op::Embedding).gather_rows_grad(&sums, owners, &grad.reshape(((), 1))?)
 }

@@ -5,8 +5,7 @@
 use std::sync::{Arc, OnceLock};
 
 use candle_core::{Result, Tensor};
-use recipec_graph::NormSettings;
-use recipec_plan::schema::Activation;
+use recipec_graph::{ActivationSettings, NormSettings};
 
 use super::{Tape, Var};
 use crate::{Backend, Op};
@@ -14,7 +13,7 @@ use crate::{Backend, Op};
 #[derive(Debug)]
 pub(super) enum Origin {
     Norm { x: Tensor, scale: Tensor, bias: Option<Tensor>, norm: NormSettings },
-    Activation { x: Tensor, factor: Option<Tensor>, kind: Activation },
+    Activation { x: Tensor, factor: Option<Tensor>, kind: ActivationSettings },
 }
 
 /// Projections of one input share it, so that it is computed again only once.

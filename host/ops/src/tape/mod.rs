@@ -7,6 +7,7 @@ mod columns;
 mod kept;
 mod nested;
 mod ops;
+mod sequences;
 
 use std::sync::Arc;
 

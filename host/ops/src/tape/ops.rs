@@ -1,12 +1,11 @@
 //! The differentiable ops: each runs a kernel and records its backward pass.
 
 use candle_core::{DType, Result, Tensor};
-use recipec_graph::NormSettings;
-use recipec_plan::schema::Activation;
+use recipec_graph::{ActivationSettings, NormSettings};
 
 use super::kept::{Kept, Origin};
 use super::{Layer, Parameter, Tape, Var};
-use crate::{Attended, AttentionShape, Dropout, Factors, LossShape, Op, Rotation};
+use crate::{Dropout, Factors, LossShape, Op, Rotation};
 
 impl<'a> Tape<'a> {
     /// A matrix from the host, such as pixels.
@@ -86,6 +85,15 @@ impl<'a> Tape<'a> {
         let value = kernels.scale_rows(&x.value, factor)?;
         Ok(self.record(value, input.is_some(), move |dy, gradients| {
             gradients.add(input, kernels.scale_rows(&dy, factor)?)
+        }))
+    }
+
+    pub fn scale_rows(&mut self, x: &Var, factors: Vec<f32>) -> Result<Var> {
+        let kernels = self.backend.kernels(Op::Scaling);
+        let input = x.step;
+        let value = kernels.scale_rows(&x.value, Factors::EachRow(&factors))?;
+        Ok(self.record(value, input.is_some(), move |dy, gradients| {
+            gradients.add(input, kernels.scale_rows(&dy, Factors::EachRow(&factors))?)
         }))
     }
 
@@ -200,7 +208,12 @@ impl<'a> Tape<'a> {
     }
 
     /// `activation(x) × factor`.
-    pub fn activation(&mut self, x: &Var, factor: Option<&Var>, kind: Activation) -> Result<Var> {
+    pub fn activation(
+        &mut self,
+        x: &Var,
+        factor: Option<&Var>,
+        kind: ActivationSettings,
+    ) -> Result<Var> {
         let kernels = self.backend.kernels(Op::Activation);
         let x = x.clone();
         let factor_step = factor.and_then(|factor| factor.step);
@@ -246,30 +259,6 @@ impl<'a> Tape<'a> {
         Ok(self.record(value, input.is_some(), move |dy, gradients| {
             gradients.add(input, kernels.rotate(&dy, rotation, true)?)
         }))
-    }
-
-    /// `bias` becomes the shape's.
-    pub fn attention(
-        &mut self,
-        qkv: [Var; 3],
-        bias: Option<Var>,
-        mut shape: AttentionShape,
-    ) -> Result<Var> {
-        let bias_step = bias.as_ref().and_then(|bias| bias.step);
-        shape.bias = bias.map(|bias| bias.value);
-        let kernels = self.backend.kernels(Op::Attention);
-        let Attended { output, saved } =
-            kernels.attention(qkv.each_ref().map(Var::value), &shape)?;
-        Ok(self.record(
-            output,
-            bias_step.is_some() || qkv.iter().any(Var::needs_gradient),
-            move |dy, gradients| {
-                let values = qkv.each_ref().map(Var::value);
-                let (grads, dbias) = kernels.attention_backward(&dy, values, &saved, &shape)?;
-                dbias.into_iter().try_for_each(|dbias| gradients.add(bias_step, dbias))?;
-                qkv.iter().zip(grads).try_for_each(|(x, grad)| gradients.add(x.step, grad))
-            },
-        ))
     }
 
     /// Each row's cross-entropy, for a `shape` without weights.

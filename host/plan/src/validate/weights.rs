@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 
 use crate::parameters::ParameterSpec;
-use crate::schema::{Export, Model, TensorRule};
+use crate::schema::{Export, Lora, Model, TensorRule};
 use crate::wording::{listed, suggestion};
-use crate::{Code, Plan, Problem, Problems, tensor_map};
+use crate::{Code, Plan, Problem, Problems, lower, tensor_map};
 
 pub(super) fn check(plan: &Plan, specs: &[ParameterSpec], problems: &mut Problems) {
     let model = &plan.model;
@@ -77,7 +77,7 @@ fn check_lora(model: &Model, specs: &[ParameterSpec], problems: &mut Problems) {
         unmatched.map(String::as_str).or(lora.targets.is_empty().then_some(""))
     {
         Problem::error(Code::UnknownReference, format!("no projection inside a block matches `{target}`"))
-            .hint("use patterns such as `decoder`, `decoder.*.attention` or `decoder.*.query`; the projections are query, key, value, output, gate, up and down")
+            .hint(format!("use patterns such as `decoder`, `decoder.*.attention` or `decoder.*.down`; the projections are {}", projections(model).join(", ")))
     } else if let Some(spec) = adapters().find(is_fresh) {
         Problem::error(
             Code::Conflict,
@@ -88,6 +88,19 @@ fn check_lora(model: &Model, specs: &[ParameterSpec], problems: &mut Problems) {
         return;
     };
     problems.push(problem.at("model.lora.targets"));
+}
+
+/// The last names of all that could have an adapter.
+fn projections(model: &Model) -> Vec<String> {
+    let mut model = model.clone();
+    model.lora = Some(Lora::new(1, 1.0, vec!["*".to_owned()]));
+    let mut names = Vec::new();
+    for spec in lower(&model).parameters.iter().filter(|spec| spec.is_adapter) {
+        names.extend(
+            spec.name.rsplit('.').nth(1).map(str::to_owned).filter(|name| !names.contains(name)),
+        );
+    }
+    names
 }
 
 fn check_coverage(

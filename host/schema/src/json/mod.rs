@@ -1,10 +1,12 @@
 //! Strict reading, checking and stable printing of JSON.
 
+mod non_finite;
 mod parse;
 mod print;
 mod schema;
 mod shape;
 
+pub use non_finite::without_non_finite;
 pub use parse::parse;
 pub use print::pretty;
 pub use schema::schema_of;

@@ -104,6 +104,14 @@ impl Tensor<'_> {
         self.unnamed("scale", &[], Operation::Scale { factor })
     }
 
+    pub fn stored_scale(self, name: &str) -> Self {
+        self.apply(name, &[], Operation::StoredScale {})
+    }
+
+    pub fn scale_by_position(self, beta: f64, length: usize) -> Self {
+        self.unnamed("scale", &[], Operation::ScaleByPosition { beta, length })
+    }
+
     /// With a probability of 0 it costs nothing, and a recipe's `dropout` can still turn it on.
     pub fn dropout(self, name: &str, probability: f64) -> Self {
         self.apply(name, &[], Operation::Dropout { probability })
@@ -115,14 +123,45 @@ impl Tensor<'_> {
         self.unnamed("slice", &[], op)
     }
 
+    /// Cuts each of a row's `heads` into parts of these widths.
+    pub fn split<const N: usize>(self, heads: usize, widths: [usize; N]) -> [Self; N] {
+        let mut end = 0;
+        widths.map(|width| {
+            end += width;
+            self.slice(heads, end - width..end)
+        })
+    }
+
+    pub fn layer_slice(self, width: usize) -> Self {
+        self.unnamed("slice", &[], Operation::LayerSlice { width })
+    }
+
+    pub fn repeat(self, times: usize) -> Self {
+        self.unnamed("repeat", &[], Operation::Repeat { times })
+    }
+
+    /// The rows of another table, for the same tokens.
+    pub fn embedding(self, name: &str, width: usize) -> Self {
+        self.apply(name, &[], Operation::Embedding { width })
+    }
+
+    pub fn convolution(self, name: &str, taps: usize, bias: bool) -> Self {
+        self.apply(name, &[], Operation::Convolution { taps, bias })
+    }
+
+    /// Of these queries. `others` are keys, values, step sizes and, for the delta rule, strengths.
+    pub fn recurrence(self, name: &str, others: &[Self], heads: usize, key_heads: usize) -> Self {
+        self.apply(name, others, Operation::Recurrence { heads, key_heads })
+    }
+
     pub fn join(self, heads: usize, others: &[Self]) -> Self {
         self.unnamed("join", others, Operation::Join { heads })
     }
 
-    pub fn rope(self, rope: Rope) -> Self {
+    pub fn rope(self, rope: &Rope) -> Self {
         let name = self.name();
         let branch = name.split('.').next().unwrap_or_default();
-        self.unnamed(&format!("{branch}.rope"), &[], Operation::Rope(rope))
+        self.unnamed(&format!("{branch}.rope"), &[], Operation::Rope(rope.clone()))
     }
 
     /// Of these queries.
@@ -166,6 +205,11 @@ impl Tensor<'_> {
             inner = inner.dropout(&format!("{name}.inner_dropout"), mlp.dropout);
         }
         inner.linear(&format!("{name}.down"), Linear::residual(width).with_bias(mlp.bias))
+    }
+
+    /// Routed experts, chosen by these `logits`.
+    pub fn experts(self, name: &str, logits: Self, mlp: &Mlp) -> Self {
+        self.apply(name, &[logits], Operation::Experts { mlp: mlp.clone() })
     }
 
     pub fn merge(self) -> Self {

@@ -2,7 +2,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::MAX_SIZE;
-use super::unknown::UnknownFields;
+use super::unknown::{UnknownFields, is_default};
 
 pub(super) const MAX_HEADS: usize = 4096;
 
@@ -104,6 +104,10 @@ pub struct Mlp {
     /// Makes several such MLPs, and a router that chooses among them for each token.
     #[serde(default)]
     pub experts: Option<Experts>,
+    /// For gated experts: caps the gate at this, and multiplies by 1 + up, clamped to ± this.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(max = 1e6), extend("exclusiveMinimum" = 0))]
+    pub limit: Option<f64>,
     #[serde(flatten)]
     #[schemars(skip)]
     unknown: UnknownFields,
@@ -118,6 +122,7 @@ impl Mlp {
             bias: false,
             dropout: 0.0,
             experts: None,
+            limit: None,
             unknown: UnknownFields::default(),
         }
     }
@@ -139,11 +144,66 @@ pub struct Experts {
     #[serde(default)]
     #[schemars(range(min = 0, max = 1000))]
     pub balance: f64,
+    /// What turns the router's logits into scores.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scoring: Scoring,
+    /// Whether a stored bias, which is never trained, is added to the scores for the choice alone.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub choice_bias: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub groups: Option<ExpertGroups>,
+    /// Multiplies the weights of the chosen; null for 1.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(max = 1e6), extend("exclusiveMinimum" = 0))]
+    pub scale: Option<f64>,
+    /// Whether each expert's weight is also multiplied by a learned number.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub learned_scales: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum Scoring {
+    #[default]
+    Softmax,
+    Sigmoid,
+}
+
+/// A token goes only to experts in its best groups.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct ExpertGroups {
+    /// How many equal groups the experts form.
+    #[schemars(range(min = 1, max = 1024))]
+    pub count: usize,
+    /// How many of them a token may use.
+    #[schemars(range(min = 1, max = 1024))]
+    pub top_k: usize,
+    /// A group's score is the sum of its best so many.
+    #[schemars(range(min = 1, max = 1024))]
+    pub best: usize,
+}
+
+impl ExpertGroups {
+    pub fn new(count: usize, top_k: usize, best: usize) -> Self {
+        Self { count, top_k, best }
+    }
 }
 
 impl Experts {
     pub fn new(count: usize, top_k: usize) -> Self {
-        Self { count, top_k, renormalize: false, balance: 0.0 }
+        Self {
+            count,
+            top_k,
+            renormalize: false,
+            balance: 0.0,
+            scoring: Scoring::Softmax,
+            choice_bias: false,
+            groups: None,
+            scale: None,
+            learned_scales: false,
+        }
     }
 }
 

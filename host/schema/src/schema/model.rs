@@ -3,7 +3,7 @@ use serde::{Deserialize, Serialize};
 
 use super::blocks::Blocks;
 use super::positions::Positions;
-use super::unknown::UnknownFields;
+use super::unknown::{UnknownFields, is_default};
 use super::vision::{Connector, Vision};
 use super::weights::{Export, Part, Pretrained};
 use super::{MAX_PATTERNS, MAX_SIZE, default_init_std};
@@ -62,6 +62,13 @@ impl Model {
             vision.positions().saturating_sub(vision.features.drop_first.into())
                 / connector.merge.pow(2)
         })
+    }
+
+    /// The numbers that its export copies from the pretrained model, without their being loaded.
+    #[doc(hidden)]
+    pub fn carried_parameters(&self) -> u64 {
+        let carries = self.export.as_ref().is_none_or(|export| export.carries);
+        self.pretrained.first().filter(|_| carries).map_or(0, |source| source.carried_parameters)
     }
 
     /// The parts that it has.
@@ -172,6 +179,10 @@ pub struct Decoder {
     #[serde(default)]
     #[schemars(range(max = 1e6), extend("exclusiveMinimum" = 0))]
     pub head_scale: Option<f64>,
+    /// Turns each logit x into softcap × tanh(x / softcap); null for none.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 1e-3, max = 1e3))]
+    pub logit_softcap: Option<f64>,
     /// The standard deviation of fresh weights. Projections into the residual stream divide it
     /// by √(2 × layers).
     #[serde(default = "default_init_std")]
@@ -197,6 +208,7 @@ impl Decoder {
             blocks,
             tied_head: false,
             head_scale: None,
+            logit_softcap: None,
             init_std: default_init_std(),
             family: None,
             unknown: UnknownFields::default(),

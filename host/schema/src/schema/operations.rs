@@ -3,21 +3,22 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::layers::{Activation, Attention, MAX_HEADS, Mlp, Norm, NormKind};
-use super::positions::RopeScaling;
+use super::positions::{RopeFactors, RopeScaling};
+use super::unknown::is_default;
 use super::{MAX_SIZE, one};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
 #[cfg_attr(target_family = "wasm", non_exhaustive)]
 pub enum Operation {
-    /// A projection. Inside a layer it can have a LoRA adapter.
+    /// A projection. Inside a layer or a decoder it can have a LoRA adapter.
     Linear(Linear),
     /// LayerNorm or RMSNorm.
     Norm(Normalization),
     /// Multiplies each row by learned numbers, which start at 1.
     #[cfg_attr(target_family = "wasm", non_exhaustive)]
     Weight {
-        /// As they are stored. It holds as many numbers as a row.
+        /// As they are stored. With fewer numbers than a row, each is for a run, such as a head.
         #[schemars(length(min = 1, max = 4))]
         shape: Vec<usize>,
     },
@@ -33,6 +34,16 @@ pub enum Operation {
     Scale {
         #[schemars(range(min = -1e6, max = 1e6))]
         factor: f64,
+    },
+    /// Multiplies by a stored number, which starts at 1 and is never trained.
+    StoredScale {},
+    /// Multiplies each row by 1 + `beta` × ln(1 + ⌊its position / `length`⌋).
+    #[cfg_attr(target_family = "wasm", non_exhaustive)]
+    ScaleByPosition {
+        #[schemars(range(min = -1e3, max = 1e3))]
+        beta: f64,
+        #[schemars(range(min = 1, max = MAX_SIZE))]
+        length: usize,
     },
     /// Zeroes numbers at random, in training.
     #[cfg_attr(target_family = "wasm", non_exhaustive)]
@@ -54,6 +65,26 @@ pub enum Operation {
         #[schemars(range(min = 1, max = MAX_HEADS))]
         heads: usize,
     },
+    /// Cuts a row into runs, and takes the one with this layer's number.
+    #[cfg_attr(target_family = "wasm", non_exhaustive)]
+    LayerSlice {
+        /// Of each run.
+        #[schemars(range(min = 1, max = MAX_SIZE))]
+        width: usize,
+    },
+    /// Lays copies of a row side by side.
+    #[cfg_attr(target_family = "wasm", non_exhaustive)]
+    Repeat {
+        #[schemars(range(min = 1, max = MAX_SIZE))]
+        times: usize,
+    },
+    /// In a decoder: each token's row of a table of its own. Its input only says which tokens.
+    #[cfg_attr(target_family = "wasm", non_exhaustive)]
+    Embedding {
+        /// Of the table.
+        #[schemars(range(min = 1, max = MAX_SIZE))]
+        width: usize,
+    },
     /// Lays its inputs side by side, head by head.
     #[cfg_attr(target_family = "wasm", non_exhaustive)]
     Join {
@@ -67,7 +98,30 @@ pub enum Operation {
     /// Takes queries, keys and values. A decoder's tokens see only those before them; all other
     /// rows see their whole sequence, tile or square.
     Attention(Heads),
-    /// A router and MLPs, in a decoder's layer. The result is as wide as the input.
+    /// In a decoder: mixes each column with the same one of the tokens just before.
+    #[cfg_attr(target_family = "wasm", non_exhaustive)]
+    Convolution {
+        /// The tokens that it mixes, its own included.
+        #[schemars(range(min = 1, max = 64))]
+        taps: usize,
+        /// Whether it has a bias.
+        #[serde(default)]
+        bias: bool,
+    },
+    /// In a decoder: a decaying state for each head, written by keys and values and read by queries.
+    /// It takes those three, and a step size for each head, before its softplus. That is Mamba-2. A
+    /// fifth input, each write's strength before its sigmoid, makes it the gated delta rule.
+    #[cfg_attr(target_family = "wasm", non_exhaustive)]
+    Recurrence {
+        /// Value heads.
+        #[schemars(range(min = 1, max = MAX_HEADS))]
+        heads: usize,
+        /// Query and key heads. Neighbouring value heads share one.
+        #[schemars(range(min = 1, max = MAX_HEADS))]
+        key_heads: usize,
+    },
+    /// A router and MLPs, in a decoder's layer. The result is as wide as the input. A second input
+    /// is the router's logits, which it then does not compute itself.
     #[cfg_attr(target_family = "wasm", non_exhaustive)]
     Experts {
         /// Its `experts` must be set.
@@ -113,11 +167,14 @@ pub struct Linear {
     /// Whether it ends a branch. Fresh weights are then smaller, by √(2 × layers).
     #[serde(default)]
     pub residual: bool,
+    /// Whether LoRA leaves it out, as for a projection that peft cannot adapt.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub without_adapter: bool,
 }
 
 impl Linear {
     pub fn new(outputs: usize) -> Self {
-        Self { outputs, bias: false, residual: false }
+        Self { outputs, bias: false, residual: false, without_adapter: false }
     }
 
     /// The projection that ends a branch.
@@ -127,6 +184,10 @@ impl Linear {
 
     pub fn with_bias(self, bias: bool) -> Self {
         Self { bias, ..self }
+    }
+
+    pub fn without_adapter(self) -> Self {
+        Self { without_adapter: true, ..self }
     }
 }
 
@@ -185,7 +246,7 @@ impl From<Norm> for Normalization {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Rope {
@@ -199,19 +260,29 @@ pub struct Rope {
     /// Whether neighbours are paired, instead of the two halves.
     #[serde(default)]
     pub interleaved: bool,
-    /// The base of the wavelengths; null for the base and the scaling of the part's `positions`.
+    /// The base of the wavelengths; null for the base, scaling and factors of the part's `positions`.
     #[serde(default)]
     #[schemars(range(min = 1, max = 1e30))]
     pub base: Option<f64>,
     /// Goes with a `base` of its own.
     #[serde(default)]
     pub scaling: Option<RopeScaling>,
+    /// Go with a `base` of its own.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub factors: Option<RopeFactors>,
 }
 
 impl Rope {
     /// As the part's `positions` say.
     pub fn new(head_dim: usize) -> Self {
-        Self { head_dim, rotary_dim: None, interleaved: false, base: None, scaling: None }
+        Self {
+            head_dim,
+            rotary_dim: None,
+            interleaved: false,
+            base: None,
+            scaling: None,
+            factors: None,
+        }
     }
 
     pub fn with_base(self, base: f64, scaling: Option<RopeScaling>) -> Self {
@@ -235,7 +306,7 @@ pub struct Heads {
     /// Query heads.
     #[schemars(range(min = 1, max = MAX_HEADS))]
     pub heads: usize,
-    /// Key and value heads, which are as wide as those.
+    /// Key and value heads. Those of the keys are as wide as the queries'.
     #[schemars(range(min = 1, max = MAX_HEADS))]
     pub kv_heads: usize,
     /// How many tokens a token sees, itself included; null for all before it.
@@ -253,11 +324,27 @@ pub struct Heads {
     /// Whether the part's `relative` positions are added to the scores.
     #[serde(default)]
     pub relative_bias: bool,
+    /// Turns each score x into softcap × tanh(x / softcap); null for none.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 1e-3, max = 1e3))]
+    pub softcap: Option<f64>,
+    /// Whether each head has a learned score that takes part in the softmax, without a value.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sinks: bool,
 }
 
 impl Heads {
     pub fn new(heads: usize, kv_heads: usize) -> Self {
-        Self { heads, kv_heads, window: None, scale: None, dropout: 0.0, relative_bias: false }
+        Self {
+            heads,
+            kv_heads,
+            window: None,
+            scale: None,
+            dropout: 0.0,
+            relative_bias: false,
+            softcap: None,
+            sinks: false,
+        }
     }
 
     pub fn with_window(self, window: Option<usize>) -> Self {

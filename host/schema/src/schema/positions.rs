@@ -1,7 +1,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::MAX_SIZE;
+use super::unknown::is_default;
+use super::{MAX_SIZE, one};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -27,6 +28,8 @@ pub enum Positions {
         /// Slows the long wavelengths, for a longer context.
         #[serde(default)]
         scaling: Option<RopeScaling>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        factors: Option<RopeFactors>,
     },
     /// A trained bias on attention scores, for each head and each bucket of distances. Near
     /// distances have a bucket each, and far ones share theirs on a logarithmic scale.
@@ -57,6 +60,45 @@ pub struct RopeScaling {
     pub longest: f64,
 }
 
+/// Changes each pair of numbers by itself, as YaRN and LongRoPE do.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RopeFactors {
+    /// Multiplies the frequency of each pair that turns.
+    #[schemars(inner(range(min = 0, max = 1e6)))]
+    pub frequencies: Vec<f64>,
+    #[serde(default)]
+    pub long: Option<LongRope>,
+    /// Multiplies the numbers that turn.
+    #[serde(default = "one::<f64>")]
+    #[schemars(range(max = 1e3), extend("exclusiveMinimum" = 0))]
+    pub magnitude: f64,
+}
+
+/// Other factors, for all the tokens of a long sequence.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct LongRope {
+    /// A sequence with more tokens than this is long.
+    #[schemars(range(min = 1, max = MAX_SIZE))]
+    pub beyond: usize,
+    /// As the usual `frequencies`.
+    #[schemars(inner(range(min = 0, max = 1e6)))]
+    pub frequencies: Vec<f64>,
+}
+
+impl RopeFactors {
+    pub fn new(frequencies: Vec<f64>, magnitude: f64) -> Self {
+        Self { frequencies, long: None, magnitude }
+    }
+
+    pub fn with_long(self, beyond: usize, frequencies: Vec<f64>) -> Self {
+        Self { long: Some(LongRope { beyond, frequencies }), ..self }
+    }
+}
+
 impl RopeScaling {
     pub fn new(factor: f64, shortest: f64, longest: f64) -> Self {
         Self { factor, shortest, longest }
@@ -78,7 +120,15 @@ impl Positions {
     }
 
     pub fn scaled_rope(base: f64, max_len: Option<usize>, scaling: Option<RopeScaling>) -> Self {
-        Self::Rope { base, max_len, scaling }
+        Self::Rope { base, max_len, scaling, factors: None }
+    }
+
+    /// Other positions than rotary ones stay as they are.
+    pub fn with_factors(mut self, new: Option<RopeFactors>) -> Self {
+        if let Self::Rope { factors, .. } = &mut self {
+            *factors = new;
+        }
+        self
     }
 
     pub fn relative(buckets: usize, max_distance: usize) -> Self {

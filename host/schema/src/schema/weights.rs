@@ -18,6 +18,10 @@ pub struct Pretrained {
     /// How its files store them; null for a checkpoint of recipec.
     #[serde(default)]
     pub stored: Option<StoredWeights>,
+    /// The numbers in its `carried` tensors, or in those of the model that an earlier run started
+    /// from. The host counts them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub carried_parameters: u64,
     #[serde(flatten)]
     #[schemars(skip)]
     unknown: UnknownFields,
@@ -25,7 +29,13 @@ pub struct Pretrained {
 
 impl Pretrained {
     pub fn new(input: impl Into<String>, parts: Vec<Part>, stored: Option<StoredWeights>) -> Self {
-        Self { input: input.into(), parts, stored, unknown: UnknownFields::default() }
+        Self {
+            input: input.into(),
+            parts,
+            stored,
+            carried_parameters: 0,
+            unknown: UnknownFields::default(),
+        }
     }
 }
 
@@ -66,9 +76,32 @@ pub struct StoredWeights {
     /// Patterns of stored tensors that are not needed. Any other extra tensor is an error.
     #[schemars(length(max = MAX_PATTERNS))]
     pub ignore: Vec<String>,
+    /// Patterns of stored tensors that take no part in training, and are copied into an export.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(length(max = MAX_PATTERNS))]
+    pub carried: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub quantization: Option<Quantization>,
     #[serde(flatten)]
     #[schemars(skip)]
     unknown: UnknownFields,
+}
+
+/// How some of the tensors are encoded. They are decoded as they are read.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum Quantization {
+    /// `NAME` holds 8-bit floats, and `NAME_scale_inv` what each block of them is multiplied by.
+    Fp8 {
+        /// A block's rows and columns; null for the whole matrix.
+        #[serde(default)]
+        #[schemars(inner(range(min = 1, max = MAX_SIZE)))]
+        block: Option<[usize; 2]>,
+    },
+    /// `NAME_blocks` holds each matrix transposed, as 4-bit floats, and `NAME_scales` a power of two
+    /// for every 32.
+    Mxfp4 {},
 }
 
 /// Maps a stored tensor to parameters, both ways. It covers the names themselves and their
@@ -119,6 +152,13 @@ pub struct Export {
     /// The last name of modules that the loaded model fuses, as it does experts. An adapter covers
     /// all of them or none.
     pub fused_modules: Vec<String>,
+    /// Whether the pretrained model's `carried` tensors belong in it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub carries: bool,
+    /// Where the loaded model stacks experts that `tensors` keep apart. An adapter goes by these.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(length(max = MAX_PATTERNS))]
+    pub stacks: Vec<TensorRule>,
     /// The content of `config.json` and other JSON files, by plain file name.
     pub files: BTreeMap<String, Value>,
     /// Files that are written as they are, in place of any other of that name. Python files must
@@ -129,7 +169,7 @@ pub struct Export {
     unknown: UnknownFields,
 }
 
-const EXPORTED_FILES: [&str; 11] = [
+const EXPORTED_FILES: [&str; 12] = [
     "added_tokens.json",
     "chat_template.json",
     "config.json",
@@ -140,6 +180,7 @@ const EXPORTED_FILES: [&str; 11] = [
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "video_preprocessor_config.json",
     "vocab.json",
 ];
 const CODE_PREFIXES: [&str; 8] = [

@@ -14,9 +14,10 @@ use recipec_plan::{Code, Plan, Problem, Problems, Result, json, lower};
 use recipec_store::files::{self, IoContext};
 use recipec_store::inputs::Binding;
 use recipec_store::{Environment, layout};
-use recipec_weights::tensor_file;
+use recipec_weights::tensor_file::{self, Verbatim};
 
 use crate::Trained;
+use crate::starting_weights::carrier;
 use crate::tensors::in_pieces;
 
 const CONFIG: &str = "config.json";
@@ -31,6 +32,7 @@ pub struct Exporter<'a> {
     export: Export,
     /// Where pretrained models have moved.
     copies: &'a [Binding],
+    environment: Environment<'a>,
 }
 
 fn no_adapter(reason: &str) -> Problems {
@@ -46,12 +48,13 @@ fn write(
     name: &str,
     shapes: &Shapes,
     tensors: impl Iterator<Item = Result<Vec<f32>>>,
+    verbatim: &[Verbatim],
 ) -> Result<()> {
     files::require_vacant(out)?;
     let place = files::resolved(out)?;
     files::remove_abandoned(files::parent(&place));
     files::create_folder_atomically(&place, |staging| {
-        tensor_file::write(&staging.join(name), shapes, tensors)?;
+        tensor_file::write_with(&staging.join(name), shapes, tensors, verbatim)?;
         small_files.iter().try_for_each(|(name, bytes)| {
             let path = staging.join(name);
             fs::create_dir_all(files::parent(&path))
@@ -65,7 +68,7 @@ impl<'a> Exporter<'a> {
     pub fn new(
         trained: &'a Trained,
         copies: &'a [Binding],
-        environment: Environment,
+        environment: Environment<'a>,
         problems: &mut Problems,
     ) -> Result<Self> {
         let mut plan = trained.plan.clone();
@@ -77,7 +80,7 @@ impl<'a> Exporter<'a> {
                 .at("model.export")
                 .hint("read the checkpoint's model.safetensors directly, or train a model that docs/models.md lists for export")
         })?;
-        Ok(Self { trained, plan, export, copies })
+        Ok(Self { trained, plan, export, copies, environment })
     }
 
     /// Any adapters are merged into the weights.
@@ -85,12 +88,16 @@ impl<'a> Exporter<'a> {
         let (model, weights) = (&self.plan.model, &self.trained.weights);
         let specs = lower(model).parameters;
         let mappings = expand(&self.export.tensors, &specs);
-        let shapes = Vec::from_iter(
-            mappings.iter().map(|it| (it.name.clone(), it.shape(|spec| spec.shape[0]))),
-        );
+        let carrier = carrier(&self.plan, &self.trained.folder, self.copies, self.environment)?;
+        let (verbatim, decoded) =
+            carrier.as_ref().map(|reader| reader.carried()).unwrap_or_default();
+        let shapes = mappings.iter().map(|it| (it.name.clone(), it.shape(|spec| spec.shape[0])));
+        let shapes = Vec::from_iter(shapes.chain(decoded.iter().cloned()));
         let merged = |spec: &_| adapter::merged(spec, weights, model.lora.as_ref());
-        let tensors = mappings.iter().map(|mapping| recipec_weights::lay_out(mapping, merged));
-        write(out, &self.small_files()?, layout::WEIGHTS, &shapes, tensors)
+        let own = mappings.iter().map(|mapping| recipec_weights::lay_out(mapping, merged));
+        let decoded =
+            carrier.iter().flat_map(|reader| decoded.iter().map(|(name, _)| reader.whole(name)));
+        write(out, &self.small_files()?, layout::WEIGHTS, &shapes, own.chain(decoded), &verbatim)
     }
 
     pub fn write_adapter(&self, out: &Path) -> Result<()> {
@@ -120,6 +127,6 @@ impl<'a> Exporter<'a> {
             tensors.iter().map(|(name, tensor)| (name.clone(), tensor.dims().to_vec())),
         );
         let numbers = in_pieces(tensors.into_iter().map(|(_, tensor)| Ok(tensor)));
-        write(out, &small_files, "adapter_model.safetensors", &shapes, numbers)
+        write(out, &small_files, "adapter_model.safetensors", &shapes, numbers, &[])
     }
 }

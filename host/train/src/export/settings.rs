@@ -85,7 +85,9 @@ impl Exporter<'_> {
         let class =
             self.export.files.get(CONFIG).and_then(|config| config["architectures"][0].as_str());
         let model = &self.plan.model;
-        match class.filter(|class| model.vision.is_some() && !class.ends_with("ForCausalLM")) {
+        match class
+            .filter(|class| model.encoder.is_none() && class.ends_with("ForConditionalGeneration"))
+        {
             // peft has no task for these, and `AutoPeftModel` refuses an adapter that names one.
             Some(class) => {
                 config["task_type"] = Value::Null;

@@ -24,7 +24,7 @@ pub(super) fn layouts(model: &Model, ranks: usize) -> Vec<Layout> {
     for run in lower(model).parameters.chunk_by(|a, b| a.block == b.block) {
         for is_trained in [true, false] {
             let (mut members, mut end) = (Vec::new(), 0_usize);
-            for spec in run.iter().filter(|spec| spec.is_trained == is_trained) {
+            for spec in run.iter().filter(|spec| spec.is_trained == is_trained && !spec.is_buffer) {
                 let start = end.next_multiple_of(ALIGNMENT);
                 end = start + spec.elements() as usize;
                 members.push((spec.clone(), start..end));

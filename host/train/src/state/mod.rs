@@ -11,10 +11,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use candle_core::{Device, Error, Tensor};
 use recipec_model::{Host, Visit, Weights};
-use recipec_ops::{Collective, Op, is_out_of_memory};
+use recipec_ops::{Collective, Op, Parameter, is_out_of_memory};
 use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::schema::Model;
-use recipec_plan::{Plan, Result, optimizer_state};
+use recipec_plan::{Plan, Result, lower, optimizer_state};
 
 use self::bucket::{Bucket, Buffers, Sharding, part};
 use self::layout::{Layout, layouts};
@@ -48,6 +48,8 @@ pub(crate) struct State {
     pub engine: Engine,
     state_names: &'static [&'static str],
     buckets: Vec<Bucket>,
+    /// In f32 on the host, by name.
+    buffers: HashMap<String, Tensor>,
     traffic: Mutex<Traffic>,
 }
 
@@ -56,7 +58,12 @@ impl State {
         let state_names = optimizer_state::names(&plan.optimizer);
         let buckets = compute(|| Self::allocate(&engine, &plan.model, state_names))?;
         buckets.iter().try_for_each(|bucket| bucket.fill(&engine, source))?;
-        Ok(Self { engine, state_names, traffic: Mutex::new(Traffic::new(&buckets)), buckets })
+        let mut buffers = HashMap::new();
+        for spec in lower(&plan.model).parameters.into_iter().filter(|spec| spec.is_buffer) {
+            buffers.extend(source(&spec, Saved::Weight)?.map(|value| (spec.name, value)));
+        }
+        let traffic = Mutex::new(Traffic::new(&buckets));
+        Ok(Self { engine, state_names, buckets, buffers, traffic })
     }
 
     fn allocate(
@@ -90,7 +97,10 @@ impl State {
 
     /// Views for the network. Those of a streamed block hold its numbers only during a visit.
     pub fn weights(&self, model: &Model) -> candle_core::Result<Weights> {
-        let mut views = HashMap::new();
+        let buffers = self.buffers.iter();
+        let mut views: HashMap<_, _> = buffers
+            .map(|(name, value)| (name, Parameter { value: value.clone(), grad: None }))
+            .collect();
         for bucket in &self.buckets {
             for (spec, member) in &bucket.layout.members {
                 views.insert(&spec.name, bucket.parameter(spec, member)?);

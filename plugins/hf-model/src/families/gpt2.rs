@@ -64,14 +64,14 @@ fn read(config: &Config) -> Described {
     decoder.embedding_dropout = config.number("embd_pdrop", 0.1);
     decoder.tied_head = config.flag("tie_word_embeddings", true);
 
-    let Described { mut parts, mut stored, export } = Described::default();
+    let Described { mut parts, mut stored, export, .. } = Described::default();
     parts.decoder = Some(decoder);
     stored.tensors = tensors();
     // The first GPT-2 files were saved without the head, and so without a prefix.
     stored.renames =
         renames([["transformer.", "transformer."], ["lm_head.", "lm_head."], ["", "transformer."]]);
     stored.ignore = ["*.attn.bias", "*.attn.masked_bias", "lm_head"].map(str::to_owned).into();
-    Described { parts, stored, export }
+    Described::new(parts, stored, export)
 }
 
 fn write(Model { decoder, .. }: &Model) -> Option<Value> {

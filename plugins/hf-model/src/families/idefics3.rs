@@ -22,10 +22,10 @@ fn read(config: &Config) -> Described {
     vision.features.final_norm = true;
     let mut connector = Connector::default();
     connector.merge = config.size("scale_factor", 2);
-    let text = language_model(config, "model.text_model.", "");
+    let text = language_model(config, "llama", "model.text_model.", "");
     let tied_head = config.flag("tie_word_embeddings", false);
 
-    let Described { mut parts, mut stored, export } = Described::default();
+    let Described { mut parts, mut stored, export, .. } = Described::default();
     parts.vision = Some(vision);
     parts.connector = Some(connector);
     parts.decoder = text.parts.decoder;
@@ -38,7 +38,7 @@ fn read(config: &Config) -> Described {
     ));
     stored.tensors.extend(text.stored.tensors);
     stored.ignore.push("lm_head".to_owned());
-    Described { parts, stored, export }
+    Described::new(parts, stored, export)
 }
 
 fn write(model: &Model) -> Option<Value> {

@@ -11,9 +11,7 @@ pub const FAMILY: Family =
     Family { write, ..Family::language_model(&["llama"], "LlamaForCausalLM", read) };
 
 fn read(config: &Config) -> Described {
-    let mut blocks = LLAMA.blocks(config);
-    blocks.attention.qkv_bias = config.flag("attention_bias", false);
-    blocks.attention.output_bias = blocks.attention.qkv_bias;
+    let mut blocks = LLAMA.biased_blocks(config, false);
     blocks.mlp.bias = config.flag("mlp_bias", false);
     let max_len = LLAMA.max_len(config);
     if config.size("sliding_window", max_len) < max_len {

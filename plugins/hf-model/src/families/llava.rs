@@ -17,7 +17,7 @@ pub const FAMILY: Family = Family {
 };
 
 fn read(config: &Config) -> Described {
-    let Described { mut parts, mut stored, mut export } = Described::default();
+    let Described { mut parts, mut stored, mut export, .. } = Described::default();
     // The tokenizer and the parts decide these.
     config.ignore("image_token_index image_seq_length hidden_size");
     let tower = config.section("vision_config");
@@ -50,7 +50,7 @@ fn read(config: &Config) -> Described {
     let mut connector = Connector::default();
     connector.activation = Some(config.activation("projector_hidden_act", Activation::Gelu));
     connector.bias = config.flag("multimodal_projector_bias", true);
-    let text = language_model(config, "language_model.model.", "language_model.");
+    let text = language_model(config, "llama", "language_model.model.", "language_model.");
     let tied_head = config.flag("tie_word_embeddings", false);
     parts.vision = Some(vision);
     parts.connector = Some(connector);
@@ -79,7 +79,7 @@ fn read(config: &Config) -> Described {
         ["multi_modal_projector.", "model.multi_modal_projector."],
         ["vision_tower.vision_model.", "model.vision_tower."],
     ]);
-    Described { parts, stored, export }
+    Described::new(parts, stored, export)
 }
 
 fn strategy(vision: &Vision) -> &'static str {

@@ -1,11 +1,12 @@
 //! Mixtral: Mistral with routed experts.
 
-use recipec_sdk::schema::{Experts, Model, TensorRule};
+use recipec_sdk::schema::{Experts, MlpKind, Model, TensorRule};
 use serde_json::{Value, json};
 
 use super::mistral::MISTRAL;
 use crate::config::Config;
 use crate::decoder::{self, Defaults, layer_rules};
+use crate::experts;
 use crate::family::{Described, Family};
 use crate::tensors::rules;
 
@@ -46,14 +47,8 @@ fn separate_experts(count: usize) -> Vec<TensorRule> {
 
 /// As transformers 5 holds the experts, and may save them: stacked, with the gate joined on.
 fn stacked_experts() -> Vec<TensorRule> {
-    let stack = |name: &str, parts: &[&str]| {
-        let own = parts
-            .iter()
-            .map(|part| format!("decoder.blocks.{{n}}.mlp.experts.{{e}}.{part}.weight"));
-        TensorRule::new(format!("model.layers.{{n}}.mlp.experts.{name}"), own.collect())
-    };
-    let router = layer_rules(&[("mlp.gate", "mlp.router")]);
-    router.chain([stack("gate_up_proj", &["gate", "up"]), stack("down_proj", &["down"])]).collect()
+    let stacks = experts::stacks("model.layers.{n}.mlp.experts", MlpKind::Gated);
+    layer_rules(&[("mlp.gate", "mlp.router")]).chain(stacks).collect()
 }
 
 fn write(model: &Model) -> Option<Value> {

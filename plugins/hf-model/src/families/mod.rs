@@ -5,19 +5,39 @@ use serde_json::Value;
 
 use crate::config::Config;
 use crate::family::{Described, Family};
+use crate::quantization;
+use crate::tensors::renames;
 
 mod clip;
+mod deepseek_v2;
+mod deepseek_v3;
+mod gemma2;
 mod gemma3;
+mod gemma4;
+mod glm4_moe;
 mod gpt2;
+mod gpt_neox;
+mod gpt_oss;
 mod idefics3;
+mod lfm2;
 mod llama;
 mod llava;
+mod ministral3;
 mod mistral;
 mod mixtral;
 mod molmo;
+mod nemotron_h;
+mod olmo2;
+mod olmo3;
+mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_5_moe;
+mod qwen3_moe;
+mod qwen3_next;
 mod siglip;
+mod smollm3;
 mod t5;
 
 /// A model without a source is exported as the first that fits it.
@@ -28,7 +48,30 @@ pub const FAMILIES: &[&Family] = &[
     &mixtral::FAMILY,
     &qwen2::FAMILY,
     &qwen3::FAMILY,
+    &qwen3_moe::FAMILY,
+    &qwen3_next::FAMILY,
+    &qwen3_5::FAMILY,
+    &qwen3_5::MULTIMODAL,
+    &qwen3_5_moe::FAMILY,
+    &qwen3_5_moe::MULTIMODAL,
+    &gemma2::FAMILY,
     &gemma3::FAMILY,
+    &gemma3::MULTIMODAL,
+    &gemma4::FAMILY,
+    &gemma4::MULTIMODAL,
+    &phi3::FAMILY,
+    &ministral3::FAMILY,
+    &ministral3::MULTIMODAL,
+    &olmo2::FAMILY,
+    &olmo3::FAMILY,
+    &smollm3::FAMILY,
+    &gpt_neox::FAMILY,
+    &gpt_oss::FAMILY,
+    &deepseek_v2::FAMILY,
+    &deepseek_v3::FAMILY,
+    &glm4_moe::FAMILY,
+    &lfm2::FAMILY,
+    &nemotron_h::FAMILY,
     &t5::FAMILY,
     &clip::FAMILY,
     &siglip::FAMILY,
@@ -36,8 +79,6 @@ pub const FAMILIES: &[&Family] = &[
     &idefics3::FAMILY,
     &molmo::FAMILY,
 ];
-
-const USUAL_TEXT_MODEL: &str = "llama";
 
 /// The family that a config names, among those that are `wanted`. Otherwise it is refused.
 fn named(
@@ -50,37 +91,114 @@ fn named(
     let found = families().find(|family| family.model_types.contains(&name));
     if found.is_none() {
         let names = Vec::from_iter(families().map(|family| family.model_types[0]));
-        config.refuse("model_type", &format!("the families are {}", names.join(", ")));
+        config.refuse("model_type", &choices(name, names));
     }
     found
 }
 
+/// The families whose names are nearest come first.
+fn choices(name: &str, mut names: Vec<&str>) -> String {
+    let likeness = |known: &str| strsim::jaro_winkler(&name.to_lowercase(), known);
+    names.sort_by(|a, b| likeness(b).total_cmp(&likeness(a)));
+    let near = names.iter().take(3).take_while(|known| likeness(known) >= 0.75).count();
+    let (nearest, others) = names.split_at_mut(near);
+    others.sort_unstable();
+    match near {
+        0 => format!("the families are {}", others.join(", ")),
+        _ => format!(
+            "the nearest families are {}; the others are {}",
+            nearest.join(", "),
+            others.join(", ")
+        ),
+    }
+}
+
 /// `input` is what messages call the model.
-pub fn describe(file: &Value, input: &str) -> Result<(&'static Family, Described)> {
+pub fn describe(
+    file: &Value,
+    input: &str,
+    language_only: bool,
+) -> Result<(&'static Family, Described)> {
     let config = Config::new(file, input);
-    config.require("quantization_config", Value::Null);
-    let found = named(&config, "", |_| true).map(|family| (family, (family.read)(&config)));
+    let found = named(&config, "", |_| true).map(|family| {
+        let mut described = (family.read)(&config);
+        described.stored.quantization = quantization::read(&config);
+        if language_only && family.architecture.is_some() {
+            described.keep_language_model();
+        }
+        (family, described)
+    });
     config.finish()?;
     Ok(found.expect("an unknown family has been refused"))
 }
 
 /// The language model in a config's `text_config`. Its tensors' names get these prefixes.
-fn language_model(config: &Config, body: &str, head: &str) -> Described {
+fn language_model(config: &Config, usual: &'static str, body: &str, head: &str) -> Described {
     let config = config.section("text_config");
-    let family = named(&config, USUAL_TEXT_MODEL, |family| family.can_be_nested);
+    let family = named(&config, usual, |family| family.can_be_nested);
     let mut described = family.map(|family| (family.read)(&config)).unwrap_or_default();
-    for rule in &mut described.stored.tensors {
-        rule.name = match rule.name.strip_prefix("model.") {
-            Some(rest) => format!("{body}{rest}"),
-            None => format!("{head}{}", rule.name),
-        };
+    if let Some(decoder) = &mut described.parts.decoder {
+        decoder.family = family.map(|family| family.model_types[0].to_owned());
     }
+    described.rename_tensors("model.", body);
+    described.rename_tensors("lm_head", &format!("{head}lm_head"));
+    described
+}
+
+/// How a multimodal checkpoint names its parts.
+enum Layout {
+    /// `language_model`, `vision_tower` and `multi_modal_projector`.
+    Llava,
+    /// `model.language_model`, beside these modules of `model`.
+    Nested(&'static [&'static str]),
+}
+
+/// The language model of a multimodal checkpoint, whose other parts are carried.
+fn text_only(
+    config: &Config,
+    usual: &'static str,
+    layout: Layout,
+    usually_tied: bool,
+) -> Described {
+    let mut described = match layout {
+        Layout::Llava => {
+            let mut described =
+                language_model(config, usual, "language_model.model.", "language_model.");
+            described
+                .stored
+                .carried
+                .extend(["vision_tower", "multi_modal_projector"].map(str::to_owned));
+            described.stored.renames = renames([
+                ["model.language_model.", "language_model.model."],
+                ["lm_head.", "language_model.lm_head."],
+                ["model.", ""],
+            ]);
+            described.export.module_renames = renames([
+                ["language_model.model.", "model.language_model."],
+                ["language_model.lm_head", "lm_head"],
+            ]);
+            described
+        }
+        Layout::Nested(modules) => {
+            let mut described = language_model(config, usual, "model.language_model.", "");
+            described.stored.carried.extend(modules.iter().map(|module| format!("model.{module}")));
+            described.stored.renames.clear();
+            described
+        }
+    };
+    if let Some(decoder) = &mut described.parts.decoder {
+        decoder.tied_head = config.flag("tie_word_embeddings", usually_tied);
+    }
+    described.is_partial = true;
     described
 }
 
 /// The same section, as a config of its own.
 pub fn text_config(file: &Value) -> Option<Value> {
     let mut section = file.get("text_config")?.as_object()?.clone();
-    section.entry("model_type").or_insert(USUAL_TEXT_MODEL.into());
+    if !section.contains_key("model_type") {
+        let decoder = describe(file, "", true).ok()?.1.parts.decoder?;
+        section.insert("model_type".to_owned(), decoder.family?.into());
+    }
     Some(section.into())
 }

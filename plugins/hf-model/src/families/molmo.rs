@@ -79,7 +79,7 @@ fn tensors() -> Vec<TensorRule> {
 }
 
 fn read(config: &Config) -> Described {
-    let Described { mut parts, mut stored, export } = Described::default();
+    let Described { mut parts, mut stored, export, .. } = Described::default();
     for key in ["attention_layer_norm", "norm_after", "weight_tying", "tie_word_embeddings"] {
         config.require(key, false);
     }
@@ -100,7 +100,15 @@ fn read(config: &Config) -> Described {
         attention,
         Mlp::new(MlpKind::Gated, ffn, Activation::Silu),
     );
-    let positions = rope::positions(config, 1e4, config.size("max_position_embeddings", 2048));
+    let positions = rope::read(
+        config,
+        rope::Usual::new(
+            1e4,
+            blocks.attention.head_dim,
+            config.size("max_position_embeddings", 2048),
+        ),
+    )
+    .0;
     let mut decoder = Decoder::new(config.size("embedding_size", 50_304), positions, blocks);
     decoder.input_only_rows = config.size("additional_vocab_size", 128);
 
@@ -116,7 +124,7 @@ fn read(config: &Config) -> Described {
     parts.connector = Some(connector);
     parts.decoder = Some(decoder);
     stored.tensors = tensors();
-    Described { parts, stored, export }
+    Described::new(parts, stored, export)
 }
 
 fn tower(config: &Config) -> Vision {

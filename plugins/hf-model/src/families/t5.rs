@@ -68,7 +68,7 @@ fn head_scale(width: usize) -> f64 {
 }
 
 fn read(config: &Config) -> Described {
-    let Described { mut parts, mut stored, export } = Described::default();
+    let Described { mut parts, mut stored, export, .. } = Described::default();
     config.ignore("n_positions");
     let (kind, activation) = feed_forward(config);
     let width = config.size(config.either("d_model", "hidden_size"), 512);
@@ -116,7 +116,7 @@ fn read(config: &Config) -> Described {
     stored.ignore = ["*.embed_tokens", "lm_head", "*.EncDecAttention.relative_attention_bias"]
         .map(str::to_owned)
         .into();
-    Described { parts, stored, export }
+    Described::new(parts, stored, export)
 }
 
 fn write(Model { encoder, decoder, .. }: &Model) -> Option<Value> {
@@ -151,5 +151,10 @@ fn write(Model { encoder, decoder, .. }: &Model) -> Option<Value> {
 fn complete(request: &ExportRequest, config: &mut Value, _: &mut Export) -> Option<()> {
     let special = request.tokenizer.special;
     config["pad_token_id"] = special.pad.or(special.eos).into();
+    // transformers 4 knows only the first of these, and 5 saves it as true for every T5.
+    let written = write(&request.export)?;
+    for key in ["tie_word_embeddings", "scale_decoder_outputs"] {
+        config[key] = written[key].clone();
+    }
     Some(())
 }

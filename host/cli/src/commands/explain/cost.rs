@@ -2,7 +2,7 @@
 
 use recipec_data::Prepared;
 use recipec_plan::estimate::{Disk, Execution, Job, Load, Memory, stated_memory};
-use recipec_plan::schema::{Optimizer, Parallel, Train};
+use recipec_plan::schema::{Model, Optimizer, Parallel, Train};
 use recipec_plan::wording::{byte_size, grouped};
 use recipec_plan::{Graph, Result};
 use serde_json::{Value, json};
@@ -24,9 +24,9 @@ const KINDS: [Kind; 7] = [
     ("peak", |memory| memory.peak),
 ];
 
-pub(super) fn parameters(page: &mut Page, graph: &Graph) {
+pub(super) fn parameters(page: &mut Page, model: &Model, graph: &Graph) {
     let mut parts: Vec<(&str, [u64; 2])> = Vec::new();
-    for spec in &graph.parameters {
+    for spec in graph.parameters.iter().filter(|spec| !spec.is_buffer) {
         let name = if spec.is_adapter { "adapters" } else { spec.part.name() };
         let place = parts.iter().position(|(known, _)| *known == name).unwrap_or(parts.len());
         parts.resize(parts.len().max(place + 1), (name, [0; 2]));
@@ -53,6 +53,14 @@ pub(super) fn parameters(page: &mut Page, graph: &Graph) {
     }
     page.heading("Model");
     page.table(&rows);
+    let carried = model.carried_parameters();
+    if carried > 0 {
+        page.text(format!(
+            "{} more are never loaded, and are copied into an export",
+            grouped(carried)
+        ));
+        page.field("carried_parameters", carried);
+    }
 }
 
 pub(super) fn memory(

@@ -75,7 +75,7 @@ fn explain_plan(prepared: &Prepared, console: &Console) -> Result<()> {
     let Prepared { plan, dataset, .. } = prepared;
     let mut page = Page::default();
     let graph = lower(&plan.model);
-    cost::parameters(&mut page, &graph);
+    cost::parameters(&mut page, &plan.model, &graph);
     data::lengths(&mut page, prepared);
     let steps = data::run(&mut page, prepared);
     cost::memory(

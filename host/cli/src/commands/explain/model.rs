@@ -122,7 +122,7 @@ pub(super) fn explain_model(
     let (graph, optimizer) = (lower(&model), Optimizer::default());
     let flops = Flops::of(&graph).for_sample(sample);
     let mut page = Page::default();
-    cost::parameters(&mut page, &graph);
+    cost::parameters(&mut page, &model, &graph);
     page.heading("Sample");
     let extra = if source > 0 {
         " on each side"

@@ -236,7 +236,7 @@ impl Chat {
         let mut samples = self.encode(codec, conversation, &grids)?;
         let last = samples.pop().filter(|_| samples.is_empty() || !is_alone);
         let Encoded { ids, supervised, pictures: count, .. } = last.ok_or_else(divided)?;
-        let mut sample = Sample::from_window(&ids);
+        let mut sample = Sample { is_conversation: true, ..Sample::from_window(&ids) };
         sample
             .labels
             .iter_mut()

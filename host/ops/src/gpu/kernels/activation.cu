@@ -11,6 +11,12 @@ DEVICE Curve sigmoid(float x) {
   return {value, value * (1 - value)};
 }
 
+// cap tanh(x / cap).
+DEVICE Curve softcapped(float x, float cap) {
+  const Curve doubled = sigmoid(2 / cap * x);
+  return {cap * (2 * doubled.value - 1), 4 * doubled.slope};
+}
+
 // x sigmoid(u), where `du` is the slope of u.
 DEVICE Curve sigmoid_gated(float x, float u, float du) {
   const float gate = __fdividef(1, 1 + fast_exp(-u));
@@ -35,10 +41,8 @@ DEVICE Curve curve(float x, int kind) {
       return x <= 0 ? Curve{0, 0} : Curve{x * x, 2 * x};
     case SIGMOID:
       return sigmoid(x);
-    case TANH: {
-      const Curve doubled = sigmoid(2 * x);
-      return {2 * doubled.value - 1, 4 * doubled.slope};
-    }
+    case TANH:
+      return softcapped(x, 1);
     case IDENTITY:
       return {x, 1};
     default:
@@ -46,25 +50,37 @@ DEVICE Curve curve(float x, int kind) {
   }
 }
 
-KERNEL(activate, 256, real* out, const real* x, const real* factor, count numbers, int kind) {
+// A `limit` other than 0 caps the input, and turns the factor into 1 plus its clamped self.
+DEVICE Curve limited_curve(float x, int kind, float limit) {
+  const bool is_capped = limit != 0 && x > limit;
+  const Curve point = curve(is_capped ? limit : x, kind);
+  return {point.value, is_capped ? 0 : point.slope};
+}
+
+DEVICE Curve limited_factor(float factor, float limit) {
+  if (limit == 0) return {factor, 1};
+  return factor > limit ? Curve{limit + 1, 0} : factor < -limit ? Curve{1 - limit, 0} : Curve{factor + 1, 1};
+}
+
+KERNEL(activate, 256, real* out, const real* x, const real* factor, count numbers, int kind, float limit) {
   const count start = thread_number() * PACK, left = numbers - start;
   if (left <= 0) return;
   const Pack input = load(x + start, left);
   Pack result = load_or(1, factor, start, left);
-  EACH(i) result.at[i] *= curve(input.at[i], kind).value;
+  EACH(i) result.at[i] = limited_factor(result.at[i], limit).value * limited_curve(input.at[i], kind, limit).value;
   store(out + start, left, result);
 }
 
 KERNEL(activate_backward, 256, real* dx, real* dfactor, const real* dy, const real* x,
-       const real* factor, count numbers, int kind) {
+       const real* factor, count numbers, int kind, float limit) {
   const count start = thread_number() * PACK, left = numbers - start;
   if (left <= 0) return;
   const Pack input = load(x + start, left);
   Pack of_factor = load(dy + start, left), of_x = load_or(1, factor, start, left);
   EACH(i) {
-    const Curve point = curve(input.at[i], kind);
-    of_x.at[i] *= of_factor.at[i] * point.slope;
-    of_factor.at[i] *= point.value;
+    const Curve point = limited_curve(input.at[i], kind, limit), other = limited_factor(of_x.at[i], limit);
+    of_x.at[i] = other.value * (of_factor.at[i] * point.slope);
+    of_factor.at[i] *= point.value * other.slope;
   }
   store(dx + start, left, of_x);
   if (dfactor) store(dfactor + start, left, of_factor);

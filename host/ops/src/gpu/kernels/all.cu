@@ -10,7 +10,10 @@
 
 #include "activation.cu"
 #include "attention.cu"
+#include "convolution.cu"
 #include "loss.cu"
 #include "norm.cu"
 #include "optimizer.cu"
+#include "recurrence.cu"
 #include "rows.cu"
+#include "wide_attention.cu"

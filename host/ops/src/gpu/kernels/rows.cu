@@ -83,16 +83,23 @@ KERNEL(scatter_rows, 256, float* grad, const real* dy, const unsigned* ids, cons
   store(target, left, sum);
 }
 
+// A row whose number in `other_rows` is not 0 takes the `other` frequencies.
+#define ROTATION_PARAMETERS                                                                        \
+  real *out, const real *x, const unsigned *positions, const float *frequencies,                   \
+      const unsigned *other_rows, const float *other, count rows, int heads, int half,             \
+      float direction, float magnitude
+
 // Turns each number of a head's first half with its partner in the second. A thread takes the
 // same pairs of every head, so that it needs their angles once.
-KERNEL(rotate, 256, real* out, const real* x, const unsigned* positions, const float* frequencies,
-       count rows, int heads, int half, float direction) {
+KERNEL(rotate, 256, ROTATION_PARAMETERS) {
   const auto [row, pair] = place_in_rows(half);
   if (row >= rows) return;
   const int left = half - pair;
+  if (other_rows && other_rows[row]) frequencies = other;
   const Pack frequency = load(frequencies + pair, left);
   Pack sine, cosine;
   EACH(i) sincosf(direction * positions[row] * frequency.at[i], &sine.at[i], &cosine.at[i]);
+  EACH(i) sine.at[i] *= magnitude, cosine.at[i] *= magnitude;
   for (int head = 0; head < heads; ++head) {
     const count start = (row * heads + head) * 2 * half + pair;
     const Pack a = load(x + start, left), b = load(x + start + half, left);
@@ -107,8 +114,7 @@ KERNEL(rotate, 256, real* out, const real* x, const unsigned* positions, const f
 }
 
 // For pairs of neighbours, or only a part of each head. A thread takes two numbers of one head.
-KERNEL(rotate_pairs, 256, real* out, const real* x, const unsigned* positions, const float* frequencies,
-       count rows, int heads, int half, float direction, int head_dim, int is_interleaved) {
+KERNEL(rotate_pairs, 256, ROTATION_PARAMETERS, int head_dim, int is_interleaved) {
   const int pairs = (head_dim + 1) / 2, pair = thread_number() % pairs;
   const count head = thread_number() / pairs, row = head / heads;
   if (row >= rows) return;
@@ -121,8 +127,10 @@ KERNEL(rotate_pairs, 256, real* out, const real* x, const unsigned* positions, c
     if (second < head_dim) out[second] = x[second];
     return;
   }
+  if (other_rows && other_rows[row]) frequencies = other;
   float sine, cosine;
   sincosf(direction * positions[row] * frequencies[pair], &sine, &cosine);
+  sine *= magnitude, cosine *= magnitude;
   const float a = widen(x[first]), b = widen(x[second]);
   assign(out[first], a * cosine - b * sine);
   assign(out[second], b * cosine + a * sine);

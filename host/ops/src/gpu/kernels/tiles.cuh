@@ -32,6 +32,8 @@ struct Head {
   T* first;
   count stride;
   int rows, width;
+
+  DEVICE Head from(int column) const { return {first + column, stride, rows, width - column}; }
 };
 
 // Starts to load the tile from row `start` on. What lies outside the head becomes zero.
@@ -53,11 +55,10 @@ DEVICE void finish_fetches() {
   __syncthreads();
 }
 
-// The product of each row of `a` with each row of `b`.
+// The product of each row of `a` with each row of `b`, added to `dots`.
 template <int WIDTH>
-DEVICE Fragments<TILE> cross_rows(const Tile<WIDTH>& a, const Tile<WIDTH>& b) {
+DEVICE Fragments<TILE> cross_rows(const Tile<WIDTH>& a, const Tile<WIDTH>& b, Fragments<TILE> dots = {}) {
   const int lane = lane_number();
-  Fragments<TILE> dots{};
   UNROLL for (int column = 0; column < WIDTH; column += 16) {
     unsigned left[4], right[4];
     load_matrices(left, &a.at[warp_number() * 16 + lane % 16][column + lane / 16 * 8]);
