@@ -34,6 +34,9 @@ HOST_WRITES = {"format", "recipe", "inputs", "skipped", "source_settings"}
 NAMES = {
     "Graph.before": "Node",
     "Node.op": "Operation",
+    "Operation.factors": "RopeFactors",
+    "Experts.groups": "ExpertGroups",
+    "RopeFactors.long": "LongRope",
     "Operation.scale": "NormScale",
     "Operation.scaling": "RopeScaling",
     "Pretrained.stored": "StoredWeights",
@@ -46,6 +49,10 @@ ALSO_JSON = {
     *("Decoder.positions", "Encoder.positions", "Data.reader", "Data.fields", "Train.rampup"),
     *("Optimizer.groups", "Tokenizer.codec"),
 }
+
+
+def singular(name: str) -> str:
+    return "Axis" if name.endswith("Axes") else name.removesuffix("s")
 
 
 def branches(schema: Schema) -> list[Schema]:
@@ -82,7 +89,7 @@ class Types:
             elif branch["type"] == "string" and branch.keys() & {"enum", "const"}:
                 choices += filter(None, branch.get("enum") or [branch["const"]])
             else:
-                union.append(self.unnamed(branch, place, name.removesuffix("s")))
+                union.append(self.unnamed(branch, place, singular(name)))
         if records:
             union[:0] = [self.record(name, records)] + ["Json"] * (place in ALSO_JSON)
         if choices:

@@ -162,7 +162,8 @@ fn ids_labels_and_pixels_match_the_processors() {
             let expected = pixels
                 .get(&format!("sample.{index}"))
                 .map(|tiles| tiles.flatten_from(1).unwrap().to_vec2::<f32>().unwrap());
-            let (ours, theirs) = (sample.tiles.concat(), expected.unwrap_or_default().concat());
+            let ours = Vec::from_iter(sample.tiles.iter().flat_map(|tile| tile.numbers.clone()));
+            let theirs = expected.unwrap_or_default().concat();
             // Molmo resizes in floating point, where the order of a sum shows.
             let allowed = if family == "molmo" { 1e-4 } else { 0.0 };
             let is_alike = ours.len() == theirs.len()
@@ -170,7 +171,9 @@ fn ids_labels_and_pixels_match_the_processors() {
             assert!(is_alike, "{folder}, {index}: the pixels differ");
             let masks =
                 pixels.get(&format!("mask.{index}")).map(|masks| masks.to_vec2::<f32>().unwrap());
-            assert_eq!(sample.filled, masks.unwrap_or_default(), "{folder}, {index}");
+            let filled =
+                sample.tiles.iter().map(|tile| tile.filled.clone()).filter(|it| !it.is_empty());
+            assert_eq!(Vec::from_iter(filled), masks.unwrap_or_default(), "{folder}, {index}");
         }
     }
 }

@@ -25,7 +25,7 @@ fn attention(head_dims: &[usize]) -> impl Strategy<Value = Need> + use<> {
         select(vec![None, Some(1), Some(40), Some(130)]).prop_map(|window| Mask::Causal { window });
     let masks = prop_oneof![1 => Just(Mask::Full), 2 => causal];
     let sometimes = || prop::bool::weighted(0.25);
-    let options = (masks, any::<bool>(), sometimes(), sometimes(), sometimes());
+    let options = (masks, any::<[bool; 2]>(), sometimes(), sometimes(), sometimes());
     let dims =
         (select(head_dims.to_vec()), prop::option::weighted(0.25, select(head_dims.to_vec())));
     (1..=2_usize, 1..=3_usize, dims, options).prop_map(
@@ -33,7 +33,7 @@ fn attention(head_dims: &[usize]) -> impl Strategy<Value = Need> + use<> {
             kv_heads,
             sharing,
             (head_dim, value_dim),
-            (mask, has_dropout, has_bias, has_softcap, has_sinks),
+            (mask, [has_blocks, has_dropout], has_bias, has_softcap, has_sinks),
         )| Need::Attention {
             heads: kv_heads * sharing,
             kv_heads,
@@ -42,6 +42,7 @@ fn attention(head_dims: &[usize]) -> impl Strategy<Value = Need> + use<> {
             has_softcap,
             has_sinks,
             mask,
+            has_blocks,
             has_dropout,
             has_bias,
         },
@@ -76,6 +77,7 @@ fn needs(head_dims: &[usize]) -> Vec<BoxedStrategy<Need>> {
         select(vec![0, 0, 0, 1, 6]),
         prop::bool::weighted(0.3),
         prop::bool::weighted(0.3),
+        any::<bool>(),
     );
     vec![
         (size(), size()).prop_map(|(inputs, outputs)| Need::Linear { inputs, outputs }).boxed(),
@@ -87,18 +89,22 @@ fn needs(head_dims: &[usize]) -> Vec<BoxedStrategy<Need>> {
                 is_gated,
             })
             .boxed(),
+        Just(Need::Clamp).boxed(),
         size().prop_map(|width| Need::Add { width }).boxed(),
         size().prop_map(|width| Need::Scaling { width }).boxed(),
         size().prop_map(|width| Need::Dropout { width }).boxed(),
         size().prop_map(|width| Need::Copy { width }).boxed(),
         (size(), size()).prop_map(|(entries, width)| Need::Embedding { entries, width }).boxed(),
         rotations
-            .prop_map(|(heads, rotary_dim, rest, is_interleaved, has_factors)| Need::Rotation {
-                heads,
-                head_dim: rotary_dim + rest,
-                rotary_dim,
-                is_interleaved,
-                has_factors,
+            .prop_map(|(heads, rotary_dim, rest, is_interleaved, has_factors, has_axes)| {
+                Need::Rotation {
+                    heads,
+                    head_dim: rotary_dim + rest,
+                    rotary_dim,
+                    is_interleaved,
+                    has_factors,
+                    has_axes,
+                }
             })
             .boxed(),
         attention(head_dims).boxed(),

@@ -11,6 +11,7 @@ from typing import Unpack
 
 from .schema import (
     Activation,
+    Axis,
     Mlp,
     Node,
     Norm,
@@ -110,6 +111,14 @@ class Tensor:
         """Multiply by a stored number, which is never trained."""
         return self.apply(name, Operation(kind="stored_scale"))
 
+    def clamp(self, name: str) -> "Tensor":
+        """Keep each number between two stored ones."""
+        return self.apply(name, Operation(kind="clamp"))
+
+    def standardize(self, name: str) -> "Tensor":
+        """Subtract a stored row, and multiply by another."""
+        return self.apply(name, Operation(kind="standardize"))
+
     def scale_by_position(self, beta: float, length: int) -> "Tensor":
         """Multiply each row by 1 + beta * ln(1 + position // length)."""
         return self._unnamed(Operation(kind="scale_by_position", beta=beta, length=length))
@@ -161,6 +170,7 @@ class Tensor:
         base: float | None = None,
         scaling: RopeScaling | None = None,
         factors: RopeFactors | None = None,
+        axes: Sequence[Axis] = (),
     ) -> "Tensor":
         """Rotary positions: as the part's `positions` say, unless it has a `base` of its own."""
         op = Operation(
@@ -172,6 +182,8 @@ class Tensor:
             scaling=scaling,
             factors=factors,
         )
+        if axes:
+            op["axes"] = list(axes)
         return self.apply(f"{self.name.split('.')[0]}.rope_{len(self._nodes)}", op)
 
     def attention(

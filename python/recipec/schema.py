@@ -15,6 +15,7 @@ from .shorthands import pipeline as pipeline
 from .shorthands import rope as rope
 from .shorthands import text as text
 
+PatchPositionsKind = Literal["learned", "interpolated", "columns_and_rows", "none"]
 NormKind = Literal["layer", "rms"]
 MlpKind = Literal["plain", "gated"]
 Activation = Literal[
@@ -38,6 +39,8 @@ OperationKind = Literal[
     "multiply",
     "scale",
     "stored_scale",
+    "clamp",
+    "standardize",
     "scale_by_position",
     "dropout",
     "slice",
@@ -55,6 +58,8 @@ OperationKind = Literal[
     "mark_padding",
 ]
 NormScale = Literal["weight", "one_plus_weight", "none"]
+Axis = Literal["time", "row", "column"]
+Bidirectional = Literal["all_layers", "windowed_layers"]
 PositionsKind = Literal["learned", "rope", "relative"]
 Part = Literal["vision", "connector", "encoder", "decoder"]
 QuantizationKind = Literal["fp8", "mxfp4"]
@@ -77,12 +82,21 @@ StepKind = Literal[
     "crop",
     "tile",
     "overlapping_tiles",
+    "best_grid",
+    "within_budget",
+    "fill_budget",
+    "within_side",
 ]
 Filter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
 CodecKind = Literal["bytes", "hugging_face", "table"]
 CodingKind = Literal["category", "integer", "float"]
 TransformKind = Literal["quantile", "yeo_johnson", "robust"]
 NotationKind = Literal["amount", "time"]
+
+
+class PatchPositions(TypedDict, total=False):
+    kind: Required[PatchPositionsKind]
+    max_len: int
 
 
 class Norm(TypedDict, total=False):
@@ -102,7 +116,7 @@ class Attention(TypedDict, total=False):
     dropout: float
 
 
-class Groups(TypedDict, total=False):
+class ExpertGroups(TypedDict, total=False):
     count: Required[int]
     top_k: Required[int]
     best: Required[int]
@@ -115,7 +129,7 @@ class Experts(TypedDict, total=False):
     balance: float
     scoring: Scoring
     choice_bias: bool
-    groups: Groups | None
+    groups: ExpertGroups | None
     scale: float | None
     learned_scales: bool
 
@@ -136,14 +150,14 @@ class RopeScaling(TypedDict, total=False):
     longest: Required[float]
 
 
-class Long(TypedDict, total=False):
+class LongRope(TypedDict, total=False):
     beyond: Required[int]
     frequencies: Required[list[float]]
 
 
-class Factors(TypedDict, total=False):
+class RopeFactors(TypedDict, total=False):
     frequencies: Required[list[float]]
-    long: Long | None
+    long: LongRope | None
     magnitude: float
 
 
@@ -171,7 +185,8 @@ class Operation(TypedDict, total=False):
     interleaved: bool
     base: float | None
     scaling: RopeScaling | None
-    factors: Factors | None
+    factors: RopeFactors | None
+    axes: list[Axis]
     kv_heads: int
     window: int | None
     dropout: float
@@ -220,6 +235,8 @@ class Vision(TypedDict, total=False):
     patch_size: Required[int]
     patch_bias: bool
     channels_last: bool
+    frames: int | None
+    patch_positions: PatchPositions
     class_token: bool
     input_norm: bool
     blocks: Required[Blocks]
@@ -237,6 +254,12 @@ class Connector(TypedDict, total=False):
     gated_ffn: int | None
     adds: bool
     graph: list[Node] | None
+    deepstack: list[str]
+    line_end: bool
+    rope_axes: list[Axis]
+    bidirectional: Bidirectional | None
+    enters_first: bool
+    lookup_id: int | None
 
 
 class Positions(TypedDict, total=False):
@@ -244,7 +267,7 @@ class Positions(TypedDict, total=False):
     max_len: int | None
     base: float
     scaling: RopeScaling | None
-    factors: Factors | None
+    factors: RopeFactors | None
     buckets: int
     max_distance: int
 
@@ -447,10 +470,17 @@ class Step(TypedDict, total=False):
     patch_size: int
     margins: tuple[int, int]
     max_tiles: int
+    grids: list[tuple[int, int]]
+    multiple: int
+    min_pixels: int
+    max_pixels: int
+    pixels: int
 
 
 class Prompt(TypedDict, total=False):
     token: str
+    marker: str | None
+    line_break: str
     tile: str
     row_end: str
     grid_end: str

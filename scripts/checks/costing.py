@@ -11,9 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 import harness
 from molmo_7b import shape_of
 
-VISION = ["llava-1.5-7b-hf"]
-# Of these, only the language model counts where a config has more.
-TEXT = [
+CONFIGS = [
     "Llama-3-8B",
     "Mixtral-8x7B",
     "Qwen2.5-7B-Instruct",
@@ -26,11 +24,16 @@ TEXT = [
     "gemma-4-26b-a4b",
     "gemma-4-e2b",
     "gpt-oss-20b",
+    "llava-1.5-7b-hf",
     "nemotron-3-nano-30b-a3b",
     "olmo-3.1-32b",
     "phi-3",
+    "qwen2-vl-2b",
+    "qwen2.5-vl-7b",
     "qwen3-0.6b",
     "qwen3-30b-a3b",
+    "qwen3-vl-2b",
+    "qwen3-vl-30b-a3b",
     "qwen3.5-0.8b",
     "qwen3.5-27b",
     "qwen3.5-35b-a3b",
@@ -54,14 +57,12 @@ def config_and_count(published: Path) -> tuple[dict[str, Any], int]:
     auto = AutoModelForImageTextToText if config.sub_configs else AutoModelForCausalLM
     with torch.device("meta"):
         model = auto.from_config(config)
-    if published.name in TEXT:
-        model = torch.nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
-    count = sum(parameter.numel() for parameter in model.parameters())
+    count = sum(it.numel() for name, it in model.named_parameters() if "audio" not in name)
     return json.loads((published / "config.json").read_text()), count
 
 
 def main() -> None:
-    names = [*TEXT, *VISION, MOLMO]
+    names = [*CONFIGS, MOLMO]
     parser = harness.parser(__doc__, data=True)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     args = parser.parse_args()

@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import AutoTokenizer
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
 import adapters
+import gradients
 import harness
 import indexed_dataset
 import random_models
@@ -24,18 +25,6 @@ TOLERANCE = 1e-4
 SEQ_LEN = 70
 SAMPLES = 3
 PROCESSOR = "preprocessor_config.json"
-# One step of this AdamW moves each weight by RATE * g / (|g| + eps), which gives g back.
-RATE = 0.5
-ONE_STEP = {
-    "train.steps": 1,
-    "optimizer.lr": RATE,
-    "optimizer.clip": "null",
-    "optimizer.weight_decay": 0,
-    "optimizer.schedule.kind": "constant",
-    "optimizer.schedule.warmup_steps": 0,
-    "optimizer.schedule.min_lr_ratio": "null",
-    "data.split": 100,
-}
 WAYS = {
     "tuned": [],
     "portable": ["--kernels", "portable"],
@@ -74,24 +63,6 @@ def on_corpus(model: Path, settings: Mapping[str, object], **inputs: object) -> 
     ]
 
 
-def gradient_error(
-    before: PreTrainedModel, after: PreTrainedModel, eps: float
-) -> tuple[float, str]:
-    """The worst of any parameter, in the measure that TOLERANCE bounds."""
-    new = dict(after.named_parameters())
-    theirs = {
-        name: torch.zeros_like(old) if old.grad is None else old.grad
-        for name, old in before.named_parameters()
-    }
-    overall = torch.cat([grad.flatten() for grad in theirs.values()]).norm()
-    errors = []
-    for name, old in before.named_parameters():
-        ratio = (old.double() - new[name].double()) / RATE
-        error = (eps * ratio / (1 - ratio.abs()) - theirs[name]).norm()
-        errors.append((float(error / (theirs[name].norm() + 1e-6 / TOLERANCE * overall)), name))
-    return max(errors)
-
-
 def check_gradients(
     report: Report, name: str, recipec: Recipec, folder: Path, samples: list[torch.Tensor]
 ) -> None:
@@ -99,29 +70,15 @@ def check_gradients(
     with torch.enable_grad():
         loss = torch.stack([random_models.loss(model, sample) for sample in samples]).mean()
         loss.backward()
-    # Rounding the moved weights then spoils neither the largest gradients nor the smallest.
-    eps = max(it.grad.abs().max().item() for it in model.parameters() if it.grad is not None) / 10
-    recipec("build", *on_corpus(folder, {**ONE_STEP, "optimizer.eps": eps}), "--out", "plan.json")
-    for number, (way, words) in enumerate(
-        (WAYS | OTHER_SHARDINGS if name in IN_DEPTH else WAYS).items()
-    ):
-        (metrics,) = recipec.train(f"step{number}", "plan.json", *words)
-        report.close(f"{name}, {way}: loss", metrics["loss"], loss.item(), TOLERANCE)
-        recipec("export", f"step{number}", "--out", f"moved{number}")
-        error, worst = gradient_error(
-            model, random_models.load(recipec.folder / f"moved{number}"), eps
-        )
-        report.check(
-            error <= TOLERANCE,
-            f"{name}, {way}: gradients within {error:.1e} at {worst} (bound {TOLERANCE:g})",
-        )
+    ways = WAYS | OTHER_SHARDINGS if name in IN_DEPTH else WAYS
+    gradients.compare(report, name, recipec, on_corpus(folder, {}), (model, loss.item()), ways)
 
 
 def check_saved_config(report: Report, name: str, recipec: Recipec, folder: Path) -> None:
     """As transformers spells it, the config describes the same model."""
     copy = Path(shutil.copytree(folder, recipec.folder / "respelled"))
     (copy / "saved_config.json").replace(copy / "config.json")
-    recipec("build", *on_corpus(copy, ONE_STEP), "--out", "respelled.json")
+    recipec("build", *on_corpus(copy, gradients.ONE_STEP), "--out", "respelled.json")
     ours, theirs = (
         json.loads((recipec.folder / plan).read_text())["model"]["decoder"]
         for plan in ("plan.json", "respelled.json")

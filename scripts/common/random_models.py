@@ -11,11 +11,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from family_cases import Config
 
-STORED_BUFFERS = ("e_score_correction_bias", "layer_scalar")
+STORED_BUFFERS = ("e_score_correction_bias", "layer_scalar", "std_bias", "std_scale", "_min", "_max")
 
 
 def auto_class(config: Config) -> Any:
-    return AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+    return AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
 
 
 def disturb(model: transformers.PreTrainedModel) -> None:
@@ -25,8 +25,10 @@ def disturb(model: transformers.PreTrainedModel) -> None:
         if name.endswith("dt_bias"):
             # Slow enough for a state to outlast a chunk.
             tensor.data = noise - 3
-        elif name.endswith("A_log"):
+        elif name.endswith(("A_log", "std_bias", "std_scale")):
             tensor.data = noise
+        elif name.endswith(("_min", "_max")):
+            tensor.data = (1 + noise.abs()) * (-1 if name.endswith("_min") else 1)
         elif tensor.ndim > 1:
             tensor.data = 0.3 * noise
         else:

@@ -42,6 +42,7 @@ fn the_widest_heads_and_states_match_their_portable_forms() {
         has_softcap,
         has_sinks,
         mask: Mask::Causal { window: Some(100) },
+        has_blocks: head_dim == 256,
         has_dropout: false,
         has_bias: false,
     };

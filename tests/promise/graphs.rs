@@ -45,6 +45,8 @@ enum Move {
     ScaledExperts,
     ScaleByPosition,
     StoredScale,
+    /// And a clamp.
+    Standardize,
     Repeat,
     Embedding,
     Convolution(usize),
@@ -91,6 +93,7 @@ fn any_move() -> impl Strategy<Value = Move> {
             Move::ScaledExperts,
             Move::ScaleByPosition,
             Move::StoredScale,
+            Move::Standardize,
             Move::Repeat,
             Move::Embedding
         ]),
@@ -162,6 +165,7 @@ fn made<'a>(step: &Move, name: &str, values: &[Sized<'a>]) -> Sized<'a> {
         }
         Move::ScaleByPosition => x.scale_by_position(0.3, 2),
         Move::StoredScale => x.stored_scale(name),
+        Move::Standardize => x.standardize(name).clamp(&format!("{name}.clamp")),
         Move::Repeat => {
             x.linear(name, 1).repeat(width)
                 * x.weight(&format!("{name}.heads"), &[width / HEAD_DIM])

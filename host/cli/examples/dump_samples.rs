@@ -1,13 +1,13 @@
 //! Writes a plan's validation samples to a safetensors file, for the checks against transformers:
 //! `dump_samples PLAN OUT`. Sample N has `N.tokens`, `N.labels` (-100 where unsupervised) and, with
-//! pictures, `N.pixels`.
+//! pictures, `N.pixels`. Where tiles may have any size, they are `N.tile0` and so on instead.
 
 use std::collections::HashMap;
 use std::error::Error;
 
 use candle_core::{Device, Tensor};
-use recipec_data::HeldOut;
-use recipec_plan::Problems;
+use recipec_data::{HeldOut, Tile};
+use recipec_plan::{PictureLayout, Problems};
 use recipec_store::{Cache, Environment, Silent};
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -22,7 +22,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         recipec_train::open_pickle,
         &mut Problems::default(),
     )?;
-    let side = prepared.plan.model.vision.as_ref().map_or(0, |vision| vision.image_size);
+    let any_size = PictureLayout::of(&prepared.plan.model).is_some_and(|it| it.takes_any_size());
     let mut tensors = HashMap::new();
     for (index, sample) in prepared.dataset.held_out(HeldOut::Validation, None).enumerate() {
         let sample = sample?;
@@ -30,12 +30,18 @@ fn main() -> Result<(), Box<dyn Error>> {
         let labels = sample.labels.iter().map(|label| label.map_or(-100, i64::from));
         tensors.insert(format!("{index}.tokens"), Tensor::from_iter(tokens, &Device::Cpu)?);
         tensors.insert(format!("{index}.labels"), Tensor::from_iter(labels, &Device::Cpu)?);
-        if !sample.tiles.is_empty() {
-            let shape = (sample.tiles.len(), 3, side, side);
-            tensors.insert(
-                format!("{index}.pixels"),
-                Tensor::from_vec(sample.tiles.concat(), shape, &Device::Cpu)?,
-            );
+        let tensor = |tile: Tile| {
+            Tensor::from_vec(
+                tile.numbers,
+                (3, tile.height as usize, tile.width as usize),
+                &Device::Cpu,
+            )
+        };
+        let tiles = sample.tiles.into_iter().map(tensor).collect::<Result<Vec<_>, _>>()?;
+        if any_size {
+            tensors.extend((0..).zip(tiles).map(|(n, tile)| (format!("{index}.tile{n}"), tile)));
+        } else if !tiles.is_empty() {
+            tensors.insert(format!("{index}.pixels"), Tensor::stack(&tiles, 0)?);
         }
     }
     Ok(candle_core::safetensors::save(&tensors, out)?)

@@ -106,6 +106,7 @@ impl Descriptions {
         let Processor::Image(image) = &processor;
         let mut handle = ProcessorHandle::default();
         handle.token = image.prompt.token.clone();
+        handle.marker = image.prompt.marker.clone();
         handle.config = image.config.clone();
         handle.orientation = Some(image.orientation);
         handle.deep_gray = Some(image.deep_gray);

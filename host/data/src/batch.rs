@@ -7,20 +7,28 @@ use recipec_plan::estimate::Load;
 
 const BATCHES_AHEAD: usize = 2;
 
+/// A picture, or a part of one, as the image encoder gets it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tile {
+    pub width: u32,
+    pub height: u32,
+    /// By channel, row and column.
+    pub numbers: Vec<f32>,
+    /// The share of each patch that is picture; empty if that is not told.
+    pub filled: Vec<f32>,
+}
+
 /// One sequence. Samples of a batch may differ in length; nothing is padded.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Sample {
     pub tokens: Vec<u32>,
     /// For each position, the token that should follow, or `None` where it is not supervised.
     pub labels: Vec<Option<u32>>,
-    /// The numbers of each tile of its pictures, by channel, row and column.
-    pub tiles: Vec<Vec<f32>>,
+    pub tiles: Vec<Tile>,
     /// The positions that the tiles' features take, in order.
     pub image_positions: Vec<usize>,
-    /// Which of the tiles' features goes to each of those positions; all in order if it is empty.
-    pub image_rows: Vec<u32>,
-    /// For each padded tile, the share of each patch that is picture.
-    pub filled: Vec<Vec<f32>>,
+    /// Which of the tiles' features goes to each of those positions; `None` ends a line.
+    pub image_rows: Vec<Option<u32>>,
     /// What an encoder reads.
     pub source: Vec<u32>,
     /// Whether its last label counts as one of its tokens, as it does for LongRoPE in transformers.
@@ -57,7 +65,8 @@ impl Sample {
         let [tokens, supervised, source, tiles] =
             [self.tokens.len(), self.supervised(), self.source.len(), self.tiles.len()]
                 .map(|count| count as u64);
-        Load { tokens, supervised, source, tiles }
+        let pixels = self.tiles.iter().map(|tile| tile.numbers.len() as u64 / 3).sum();
+        Load { tokens, supervised, source, tiles, pixels }
     }
 }
 

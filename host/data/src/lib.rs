@@ -32,7 +32,7 @@ mod tokenizer_json;
 mod unknown_tokens;
 mod word_cache;
 
-pub use batch::{Question, Sample, prefetch};
+pub use batch::{Question, Sample, Tile, prefetch};
 pub use conversation::{Chat, energon};
 pub use dataset::{Dataset, HeldOut};
 pub use detokenizer::Detokenizer;

@@ -86,6 +86,7 @@ pub(crate) struct Context<'a> {
     pub parameters: Vec<ParameterSpec>,
     pub needs: Vec<Need>,
     pub problems: Problems,
+    pub tower_window: Option<usize>,
     parameter_names: HashSet<String>,
 }
 
@@ -102,6 +103,7 @@ impl<'a> Context<'a> {
             parameters: Vec::new(),
             needs: Vec::new(),
             problems: Problems::default(),
+            tower_window: None,
             parameter_names: HashSet::new(),
         }
     }
@@ -182,16 +184,18 @@ impl<'a> Context<'a> {
             is_trained: self.is_used && !is_frozen,
             is_adapter: false,
             is_buffer: false,
+            is_scalar: false,
             decays: shape.len() > 1,
             block: None,
         });
         self.parameters.last_mut().expect("one was just added")
     }
 
-    pub fn buffer(&mut self, ending: &str, len: usize, init: Init) {
+    pub fn buffer(&mut self, ending: &str, len: usize, init: Init) -> &mut ParameterSpec {
         let spec = self.parameter(ending, &[len], init);
         spec.is_buffer = true;
         spec.is_trained = false;
+        spec
     }
 
     /// Lists a `.weight`, and perhaps a `.bias`. Returns whether either is trained.

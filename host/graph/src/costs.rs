@@ -5,8 +5,9 @@ use std::iter::Sum;
 
 use serde::Serialize;
 
-use crate::graph::{Graph, PictureLayout, Stage};
-use crate::node::{Keeps, Mask, Op, Rows, ValueId};
+use crate::graph::{Graph, Stage};
+use crate::node::{AttentionSettings, Keeps, Mask, Op, Rows, ValueId};
+use crate::pictures::PictureLayout;
 
 /// What a sample, or a batch of them, sends through the model.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -18,6 +19,8 @@ pub struct Load {
     /// The encoder's rows.
     pub source: u64,
     pub tiles: u64,
+    /// In all of them.
+    pub pixels: u64,
 }
 
 impl Load {
@@ -32,6 +35,7 @@ impl Load {
             supervised: combine(self.supervised, other.supervised),
             source: combine(self.source, other.source),
             tiles: combine(self.tiles, other.tiles),
+            pixels: combine(self.pixels, other.pixels),
         }
     }
 
@@ -57,7 +61,14 @@ fn count(rows: Rows, load: Load, pictures: Option<PictureLayout>) -> f64 {
         Rows::Tokens => load.tokens as f64,
         Rows::Predicting => load.supervised as f64,
         Rows::Source => load.source as f64,
-        _ => load.tiles as f64 * pictures.map_or(0, |layout| layout.count(rows)) as f64,
+        _ => pictures.map_or(0.0, |layout| {
+            let tiles = load.tiles as usize;
+            let patches = match layout.takes_any_size() {
+                true => load.pixels as usize / layout.patch_size.pow(2),
+                false => tiles * (layout.image_size / layout.patch_size).pow(2),
+            };
+            layout.count(rows, tiles, patches) as f64
+        }),
     }
 }
 
@@ -70,6 +81,7 @@ enum Unit {
         queries: Rows,
         keys: Rows,
         mask: Mask,
+        window_side: Option<usize>,
     },
 }
 
@@ -86,8 +98,8 @@ impl Flops {
         for (_, node) in graph.scheduled() {
             flops.add(Unit::Row(node.rows), node.cost.flops);
             if let Op::Attention { settings, .. } = node.op {
-                let pair =
-                    Unit::Pair { queries: node.rows, keys: settings.keys, mask: settings.mask };
+                let AttentionSettings { keys, mask, window_side, .. } = settings;
+                let pair = Unit::Pair { queries: node.rows, keys, mask, window_side };
                 flops.add(pair, node.cost.flops_per_pair);
             }
         }
@@ -106,7 +118,7 @@ impl Flops {
 
     pub fn for_sample(&self, load: Load) -> f64 {
         let count = |rows| count(rows, load, self.pictures);
-        let in_tile = |rows| self.pictures.map_or(0, |layout| layout.count(rows)) as f64;
+        let in_tile = count(Rows::Tiles) / load.tiles.max(1) as f64;
         let units = |unit| match unit {
             Unit::Row(rows) => count(rows),
             Unit::Pair { queries, mask: Mask::Causal { window }, .. } => {
@@ -114,7 +126,10 @@ impl Flops {
                     window.map_or(count(queries), |window| count(queries).min(window as f64));
                 seen * (count(queries) - (seen - 1.0) / 2.0)
             }
-            Unit::Pair { queries: Rows::Tiles, .. } => count(Rows::Tiles) * in_tile(Rows::Tiles),
+            Unit::Pair { queries: Rows::Tiles, window_side, .. } => {
+                count(Rows::Tiles)
+                    * window_side.map_or(in_tile, |side| in_tile.min(side.pow(2) as f64))
+            }
             // Each key is seen by its own square.
             Unit::Pair { queries: Rows::PictureTokens, keys, .. } => count(keys),
             Unit::Pair { queries, keys, .. } => count(queries) * count(keys),

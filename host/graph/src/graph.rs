@@ -6,6 +6,7 @@ use recipec_schema::schema::Experts;
 use crate::need::Need;
 use crate::node::{Node, Op, Rows, ValueId};
 use crate::parameters::ParameterSpec;
+use crate::pictures::PictureLayout;
 
 pub struct Graph {
     pub nodes: Vec<Node>,
@@ -19,6 +20,8 @@ pub struct Graph {
     pub head: usize,
     pub logit_softcap: Option<f32>,
     pub pictures: Option<PictureLayout>,
+    /// The side of the image encoder's windows, in patches.
+    pub tower_window: Option<usize>,
     /// The kernels that it runs, each with the sizes to check it on.
     pub needs: Vec<Need>,
     /// With an error among them, the graph can be listed and costed, and must not run.
@@ -61,39 +64,6 @@ pub struct Step {
     pub sum: Option<ValueId>,
     /// The values that no later step reads.
     pub frees: Vec<ValueId>,
-}
-
-/// How tiles of pixels become rows.
-#[derive(Clone, Copy, Debug)]
-pub struct PictureLayout {
-    pub image_size: usize,
-    pub patch_size: usize,
-    /// Whether a patch's numbers run pixel by pixel, instead of channel by channel.
-    pub channels_last: bool,
-    pub class_token: bool,
-    pub drop_first: bool,
-    /// The side of the squares that the connector joins.
-    pub merge: usize,
-}
-
-impl PictureLayout {
-    pub fn patches_per_side(&self) -> usize {
-        self.image_size / self.patch_size
-    }
-
-    /// How many of these `rows` one tile has.
-    pub fn count(&self, rows: Rows) -> usize {
-        let patches = self.patches_per_side().pow(2);
-        let in_tile = patches + usize::from(self.class_token);
-        let features = in_tile.saturating_sub(self.drop_first.into());
-        match rows {
-            Rows::Patches => patches,
-            Rows::Tiles => in_tile,
-            Rows::Features => features,
-            Rows::PictureTokens => features / self.merge.pow(2),
-            Rows::Tokens | Rows::Predicting | Rows::Source | Rows::Few => 0,
-        }
-    }
 }
 
 impl Graph {

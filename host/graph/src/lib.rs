@@ -15,11 +15,12 @@ mod need;
 mod node;
 mod operations;
 pub mod parameters;
+mod pictures;
 mod short_form;
 mod stack;
 
 pub use costs::{Activations, Flops, Load};
-pub use graph::{Graph, PictureLayout, Stage, Step};
+pub use graph::{Graph, Stage, Step};
 pub use limits::oversized;
 pub use lowering::lower;
 pub use need::Need;
@@ -27,3 +28,4 @@ pub use node::{
     ActivationSettings, AttentionSettings, Index, Mask, Node, NormSettings, Op, RecurrenceSettings,
     RopeTable, Rows, ValueId,
 };
+pub use pictures::PictureLayout;

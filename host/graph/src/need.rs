@@ -24,6 +24,7 @@ pub enum Need {
         kind: ActivationSettings,
         is_gated: bool,
     },
+    Clamp,
     Add {
         width: usize,
     },
@@ -43,6 +44,7 @@ pub enum Need {
         rotary_dim: usize,
         is_interleaved: bool,
         has_factors: bool,
+        has_axes: bool,
     },
     Convolution {
         width: usize,
@@ -57,6 +59,8 @@ pub enum Need {
         has_softcap: bool,
         has_sinks: bool,
         mask: Mask,
+        /// Whether some runs of rows also see their later ones.
+        has_blocks: bool,
         has_dropout: bool,
         has_bias: bool,
     },
@@ -157,6 +161,7 @@ impl Need {
             has_softcap: settings.softcap.is_some(),
             has_sinks: settings.has_sinks,
             mask,
+            has_blocks: settings.sees_pictures_whole,
             has_dropout,
             has_bias,
         })
@@ -174,6 +179,7 @@ impl Need {
             has_softcap: head_dim == 256,
             has_sinks: head_dim == 32,
             mask,
+            has_blocks: head_dim >= 128,
             has_dropout,
             has_bias,
         };
@@ -195,6 +201,7 @@ impl Need {
                 rotary_dim: 64,
                 is_interleaved: false,
                 has_factors: false,
+                has_axes: true,
             },
             Self::Rotation {
                 heads: 4,
@@ -202,7 +209,9 @@ impl Need {
                 rotary_dim: 16,
                 is_interleaved: true,
                 has_factors: true,
+                has_axes: false,
             },
+            Self::Clamp,
             Self::convolution(width, 4),
             recurrence(false),
             recurrence(true),
@@ -252,6 +261,7 @@ impl fmt::Display for Need {
                 write!(f, "{kind} with states of {key_dim} × {value_dim}")
             }
             Self::Copy { .. } => f.write_str("copying and casting"),
+            Self::Clamp => f.write_str("clamping"),
             Self::Add { .. } => f.write_str("addition"),
             Self::Scaling { .. } => f.write_str("scaling of rows"),
             Self::Dropout { .. } => f.write_str("dropout"),

@@ -1,6 +1,6 @@
 //! One operation of the lowered graph.
 
-use recipec_schema::schema::{Activation, Mlp, NormKind, RopeFactors, RopeScaling};
+use recipec_schema::schema::{Activation, Axis, Mlp, NormKind, RopeFactors, RopeScaling};
 
 /// A node's place in the graph, which also stands for its result.
 pub type ValueId = usize;
@@ -53,6 +53,10 @@ pub enum Index {
     Positions(Rows),
     /// The bucket of each distance that the longest sequence has.
     Distances { rows: Rows, buckets: usize, max_distance: usize },
+    /// Each patch's column.
+    Columns,
+    /// Each patch's row, plus `offset`.
+    Lines { offset: usize },
     /// Only row 0.
     First,
     /// For each tile row 0, and then its patches, which follow that row.
@@ -69,6 +73,10 @@ pub enum Index {
     PictureTokens,
     /// Each token's row among all tokens and then the pictures' rows.
     WithPictures,
+    /// Row 0, for each token that ends a line of a picture.
+    LineEnds,
+    /// Each token's row among all tokens and then those.
+    WithLineEnds,
     /// The tokens that reach the head.
     Predicting,
 }
@@ -136,6 +144,8 @@ pub struct RopeTable {
     pub base: f64,
     pub scaling: Option<RopeScaling>,
     pub factors: Option<RopeFactors>,
+    /// Of each pair; empty if all go by the row's place in its sequence.
+    pub axes: Vec<Axis>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -148,6 +158,10 @@ pub struct AttentionSettings {
     pub softcap: Option<f32>,
     pub has_sinks: bool,
     pub mask: Mask,
+    /// Among patches: the side of the squares that see each other.
+    pub window_side: Option<usize>,
+    /// Among tokens: whether those of a picture also see its later ones.
+    pub sees_pictures_whole: bool,
     pub dropout: f64,
     pub keys: Rows,
 }
@@ -162,6 +176,10 @@ pub enum Op {
         table: String,
         index: Index,
         padding_id: Option<u32>,
+    },
+    /// For each patch, a mix of the four nearest rows of a square table.
+    Interpolate {
+        table: String,
     },
     /// Rows of its inputs, which are numbered one after the other.
     Gather(Index),
@@ -182,6 +200,8 @@ pub enum Op {
     Add,
     Scale(f32),
     StoredScale,
+    Clamp,
+    Standardize,
     ScaleByPosition {
         beta: f32,
         length: usize,

@@ -36,6 +36,8 @@ pub struct ParameterSpec {
     /// Stored with the weights, but no parameter to PyTorch. It is never trained, and stays on the
     /// host in f32.
     pub is_buffer: bool,
+    /// Whether its one number is stored without an axis.
+    pub is_scalar: bool,
     /// Whether weight decay applies, unless a group says otherwise.
     pub decays: bool,
     /// Its block, counted over all the blocks that the forward pass goes through.

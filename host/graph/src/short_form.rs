@@ -138,10 +138,11 @@ pub(crate) fn contradiction(
 ) -> Option<(&'static str, &'static str)> {
     let features = &vision.features;
     let usable = features.skipped_layers..=vision.blocks.layers;
-    let mut bare = Connector::default();
-    bare.merge = connector.merge;
-    bare.adds = connector.adds;
-    bare.graph = connector.graph.clone();
+    let has_short_form = connector.pooling.is_some()
+        || connector.activation.is_some()
+        || connector.gated_ffn.is_some()
+        || connector.marks_padding
+        || connector.bias;
     if features.earlier_outputs.iter().any(|skipped| !usable.contains(skipped)) {
         Some((
             "an earlier output is not among the blocks that are used",
@@ -154,13 +155,14 @@ pub(crate) fn contradiction(
         ))
     } else if features.final_norm && vision.without_final_norm {
         Some(("the final norm is applied, and there is none", "turn one of the two off"))
-    } else if connector.graph.is_some()
-        && (*connector != bare || !features.earlier_outputs.is_empty())
+    } else if connector.graph.is_some() && (has_short_form || !features.earlier_outputs.is_empty())
     {
         Some((
             "the connector has a graph, and fields that a graph replaces",
-            "keep only `merge` and `adds`, and read `hidden_states.N` in place of `earlier_outputs`",
+            "leave out those that make its projections, and read `hidden_states.N` in place of `earlier_outputs`",
         ))
+    } else if vision.channels_last && vision.frames.is_some() {
+        Some(("only a convolution's kernel has `frames`", "turn `channels_last` off"))
     } else if connector.gated_ffn.is_some() && connector.activation.is_none() {
         Some(("a gated connector has no activation", "give it one"))
     } else if connector.pooling.as_ref().is_some_and(|pooling| pooling.window.is_some()) {

@@ -4,13 +4,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use recipec_data::Sample;
-use recipec_graph::{Graph, Index, PictureLayout, RopeTable, Rows};
+use recipec_graph::{AttentionSettings, Graph, Index, PictureLayout, RopeTable, Rows};
 use recipec_ops::{Rotation, SequenceRows};
 use recipec_plan::random::Key;
+use recipec_plan::schema::Axis;
 
-use crate::pictures::{PictureRows, cut_patches};
+use crate::cache::KvCache;
+use crate::pictures::PictureRows;
 use crate::positions;
 use crate::sequences::{Sequences, ranges};
+use crate::tiles::Tiles;
 
 /// What a training pass needs beyond a measuring one.
 #[derive(Clone, Copy)]
@@ -30,8 +33,10 @@ pub(crate) struct Batch<'a> {
     source: Sequences,
     /// Each sample's rows of the encoder's output, which a cache may hold.
     source_rows: Vec<Range<usize>>,
-    tiles: Sequences,
+    pub tiles: Tiles,
     pictures: PictureRows,
+    /// Where multi-axis positions go on from.
+    first_time: u32,
     predicting: Vec<u32>,
     pub recompute: bool,
 }
@@ -49,33 +54,46 @@ impl<'a> Batch<'a> {
         let source_lengths = Vec::from_iter(samples.iter().map(|sample| sample.source.len()));
         let has_source = !source_lengths.contains(&0);
         let layout = graph.pictures;
+        let tiles = layout
+            .map(|layout| Tiles::new(layout, graph.tower_window, samples, keys))
+            .unwrap_or_default();
         Self {
             samples,
             layout,
             tokens: Sequences::whole(&lengths, keys),
             source: Sequences::whole(if has_source { &source_lengths } else { &[] }, keys),
             source_rows: ranges(&source_lengths).collect(),
-            tiles: layout.map(|layout| tiles(layout, samples, keys)).unwrap_or_default(),
-            pictures: layout.map(|layout| PictureRows::new(layout, samples)).unwrap_or_default(),
+            pictures: layout
+                .map(|layout| PictureRows::new(layout, &tiles, samples))
+                .unwrap_or_default(),
+            tiles,
+            first_time: 0,
             predicting,
             recompute: training.is_some_and(|training| training.recompute),
         }
     }
 
-    /// The tokens that follow `cached` others, with `source_len` in the encoder so far.
-    pub fn continuing(graph: &Graph, piece: &'a Sample, cached: usize, source_len: usize) -> Self {
+    /// The tokens that follow those in `cache`.
+    pub fn continuing(graph: &Graph, piece: &'a Sample, cache: &KvCache) -> Self {
         let length = piece.tokens.len();
         Self {
-            tokens: Sequences::continuing(cached, length),
-            source_rows: ranges(&[source_len]).collect(),
+            tokens: Sequences::continuing(cache.tokens, length),
+            source_rows: ranges(&[cache.source_len]).collect(),
+            first_time: cache.next_time,
             ..Self::new(graph, std::slice::from_ref(piece), vec![length as u32 - 1], None)
         }
+    }
+
+    /// Where multi-axis positions go on from, after the one sequence that it has.
+    pub fn next_time(&self) -> u32 {
+        let axes = self.pictures.coordinates(&self.tokens, self.first_time);
+        axes.into_iter().flatten().max().map_or(self.first_time, |last| last + 1)
     }
 
     fn sequences(&self, rows: Rows) -> &Sequences {
         match rows {
             Rows::Source => &self.source,
-            Rows::Tiles => &self.tiles,
+            Rows::Tiles => &self.tiles.sequences,
             _ => &self.tokens,
         }
     }
@@ -90,7 +108,7 @@ impl<'a> Batch<'a> {
     }
 
     pub fn pixels(&self) -> Vec<f32> {
-        self.layout.map(|layout| cut_patches(layout, self.samples)).unwrap_or_default()
+        self.layout.map(|layout| self.tiles.pixels(layout, self.samples)).unwrap_or_default()
     }
 
     /// For dropout, when training.
@@ -102,10 +120,10 @@ impl<'a> Batch<'a> {
     }
 
     pub fn rotation(&self, table: &RopeTable) -> Rotation {
-        let Sequences { positions, each, .. } = self.sequences(table.rows);
         let usual = table.factors.as_ref().map_or(&[][..], |factors| &factors.frequencies);
         let frequencies = positions::frequencies(table, usual);
-        let rotation = Rotation::new(positions, &frequencies, table.head_dim, table.is_interleaved);
+        let rotation = self.plain_rotation(table, &frequencies);
+        let each = &self.sequences(table.rows).each;
         let Some(factors) = &table.factors else { return rotation };
         let rotation = rotation.with_magnitude(factors.magnitude as f32);
         let Some(long) = &factors.long else { return rotation };
@@ -117,9 +135,36 @@ impl<'a> Batch<'a> {
         rotation.with_other(&positions::frequencies(table, &long.frequencies), are_long)
     }
 
+    fn plain_rotation(&self, table: &RopeTable, frequencies: &[f32]) -> Rotation {
+        let along = |positions: &[u32]| {
+            Rotation::new(positions, frequencies, table.head_dim, table.is_interleaved)
+        };
+        let positions = &self.sequences(table.rows).positions;
+        let [times, lines, columns] = match table.rows {
+            _ if table.axes.is_empty() => return along(positions),
+            Rows::Tiles => {
+                let [lines, columns] = self.tiles.coordinates();
+                [vec![0; positions.len()], lines, columns]
+            }
+            _ => self.pictures.coordinates(&self.tokens, self.first_time),
+        };
+        let number = |axis: &Axis| match axis {
+            Axis::Time => 0,
+            Axis::Row => 1,
+            Axis::Column => 2,
+        };
+        along(&times).with_axes(&[&lines, &columns], table.axes.iter().map(number))
+    }
+
+    /// The runs of tokens that also see their own later ones.
+    pub fn blocks(&self, settings: &AttentionSettings) -> Vec<Range<usize>> {
+        if settings.sees_pictures_whole { self.pictures.blocks(&self.tokens) } else { Vec::new() }
+    }
+
     /// Which rows of the keys each run of queries attends to.
-    pub fn attending(&self, queries: Rows, keys: Rows) -> Vec<SequenceRows> {
-        match (queries, keys) {
+    pub fn attending(&self, queries: Rows, settings: &AttentionSettings) -> Vec<SequenceRows> {
+        match (queries, settings.keys) {
+            (Rows::Tiles, _) if settings.window_side.is_some() => self.tiles.windows.clone(),
             (Rows::PictureTokens, _) => {
                 let size = self.square_size();
                 let square = |n| SequenceRows { queries: n..n + 1, keys: n * size..(n + 1) * size };
@@ -143,7 +188,13 @@ impl<'a> Batch<'a> {
         let own = move |sample: &'a Sample| {
             if rows == Rows::Source { &sample.source } else { &sample.tokens }
         };
-        self.samples.iter().flat_map(own).copied()
+        let mut ids = Vec::from_iter(self.samples.iter().flat_map(own).copied());
+        if let Some(id) =
+            self.layout.and_then(|layout| layout.lookup_id).filter(|_| rows == Rows::Tokens)
+        {
+            self.pictures.tokens.iter().for_each(|&token| ids[token as usize] = id);
+        }
+        ids.into_iter()
     }
 
     /// Each token's row in a matrix of all tokens and then more rows, which go to these `tokens`.
@@ -176,12 +227,11 @@ impl<'a> Batch<'a> {
                 positions::buckets(longest, rows == Rows::Tokens, buckets, max_distance)
             }
             Index::First => vec![0],
-            Index::WithClassToken => {
-                let patches = self.layout.map_or(0, |layout| layout.count(Rows::Patches)) as u32;
-                let tile =
-                    |number| [0].into_iter().chain(number * patches + 1..=(number + 1) * patches);
-                (0..self.tiles.each.len() as u32).flat_map(tile).collect()
+            Index::Columns => self.tiles.coordinates()[1].clone(),
+            Index::Lines { offset } => {
+                self.tiles.coordinates()[0].iter().map(|line| line + offset as u32).collect()
             }
+            Index::WithClassToken => self.tiles.with_class_token(),
             Index::Features => pictures.features.clone(),
             Index::Squares => {
                 (0..pictures.features.len()).map(|row| (row / self.square_size()) as u32).collect()
@@ -192,18 +242,12 @@ impl<'a> Batch<'a> {
             Index::WithPictures => {
                 self.replacing(pictures.tokens.iter().map(|&token| token as usize))
             }
+            Index::LineEnds => vec![0; pictures.line_ends.len()],
+            Index::WithLineEnds => {
+                self.replacing(pictures.line_ends.iter().map(|&token| token as usize))
+            }
             Index::Predicting if self.predicting.len() == self.tokens.rows() => Vec::new(),
             Index::Predicting => self.predicting.clone(),
         }
     }
-}
-
-/// Each tile is a sequence of its own.
-fn tiles(layout: PictureLayout, samples: &[Sample], keys: Option<&[Key]>) -> Sequences {
-    let count = samples.iter().map(|sample| sample.tiles.len()).sum();
-    let of_tiles = |(&key, sample): (&Key, &Sample)| {
-        (0..sample.tiles.len() as u64).map(move |tile| key.named("tile").with(tile))
-    };
-    let keys = keys.map(|keys| Vec::from_iter(keys.iter().zip(samples).flat_map(of_tiles)));
-    Sequences::whole(&vec![layout.count(Rows::Tiles); count], keys.as_deref())
 }

@@ -23,6 +23,8 @@ pub struct KvCache {
     pub(crate) tokens: usize,
     /// The tokens that the encoder has read.
     pub(crate) source_len: usize,
+    /// Where multi-axis positions go on from.
+    pub(crate) next_time: u32,
 }
 
 impl KvCache {

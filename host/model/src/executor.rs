@@ -162,6 +162,9 @@ impl<'a> Executor<'a> {
                     rows => tape.embedding(table, rows, *padding_id)?,
                 }
             }
+            (Op::Interpolate { .. }, Module::Table(table), []) => {
+                tape.mix_rows(table, batch.tiles.corners(table.value.dim(0)?.isqrt()).into())?
+            }
             (Op::Gather(index), _, &[x]) => match batch.index(*index) {
                 rows if rows.is_empty() => x.clone(),
                 rows => tape.select_rows(x, rows)?,
@@ -187,6 +190,12 @@ impl<'a> Executor<'a> {
             (Op::Add, _, [a, b]) => tape.add(a, b)?,
             (Op::Scale(factor), _, [x]) | (Op::StoredScale, Module::Number(factor), [x]) => {
                 tape.scale(x, *factor)?
+            }
+            (Op::Clamp, Module::Bounds(bounds), [x]) => tape.clamp(x, *bounds)?,
+            (Op::Standardize, Module::Standardize { shift, scale }, [x]) => {
+                let shifts = tape.embedding(shift, vec![0; x.value().dim(0)?], None)?;
+                let centred = tape.add(x, &shifts)?;
+                tape.scale_columns(&centred, scale)?
             }
             (&Op::ScaleByPosition { beta, length }, _, [x]) => {
                 let factor =
@@ -278,7 +287,8 @@ impl<'a> Executor<'a> {
             sinks: None,
             bias: None,
             mask,
-            sequences: self.batch.attending(node.rows, keys),
+            blocks: self.batch.blocks(&settings),
+            sequences: self.batch.attending(node.rows, &settings),
             dropout: self.dropout(node.rows, dropout, site),
         };
         let sinks = if let Module::Sinks(sinks) = &self.modules[id] { Some(sinks) } else { None };

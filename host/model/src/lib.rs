@@ -13,6 +13,7 @@ mod network;
 mod pictures;
 mod positions;
 mod sequences;
+mod tiles;
 mod visits;
 mod weights;
 

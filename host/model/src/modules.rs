@@ -12,6 +12,12 @@ pub(crate) enum Module {
     /// As a matrix of the node's width, or as one row.
     Table(Parameter),
     Number(f32),
+    Bounds([f32; 2]),
+    /// A row each.
+    Standardize {
+        shift: Parameter,
+        scale: Parameter,
+    },
     Sinks(Parameter),
     /// `a_log` and `dt_bias`.
     Recurrence([Parameter; 2]),
@@ -30,22 +36,31 @@ impl Module {
         ropes: &mut Vec<RopeTable>,
     ) -> Result<Self> {
         let own = |ending: &str| weights.parameter(&format!("{}.{ending}", node.name));
+        let buffer = |ending: &str| weights.buffer(&format!("{}.{ending}", node.name));
+        let constant = |value: Tensor| -> Result<_> {
+            let value = value.to_dtype(like.dtype())?.contiguous()?.to_device(like.device())?;
+            Ok(Parameter { value, grad: None })
+        };
         Ok(match &node.op {
-            Op::Lookup { table, .. } => {
+            Op::Lookup { table, .. } | Op::Interpolate { table } => {
                 let table = weights.parameter(table)?;
                 Self::Table(table.as_matrix(table.value.elem_count() / node.width)?)
             }
             Op::Weight => Self::Table(own("weight")?.as_matrix(1)?),
             Op::StoredScale => Self::Number(weights.buffer(&node.name)?[0]),
+            Op::Clamp => Self::Bounds([buffer("min")?[0], buffer("max")?[0]]),
+            Op::Standardize => {
+                let row = |ending| Tensor::from_vec(buffer(ending)?, (1, node.width), &Device::Cpu);
+                Self::Standardize {
+                    shift: constant(row("bias")?.neg()?)?,
+                    scale: constant(row("scale")?)?,
+                }
+            }
             Op::Attention { settings, .. } if settings.has_sinks => Self::Sinks(own("sinks")?),
             Op::Recurrence(_) => Self::Recurrence([own("a_log")?, own("dt_bias")?]),
             Op::Repeat { times } => {
-                let copies = Tensor::eye(node.width / times, like.dtype(), &Device::Cpu)?
-                    .repeat((*times, 1))?;
-                Self::Layer(
-                    Parameter { value: copies.contiguous()?.to_device(like.device())?, grad: None }
-                        .into(),
-                )
+                let one = Tensor::eye(node.width / times, like.dtype(), &Device::Cpu)?;
+                Self::Layer(constant(one.repeat((*times, 1))?)?.into())
             }
             Op::Linear | Op::Convolution { .. } => {
                 let layer = weights.layer(&node.name)?;

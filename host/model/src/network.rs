@@ -90,11 +90,12 @@ impl Network {
         let whole = self.reread(piece, cache);
         let piece = whole.as_ref().unwrap_or(piece);
         cache.source_len += piece.source.len();
-        let batch = Batch::continuing(&self.graph, piece, cache.tokens, cache.source_len);
+        let batch = Batch::continuing(&self.graph, piece, cache);
         let rotations = self.rotations(&batch);
         let mut tape = Tape::inference(backend);
         let x = self.executor(&batch, &rotations).run(&mut tape, host, Some(cache))?;
         cache.tokens += piece.tokens.len();
+        cache.next_time = batch.next_time();
         let logits = tape.linear(&x, &self.head)?;
         let mut logits = tape.output(&logits)?;
         if let Some(cap) = self.graph.logit_softcap {

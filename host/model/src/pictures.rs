@@ -1,7 +1,12 @@
 //! Which rows of a batch's tiles go to which of its tokens.
 
+use std::ops::Range;
+
 use recipec_data::Sample;
-use recipec_graph::{PictureLayout, Rows};
+use recipec_graph::PictureLayout;
+
+use crate::sequences::Sequences;
+use crate::tiles::Tiles;
 
 #[derive(Default)]
 pub(crate) struct PictureRows {
@@ -11,29 +16,71 @@ pub(crate) struct PictureRows {
     filled: Vec<f32>,
     /// The token that each square goes to.
     pub tokens: Vec<u32>,
+    /// Of each of those.
+    squares: Vec<Square>,
+    /// The tokens that end a picture's lines.
+    pub line_ends: Vec<u32>,
+}
+
+#[derive(Clone, Copy)]
+struct Square {
+    tile: usize,
+    line: u32,
+    column: u32,
+}
+
+/// The positions in a tile that reach the connector, with those that it merges next to each other.
+fn by_square(layout: PictureLayout, positions: usize, columns: usize) -> Vec<usize> {
+    let (merge, dropped) = (layout.merge, usize::from(layout.drop_first));
+    let mut order = Vec::from_iter(0..positions - dropped);
+    order.sort_by_key(|place| (place / columns / merge, place % columns / merge));
+    order.into_iter().map(|place| place + dropped).collect()
+}
+
+/// Each square of these tiles, with the row and the position of each of its patches.
+fn squares(
+    layout: PictureLayout,
+    tiles: &Tiles,
+    own: Range<usize>,
+) -> (Vec<Square>, Vec<[usize; 2]>) {
+    let (mut squares, mut patches) = (Vec::new(), Vec::new());
+    for tile in own {
+        let (positions, columns) = (tiles.positions_in(tile), tiles.grids[tile][1]);
+        let mut rows = vec![0; positions.len()];
+        for (row, &position) in tiles.sequences.each[tile].queries.clone().zip(positions) {
+            rows[position as usize] = row;
+        }
+        let order = by_square(layout, positions.len(), columns);
+        let across = (columns / layout.merge) as u32;
+        let count = (order.len() / layout.merge.pow(2)) as u32;
+        squares.extend((0..count).map(|n| Square { tile, line: n / across, column: n % across }));
+        patches.extend(order.into_iter().map(|position| [rows[position], position]));
+    }
+    (squares, patches)
 }
 
 impl PictureRows {
-    pub fn new(layout: PictureLayout, samples: &[Sample]) -> Self {
+    pub fn new(layout: PictureLayout, tiles: &Tiles, samples: &[Sample]) -> Self {
         let mut rows = Self::default();
-        if samples.iter().all(|sample| sample.tiles.is_empty()) {
-            return rows;
-        }
-        let by_square = rows_by_square(layout);
         let square_size = layout.merge.pow(2);
-        let tile_size = layout.count(Rows::Tiles);
         let (mut first_tile, mut first_token) = (0, 0);
         for sample in samples {
+            let (squares, patches) =
+                squares(layout, tiles, first_tile..first_tile + sample.tiles.len());
             for (number, position) in sample.image_positions.iter().enumerate() {
-                let square = sample.image_rows.get(number).map_or(number, |&row| row as usize);
-                let tile = square * square_size / by_square.len();
-                let start = square * square_size % by_square.len();
-                for &row in &by_square[start..start + square_size] {
-                    let patch = row.saturating_sub(layout.class_token.into());
-                    rows.features.push(((first_tile + tile) * tile_size + row) as u32);
-                    rows.filled.push(sample.filled.get(tile).map_or(1.0, |shares| shares[patch]));
+                let token = (first_token + position) as u32;
+                let Some(square) = sample.image_rows[number].map(|row| row as usize) else {
+                    rows.line_ends.push(token);
+                    continue;
+                };
+                let shares = &sample.tiles[squares[square].tile - first_tile].filled;
+                for &[row, position] in &patches[square * square_size..][..square_size] {
+                    let patch = position.saturating_sub(layout.class_token.into());
+                    rows.features.push(row as u32);
+                    rows.filled.push(shares.get(patch).copied().unwrap_or(1.0));
                 }
-                rows.tokens.push((first_token + position) as u32);
+                rows.tokens.push(token);
+                rows.squares.push(squares[square]);
             }
             first_tile += sample.tiles.len();
             first_token += sample.tokens.len();
@@ -46,36 +93,38 @@ impl PictureRows {
         let shares = (0..).zip(&self.filled);
         shares.filter(|(_, share)| **share < 1.0).map(|(row, share)| (row, *share != 0.0))
     }
-}
 
-/// The rows of a tile that reach the connector, with those that it merges next to each other.
-fn rows_by_square(layout: PictureLayout) -> Vec<usize> {
-    let (side, merge) = (layout.patches_per_side(), layout.merge);
-    let mut rows = Vec::from_iter(0..layout.count(Rows::Features));
-    rows.sort_by_key(|row| (row / side / merge, row % side / merge));
-    rows.into_iter().map(|row| row + usize::from(layout.drop_first)).collect()
-}
+    /// The runs of pictures' tokens within each of the `sequences`.
+    pub fn blocks(&self, sequences: &Sequences) -> Vec<Range<usize>> {
+        let is_one_run = |&a: &u32, &b: &u32| a + 1 == b && sequences.positions[b as usize] > 0;
+        self.tokens
+            .chunk_by(is_one_run)
+            .map(|run| run[0] as usize..run[0] as usize + run.len())
+            .collect()
+    }
 
-/// A row for each patch, in the order of the patch embedding's weight.
-pub(crate) fn cut_patches(layout: PictureLayout, samples: &[Sample]) -> Vec<f32> {
-    let PictureLayout { image_size: size, patch_size: patch, .. } = layout;
-    let side = layout.patches_per_side();
-    let mut numbers = Vec::new();
-    for tile in samples.iter().flat_map(|sample| &sample.tiles) {
-        for index in 0..side * side {
-            let corner = index / side * patch * size + index % side * patch;
-            if layout.channels_last {
-                for pixel in 0..patch * patch {
-                    let place = corner + pixel / patch * size + pixel % patch;
-                    numbers.extend([0, 1, 2].map(|channel| tile[channel * size * size + place]));
+    /// Each token's time, line and column, where each sequence goes on from `start`. A picture
+    /// takes one moment, and the text after it goes on from its largest number.
+    pub fn coordinates(&self, sequences: &Sequences, start: u32) -> [Vec<u32>; 3] {
+        let mut squares = self.tokens.iter().zip(&self.squares).peekable();
+        let mut axes: [Vec<u32>; 3] = Default::default();
+        for sequence in &sequences.each {
+            let (mut next, mut time, mut last_tile) = (start, start, None);
+            for token in sequence.queries.clone() {
+                let square =
+                    squares.next_if(|(own, _)| **own as usize == token).map(|(_, square)| square);
+                let tile = square.map(|square| square.tile);
+                if tile.is_none() || tile != last_tile {
+                    time = next;
                 }
-                continue;
-            }
-            for line in 0..3 * patch {
-                let start = corner + (line / patch * size + line % patch) * size;
-                numbers.extend_from_slice(&tile[start..start + patch]);
+                let offsets = square.map_or([0; 3], |square| [0, square.line, square.column]);
+                for (axis, offset) in axes.iter_mut().zip(offsets) {
+                    axis.push(time + offset);
+                    next = next.max(time + offset + 1);
+                }
+                last_tile = tile;
             }
         }
+        axes
     }
-    numbers
 }

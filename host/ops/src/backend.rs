@@ -35,7 +35,7 @@ impl Op {
             Need::Copy { .. } => Self::Copy,
             Need::Linear { .. } => Self::Linear,
             Need::Norm { .. } => Self::Norm,
-            Need::Activation { .. } => Self::Activation,
+            Need::Activation { .. } | Need::Clamp => Self::Activation,
             Need::Add { .. } => Self::Add,
             Need::Scaling { .. } => Self::Scaling,
             Need::Dropout { .. } => Self::Dropout,

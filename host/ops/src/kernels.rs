@@ -111,6 +111,8 @@ pub trait Kernels: Send + Sync {
         kind: ActivationSettings,
     ) -> Result<(Tensor, Option<Tensor>)>;
 
+    /// With `dy` it is the backward pass, which keeps that where `x` is within the bounds.
+    fn clamp(&self, x: &Tensor, dy: Option<&Tensor>, bounds: [f32; 2]) -> Result<Tensor>;
     fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor>;
     /// Its own backward pass too.
     fn scale_rows(&self, x: &Tensor, factors: Factors) -> Result<Tensor>;
@@ -240,6 +242,9 @@ pub struct AttentionShape {
     /// position, and those below for the keys after it. It reaches across the longest sequence.
     pub bias: Option<Tensor>,
     pub mask: Mask,
+    /// Under a causal mask: runs of the queries' rows that also see their own later keys. They are
+    /// in order, and each is within one sequence.
+    pub blocks: Vec<Range<usize>>,
     /// They cover the rows of the queries, and of the keys, in order.
     pub sequences: Vec<SequenceRows>,
     pub dropout: Option<Dropout>,
@@ -260,7 +265,14 @@ impl AttentionShape {
     pub(crate) fn visible(&self, sequence: &SequenceRows, query: usize) -> Range<usize> {
         let Mask::Causal { window } = self.mask else { return 0..sequence.keys.len() };
         let end = sequence.keys.len() - sequence.queries.len() + query + 1;
-        end.saturating_sub(window.unwrap_or(end))..end
+        let row = sequence.queries.start + query;
+        let ahead = self.block_of(row).map_or(0, |block| block.end - row - 1);
+        end.saturating_sub(window.unwrap_or(end))..end + ahead
+    }
+
+    fn block_of(&self, row: usize) -> Option<&Range<usize>> {
+        let next = self.blocks.partition_point(|block| block.end <= row);
+        self.blocks.get(next).filter(|block| block.contains(&row))
     }
 }
 

@@ -79,6 +79,7 @@ impl Kernels for Timed {
         activation_backward(dy: &Tensor, x: &Tensor, factor: Option<&Tensor>, kind: ActivationSettings)
             -> (Tensor, Option<Tensor>);
         add(a: &Tensor, b: &Tensor) -> Tensor;
+        clamp(x: &Tensor, dy: Option<&Tensor>, bounds: [f32; 2]) -> Tensor;
         scale_rows(x: &Tensor, factors: Factors) -> Tensor;
         dot_rows(a: &Tensor, b: &Tensor) -> Tensor;
         dropout(x: &Tensor, dropout: &Dropout) -> Tensor;

@@ -6,7 +6,11 @@ use std::sync::{Arc, OnceLock};
 /// rounds it. Clones share everything.
 #[derive(Clone, Debug)]
 pub struct Rotation {
+    /// Those of all rows on one axis, and then on each further one.
     pub(crate) positions: Arc<[u32]>,
+    /// Of each pair, if there are several.
+    pub(crate) axes: Option<Arc<[u32]>>,
+    rows: usize,
     pub(crate) frequencies: Arc<[f32]>,
     pub(crate) other: Option<OtherFrequencies>,
     /// Multiplies the numbers that turn.
@@ -34,6 +38,8 @@ impl Rotation {
     ) -> Self {
         Self {
             positions: positions.into(),
+            axes: None,
+            rows: positions.len(),
             frequencies: frequencies.into(),
             other: None,
             magnitude: 1.0,
@@ -45,6 +51,12 @@ impl Rotation {
 
     pub fn with_magnitude(self, magnitude: f32) -> Self {
         Self { magnitude, tables: Arc::default(), ..self }
+    }
+
+    /// Gives the rows positions on `further` axes. `axes` says which each pair goes by.
+    pub fn with_axes(self, further: &[&[u32]], axes: impl Iterator<Item = u32>) -> Self {
+        let positions = [&self.positions[..], &further.concat()].concat().into();
+        Self { positions, axes: Some(axes.collect()), tables: Arc::default(), ..self }
     }
 
     /// `rows` says for each row whether it takes these `frequencies` instead.
@@ -59,12 +71,15 @@ impl Rotation {
     /// The cosines and the sines, each `[rows, pairs]` and times the magnitude.
     pub(crate) fn tables(&self) -> &[Vec<f32>; 2] {
         self.tables.get_or_init(|| {
-            let angles = |(row, &position): (usize, &u32)| {
+            let angles = |row: usize| {
                 let other = self.other.as_ref().filter(|other| other.rows[row] == 1);
                 let frequencies = other.map_or(&self.frequencies, |other| &other.frequencies);
-                frequencies.iter().map(move |frequency| position as f32 * frequency)
+                frequencies.iter().enumerate().map(move |(pair, frequency)| {
+                    let axis = self.axes.as_ref().map_or(0, |axes| axes[pair] as usize);
+                    self.positions[axis * self.rows + row] as f32 * frequency
+                })
             };
-            let turns = self.positions.iter().enumerate().flat_map(angles).map(f32::sin_cos);
+            let turns = (0..self.rows).flat_map(angles).map(f32::sin_cos);
             turns.map(|(sin, cos)| (cos * self.magnitude, sin * self.magnitude)).unzip().into()
         })
     }

@@ -111,6 +111,10 @@ impl<Inner: Kernels> Kernels for Rounded<Inner> {
         rounded(self.0.add(&wide(a)?, &wide(b)?)?)
     }
 
+    fn clamp(&self, x: &Tensor, dy: Option<&Tensor>, bounds: [f32; 2]) -> Result<Tensor> {
+        rounded(self.0.clamp(&wide(x)?, wide_option(dy)?.as_ref(), bounds)?)
+    }
+
     fn scale_rows(&self, x: &Tensor, factors: Factors) -> Result<Tensor> {
         rounded(self.0.scale_rows(&wide(x)?, factors)?)
     }

@@ -34,6 +34,9 @@ impl<'a> Mapping<'a> {
         if self.transposed {
             shape.reverse();
         }
+        if self.parameters[0].is_scalar && shape == [1] {
+            shape.clear();
+        }
         self.stacked.into_iter().chain(shape).collect()
     }
 

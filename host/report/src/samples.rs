@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use image::codecs::jpeg::JpegEncoder;
 use image::{Rgb, RgbImage, imageops};
-use recipec_data::{HeldOut, Passage, Prepared, Sample};
+use recipec_data::{HeldOut, Passage, Prepared, Sample, Tile};
 use recipec_plan::schema::ImageProcessor;
 use recipec_plan::{Code, Problem, Result};
 use recipec_store::{files, layout};
@@ -106,17 +106,18 @@ pub fn record_answers(run: &Path, prepared: &Prepared, answers: &[Answer]) -> Re
 
 /// The tiles as the model gets them, with the normalisation undone.
 fn pictures(sample: &Sample, processor: Option<&ImageProcessor>) -> Vec<String> {
-    let picture = |numbers: &Vec<f32>| {
+    let picture = |Tile { width, height, numbers, .. }: &Tile| {
         let ImageProcessor { rescale, mean, std, .. } = processor?;
-        let side = (numbers.len() / 3).isqrt();
-        let mut tile = RgbImage::from_fn(side as u32, side as u32, |x, y| {
+        let mut tile = RgbImage::from_fn(*width, *height, |x, y| {
             Rgb([0, 1, 2].map(|channel| {
-                let number = numbers[(channel * side + y as usize) * side + x as usize];
+                let number = numbers[channel * numbers.len() / 3 + (y * width + x) as usize];
                 ((f64::from(number) * std[channel] + mean[channel]) / rescale).round() as u8
             }))
         });
-        if tile.width() > TILE_SIDE {
-            tile = imageops::thumbnail(&tile, TILE_SIDE, TILE_SIDE);
+        let longer = *width.max(height);
+        if longer > TILE_SIDE {
+            let [width, height] = [width, height].map(|side| (side * TILE_SIDE / longer).max(1));
+            tile = imageops::thumbnail(&tile, width, height);
         }
         let mut file = Vec::new();
         JpegEncoder::new_with_quality(&mut file, 90).encode_image(&tile).ok()?;

@@ -117,7 +117,8 @@ pub struct ModelParts {
     /// How an encoder-decoder's sequences start.
     pub starts: Option<Starts>,
     /// Other names for parameters. The host takes each rule whose tensor the files hold in place of
-    /// the usual one. A rule for the head says that it is tied unless it is stored.
+    /// the usual one. A rule for the head says that it is tied unless it is stored. One with the
+    /// usual name is taken if the tensor has its shape.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub other_layouts: Vec<crate::schema::TensorRule>,
     /// The host keeps it, and gives it back with a request for an export.
@@ -187,11 +188,19 @@ pub struct ProcessorHandle {
     pub id: String,
     /// The token that stands for a picture.
     pub token: String,
+    /// What a chat template writes for a picture, if that is not `token`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub marker: Option<String>,
     /// Its `preprocessor_config.json`.
     pub config: Map<String, Value>,
     /// The two choices that the config does not record.
     pub orientation: Option<Orientation>,
     pub deep_gray: Option<DeepGray>,
+}
+
+impl ProcessorHandle {
+    /// A key of `config` for the processor's other JSON files, by name.
+    pub const FILES: &str = "_files";
 }
 
 /// A tokenizer's id in the plan, and the facts that a recipe needs.

@@ -2,14 +2,14 @@
 
 use recipec_plan::exchange::ModelParts;
 use recipec_plan::parameters::matches;
-use recipec_plan::schema::{Pretrained, StoredWeights, TensorRule};
-use recipec_plan::tensor_map::as_pattern;
-use recipec_plan::{Code, Problem, Result};
+use recipec_plan::schema::{Decoder, Model, Pretrained, StoredWeights, TensorRule};
+use recipec_plan::tensor_map::{as_pattern, expand};
+use recipec_plan::{Code, Problem, Result, lower, oversized};
 use recipec_store::digest::Stamp;
 use recipec_store::inputs::Folder;
 use recipec_store::{Area, Cache, Silent, files};
 
-use crate::listing::{Files, Listed, Listing, is_carried};
+use crate::listing::{Files, Listed, Listing, is_carried, stored_rows};
 use crate::pickle::{OpenPickle, is_pickle};
 
 const EMBEDDING: &str = "decoder.embedding";
@@ -46,7 +46,13 @@ pub fn fit_to_files(
         carried.map(|(_, tensor)| tensor.shape.iter().product::<usize>() as u64).sum();
     let (of_head, layouts): (Vec<_>, Vec<_>) =
         layouts.into_iter().partition(|rule| rule.parameters == [HEAD]);
-    layouts.into_iter().try_for_each(|rule| files.take_up(rule, stored))?;
+    for layout in layouts {
+        match stored.tensors.iter_mut().find(|rule| rule.name == layout.name) {
+            Some(usual) if files.has_shape_of(&layout, decoder) => *usual = layout,
+            Some(_) => {}
+            None => files.take_up(layout, stored)?,
+        }
+    }
 
     let rule_of = |parameter| stored.tensors.iter().position(|rule| rule.parameters == [parameter]);
     let Some((embedding, head)) = rule_of(EMBEDDING).zip(rule_of(HEAD)) else { return Ok(()) };
@@ -72,6 +78,16 @@ impl Contents<'_> {
         (0..blocks).find_map(|block| {
             let name = rule.name.replace("{n}", &block.to_string()).replace("{e}", "0");
             self.tensors.get(&name).or_else(|| self.tensors.get(&format!("{name}.weight")))
+        })
+    }
+
+    fn has_shape_of(&self, layout: &TensorRule, decoder: &Decoder) -> bool {
+        let model = Model::new(decoder.clone());
+        let specs = if oversized(&model).is_none() { lower(&model).parameters } else { Vec::new() };
+        expand(std::slice::from_ref(layout), &specs).first().is_some_and(|mapping| {
+            self.tensors
+                .get(&mapping.name)
+                .is_some_and(|own| own.shape == mapping.shape(stored_rows))
         })
     }
 

@@ -19,7 +19,7 @@ const OF_SOME_FAMILIES: &str =
     "attention_bias mlp_bias sliding_window use_sliding_window max_window_layers layer_types";
 
 /// The host refuses so many layers, and a list of more might not fit here.
-const MOST_LAYERS: usize = 1 << 13;
+pub const MOST_LAYERS: usize = 1 << 13;
 
 /// Those of a family's class in transformers.
 #[derive(Clone, Copy)]

@@ -58,6 +58,7 @@ pub fn export(request: &ExportRequest, sources: &[Value]) -> Option<Export> {
     }
     if !described.is_partial {
         (family.complete)(request, &mut config, &mut export)?;
+        export.files.values_mut().for_each(tidy);
     }
     describes(&config, &request.export).then_some(())?;
     export.files.insert(CONFIG.to_owned(), config);
@@ -90,12 +91,11 @@ fn find(
 ) -> Option<(&'static Family, Value)> {
     let nested = sources.iter().filter_map(families::text_config);
     let sources = Vec::from_iter(sources.iter().cloned().chain(nested));
-    let text_config = match model.vision {
-        Some(_) => Some(
-            find(&Model::new(model.decoder.clone()), &sources, |family| family.can_be_nested)?.1,
-        ),
-        None => None,
-    };
+    let language_model = Model::new(model.decoder.clone());
+    let text_config = model
+        .vision
+        .as_ref()
+        .and_then(|_| find(&language_model, &sources, |family| family.can_be_nested));
     let fresh = FAMILIES.iter().filter_map(|&family| {
         let mut config = (family.write)(model)?;
         config["model_type"] = family.model_types[0].into();
@@ -104,8 +104,8 @@ fn find(
     let candidates = sources.iter().filter_map(|source| updated(source, model));
     candidates.chain(fresh).filter(|(family, _)| wanted(family)).find_map(|(family, mut config)| {
         config["architectures"] = json!([family.architecture?]);
-        if let Some(text_config) = &text_config {
-            config["text_config"] = text_config.clone();
+        if model.vision.is_some() && (family.write)(model).is_some() {
+            config["text_config"] = text_config.clone()?.1;
         }
         describes(&config, model).then_some((family, config))
     })
@@ -115,9 +115,14 @@ fn find(
 fn updated(source: &Value, model: &Model) -> Option<(&'static Family, Value)> {
     let (family, described) = read_as(source, model)?;
     let original = assembled(described.parts)?;
-    if described.is_partial {
-        let mut config = has_carried_tensors(model).then(|| source.clone())?;
-        config["text_config"] = updated(&families::text_config(source)?, model)?.1;
+    (!described.is_partial || has_carried_tensors(model)).then_some(())?;
+    if source["text_config"].is_object() && (family.write)(model).is_none() {
+        let mut config = source.clone();
+        let language_model = Model::new(model.decoder.clone());
+        match families::text_config(source).and_then(|text| updated(&text, &language_model)) {
+            Some((_, text)) => config["text_config"] = text,
+            None => config["text_config"]["vocab_size"] = model.decoder.vocab_size.into(),
+        }
         if original.decoder.tied_head != model.decoder.tied_head {
             config["tie_word_embeddings"] = model.decoder.tied_head.into();
         }

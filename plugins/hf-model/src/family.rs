@@ -1,6 +1,6 @@
 //! What a family's file provides.
 
-use recipec_sdk::schema::{Export, Model, StoredWeights};
+use recipec_sdk::schema::{Connector, Export, Model, StoredWeights, TensorRule, Vision};
 use recipec_sdk::{ExportRequest, ModelParts};
 use serde_json::Value;
 
@@ -33,6 +33,15 @@ impl Family {
         Self { model_types, architecture, read, write, complete, can_be_nested: false }
     }
 
+    pub const fn multimodal(
+        model_types: &'static [&'static str],
+        architecture: &'static str,
+        read: fn(&Config) -> Described,
+        complete: fn(&ExportRequest, &mut Value, &mut Export) -> Option<()>,
+    ) -> Self {
+        Self { complete, ..Self::new(model_types, Some(architecture), read) }
+    }
+
     pub const fn language_model(
         model_types: &'static [&'static str],
         architecture: &'static str,
@@ -58,6 +67,23 @@ impl Described {
         Self { parts, stored, export, is_partial: false }
     }
 
+    /// Joins an image encoder to a language model.
+    pub fn with_tower(
+        mut self,
+        vision: Vision,
+        connector: Connector,
+        tensors: impl IntoIterator<Item = TensorRule>,
+    ) -> Self {
+        self.parts.vision = Some(vision);
+        self.parts.connector = Some(connector);
+        self.stored.tensors.extend(tensors);
+        self
+    }
+
+    pub fn tie_head(&mut self, is_tied: bool) {
+        self.parts.decoder.iter_mut().for_each(|decoder| decoder.tied_head = is_tied);
+    }
+
     /// Leaves out any image encoder, whose tensors are then carried.
     pub fn keep_language_model(&mut self) {
         if self.parts.decoder.is_none() || self.parts.vision.take().is_none() {
@@ -69,6 +95,14 @@ impl Described {
         let others = tensors.extract_if(.., |rule| !rule.parameters[0].starts_with("decoder."));
         carried.extend(others.map(|rule| rule.name.replace("{n}", "*")));
         carried.extend(ignore.extract_if(.., |pattern| !pattern.ends_with("lm_head")));
+    }
+
+    /// For a language model inside a larger one, where its body and its head have these prefixes.
+    pub fn nested(mut self, body: &str, head: &str) -> Self {
+        self.rename_tensors("model.", body);
+        self.rename_tensors("lm_head", &format!("{head}lm_head"));
+        self.stored.renames.clear();
+        self
     }
 
     /// Replaces a prefix of the stored names.

@@ -9,6 +9,7 @@ mod export;
 mod families;
 mod family;
 mod inert;
+mod processor;
 mod quantization;
 mod rope;
 mod tensors;

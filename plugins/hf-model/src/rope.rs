@@ -2,7 +2,9 @@
 
 use std::f64::consts::TAU;
 
-use recipec_sdk::schema::{Positions, Rope, RopeFactors, RopeScaling};
+use recipec_sdk::schema::{
+    Axis, Decoder, Node, Operation, Positions, Rope, RopeFactors, RopeScaling,
+};
 use serde_json::{Value, json};
 
 use crate::config::Config;
@@ -24,11 +26,21 @@ pub struct Usual {
     pub original_len: Option<usize>,
     /// Older names for `longrope`.
     pub longrope_aliases: &'static [&'static str],
+    /// Another name for `default`.
+    pub default_alias: Option<&'static str>,
 }
 
 impl Usual {
     pub fn new(base: f64, head_dim: usize, max_len: usize) -> Self {
-        Self { base, head_dim, max_len, share: None, original_len: None, longrope_aliases: &[] }
+        Self {
+            base,
+            head_dim,
+            max_len,
+            share: None,
+            original_len: None,
+            longrope_aliases: &[],
+            default_alias: None,
+        }
     }
 
     pub fn partial(self, share: f64) -> Self {
@@ -85,7 +97,7 @@ pub fn read_section(section: &Config, usual: Usual) -> Rope {
     // Plain RoPE passes over it.
     section.ignore("factor");
     match kind {
-        "default" => {}
+        _ if kind == "default" || usual.default_alias == Some(kind) => {}
         "linear" if section.has("factor") => rope.scaling = Some(RopeScaling::linear(section.number("factor", 1.0))),
         "llama3" => {
             let shortest = original_len() / section.number("high_freq_factor", 4.0);
@@ -122,6 +134,30 @@ pub fn shared(mut rope: Rope, max_len: usize) -> (Positions, Rope) {
     let base = rope.base.take().unwrap_or_default();
     let positions = Positions::scaled_rope(base, Some(max_len), rope.scaling.take());
     (positions.with_factors(rope.factors.take()), rope)
+}
+
+/// The base of an image encoder's RoPE.
+pub fn tower_base(tower: &Config, usual: f64) -> f64 {
+    let section = tower.section(key(tower));
+    if !["default", "axial"].contains(&section.text("rope_type", "axial")) {
+        section.refuse("rope_type", "an image encoder's must be axial");
+    }
+    section.number("rope_theta", tower.number("rope_theta", usual))
+}
+
+/// The frequencies of so many `pairs`, for one axis.
+pub fn along(axis: Axis, base: f64, pairs: usize) -> impl Iterator<Item = (Axis, f64)> {
+    (0..pairs.min(1 << 12)).map(move |pair| (axis, base.powf(-(pair as f64) / pairs as f64)))
+}
+
+/// How many pairs of a head turn in a decoder.
+pub fn pairs_in(decoder: &Decoder) -> usize {
+    let Some(graph) = &decoder.blocks.graph else { return decoder.blocks.attention.head_dim / 2 };
+    let turning = |node: &Node| match &node.op {
+        Operation::Rope(rope) => Some(rope.rotary_dim.unwrap_or(rope.head_dim)),
+        _ => None,
+    };
+    graph.kinds.values().flatten().find_map(turning).unwrap_or(0) / 2
 }
 
 /// What YaRN multiplies by, for a stretch by `factor`.

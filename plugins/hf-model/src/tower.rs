@@ -1,7 +1,8 @@
-//! The image encoders of CLIP and SigLIP. Idefics3's is SigLIP's with other defaults.
+//! What image encoders share, and those of CLIP and SigLIP. Idefics3's is SigLIP's with other defaults.
 
 use recipec_sdk::schema::{
-    Activation, Attention, Blocks, Mlp, MlpKind, Norm, NormKind, TensorRule, Vision,
+    Activation, Attention, Blocks, Connector, Mlp, MlpKind, Node, Norm, NormKind, PatchPositions,
+    TensorRule, Vision,
 };
 use serde_json::{Value, json};
 
@@ -37,6 +38,35 @@ pub fn tensors(prefix: &str) -> Vec<TensorRule> {
     ];
     let layers = format!("{prefix}encoder.layers.{{n}}.");
     rules(prefix, "vision.", &outer).chain(rules(&layers, "vision.blocks.{n}.", &block)).collect()
+}
+
+/// For a tower that takes pictures of any size. `explain` then costs one of 16 tokens a side.
+pub fn of_any_size(patch_size: usize, merge: usize, blocks: Blocks) -> Vision {
+    let mut vision =
+        Vision::new(patch_size.saturating_mul(merge).saturating_mul(16), patch_size, blocks);
+    vision.patch_positions = PatchPositions::None {};
+    vision
+}
+
+pub fn connector(merge: usize, graph: Vec<Node>) -> Connector {
+    let mut connector = Connector::default();
+    connector.merge = merge;
+    connector.graph = Some(graph);
+    connector
+}
+
+/// The layers that are left out. `vision_feature_layer` counts the embeddings as output 0, or goes
+/// back from the last layer as -1.
+pub fn skipped_layers(config: &Config, layers: usize, usual: usize) -> usize {
+    let layers = layers as i64;
+    let skipped = |value: &Value| {
+        let layer = value.as_i64()?;
+        Some(if layer < 0 { -1 - layer } else { layers - layer })
+            .filter(|skipped| (0..=layers).contains(skipped))
+    };
+    config
+        .read("vision_feature_layer", "one of the tower's layers", skipped)
+        .map_or(usual, |skipped| skipped as usize)
 }
 
 /// A tower on its own, or beside its text encoder.

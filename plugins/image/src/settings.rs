@@ -1,8 +1,8 @@
 //! A processor's settings, with the defaults of its class in transformers.
 
-use recipec_sdk::schema::Filter;
+use recipec_sdk::schema::{Filter, ImageProcessor};
 use recipec_sdk::{Code, Problem, Result};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 pub const OPENAI_MEAN: [f64; 3] = [0.48145466, 0.4578275, 0.40821073];
 pub const OPENAI_STD: [f64; 3] = [0.26862954, 0.26130258, 0.27577711];
@@ -21,44 +21,90 @@ pub enum Kind {
     Clip,
     Siglip,
     Llava,
+    LlavaNext,
     Idefics3,
+    SmolVlm,
+    Gemma3,
+    Gemma4,
+    Qwen2Vl,
+    Pixtral,
 }
+
+/// The first of each kind is the one that is exported.
+const CLASSES: [(&str, Kind); 11] = [
+    ("CLIPImageProcessor", Kind::Clip),
+    ("SiglipImageProcessor", Kind::Siglip),
+    ("LlavaImageProcessor", Kind::Llava),
+    ("LlavaNextImageProcessor", Kind::LlavaNext),
+    ("Idefics3ImageProcessor", Kind::Idefics3),
+    ("SmolVLMImageProcessor", Kind::SmolVlm),
+    ("Gemma3ImageProcessor", Kind::Gemma3),
+    ("Gemma4ImageProcessor", Kind::Gemma4),
+    ("Qwen2VLImageProcessor", Kind::Qwen2Vl),
+    ("Qwen2_5_VLImageProcessor", Kind::Qwen2Vl),
+    ("PixtralImageProcessor", Kind::Pixtral),
+];
 
 impl Kind {
-    pub fn class(self) -> &'static str {
-        match self {
-            Self::Clip => "CLIPImageProcessor",
-            Self::Siglip => "SiglipImageProcessor",
-            Self::Llava => "LlavaImageProcessor",
-            Self::Idefics3 => "Idefics3ImageProcessor",
-        }
+    pub fn of(config: &Map<String, Value>) -> Result<Self> {
+        let class = config
+            .get("image_processor_type")
+            .or(config.get("feature_extractor_type"))
+            .unwrap_or(&Value::Null);
+        let name = class.as_str().unwrap_or_default().replace("FeatureExtractor", "ImageProcessor");
+        let name = name.trim_end_matches("Fast").trim_end_matches("Pil");
+        let known = CLASSES.iter().find(|(known, _)| *known == name);
+        Ok(known.ok_or_else(|| unsupported("image_processor_type", class))?.1)
     }
-}
 
-#[derive(Clone, Copy)]
-pub enum Size {
-    Square(u32),
-    Shortest(u32),
-    Longest(u32),
-}
+    pub fn class(self) -> &'static str {
+        CLASSES.iter().find(|(_, kind)| *kind == self).map_or("", |(class, _)| class)
+    }
 
-pub struct Settings {
-    pub kind: Kind,
-    pub filter: Filter,
-    pub size: Option<Size>,
-    pub crop: Option<u32>,
-    pub pads: bool,
-    pub splits: bool,
-    pub rescale: f64,
-    pub mean: [f64; 3],
-    pub std: [f64; 3],
-    tile: Size,
+    pub fn is_like_idefics3(self) -> bool {
+        matches!(self, Self::Idefics3 | Self::SmolVlm)
+    }
+
+    pub fn keeps_the_shape(self) -> bool {
+        matches!(self, Self::Gemma4 | Self::Qwen2Vl | Self::Pixtral)
+    }
+
+    pub fn filter(self, config: &Map<String, Value>) -> Result<Filter> {
+        let usual = match self {
+            Self::Idefics3 | Self::SmolVlm => Filter::Lanczos,
+            Self::Gemma3 => Filter::Bilinear,
+            _ => Filter::Bicubic,
+        };
+        field(config, "resample", usual, |value| FILTERS.get(value.as_u64()? as usize).copied())
+    }
+
+    /// A processor without steps.
+    pub fn normalisation(self, config: &Map<String, Value>) -> Result<ImageProcessor> {
+        let [mean, std] = match self {
+            Self::Siglip | Self::Idefics3 | Self::SmolVlm | Self::Gemma3 => [[0.5; 3]; 2],
+            Self::Gemma4 => [[0.0; 3], [1.0; 3]],
+            _ => [OPENAI_MEAN, OPENAI_STD],
+        };
+        let channels = |value: &Value| {
+            value.as_f64().map(|all| [all; 3]).or(serde_json::from_value(value.clone()).ok())
+        };
+        let mut processor = ImageProcessor::default();
+        processor.rescale = match flag(config, "do_rescale", true)? {
+            true => field(config, "rescale_factor", 1.0 / 255.0, Value::as_f64)?,
+            false => 1.0,
+        };
+        if flag(config, "do_normalize", self != Self::Gemma4)? {
+            processor.mean = field(config, "image_mean", mean, channels)?;
+            processor.std = field(config, "image_std", std, channels)?;
+        }
+        Ok(processor)
+    }
 }
 
 pub fn unsupported(key: &str, value: &Value) -> Problem {
     Problem::error(Code::UnsupportedModel, format!("`{key}` = {value} is not supported"))
         .at(format!("preprocessor_config.json: {key}"))
-        .hint("the processors are CLIP's, SigLIP's, LLaVA's, Idefics3's and Molmo's, with square tiles")
+        .hint("the processors are those of the families in docs/models.md, and tiles and patches are square")
 }
 
 /// Every key that is read for some class, or that changes no pixel. An option that is off is none.
@@ -68,7 +114,10 @@ pub fn refuse_unknown_keys(config: &Map<String, Value>) -> Result<()> {
         do_resize feature_extractor_type image_mean image_padding_mask image_patch_size \
         image_processor_type image_seq_len image_seq_length image_std image_token_length_h \
         image_token_length_w max_crops max_image_size overlap_margins processor_class resample \
-        rescale_factor return_tensors size transformers_version";
+        rescale_factor return_tensors size transformers_version aspect_ratio_setting image_grid_pinpoints max_pixels \
+        max_soft_tokens merge_size min_pixels pan_and_scan_max_num_crops pan_and_scan_min_crop_size \
+        pan_and_scan_min_ratio_to_activate patch_size pooling_kernel_size return_row_col_info \
+        temporal_patch_size video_sampling";
     let is_unknown = |(key, value): &(&String, &Value)| {
         !key.starts_with('_')
             && !value.is_null()
@@ -91,103 +140,22 @@ pub fn field<T>(
     given.map_or(Ok(default), |value| convert(value).ok_or_else(|| unsupported(key, value).into()))
 }
 
-/// `bare` is what a plain number means.
-fn size(value: &Value, bare: fn(u32) -> Size) -> Option<Size> {
-    let side = |value: &Value| value.as_u64()?.try_into().ok();
-    match ["height", "width", "shortest_edge", "longest_edge"].map(|key| side(&value[key])) {
-        [Some(height), Some(width), None, None] if height == width => Some(Size::Square(width)),
-        [None, None, Some(side), None] => Some(Size::Shortest(side)),
-        [None, None, None, Some(side)] => Some(Size::Longest(side)),
-        _ => side(value).map(bare),
-    }
+pub fn flag(config: &Map<String, Value>, key: &str, default: bool) -> Result<bool> {
+    field(config, key, default, Value::as_bool)
 }
 
-impl Settings {
-    pub fn read(config: &Map<String, Value>) -> Result<Self> {
-        let class = config
-            .get("image_processor_type")
-            .or(config.get("feature_extractor_type"))
-            .unwrap_or(&Value::Null);
-        let name = class.as_str().unwrap_or_default().replace("FeatureExtractor", "ImageProcessor");
-        let name = name.trim_end_matches("Fast").trim_end_matches("Pil");
-        let kind = [Kind::Clip, Kind::Siglip, Kind::Llava, Kind::Idefics3]
-            .into_iter()
-            .find(|kind| kind.class() == name);
-        let kind = kind.ok_or_else(|| unsupported("image_processor_type", class))?;
-        let is_like_clip = matches!(kind, Kind::Clip | Kind::Llava);
+pub fn whole_number(value: &Value) -> Option<u32> {
+    value.as_u64()?.try_into().ok()
+}
 
-        let flag = |key, default| field(config, key, default, Value::as_bool);
-        let channels = |key, openai| {
-            let convert = |value: &Value| {
-                value.as_f64().map(|all| [all; 3]).or(serde_json::from_value(value.clone()).ok())
-            };
-            field(config, key, if is_like_clip { openai } else { [0.5; 3] }, convert)
-        };
-        let (usual_size, usual_filter, bare): (_, _, fn(u32) -> Size) = match kind {
-            Kind::Clip | Kind::Llava => (224, Filter::Bicubic, Size::Shortest),
-            Kind::Siglip => (224, Filter::Bicubic, Size::Square),
-            Kind::Idefics3 => (1456, Filter::Lanczos, Size::Longest),
-        };
-        let square = |value: &Value| {
-            if let Size::Square(side) = size(value, Size::Square)? { Some(side) } else { None }
-        };
-        let normalises = flag("do_normalize", true)?;
-        Ok(Self {
-            kind,
-            filter: field(config, "resample", usual_filter, |value| {
-                FILTERS.get(value.as_u64()? as usize).copied()
-            })?,
-            size: flag("do_resize", true)?.then_some(field(
-                config,
-                "size",
-                bare(usual_size),
-                |value| size(value, bare),
-            )?),
-            crop: flag("do_center_crop", is_like_clip)?.then_some(field(
-                config,
-                "crop_size",
-                224,
-                square,
-            )?),
-            pads: kind == Kind::Llava && flag("do_pad", false)?,
-            splits: flag("do_image_splitting", true)?,
-            rescale: if flag("do_rescale", true)? {
-                field(config, "rescale_factor", 1.0 / 255.0, Value::as_f64)?
-            } else {
-                1.0
-            },
-            mean: if normalises { channels("image_mean", OPENAI_MEAN)? } else { [0.0; 3] },
-            std: if normalises { channels("image_std", OPENAI_STD)? } else { [1.0; 3] },
-            tile: field(config, "max_image_size", Size::Longest(364), |value| {
-                size(value, Size::Longest)
-            })?,
-        })
-    }
+/// For a `max_pixels` that is below `least`.
+pub fn too_few_pixels(least: u64) -> Problem {
+    let message = format!("this model needs at least {least} pixels for a picture");
+    Problem::error(Code::InvalidValue, message)
+        .at("max_pixels")
+        .hint(format!("use {least} or more"))
+}
 
-    pub fn tile_side(&self) -> Result<u32> {
-        match self.tile {
-            Size::Longest(side) => Ok(side),
-            Size::Square(side) | Size::Shortest(side) => {
-                Err(unsupported("max_image_size", &side.into()).into())
-            }
-        }
-    }
-
-    /// The settings whose defaults differ between classes, written out.
-    pub fn as_stated(&self) -> impl Iterator<Item = (String, Value)> {
-        let size = self.size.map(|size| match size {
-            Size::Square(side) => json!({ "height": side, "width": side }),
-            Size::Shortest(side) => json!({ "shortest_edge": side }),
-            Size::Longest(side) => json!({ "longest_edge": side }),
-        });
-        let stated = [
-            ("do_center_crop", json!(self.crop.is_some())),
-            ("image_mean", json!(self.mean)),
-            ("image_std", json!(self.std)),
-        ];
-        stated
-            .into_iter()
-            .chain(size.map(|size| ("size", size)))
-            .map(|(key, value)| (key.to_owned(), value))
-    }
+pub fn no_effect(name: &str, why: &str) -> Problem {
+    Problem::error(Code::NoEffect, why).at(name).hint("leave it out")
 }

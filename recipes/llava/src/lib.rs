@@ -4,7 +4,7 @@ mod model;
 mod parameters;
 
 use recipec_recipe_common::templates::{self, Template};
-use recipec_recipe_common::{Pace, conversations, embed, shapes, usual_draft};
+use recipec_recipe_common::{Pace, conversations, embed, set_balance, shapes, usual_draft};
 use recipec_sdk::schema::{Conversations, Part};
 use recipec_sdk::{Draft, RecipeContext, Result};
 
@@ -17,7 +17,7 @@ recipec_sdk::recipe! {
     inputs: {
         "data": "Conversations: JSON, JSON Lines, shards or an Energon folder; shapes if unbound",
         "images": "The folder of the pictures that records name",
-        "model": "A whole LLaVA or Idefics3 model, or an earlier run",
+        "model": "A whole vision-language model, or an earlier run",
         "vision": "A CLIP or SigLIP tower, or a model that has one; fresh if unbound",
         "language": "A language model, or a model that has one; fresh if unbound",
         "validation": "Validation data, in place of 5% of `data`",
@@ -34,7 +34,13 @@ pub fn build(context: &mut RecipeContext, parameters: Parameters) -> Result<Draf
     let stage = parameters.stage.unwrap_or(if context.bound("model").is_some() { 2 } else { 1 });
     let is_fresh = !model.pretrained.iter().any(|weights| weights.parts.contains(&Part::Decoder));
     let frozen: &[Part] = if stage == 1 { &[Part::Vision, Part::Decoder] } else { &[Part::Vision] };
+    set_balance(context, &mut model, parameters.balance);
     parameters.tuning.apply(context, &mut model, frozen);
+    // peft saves modules, and this row is in none.
+    let has_line_end = model.connector.as_ref().is_some_and(|connector| connector.line_end);
+    if has_line_end && model.lora.is_some() && parameters.tuning.freeze.is_none() {
+        model.frozen.push("connector.line_end".to_owned());
+    }
     model.export = context.export("hf-model", &model, &tokenizer, Some(&processor))?;
 
     let has_data = context.bound("data").is_some();
@@ -48,14 +54,19 @@ pub fn build(context: &mut RecipeContext, parameters: Parameters) -> Result<Draf
         true => Template::Model,
         false => Template::V1,
     };
-    templates::choose(parameters.template.unwrap_or(usual_template), &processor.token, &mut reader);
+    let marker = processor.marker.as_ref().unwrap_or(&processor.token);
+    templates::choose(parameters.template.unwrap_or(usual_template), marker, &mut reader);
+    reader.packing = parameters.packing.unwrap_or(false);
 
     // The settings of a pretrained model are LLaVA-1.5's.
-    let pace = match stage {
+    let mut pace = match stage {
         _ if is_fresh => Pace::steps(if has_data { 500 } else { 2000 }, 32, 32, 2e-3),
         1 => Pace::one_epoch(256, 4, 1e-3),
         _ => Pace::one_epoch(128, 4, if model.lora.is_some() { 2e-4 } else { 2e-5 }),
     };
+    if reader.packing {
+        (pace.global_batch, pace.micro_batch) = (pace.global_batch / 4, 1);
+    }
     let data = conversations(context, reader, &model, parameters.seq_len);
     let mut draft = usual_draft(model, data, pace);
     if !has_data {

@@ -125,6 +125,9 @@ fn processor(
         "deep_gray": set.deep_gray,
         "tower_only": tower_only,
     });
+    if let Some(most) = set.max_pixels {
+        options["max_pixels"] = most.into();
+    }
     options["config"] = match sources.first() {
         Some(source) if source.kind != "run" => {
             return context.processor("image", sources, &options);

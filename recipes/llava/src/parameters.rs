@@ -16,8 +16,11 @@ pub struct Parameters {
     pub(crate) tuning: Tuning,
     /// `plain` to align a new connector; else the model's own, or `v1` if it has none.
     pub(crate) template: Option<Template>,
-    /// Whether an Idefics3 model cuts pictures into tiles; as its processor says unless set.
+    /// Whether an Idefics3 or SmolVLM model cuts pictures into tiles; as its processor says unless set.
     pub(crate) tiling: Option<bool>,
+    /// The most pixels that a picture, or its grid of tiles, is given; as its processor says unless set.
+    #[schemars(range(min = 1, max = 268_435_456))]
+    pub(crate) max_pixels: Option<u32>,
     /// Whether to centre pictures on a square instead of cropping or stretching them.
     pub(crate) pad: Option<bool>,
     /// Whether pictures are turned as their EXIF data says; `upright` unless set.
@@ -27,6 +30,11 @@ pub struct Parameters {
     /// The most tokens in one sample; 2048 unless set.
     #[schemars(range(min = 1, max = MAX))]
     pub(crate) seq_len: Option<usize>,
+    /// Whether a sample is as many conversations as fit in `seq_len`; not unless set.
+    pub(crate) packing: Option<bool>,
+    /// The weight of the experts' balancing loss; as the model says unless set.
+    #[schemars(range(min = 0, max = 1000))]
+    pub(crate) balance: Option<f64>,
     /// Dropout in the language model; as its config says unless set.
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
     pub(crate) dropout: Option<f64>,

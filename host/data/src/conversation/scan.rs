@@ -11,16 +11,17 @@ use super::pictures::Pictures;
 use super::{Chat, Conversation};
 use crate::Reading;
 use crate::faults::Faults;
+use crate::picture::Tiling;
 use crate::unknown_tokens::UnknownTokens;
 use recipec_store::Task;
 use recipec_store::files;
 
 /// Raise it whenever the same records would give another scan.
-pub(super) const CACHE_VERSION: u32 = 5;
+pub(super) const CACHE_VERSION: u32 = 6;
 const RECORDS_PER_ROUND: usize = 1024;
 
-/// Tokens that are read, supervised and cut off, and tiles.
-pub(super) type Size = [u32; 4];
+/// Tokens that are read, supervised and cut off, tiles, and their pixels.
+pub(super) type Size = [u32; 5];
 
 /// One sample of a record.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -57,8 +58,8 @@ impl Scan {
         );
         let try_out = |conversation: &Conversation| {
             let files = pictures.load(conversation, index)?;
-            let (_, grids) = chat.decode(&files)?;
-            let samples = chat.encode(reading.codec, conversation, &grids)?;
+            let (_, tilings) = chat.decode(&files)?;
+            let samples = chat.encode(reading.codec, conversation, &tilings)?;
             if samples.len() > 1 && tried < index.len() {
                 return Err(divided());
             }
@@ -71,12 +72,13 @@ impl Scan {
             let mut pieces = Vec::new();
             for sample in &samples {
                 let [read, supervised, lost] = sample.lengths();
-                let tiles = grids[..sample.pictures]
-                    .iter()
-                    .map(|grid| 1 + grid.map_or(0, |(rows, columns)| rows * columns));
+                let own_tilings = &tilings[..sample.pictures];
+                let tiles = own_tilings.iter().map(Tiling::tiles).sum();
+                let pixels =
+                    own_tilings.iter().map(Tiling::pixels).sum::<u64>().min(u32::MAX.into());
                 pieces.push(Piece {
                     turn: Some(sample.turn as u32),
-                    size: [read, supervised, lost, tiles.sum()],
+                    size: [read, supervised, lost, tiles, pixels as u32],
                 });
                 own.unknown += UnknownTokens::among(sample.ids.iter().copied(), reading.codec);
                 own.truncated |= u64::from(sample.is_truncated);

@@ -6,7 +6,7 @@ use std::path::Path;
 use recipec_plan::estimate::Load;
 use recipec_plan::schema::Part;
 use recipec_plan::split::Split;
-use recipec_plan::{Code, Plan, Problem, Problems, Result, Severity, lower};
+use recipec_plan::{Code, PictureLayout, Plan, Problem, Problems, Result, Severity, lower};
 use serde_json::json;
 
 use super::index::Index;
@@ -91,7 +91,7 @@ impl Conversations {
             reader,
             plan.processors,
             plan.data.seq_len,
-            plan.model.tokens_per_tile(),
+            format!("{:?}", PictureLayout::of(&plan.model)),
             plan.model.decoder.vocab_size,
             plan.data.scan_samples
         ]);
@@ -213,9 +213,9 @@ impl RecordSet for Conversations {
     }
 
     fn extent(&self, place: u64) -> Extent {
-        let [tokens, supervised, lost, tiles] =
+        let [tokens, supervised, lost, tiles, pixels] =
             self.pools[0][place as usize].piece.size.map(u64::from);
-        Extent { load: Load { tokens, supervised, source: 0, tiles }, lost }
+        Extent { load: Load { tokens, supervised, source: 0, tiles, pixels }, lost }
     }
 
     fn sample(&self, codec: &TextCodec, part: usize, place: u64) -> Result<Sample> {

@@ -1,22 +1,26 @@
 //! From an image file to the tiles that a model sees.
 
+mod best_grid;
 mod decode;
 mod overlap;
+mod prompt;
 mod resize;
+mod sizes;
 mod steps;
 
 pub use decode::decode;
 pub(crate) use decode::is_clipped;
-pub(crate) use overlap::kept_lines;
+pub(crate) use prompt::prompt_for;
 pub use resize::resize;
-pub(crate) use steps::{Grid, grid_of, tiles_of};
+pub(crate) use sizes::Tiling;
+pub(crate) use steps::tiles_of;
+
+/// A width and a height.
+type Size = (u32, u32);
 
 /// What the model gets of one picture.
-#[derive(Default)]
 pub(crate) struct Tiles {
-    /// Of each tile, by channel, row and column.
-    pub numbers: Vec<Vec<f32>>,
-    /// As in a `Sample`.
-    pub filled: Vec<Vec<f32>>,
-    pub rows: Vec<u32>,
+    pub tiles: Vec<crate::Tile>,
+    /// As a sample's `image_rows`.
+    pub rows: Vec<Option<u32>>,
 }

@@ -3,9 +3,8 @@
 use image::RgbImage;
 use recipec_plan::schema::{ImageProcessor, Overlap};
 
-use super::Tiles;
-
-type Size = (u32, u32);
+use super::{Size, Tiles};
+use crate::Tile;
 
 /// The pixels that neighbours share, and those from one tile to the next.
 fn margin_and_stride(overlap: &Overlap) -> (u32, u32) {
@@ -33,7 +32,7 @@ pub(super) fn grid_of(overlap: &Overlap, (width, height): Size) -> (u32, u32) {
 
 /// The lines and columns of rows that a grid gives the decoder, where a tile gives `side` a side.
 /// Each is the tile that it comes from, and its place within that.
-pub(crate) fn kept_lines(overlap: &Overlap, tiles: u32, side: u32) -> Vec<(u32, u32)> {
+pub(super) fn kept_lines(overlap: &Overlap, tiles: u32, side: u32) -> Vec<(u32, u32)> {
     let merge = (overlap.size / overlap.patch_size / side.max(1)).max(1);
     let [before, after] = overlap.margins.map(|margin| margin / merge);
     let own = |tile: u32| {
@@ -160,8 +159,7 @@ pub(super) fn tiles_of(
         Canvas::new(picture, (overlap.size, overlap.size)).tile((0, 0), overlap.size, processor);
     let numbers = [whole]
         .into_iter()
-        .chain(corners.clone().map(|corner| canvas.tile(corner, overlap.size, processor)))
-        .collect();
+        .chain(corners.clone().map(|corner| canvas.tile(corner, overlap.size, processor)));
     // Molmo was trained with each tile given the next one's padding, and the last marked throughout.
     let mut filled: Vec<_> = corners.map(|corner| canvas.filled(corner, overlap)).collect();
     filled.push(vec![-1.0; filled[0].len()]);
@@ -170,7 +168,12 @@ pub(super) fn tiles_of(
     let grid = kept_lines(overlap, rows, side).into_iter().flat_map(|(row, y)| {
         across.iter().map(move |(column, x)| ((1 + row * columns + column) * side + y) * side + x)
     });
-    Tiles { numbers, filled, rows: (0..side * side).chain(grid).collect() }
+    let tile =
+        |(numbers, filled)| Tile { width: overlap.size, height: overlap.size, numbers, filled };
+    Tiles {
+        tiles: numbers.zip(filled).map(tile).collect(),
+        rows: (0..side * side).chain(grid).map(Some).collect(),
+    }
 }
 
 #[cfg(test)]

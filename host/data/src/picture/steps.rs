@@ -1,116 +1,89 @@
-//! A processor's steps. Sizes round as in transformers.
+//! Applies a processor's steps to a picture.
 
 use image::imageops::{crop_imm, replace};
 use image::{Rgb, RgbImage};
-use recipec_plan::schema::{ImageProcessor, ImageStep, Overlap};
+use recipec_plan::schema::{ImageProcessor, ImageStep, Resampling};
 
-use super::{Tiles, overlap, resize};
+use super::sizes::size_after;
+use super::{Size, Tiles, Tiling, best_grid, overlap, resize};
+use crate::Tile;
 
-const MAX_PIXELS: u64 = 1 << 28;
-
-type Size = (u32, u32);
-
-/// Rows and columns of tiles, besides the whole picture. `None` is the whole picture alone.
-pub(crate) type Grid = Option<(u32, u32)>;
-
-fn size_after(step: ImageStep, (width, height): Size) -> Size {
-    let aspect = f64::from(width) / f64::from(height);
-    let other_side = |longer: u32| {
-        (if width >= height { f64::from(longer) / aspect } else { f64::from(longer) * aspect })
-            as u32
-    };
-    let oriented = |longer: u32, shorter: u32| {
-        if width >= height { (longer, shorter) } else { (shorter, longer) }
-    };
-    let (longer, shorter) = (width.max(height), width.min(height));
-    match step {
-        ImageStep::Resize(to) => (to.size, to.size),
-        ImageStep::Crop { size } | ImageStep::OverlappingTiles(Overlap { size, .. }) => {
-            (size, size)
-        }
-        ImageStep::Pad { .. } => (longer, longer),
-        ImageStep::ShortestEdge(to) => {
-            oriented((f64::from(to.size) * f64::from(longer) / f64::from(shorter)) as u32, to.size)
-        }
-        ImageStep::LongestEdge(to) => {
-            oriented(to.size, other_side(to.size).next_multiple_of(2).max(1))
-        }
-        ImageStep::Tile(tile) => {
-            let longer = longer.next_multiple_of(tile.size);
-            oriented(longer, other_side(longer).max(1).next_multiple_of(tile.size))
-        }
-    }
-}
-
-/// The grid that a picture of some size is cut into, without the work of cutting it.
-pub(crate) fn grid_of(processor: &ImageProcessor, original: Size) -> Result<Grid, String> {
-    if let [ImageStep::OverlappingTiles(overlap)] = &processor.steps[..] {
-        return Ok(Some(overlap::grid_of(overlap, original)));
-    }
-    let mut size = original;
-    for &step in &processor.steps {
-        size = size_after(step, size);
-        if u64::from(size.0) * u64::from(size.1) > MAX_PIXELS {
-            return Err(format!(
-                "{} × {} pixels would grow to {} × {}",
-                original.0, original.1, size.0, size.1
-            ));
-        }
-    }
-    let Some(ImageStep::Tile(tile)) = processor.steps.last() else { return Ok(None) };
-    Ok(Some((size.1 / tile.size, size.0 / tile.size)).filter(|&grid| grid != (1, 1)))
-}
-
-/// `grid_of` must have accepted the picture. A tile gives the decoder `side` rows a side.
-pub(crate) fn tiles_of(processor: &ImageProcessor, mut picture: RgbImage, side: u32) -> Tiles {
+pub(crate) fn tiles_of(
+    processor: &ImageProcessor,
+    mut picture: RgbImage,
+    tiling: &Tiling,
+) -> Tiles {
     let mut tiles = Vec::new();
-    for &step in &processor.steps {
+    for step in &processor.steps {
         let size = size_after(step, picture.dimensions());
-        picture = match step {
-            ImageStep::Resize(to) | ImageStep::ShortestEdge(to) | ImageStep::LongestEdge(to) => {
-                resize(&picture, size, to.filter)
-            }
+        picture = match *step {
+            ImageStep::Resize(Resampling { filter, .. })
+            | ImageStep::ShortestEdge(Resampling { filter, .. })
+            | ImageStep::LongestEdge(Resampling { filter, .. })
+            | ImageStep::WithinBudget { filter, .. }
+            | ImageStep::FillBudget { filter, .. }
+            | ImageStep::WithinSide { filter, .. } => resize(&picture, size, filter),
             ImageStep::OverlappingTiles(overlap) => {
-                return overlap::tiles_of(processor, &overlap, &picture, side);
+                return overlap::tiles_of(processor, &overlap, &picture, tiling.line_len);
             }
-            ImageStep::Pad { fill } => centred(&picture, size.0, fill, |spare| spare / 2),
-            ImageStep::Crop { size } => {
+            ImageStep::BestGrid { size: side, filter, .. } => {
+                let grid = tiling.grid.unwrap_or((1, 1));
+                let canvas = (grid.1 * side, grid.0 * side);
+                let fitted = resize(&picture, best_grid::fitted(canvas, tiling.original), filter);
+                tiles.push(resize(&picture, size, filter));
+                tiles.extend(cut(&centred(&fitted, canvas, [0; 3], |spare| spare / 2), side));
+                return Tiles {
+                    tiles: tiles.iter().map(|tile| normalised(tile, processor)).collect(),
+                    rows: best_grid::rows(grid, tiling.line_len, tiling.original).collect(),
+                };
+            }
+            ImageStep::Pad { fill } => centred(&picture, size, fill, |spare| spare / 2),
+            ImageStep::Crop { .. } => {
                 centred(&picture, size, [0; 3], |spare| -(-spare).div_euclid(2))
             }
             ImageStep::Tile(tile) => {
                 let grid = resize(&picture, size, tile.filter);
-                let side = tile.size;
-                if size != (side, side) {
-                    for top in (0..size.1).step_by(side as usize) {
-                        let lefts = (0..size.0).step_by(side as usize);
-                        tiles.extend(
-                            lefts.map(|left| crop_imm(&grid, left, top, side, side).to_image()),
-                        );
-                    }
+                if size != tiling.tile {
+                    tiles.extend(cut(&grid, tile.size));
                 }
-                resize(&grid, (side, side), tile.filter)
+                resize(&grid, tiling.tile, tile.filter)
             }
         };
     }
-    let numbers = tiles.iter().chain([&picture]).map(|tile| normalised(tile, processor)).collect();
-    Tiles { numbers, ..Tiles::default() }
+    Tiles {
+        tiles: tiles.iter().chain([&picture]).map(|tile| normalised(tile, processor)).collect(),
+        rows: (0..tiling.tiles() * tiling.tokens).map(Some).collect(),
+    }
 }
 
-/// `offset` places the picture, given how much larger the square is.
-fn centred(picture: &RgbImage, side: u32, fill: [u8; 3], offset: fn(i64) -> i64) -> RgbImage {
-    let mut square = RgbImage::from_pixel(side, side, Rgb(fill));
-    let [left, top] = [picture.width(), picture.height()]
-        .map(|length| offset(i64::from(side) - i64::from(length)));
-    replace(&mut square, picture, left, top);
-    square
+fn cut(picture: &RgbImage, side: u32) -> impl Iterator<Item = RgbImage> {
+    let starts = move |length| (0..length).step_by(side as usize);
+    starts(picture.height()).flat_map(move |top| {
+        starts(picture.width()).map(move |left| crop_imm(picture, left, top, side, side).to_image())
+    })
 }
 
-fn normalised(tile: &RgbImage, processor: &ImageProcessor) -> Vec<f32> {
-    let channel = |channel: usize| {
-        let mean = processor.mean[channel] as f32;
-        let std = processor.std[channel] as f32;
-        tile.pixels()
-            .map(move |pixel| ((f64::from(pixel[channel]) * processor.rescale) as f32 - mean) / std)
-    };
-    (0..3).flat_map(channel).collect()
+/// `offset` places the picture, given how much larger the canvas is.
+fn centred(
+    picture: &RgbImage,
+    (width, height): Size,
+    fill: [u8; 3],
+    offset: fn(i64) -> i64,
+) -> RgbImage {
+    let mut canvas = RgbImage::from_pixel(width, height, Rgb(fill));
+    let [left, top] = [(width, picture.width()), (height, picture.height())]
+        .map(|(all, own)| offset(i64::from(all) - i64::from(own)));
+    replace(&mut canvas, picture, left, top);
+    canvas
+}
+
+fn normalised(tile: &RgbImage, processor: &ImageProcessor) -> Tile {
+    let mut numbers = Vec::with_capacity(tile.len());
+    for channel in 0..3 {
+        let (mean, std) = (processor.mean[channel] as f32, processor.std[channel] as f32);
+        let levels: [f32; 256] =
+            std::array::from_fn(|level| ((level as f64 * processor.rescale) as f32 - mean) / std);
+        numbers.extend(tile.pixels().map(|pixel| levels[usize::from(pixel[channel])]));
+    }
+    Tile { width: tile.width(), height: tile.height(), numbers, filled: Vec::new() }
 }

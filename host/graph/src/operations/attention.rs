@@ -1,7 +1,7 @@
 //! Attention.
 
 use recipec_schema::Code;
-use recipec_schema::schema::{Heads, Positions};
+use recipec_schema::schema::{Bidirectional, Heads, Positions};
 use recipec_schema::wording::listed;
 
 use super::columns;
@@ -31,6 +31,8 @@ pub(crate) fn attention(context: &mut Context, [q, k, v]: [ValueId; 3], spec: He
         has_sinks: spec.sinks,
         scale: spec.scale.map_or((head_dim as f32).sqrt().recip(), |scale| scale as f32),
         mask: mask(context, rows, keys, spec.window),
+        window_side: spec.window.filter(|_| rows == Rows::Tiles),
+        sees_pictures_whole: keys == Rows::Tokens && is_bidirectional(context, spec.window),
         dropout,
         keys,
     };
@@ -76,7 +78,11 @@ fn check_heads(context: &mut Context, keys: ValueId, spec: Heads, head_dim: usiz
 fn mask(context: &mut Context, queries: Rows, keys: Rows, window: Option<usize>) -> Mask {
     match (queries, keys) {
         (Rows::Tokens, Rows::Tokens) => return Mask::Causal { window },
-        (Rows::Tokens | Rows::Source, Rows::Source) | (Rows::Tiles, Rows::Tiles) => {}
+        (Rows::Tiles, Rows::Tiles) => {
+            window.into_iter().for_each(|side| take_window(context, side));
+            return Mask::Full;
+        }
+        (Rows::Tokens | Rows::Source, Rows::Source) => {}
         (Rows::PictureTokens, keys) if keys == features(context) => {}
         _ => {
             let message = format!("{} cannot attend to {}", queries.described(), keys.described());
@@ -85,10 +91,28 @@ fn mask(context: &mut Context, queries: Rows, keys: Rows, window: Option<usize>)
         }
     }
     if window.is_some() {
-        let message = "only a decoder's attention to its own tokens has a window".to_owned();
+        let message =
+            "only attention among a decoder's tokens, or among patches, has a window".to_owned();
         context.refuse(Code::Conflict, "window", message, "make `window` null");
     }
     Mask::Full
+}
+
+/// The rows of a tile are ordered window by window, which serves one size of them.
+fn take_window(context: &mut Context, side: usize) {
+    let has_class_token = context.model.vision.as_ref().is_some_and(|vision| vision.class_token);
+    if has_class_token || *context.tower_window.get_or_insert(side) != side {
+        let message = "an image encoder has windows of one size, and none beside a class token";
+        context.refuse(Code::Conflict, "window", message.to_owned(), "make `window` null");
+    }
+}
+
+fn is_bidirectional(context: &Context, window: Option<usize>) -> bool {
+    match context.model.connector.as_ref().and_then(|connector| connector.bidirectional) {
+        Some(Bidirectional::AllLayers) => true,
+        Some(Bidirectional::WindowedLayers) => window.is_some(),
+        None => false,
+    }
 }
 
 /// All layers of a part share one table.

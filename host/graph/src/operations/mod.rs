@@ -30,6 +30,8 @@ pub(crate) fn lower(context: &mut Context, operation: &Operation, inputs: &[Valu
         (Operation::Multiply {}, &[a, b]) => pointwise::multiply(context, a, b),
         (Operation::Scale { factor }, &[x]) => pointwise::scale(context, x, *factor as f32),
         (Operation::StoredScale {}, &[x]) => pointwise::stored_scale(context, x),
+        (Operation::Clamp {}, &[x]) => pointwise::clamp(context, x),
+        (Operation::Standardize {}, &[x]) => pointwise::standardize(context, x),
         (&Operation::ScaleByPosition { beta, length }, &[x]) => {
             pointwise::scale_by_position(context, x, beta as f32, length)
         }

@@ -96,6 +96,28 @@ pub(crate) fn stored_scale(context: &mut Context, x: ValueId) -> ValueId {
     context.push(like_input(context, Op::StoredScale, &[x]))
 }
 
+pub(crate) fn clamp(context: &mut Context, x: ValueId) -> ValueId {
+    for (ending, bound) in [(".min", f32::NEG_INFINITY), (".max", f32::INFINITY)] {
+        context.buffer(ending, 1, Init::Constant(bound)).is_scalar = true;
+    }
+    context.need(Need::Clamp);
+    context.push(Node {
+        cost: Cost { keeps: Keeps::Inputs, ..Cost::default() },
+        ..like_input(context, Op::Clamp, &[x])
+    })
+}
+
+pub(crate) fn standardize(context: &mut Context, x: ValueId) -> ValueId {
+    let width = context.nodes[x].width;
+    context.buffer(".bias", width, Init::ZERO);
+    context.buffer(".scale", width, Init::ONE);
+    context.need(Need::activation(width, Activation::Identity.into(), true));
+    context.push(Node {
+        cost: Cost { keeps: Keeps::Inputs, ..Cost::default() },
+        ..like_input(context, Op::Standardize, &[x])
+    })
+}
+
 pub(crate) fn scale_by_position(
     context: &mut Context,
     x: ValueId,

@@ -1,7 +1,7 @@
 //! Rotary positions.
 
 use recipec_schema::Code;
-use recipec_schema::schema::{Positions, Rope, RopeFactors};
+use recipec_schema::schema::{Axis, Positions, Rope, RopeFactors};
 
 use crate::context::Context;
 use crate::need::Need;
@@ -42,6 +42,7 @@ pub(crate) fn rope(context: &mut Context, x: ValueId, spec: &Rope) -> ValueId {
         let message = "`shortest` is not below `longest`".to_owned();
         context.refuse(Code::Conflict, "", message, "swap or correct them");
     }
+    let axes = axes(context, spec, rows, rotary_dim / 2);
     let heads = (width / head_dim.max(1)).min(4);
     context.need(Need::Rotation {
         heads,
@@ -49,9 +50,30 @@ pub(crate) fn rope(context: &mut Context, x: ValueId, spec: &Rope) -> ValueId {
         rotary_dim,
         is_interleaved,
         has_factors: factors.is_some(),
+        has_axes: !axes.is_empty(),
     });
-    let table = RopeTable { rows, head_dim, rotary_dim, is_interleaved, base, scaling, factors };
+    let table =
+        RopeTable { rows, head_dim, rotary_dim, is_interleaved, base, scaling, factors, axes };
     context.push(Node::new(Op::Rope(table), &[x], rows, width))
+}
+
+fn axes(context: &mut Context, spec: &Rope, rows: Rows, pairs: usize) -> Vec<Axis> {
+    if rows != Rows::Tiles && !spec.axes.is_empty() {
+        let message = "only an image encoder's RoPE has `axes`".to_owned();
+        context.refuse(
+            Code::BadGraph,
+            "",
+            message,
+            "for a decoder, set the connector's `rope_axes`",
+        );
+    }
+    let connector = context.model.connector.as_ref().filter(|_| rows == Rows::Tokens);
+    let axes = connector.map_or(&spec.axes, |connector| &connector.rope_axes);
+    if !axes.is_empty() && axes.len() != pairs {
+        let message = format!("RoPE has {} axes for the {pairs} pairs that turn", axes.len());
+        context.refuse(Code::BadGraph, "", message, "give it one for each pair");
+    }
+    axes.clone()
 }
 
 fn check_factors(context: &mut Context, factors: &RopeFactors, pairs: usize) {

@@ -21,6 +21,13 @@ pub(crate) fn lookup(
     context.push(Node { is_trained: spec.is_trained, ..Node::new(op, &[], rows, width) })
 }
 
+pub(crate) fn interpolate(context: &mut Context, table: usize) -> ValueId {
+    let spec = &context.parameters[table];
+    let node =
+        Node::new(Op::Interpolate { table: spec.name.clone() }, &[], Rows::Tiles, spec.shape[1]);
+    context.push(Node { is_trained: spec.is_trained, ..node })
+}
+
 /// Lists a table with a row for each of the decoder's ids, and returns its place.
 pub(crate) fn vocabulary(context: &mut Context, width: usize) -> usize {
     let decoder = &context.model.decoder;

@@ -31,6 +31,11 @@ pub(super) fn exercise(
             let value = kernels.activation(&x, factor.as_ref(), kind)?;
             Ok([value, dx].into_iter().chain(dfactor).collect())
         }
+        Need::Clamp => {
+            let (x, dy) = (draw.tensor(&[rows, 77])?, draw.tensor(&[rows, 77])?);
+            let bounds = [draw.pick(&[-0.25, f32::NEG_INFINITY]), 0.5];
+            Ok(vec![kernels.clamp(&x, None, bounds)?, kernels.clamp(&x, Some(&dy), bounds)?])
+        }
         Need::Add { width } => {
             Ok(vec![kernels.add(&draw.tensor(&[rows, width])?, &draw.tensor(&[rows, width])?)?])
         }
@@ -61,7 +66,7 @@ pub(super) fn exercise(
             kernels.gather_rows_grad(&dy, &ids, &grad)?;
             Ok(vec![kernels.gather_rows(&table, &ids)?, grad])
         }
-        Need::Rotation { heads, head_dim, rotary_dim, is_interleaved, has_factors } => {
+        Need::Rotation { heads, head_dim, rotary_dim, is_interleaved, has_factors, has_axes } => {
             let positions = draw.ids(rows, 100_000);
             let frequencies = draw.numbers(rotary_dim / 2, f32::abs);
             let mut rotation = Rotation::new(&positions, &frequencies, head_dim, is_interleaved);
@@ -70,6 +75,11 @@ pub(super) fn exercise(
                 rotation = rotation
                     .with_magnitude(1.3)
                     .with_other(&other, (0..rows).map(|row| row % 3 == 0));
+            }
+            if has_axes {
+                let [lines, columns] = [500, 700].map(|most| draw.ids(rows, most));
+                rotation = rotation
+                    .with_axes(&[&lines, &columns], draw.ids(rotary_dim / 2, 3).into_iter());
             }
             let x = draw.tensor(&[rows, heads * head_dim])?;
             Ok(vec![kernels.rotate(&x, &rotation, false)?, kernels.rotate(&x, &rotation, true)?])

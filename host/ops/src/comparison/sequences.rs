@@ -1,5 +1,7 @@
 //! Runs the ops that work along sequences, on several of unlike lengths.
 
+use std::ops::Range;
+
 use candle_core::{Error, Result, Tensor};
 use recipec_graph::RecurrenceSettings;
 
@@ -21,6 +23,15 @@ fn sequences(draw: &mut Draw, rows: usize, is_cross: bool) -> Vec<SequenceRows> 
     lengths.map(place).into()
 }
 
+/// A short one, one that reaches across tiles and windows, and one up to the last row.
+fn blocks(sequence: &SequenceRows) -> impl Iterator<Item = Range<usize>> {
+    let Range { start, end } = sequence.queries;
+    [start + 1..start + 4, start + 9..start + 150, start + 150..end]
+        .into_iter()
+        .map(move |block| block.start..block.end.min(end))
+        .filter(|block| !block.is_empty())
+}
+
 pub(super) fn attention(
     kernels: &dyn Kernels,
     draw: &mut Draw,
@@ -35,6 +46,7 @@ pub(super) fn attention(
         has_softcap,
         has_sinks,
         mask,
+        has_blocks,
         has_dropout,
         has_bias,
     } = *need
@@ -54,6 +66,11 @@ pub(super) fn attention(
         sinks: has_sinks.then(|| draw.shaped(&[heads], |x| 4.0 * x)).transpose()?,
         bias: has_bias.then(|| draw.tensor(&[2 * longest - 1, heads])).transpose()?,
         mask,
+        blocks: sequences
+            .iter()
+            .filter(|_| has_blocks && mask != Mask::Full)
+            .flat_map(blocks)
+            .collect(),
         sequences,
         dropout: draw.dropout(queries).filter(|_| has_dropout),
     };

@@ -132,6 +132,33 @@ pub(super) fn forward(
     );
 }
 
+pub(super) fn clamp(out: &mut [f32], x: &[f32], dy: Option<&[f32]>, [min, max]: [f32; 2]) {
+    for_each_row(
+        out,
+        TASK_NUMBERS,
+        #[inline(always)]
+        |task, out| {
+            let start = task * TASK_NUMBERS;
+            let numbers = out.iter_mut().zip(&x[start..]);
+            match dy {
+                Some(dy) => numbers
+                    .zip(&dy[start..])
+                    .for_each(|((out, &x), &dy)| *out = if x < min || x > max { 0.0 } else { dy }),
+                // `f32::clamp` would panic on stored bounds that are the wrong way round.
+                None => numbers.for_each(|(out, &x)| {
+                    *out = if x > max {
+                        max
+                    } else if x < min {
+                        min
+                    } else {
+                        x
+                    }
+                }),
+            }
+        },
+    );
+}
+
 pub(super) fn backward(dx: &mut [f32], dy: &[f32], x: &[f32], kind: ActivationSettings) {
     for_each_row(
         dx,

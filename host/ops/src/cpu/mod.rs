@@ -189,6 +189,11 @@ impl Kernels for TunedCpu {
         })
     }
 
+    fn clamp(&self, x: &Tensor, dy: Option<&Tensor>, bounds: [f32; 2]) -> Result<Tensor> {
+        let (input, dy) = (read(x)?, dy.map(read).transpose()?);
+        like(x, |out| activation::clamp(out, &input, dy.as_deref(), bounds))
+    }
+
     fn scale_rows(&self, x: &Tensor, factors: Factors) -> Result<Tensor> {
         let (width, input) = (x.dim(1)?, &*read(x)?);
         like(x, |out| {

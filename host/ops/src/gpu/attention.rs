@@ -99,6 +99,17 @@ fn work(shape: &AttentionShape, pass: Pass) -> Result<Vec<u32>> {
     tiles.into_iter().flat_map(|(_, numbers)| numbers).map(narrowed).collect()
 }
 
+/// For each of the queries' `rows`, how many before it and after it are in its block.
+fn reach(shape: &AttentionShape, rows: usize) -> Vec<u32> {
+    let mut reach = vec![[0; 2]; rows];
+    for block in &shape.blocks {
+        for row in block.clone() {
+            reach[row] = [row - block.start, block.end - row - 1].map(|count| count as u32);
+        }
+    }
+    reach.into_flattened()
+}
+
 impl<D: Driver> TunedGpu<D> {
     pub(super) fn flash_forward(
         &self,
@@ -170,7 +181,11 @@ impl<D: Driver> TunedGpu<D> {
         };
         let work = self.table(&work(shape, pass)?)?;
         let dropout = self.device_dropout(shape.dropout.as_ref())?;
-        let tables = [Argument::In(shape.sinks.as_ref()), input(&work)];
+        let queries = qkv[0].dim(0)?;
+        let reach =
+            (!shape.blocks.is_empty()).then(|| self.table(&reach(shape, queries))).transpose()?;
+        let tables =
+            [Argument::In(shape.sinks.as_ref()), input(&work), Argument::In(reach.as_ref())];
         let sizes = [shape.heads, shape.kv_heads, shape.head_dim, shape.value_dim, window];
         let sizes = sizes.into_iter().map(int).collect::<Result<Vec<_>>>()?;
         let factors = [shape.scale, shape.softcap.unwrap_or(0.0)].map(Argument::Float);

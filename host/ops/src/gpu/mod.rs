@@ -341,6 +341,17 @@ impl<D: Driver> Kernels for TunedGpu<D> {
         Ok((dx, dfactor))
     }
 
+    fn clamp(&self, x: &Tensor, dy: Option<&Tensor>, bounds: [f32; 2]) -> Result<Tensor> {
+        let out = self.empty(x.shape())?;
+        self.launch_flat(
+            "clamp_between",
+            x,
+            &[output(&out), input(x), In(dy)],
+            &bounds.map(Float),
+        )?;
+        Ok(out)
+    }
+
     fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
         let out = self.empty(a.shape())?;
         self.launch_flat("add", a, &[output(&out), input(a), input(b)], &[])?;
@@ -409,6 +420,7 @@ impl<D: Driver> Kernels for TunedGpu<D> {
         let out = self.empty(x.shape())?;
         let positions = self.table(&rotation.positions)?;
         let frequencies = self.frequencies.on_device(&self.driver, &rotation.frequencies)?;
+        let axes = rotation.axes.as_ref().map(|axes| self.table(axes)).transpose()?;
         let other = rotation.other.as_ref();
         let other_rows = other.map(|other| self.table(&other.rows)).transpose()?;
         let others = other
@@ -418,6 +430,7 @@ impl<D: Driver> Kernels for TunedGpu<D> {
             output(&out),
             input(x),
             input(&positions),
+            In(axes.as_ref()),
             input(&frequencies),
             In(other_rows.as_ref()),
             In(others.as_ref()),

@@ -124,6 +124,11 @@ impl Kernels for Portable {
         a + b
     }
 
+    fn clamp(&self, x: &Tensor, dy: Option<&Tensor>, [min, max]: [f32; 2]) -> Result<Tensor> {
+        let clamped = x.clamp(min, max)?;
+        dy.map_or(Ok(clamped.clone()), |dy| clamped.eq(x)?.where_cond(dy, &dy.zeros_like()?))
+    }
+
     fn scale_rows(&self, x: &Tensor, factors: Factors) -> Result<Tensor> {
         match factors {
             Factors::Same(factor) => x * f64::from(factor),
@@ -155,7 +160,7 @@ impl Kernels for Portable {
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, reverse: bool) -> Result<Tensor> {
-        let rows = rotation.positions.len();
+        let rows = x.dim(0)?;
         let half = rotation.frequencies.len();
         let table = |values: &Vec<f32>| Tensor::from_slice(values, (rows, 1, half), x.device());
         let [cos, sin] = rotation.tables().each_ref().map(table);

@@ -42,6 +42,21 @@ impl<'a> Tape<'a> {
         }))
     }
 
+    /// The sum of several lookups in `table`, each with a weight for each of its rows.
+    pub fn mix_rows(
+        &mut self,
+        table: &'a Parameter,
+        lookups: Vec<(Vec<u32>, Vec<f32>)>,
+    ) -> Result<Var> {
+        let mut sum: Option<Var> = None;
+        for (rows, weights) in lookups {
+            let rows = self.embedding(table, rows, None)?;
+            let term = self.scale_rows(&rows, weights)?;
+            sum = Some(sum.map_or(Ok(term.clone()), |sum| self.add(&sum, &term))?);
+        }
+        sum.ok_or_else(|| candle_core::Error::msg("there is nothing to mix"))
+    }
+
     /// The rows of `a`, then those of `b`.
     pub fn join_rows(&mut self, a: &Var, b: &Var) -> Result<Var> {
         let value =
@@ -227,6 +242,15 @@ impl<'a> Tape<'a> {
             dfactor.map_or(Ok(()), |dfactor| gradients.add(factor_step, dfactor))
         });
         Ok(self.with_origin(output, origin))
+    }
+
+    pub fn clamp(&mut self, x: &Var, bounds: [f32; 2]) -> Result<Var> {
+        let kernels = self.backend.kernels(Op::Activation);
+        let x = x.clone();
+        let value = kernels.clamp(&x.value, None, bounds)?;
+        Ok(self.record(value, x.step.is_some(), move |dy, gradients| {
+            gradients.add(x.step, kernels.clamp(&x.value, Some(&dy), bounds)?)
+        }))
     }
 
     pub fn add(&mut self, a: &Var, b: &Var) -> Result<Var> {

@@ -95,7 +95,6 @@ impl Job<'_> {
     }
 
     fn pixel_bytes(&self, load: Load) -> f64 {
-        let side = self.graph.pictures.map_or(0, |layout| layout.image_size) as f64;
-        load.tiles as f64 * 3.0 * side * side * F32 * if self.on_gpu { 1.0 } else { PIXEL_COPIES }
+        load.pixels as f64 * 3.0 * F32 * if self.on_gpu { 1.0 } else { PIXEL_COPIES }
     }
 }

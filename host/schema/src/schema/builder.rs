@@ -108,6 +108,14 @@ impl Tensor<'_> {
         self.apply(name, &[], Operation::StoredScale {})
     }
 
+    pub fn clamp(self, name: &str) -> Self {
+        self.apply(name, &[], Operation::Clamp {})
+    }
+
+    pub fn standardize(self, name: &str) -> Self {
+        self.apply(name, &[], Operation::Standardize {})
+    }
+
     pub fn scale_by_position(self, beta: f64, length: usize) -> Self {
         self.unnamed("scale", &[], Operation::ScaleByPosition { beta, length })
     }

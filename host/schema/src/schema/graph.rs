@@ -11,7 +11,7 @@ use super::unknown::{UnknownFields, is_default};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Graph {
-    /// What is done to the embeddings. In a decoder, pictures' rows come in after it.
+    /// What is done to the embeddings. In a decoder, pictures' rows usually come in after it.
     #[serde(default)]
     pub before: Vec<Node>,
     /// Each kind of layer, by name.

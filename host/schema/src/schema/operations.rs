@@ -3,7 +3,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::layers::{Activation, Attention, MAX_HEADS, Mlp, Norm, NormKind};
-use super::positions::{RopeFactors, RopeScaling};
+use super::positions::{Axis, RopeFactors, RopeScaling};
 use super::unknown::is_default;
 use super::{MAX_SIZE, one};
 
@@ -37,6 +37,10 @@ pub enum Operation {
     },
     /// Multiplies by a stored number, which starts at 1 and is never trained.
     StoredScale {},
+    /// Keeps each number between two stored ones, `min` and `max`, which are never trained.
+    Clamp {},
+    /// Subtracts a stored row, `bias`, and multiplies by another, `scale`. They are never trained.
+    Standardize {},
     /// Multiplies each row by 1 + `beta` × ln(1 + ⌊its position / `length`⌋).
     #[cfg_attr(target_family = "wasm", non_exhaustive)]
     ScaleByPosition {
@@ -270,6 +274,9 @@ pub struct Rope {
     /// Go with a `base` of its own.
     #[serde(default, skip_serializing_if = "is_default")]
     pub factors: Option<RopeFactors>,
+    /// In an image encoder: whether each pair that turns goes by the patch's row or its column.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub axes: Vec<Axis>,
 }
 
 impl Rope {
@@ -282,7 +289,15 @@ impl Rope {
             base: None,
             scaling: None,
             factors: None,
+            axes: Vec::new(),
         }
+    }
+
+    /// For an image encoder, from the axis and the frequency of each of a head's pairs.
+    pub fn axial(pairs: impl IntoIterator<Item = (Axis, f64)>) -> Self {
+        let (axes, frequencies): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
+        let plain = Self::new(2 * axes.len()).with_base(1.0, None);
+        Self { axes, factors: Some(RopeFactors::new(frequencies, 1.0)), ..plain }
     }
 
     pub fn with_base(self, base: f64, scaling: Option<RopeScaling>) -> Self {
@@ -309,7 +324,8 @@ pub struct Heads {
     /// Key and value heads. Those of the keys are as wide as the queries'.
     #[schemars(range(min = 1, max = MAX_HEADS))]
     pub kv_heads: usize,
-    /// How many tokens a token sees, itself included; null for all before it.
+    /// How many tokens a token sees, itself included; null for all before it. In an image encoder,
+    /// the side of the squares of patches that see each other.
     #[serde(default)]
     #[schemars(range(min = 1, max = MAX_SIZE))]
     pub window: Option<usize>,

@@ -60,6 +60,16 @@ pub struct RopeScaling {
     pub longest: f64,
 }
 
+/// What the angle of a pair of numbers grows with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum Axis {
+    Time,
+    Row,
+    Column,
+}
+
 /// Changes each pair of numbers by itself, as YaRN and LongRoPE do.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

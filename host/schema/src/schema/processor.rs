@@ -2,6 +2,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::unknown::is_default;
+
 const MAX_SIDE: u32 = 1 << 13;
 
 /// Turns a picture into tiles of numbers, and into the text that stands for them in a prompt.
@@ -70,7 +72,7 @@ pub enum DeepGray {
     Scale,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 #[cfg_attr(target_family = "wasm", non_exhaustive)]
 pub enum ImageStep {
@@ -97,6 +99,55 @@ pub enum ImageStep {
     /// Gives the whole picture as a first tile, and then a grid of tiles that overlap. Each is
     /// fitted with its shape kept, in floating point, and padded with black. It must be the only step.
     OverlappingTiles(Overlap),
+    /// Gives the whole picture as a first tile. Then fits it into the grid that keeps most of its
+    /// pixels, on black, and cuts that into tiles. The decoder gets the grid's lines without the
+    /// padding. It must be the only step.
+    BestGrid {
+        /// The side of a tile, in pixels.
+        #[schemars(range(min = 1, max = MAX_SIDE))]
+        size: u32,
+        /// Pillow's filter of that name.
+        filter: Filter,
+        /// The rows and columns of each grid.
+        #[schemars(length(min = 1, max = 256))]
+        grids: Vec<[u8; 2]>,
+    },
+    /// Rounds each side to a multiple, and scales to stay within a budget. A picture that is over
+    /// 200 times as long as it is wide is refused.
+    WithinBudget {
+        /// Of each side, in pixels.
+        #[schemars(range(min = 1, max = MAX_SIDE))]
+        multiple: u32,
+        /// A smaller picture grows.
+        min_pixels: u32,
+        /// A larger one shrinks.
+        #[schemars(range(min = 1))]
+        max_pixels: u32,
+        /// Pillow's filter of that name.
+        filter: Filter,
+    },
+    /// Scales to as many pixels as a budget allows, with each side rounded down to a multiple.
+    FillBudget {
+        /// Of each side, in pixels.
+        #[schemars(range(min = 1, max = MAX_SIDE))]
+        multiple: u32,
+        /// The budget.
+        #[schemars(range(min = 1))]
+        pixels: u32,
+        /// Pillow's filter of that name.
+        filter: Filter,
+    },
+    /// Shrinks a longer side to `size`, and stretches each side to the next multiple.
+    WithinSide {
+        /// Of each side, in pixels.
+        #[schemars(range(min = 1, max = MAX_SIDE))]
+        multiple: u32,
+        /// In pixels.
+        #[schemars(range(min = 1, max = MAX_SIDE))]
+        size: u32,
+        /// Pillow's filter of that name.
+        filter: Filter,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -156,8 +207,14 @@ pub enum Filter {
 #[serde(default)]
 #[non_exhaustive]
 pub struct ImagePrompt {
-    /// The added token that a chat template writes for a picture.
+    /// The added token that a picture's rows take the place of.
     pub token: String,
+    /// What a chat template writes for a picture; null for `token`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub marker: Option<String>,
+    /// Between the lines of a tile's `{tokens}`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub line_break: String,
     /// For each tile of a grid, with `{row}` and `{column}` counted from 1.
     pub tile: String,
     /// After each row of a grid.
@@ -172,6 +229,12 @@ impl Default for ImagePrompt {
     fn default() -> Self {
         let [token, tile, row_end, grid_end, whole] =
             ["<image>", "{tokens}", "", "", "{tokens}"].map(str::to_owned);
-        Self { token, tile, row_end, grid_end, whole }
+        Self { token, marker: None, line_break: String::new(), tile, row_end, grid_end, whole }
+    }
+}
+
+impl ImagePrompt {
+    pub fn marker(&self) -> &str {
+        self.marker.as_ref().unwrap_or(&self.token)
     }
 }

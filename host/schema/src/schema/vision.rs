@@ -4,16 +4,17 @@ use serde::{Deserialize, Serialize};
 use super::blocks::Blocks;
 use super::graph::Node;
 use super::layers::{Activation, Attention};
+use super::positions::Axis;
 use super::unknown::{UnknownFields, is_default};
 use super::{MAX_SIZE, default_init_std};
 
 const MAX_SIDE: usize = 1 << 13;
 
-/// An image encoder: a patch embedding, learned positions, and blocks that see the whole tile.
+/// An image encoder: a patch embedding, positions, and blocks that see the whole tile.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Vision {
-    /// The side of a tile, in pixels.
+    /// The side of a tile, in pixels. Where tiles may have any size, that of a usual one.
     #[schemars(range(min = 1, max = MAX_SIDE))]
     pub image_size: usize,
     /// The side of a patch. Pixels beyond the last whole patch are not seen.
@@ -26,6 +27,13 @@ pub struct Vision {
     /// convolution's kernel.
     #[serde(default)]
     pub channels_last: bool,
+    /// Gives that kernel an axis of so many frames, which all see the same picture.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 1, max = 16))]
+    pub frames: Option<usize>,
+    /// What is added to each patch for its place. With any but `learned`, tiles may have any size.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub patch_positions: PatchPositions,
     /// Whether a learned token comes before the patches.
     #[serde(default)]
     pub class_token: bool,
@@ -54,6 +62,8 @@ impl Vision {
             patch_size,
             patch_bias: false,
             channels_last: false,
+            frames: None,
+            patch_positions: PatchPositions::default(),
             class_token: false,
             input_norm: false,
             blocks,
@@ -83,6 +93,30 @@ impl Vision {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum PatchPositions {
+    /// A table with a row for each patch of a tile.
+    Learned {},
+    /// The same table, stretched bilinearly from corner to corner of each tile.
+    Interpolated {},
+    /// The sum of a row for the patch's column and one for its row, from two tables in one tensor.
+    ColumnsAndRows {
+        /// The most patches along a side.
+        #[schemars(range(min = 1, max = MAX_SIZE))]
+        max_len: usize,
+    },
+    /// Nothing: the blocks have RoPE.
+    None {},
+}
+
+impl Default for PatchPositions {
+    fn default() -> Self {
+        Self::Learned {}
+    }
+}
+
 /// Which output of the encoder is used. Weights that take no part are kept for export only.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -103,7 +137,7 @@ pub struct Features {
     unknown: UnknownFields,
 }
 
-/// Maps the encoder's rows to the decoder's width.
+/// Maps the encoder's rows to the decoder's width, and says how they sit among its tokens.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
@@ -128,6 +162,26 @@ pub struct Connector {
     /// input is the encoder's rows, square by square, and they end in one row for each square.
     #[serde(skip_serializing_if = "is_default")]
     pub graph: Option<Vec<Node>>,
+    /// Nodes that `graph` publishes. The first is added to the pictures' tokens after the decoder's
+    /// first layer, the second after the second, and so on.
+    #[serde(skip_serializing_if = "is_default")]
+    pub deepstack: Vec<String>,
+    /// Whether it has a learned row for the token that ends each line of a `best_grid`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub line_end: bool,
+    /// Makes the decoder's RoPE multi-axis: what each pair that turns goes by. In text all three
+    /// are equal, and after a picture they go on from its largest.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rope_axes: Vec<Axis>,
+    /// The decoder's layers in which a picture's tokens also see its later ones.
+    #[serde(skip_serializing_if = "is_default")]
+    pub bidirectional: Option<Bidirectional>,
+    /// Whether its rows come in ahead of the decoder's `before`, instead of after it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub enters_first: bool,
+    /// The id that a picture's tokens have in the decoder's tables; null for their own.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lookup_id: Option<u32>,
     #[serde(flatten)]
     #[schemars(skip)]
     unknown: UnknownFields,
@@ -144,7 +198,21 @@ impl Default for Connector {
             gated_ffn: None,
             adds: false,
             graph: None,
+            deepstack: Vec::new(),
+            line_end: false,
+            rope_axes: Vec::new(),
+            bidirectional: None,
+            enters_first: false,
+            lookup_id: None,
             unknown: UnknownFields::default(),
         }
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum Bidirectional {
+    AllLayers,
+    WindowedLayers,
 }

@@ -1,10 +1,7 @@
 //! Gemma 3's text model: Gemma 2 with a norm on each head of the queries and keys. Five layers in six
 //! have a window, and a RoPE of their own.
 
-use serde_json::Value;
-
 use super::gemma2::{self, GEMMA2, SANDWICH};
-use super::{Layout, text_only};
 use crate::branches::SelfAttention;
 use crate::config::Config;
 use crate::decoder::{self, Defaults, QK_NORMS};
@@ -12,8 +9,6 @@ use crate::family::{Described, Family};
 use crate::rope;
 
 pub const FAMILY: Family = Family::language_model(&["gemma3_text"], "Gemma3ForCausalLM", read);
-pub const MULTIMODAL: Family =
-    Family::new(&["gemma3"], Some("Gemma3ForConditionalGeneration"), read_multimodal);
 
 const GEMMA3: Defaults =
     Defaults { vocab_size: 262_208, max_len: 131_072, rope_base: 1e6, ..GEMMA2 };
@@ -39,13 +34,4 @@ fn read(config: &Config) -> Described {
     let mut decoder = GEMMA3.decoder(config, positions, blocks);
     decoder.logit_softcap = config.optional_number("final_logit_softcapping");
     decoder::described(decoder, &[&SANDWICH[..], &QK_NORMS].concat())
-}
-
-fn read_multimodal(config: &Config) -> Described {
-    config.ignore(
-        "vision_config mm_tokens_per_image boi_token_index eoi_token_index image_token_index",
-    );
-    // This class of transformers would not apply it.
-    config.section("text_config").require("final_logit_softcapping", Value::Null);
-    text_only(config, "gemma3_text", Layout::Llava, true)
 }

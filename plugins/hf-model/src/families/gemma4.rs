@@ -10,7 +10,6 @@ use recipec_sdk::schema::{
 use serde_json::{Value, json};
 
 use super::gemma2::{GEMMA2, SANDWICH};
-use super::{Layout, text_only};
 use crate::branches::{SelfAttention, joined, resized};
 use crate::config::Config;
 use crate::decoder::{self, Defaults, QK_NORMS};
@@ -21,8 +20,6 @@ use crate::tensors::rules;
 
 pub const FAMILY: Family =
     Family { write, ..Family::language_model(&["gemma4_text"], "Gemma4ForCausalLM", read) };
-pub const MULTIMODAL: Family =
-    Family::new(&["gemma4"], Some("Gemma4ForConditionalGeneration"), read_multimodal);
 
 const GEMMA4: Defaults = Defaults { vocab_size: 262_144, layers: 30, max_len: 131_072, ..GEMMA2 };
 
@@ -253,14 +250,4 @@ fn read(config: &Config) -> Described {
 /// Only what follows the vocabulary.
 fn write(model: &Model) -> Option<Value> {
     Some(json!({ "vocab_size_per_layer_input": model.decoder.vocab_size }))
-}
-
-fn read_multimodal(config: &Config) -> Described {
-    config.ignore("vision_config audio_config eoa_token_index vision_soft_tokens_per_image");
-    text_only(
-        config,
-        "gemma4_text",
-        Layout::Nested(&["vision_tower", "embed_vision", "audio_tower", "embed_audio"]),
-        true,
-    )
 }

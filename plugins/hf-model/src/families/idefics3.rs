@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::language_model;
 use crate::config::Config;
 use crate::family::{Described, Family};
+use crate::processor;
 use crate::tensors::rules;
 use crate::tower::{self, Kind};
 
@@ -16,29 +17,22 @@ pub const FAMILY: Family = Family {
     ..Family::new(&["idefics3"], Some("Idefics3ForConditionalGeneration"), read)
 };
 
-fn read(config: &Config) -> Described {
+pub(super) fn read(config: &Config) -> Described {
     config.ignore("image_seq_len");
     let mut vision = tower::read(&config.section("vision_config"), Kind::Idefics3);
     vision.features.final_norm = true;
     let mut connector = Connector::default();
     connector.merge = config.size("scale_factor", 2);
-    let text = language_model(config, "llama", "model.text_model.", "");
-    let tied_head = config.flag("tie_word_embeddings", false);
+    let mut described = language_model(config, "llama", "model.text_model.", "");
+    described.tie_head(config.flag("tie_word_embeddings", false));
 
-    let Described { mut parts, mut stored, export, .. } = Described::default();
-    parts.vision = Some(vision);
-    parts.connector = Some(connector);
-    parts.decoder = text.parts.decoder;
-    parts.decoder.iter_mut().for_each(|decoder| decoder.tied_head = tied_head);
-    stored.tensors = tower::tensors("model.vision_model.");
-    stored.tensors.extend(rules(
-        "model.connector.",
-        "connector.",
-        &[("modality_projection.proj", "input")],
-    ));
-    stored.tensors.extend(text.stored.tensors);
-    stored.ignore.push("lm_head".to_owned());
-    Described::new(parts, stored, export)
+    let projection =
+        rules("model.connector.", "connector.", &[("modality_projection.proj", "input")]);
+    described
+        .stored
+        .tensors
+        .splice(..0, tower::tensors("model.vision_model.").into_iter().chain(projection));
+    described.with_tower(vision, connector, [])
 }
 
 fn write(model: &Model) -> Option<Value> {
@@ -52,11 +46,17 @@ fn write(model: &Model) -> Option<Value> {
 }
 
 fn complete(request: &ExportRequest, config: &mut Value, export: &mut Export) -> Option<()> {
-    let ExportRequest { export: model, tokenizer, processor, .. } = request;
-    config["image_token_id"] = json!(tokenizer.added.get(&processor.as_ref()?.token)?);
-    config["pad_token_id"] = tokenizer.special.pad.into();
-    let processor =
-        json!({ "processor_class": "Idefics3Processor", "image_seq_len": model.tokens_per_tile() });
-    export.files.insert("processor_config.json".to_owned(), processor);
+    complete_for("Idefics3Processor", request, config, export)
+}
+
+pub(super) fn complete_for(
+    class: &str,
+    request: &ExportRequest,
+    config: &mut Value,
+    export: &mut Export,
+) -> Option<()> {
+    let facts = json!({ "image_seq_len": request.export.tokens_per_tile() });
+    config["image_token_id"] = processor::export(request, export, class, facts)?.into();
+    config["pad_token_id"] = request.tokenizer.special.pad.into();
     Some(())
 }

@@ -5,7 +5,6 @@ use std::sync::LazyLock;
 use serde_json::{Value, json};
 
 use super::mistral::MISTRAL;
-use super::{Layout, text_only};
 use crate::branches::{SelfAttention, pre_norm_layer};
 use crate::config::Config;
 use crate::decoder::{self, Defaults};
@@ -13,8 +12,6 @@ use crate::family::{Described, Family};
 use crate::rope;
 
 pub const FAMILY: Family = Family::language_model(&["ministral3"], "Ministral3ForCausalLM", read);
-pub const MULTIMODAL: Family =
-    Family::new(&["mistral3"], Some("Mistral3ForConditionalGeneration"), read_multimodal);
 
 const MINISTRAL3: Defaults = Defaults {
     vocab_size: 131_072,
@@ -65,12 +62,4 @@ fn read(config: &Config) -> Described {
     };
     let blocks = decoder::stack(&sizes, sizes.norm, |_| "layer", layer);
     decoder::described(MINISTRAL3.decoder(config, positions, blocks), &[])
-}
-
-fn read_multimodal(config: &Config) -> Described {
-    config.ignore("vision_config vision_feature_layer image_token_index spatial_merge_size multimodal_projector_bias projector_hidden_act");
-    if !config.has("text_config") {
-        config.refuse("text_config", "it must describe the language model");
-    }
-    text_only(config, "mistral", Layout::Llava, true)
 }

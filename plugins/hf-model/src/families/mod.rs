@@ -13,7 +13,9 @@ mod deepseek_v2;
 mod deepseek_v3;
 mod gemma2;
 mod gemma3;
+mod gemma3_vision;
 mod gemma4;
+mod gemma4_vision;
 mod glm4_moe;
 mod gpt2;
 mod gpt_neox;
@@ -22,8 +24,10 @@ mod idefics3;
 mod lfm2;
 mod llama;
 mod llava;
+mod llava_next;
 mod ministral3;
 mod mistral;
+mod mistral3;
 mod mixtral;
 mod molmo;
 mod nemotron_h;
@@ -31,13 +35,19 @@ mod olmo2;
 mod olmo3;
 mod phi3;
 mod qwen2;
+mod qwen2_5_vl;
+mod qwen2_vl;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_5_moe;
+mod qwen3_5_vision;
 mod qwen3_moe;
 mod qwen3_next;
+mod qwen3_vl;
+mod qwen3_vl_moe;
 mod siglip;
 mod smollm3;
+mod smolvlm;
 mod t5;
 
 /// A model without a source is exported as the first that fits it.
@@ -51,17 +61,12 @@ pub const FAMILIES: &[&Family] = &[
     &qwen3_moe::FAMILY,
     &qwen3_next::FAMILY,
     &qwen3_5::FAMILY,
-    &qwen3_5::MULTIMODAL,
     &qwen3_5_moe::FAMILY,
-    &qwen3_5_moe::MULTIMODAL,
     &gemma2::FAMILY,
     &gemma3::FAMILY,
-    &gemma3::MULTIMODAL,
     &gemma4::FAMILY,
-    &gemma4::MULTIMODAL,
     &phi3::FAMILY,
     &ministral3::FAMILY,
-    &ministral3::MULTIMODAL,
     &olmo2::FAMILY,
     &olmo3::FAMILY,
     &smollm3::FAMILY,
@@ -76,7 +81,18 @@ pub const FAMILIES: &[&Family] = &[
     &clip::FAMILY,
     &siglip::FAMILY,
     &llava::FAMILY,
+    &llava_next::FAMILY,
     &idefics3::FAMILY,
+    &smolvlm::FAMILY,
+    &qwen2_vl::FAMILY,
+    &qwen2_5_vl::FAMILY,
+    &qwen3_vl::FAMILY,
+    &qwen3_vl_moe::FAMILY,
+    &qwen3_5_vision::DENSE,
+    &qwen3_5_vision::MOE,
+    &gemma3_vision::FAMILY,
+    &gemma4_vision::FAMILY,
+    &mistral3::FAMILY,
     &molmo::FAMILY,
 ];
 
@@ -140,56 +156,28 @@ fn language_model(config: &Config, usual: &'static str, body: &str, head: &str) 
     if let Some(decoder) = &mut described.parts.decoder {
         decoder.family = family.map(|family| family.model_types[0].to_owned());
     }
-    described.rename_tensors("model.", body);
-    described.rename_tensors("lm_head", &format!("{head}lm_head"));
-    described
+    described.nested(body, head)
 }
 
-/// How a multimodal checkpoint names its parts.
-enum Layout {
-    /// `language_model`, `vision_tower` and `multi_modal_projector`.
-    Llava,
-    /// `model.language_model`, beside these modules of `model`.
-    Nested(&'static [&'static str]),
-}
-
-/// The language model of a multimodal checkpoint, whose other parts are carried.
-fn text_only(
-    config: &Config,
-    usual: &'static str,
-    layout: Layout,
-    usually_tied: bool,
-) -> Described {
-    let mut described = match layout {
-        Layout::Llava => {
-            let mut described =
-                language_model(config, usual, "language_model.model.", "language_model.");
-            described
-                .stored
-                .carried
-                .extend(["vision_tower", "multi_modal_projector"].map(str::to_owned));
-            described.stored.renames = renames([
-                ["model.language_model.", "language_model.model."],
-                ["lm_head.", "language_model.lm_head."],
-                ["model.", ""],
-            ]);
-            described.export.module_renames = renames([
-                ["language_model.model.", "model.language_model."],
-                ["language_model.lm_head", "lm_head"],
-            ]);
-            described
-        }
-        Layout::Nested(modules) => {
-            let mut described = language_model(config, usual, "model.language_model.", "");
-            described.stored.carried.extend(modules.iter().map(|module| format!("model.{module}")));
-            described.stored.renames.clear();
-            described
-        }
-    };
-    if let Some(decoder) = &mut described.parts.decoder {
-        decoder.tied_head = config.flag("tie_word_embeddings", usually_tied);
-    }
-    described.is_partial = true;
+/// The same in a checkpoint whose parts are `language_model`, `vision_tower` and
+/// `multi_modal_projector`. Releases of transformers have saved four layouts of those.
+fn llava_language_model(config: &Config, usual: &'static str, tower: &str) -> Described {
+    let mut described = language_model(config, usual, "language_model.model.", "language_model.");
+    described.stored.renames = renames([
+        ["vision_tower.vision_model.", tower],
+        ["vision_tower.", tower],
+        ["model.vision_tower.vision_model.", tower],
+        ["model.vision_tower.", tower],
+        ["model.language_model.", "language_model.model."],
+        ["model.multi_modal_projector.", "multi_modal_projector."],
+        ["lm_head.", "language_model.lm_head."],
+    ]);
+    described.export.module_renames = renames([
+        ["language_model.model.", "model.language_model."],
+        ["language_model.lm_head", "lm_head"],
+        ["multi_modal_projector.", "model.multi_modal_projector."],
+        [tower, "model.vision_tower."],
+    ]);
     described
 }
 

@@ -1,6 +1,6 @@
 //! Qwen2: Llama with biases on queries, keys and values.
 
-use recipec_sdk::schema::Model;
+use recipec_sdk::schema::{Blocks, Model};
 use serde_json::{Value, json};
 
 use crate::config::Config;
@@ -14,19 +14,23 @@ pub(super) const QWEN2: Defaults =
     Defaults { vocab_size: 151_936, ffn: 22_016, kv_heads: Some(32), max_len: 32_768, ..LLAMA };
 
 /// The first layer with a window, if the config does not list the layers' types.
-pub(super) fn first_sliding_layer(config: &Config) -> usize {
-    config.number("max_window_layers", 28.0) as usize
+pub(super) fn first_sliding_layer(config: &Config, usual: usize) -> usize {
+    config.count("max_window_layers", usual)
 }
 
-fn read(config: &Config) -> Described {
-    let mut blocks = QWEN2.blocks(config);
+pub(super) fn blocks(config: &Config, usual: &Defaults, first_sliding: usize) -> Blocks {
+    let mut blocks = usual.blocks(config);
     blocks.attention.qkv_bias = true;
     if config.flag("use_sliding_window", false) {
-        let first = first_sliding_layer(config);
+        let first = first_sliding_layer(config, first_sliding);
         blocks.attention.window =
             decoder::common_window(config, blocks.layers, |layer| layer >= first);
     }
-    QWEN2.described(config, blocks)
+    blocks
+}
+
+fn read(config: &Config) -> Described {
+    QWEN2.described(config, blocks(config, &QWEN2, 28))
 }
 
 fn write(model: &Model) -> Option<Value> {

@@ -9,7 +9,7 @@ use crate::rope;
 
 pub const FAMILY: Family = Family::language_model(&["qwen3"], "Qwen3ForCausalLM", read);
 
-const QWEN3: Defaults = Defaults { head_dim: Some(128), ..QWEN2 };
+pub(super) const QWEN3: Defaults = Defaults { head_dim: Some(128), ..QWEN2 };
 
 pub(super) fn window(config: &Config) -> Option<usize> {
     config
@@ -18,11 +18,15 @@ pub(super) fn window(config: &Config) -> Option<usize> {
 }
 
 fn read(config: &Config) -> Described {
-    let sizes = QWEN3.biased_blocks(config, false);
-    let (positions, rope) = rope::read(config, QWEN3.usual_rope(config, &sizes));
+    read_with(config, &QWEN3, window(config))
+}
+
+pub(super) fn read_with(config: &Config, usual: &Defaults, window: Option<usize>) -> Described {
+    let sizes = usual.biased_blocks(config, false);
+    let (positions, rope) = rope::read(config, usual.usual_rope(config, &sizes));
     let attention = SelfAttention::new(&sizes, Some(&rope)).with_head_norm(sizes.norm);
-    let first = first_sliding_layer(config);
-    let windows = decoder::windows(config, sizes.layers, window(config), |layer| layer >= first);
+    let first = first_sliding_layer(config, 28);
+    let windows = decoder::windows(config, sizes.layers, window, |layer| layer >= first);
 
     let layer = |number: usize| {
         let attention = attention.with_window(windows[number]);
@@ -34,5 +38,5 @@ fn read(config: &Config) -> Described {
     };
     let blocks =
         decoder::stack(&sizes, sizes.norm, |number| attention_type(windows[number]), layer);
-    decoder::described(QWEN3.decoder(config, positions, blocks), &QK_NORMS)
+    decoder::described(usual.decoder(config, positions, blocks), &QK_NORMS)
 }

@@ -4,7 +4,6 @@
 use recipec_sdk::schema::{Activation, Blocks, Linear, NormScale, Normalization, Tensor};
 
 use super::qwen2::QWEN2;
-use super::{Layout, text_only};
 use crate::branches::{SelfAttention, pre_norm_layer};
 use crate::config::Config;
 use crate::decoder::{self, Defaults, QK_NORMS};
@@ -12,10 +11,6 @@ use crate::family::{Described, Family};
 use crate::rope::{self, FULL};
 
 pub const FAMILY: Family = Family::language_model(&["qwen3_5_text"], "Qwen3_5ForCausalLM", read);
-pub const MULTIMODAL: Family =
-    Family::new(&["qwen3_5"], Some("Qwen3_5ForConditionalGeneration"), |config| {
-        read_multimodal(config, "qwen3_5_text")
-    });
 
 pub(super) const QWEN3_5: Defaults = Defaults {
     vocab_size: 248_320,
@@ -161,9 +156,4 @@ fn read(config: &Config) -> Described {
         |_| false,
         |_, x| x.mlp("mlp", &sizes.mlp, sizes.width),
     )
-}
-
-pub(super) fn read_multimodal(config: &Config, text_type: &'static str) -> Described {
-    config.ignore("vision_config");
-    text_only(config, text_type, Layout::Nested(&["visual"]), false)
 }

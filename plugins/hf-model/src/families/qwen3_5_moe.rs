@@ -2,7 +2,7 @@
 
 use recipec_sdk::schema::{Activation, Blocks, Experts, Mlp, MlpKind, Tensor};
 
-use super::qwen3_5::{QWEN3_5, hybrid, projections, read_multimodal};
+use super::qwen3_5::{QWEN3_5, hybrid, projections};
 use crate::branches::resized;
 use crate::config::Config;
 use crate::decoder::{Defaults, layer_rules};
@@ -11,10 +11,6 @@ use crate::family::{Described, Family};
 
 pub const FAMILY: Family =
     Family::language_model(&["qwen3_5_moe_text"], "Qwen3_5MoeForCausalLM", read);
-pub const MULTIMODAL: Family =
-    Family::new(&["qwen3_5_moe"], Some("Qwen3_5MoeForConditionalGeneration"), |config| {
-        read_multimodal(config, "qwen3_5_moe_text")
-    });
 
 pub(super) const QWEN3_5_MOE: Defaults =
     Defaults { width: 2048, layers: 40, kv_heads: Some(2), ..QWEN3_5 };

@@ -23,17 +23,32 @@ pub(super) fn sparse_layers(config: &Config) -> impl Fn(usize) -> bool + use<> {
 }
 
 fn read(config: &Config) -> Described {
-    let sizes = QWEN3_MOE.biased_blocks(config, false);
-    let (positions, rope) = rope::read(config, QWEN3_MOE.usual_rope(config, &sizes));
-    let attention = SelfAttention::new(&sizes, Some(&rope))
-        .with_head_norm(sizes.norm)
-        .with_window(window(config));
-
-    let count = config.size(config.either("num_local_experts", "num_experts"), 128);
-    let mut routing = Experts::new(count, config.size("num_experts_per_tok", 8));
+    let mut routing = routing(config, [128, 8]);
     routing.renormalize = config.flag("norm_topk_prob", false);
+    let mut described = read_with(config, &QWEN3_MOE, window(config), (routing, 768));
+    experts::add_rules(&mut described, "model.layers.{n}.mlp", MlpKind::Gated);
+    described
+}
+
+pub(super) fn routing(config: &Config, [count, top_k]: [usize; 2]) -> Experts {
+    let count = config.size(config.either("num_local_experts", "num_experts"), count);
+    let mut routing = Experts::new(count, config.size("num_experts_per_tok", top_k));
     routing.balance = experts::balance(config);
-    let routed = experts::routed(&sizes.mlp, config.size("moe_intermediate_size", 768), routing);
+    routing
+}
+
+/// Without rules for the experts. `ffn` is their usual inner width.
+pub(super) fn read_with(
+    config: &Config,
+    usual: &Defaults,
+    window: Option<usize>,
+    (routing, ffn): (Experts, usize),
+) -> Described {
+    let sizes = usual.biased_blocks(config, false);
+    let (positions, rope) = rope::read(config, usual.usual_rope(config, &sizes));
+    let attention =
+        SelfAttention::new(&sizes, Some(&rope)).with_head_norm(sizes.norm).with_window(window);
+    let routed = experts::routed(&sizes.mlp, config.size("moe_intermediate_size", ffn), routing);
 
     let is_sparse = sparse_layers(config);
     let layer = |number| {
@@ -46,7 +61,5 @@ fn read(config: &Config) -> Described {
         |number| if is_sparse(number) { "sparse" } else { "dense" },
         layer,
     );
-    let mut described = decoder::described(QWEN3_MOE.decoder(config, positions, blocks), &QK_NORMS);
-    experts::add_rules(&mut described, "model.layers.{n}.mlp", MlpKind::Gated);
-    described
+    decoder::described(usual.decoder(config, positions, blocks), &QK_NORMS)
 }

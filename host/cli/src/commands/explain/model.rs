@@ -117,7 +117,8 @@ pub(super) fn explain_model(
     let tokens = seq_len.unwrap_or(longest.min(USUAL_SEQ_LEN)) as u64;
     let source = if model.encoder.is_some() { tokens } else { 0 };
     let tiles = u64::from(model.vision.is_some());
-    let sample = Load { source, tiles, ..Load::of_text(tokens) };
+    let pixels = model.vision.as_ref().map_or(0, |vision| vision.image_size.pow(2) as u64);
+    let sample = Load { source, tiles, pixels, ..Load::of_text(tokens) };
 
     let (graph, optimizer) = (lower(&model), Optimizer::default());
     let flops = Flops::of(&graph).for_sample(sample);

@@ -7,7 +7,7 @@ use recipec_plan::Problem;
 use super::{Chat, Encoded, only, probe};
 use crate::TextCodec;
 use crate::conversation::{Role, Turn, fault};
-use crate::picture::Grid;
+use crate::picture::Tiling;
 
 /// Private-use characters that bracket each answer while the template is rendered. That finds
 /// the answers in any template, wherever else their words occur.
@@ -47,9 +47,9 @@ impl Chat {
         &self,
         codec: &TextCodec,
         turns: &[Turn],
-        grids: &[Grid],
+        tilings: &[Tiling],
     ) -> Result<Vec<u32>, Problem> {
-        let (text, _) = self.render_with_answers(turns, grids, true)?;
+        let (text, _) = self.render_with_answers(turns, tilings, true)?;
         let mut ids = codec.encode(&text).map_err(only)?;
         if let Some(bos) = codec.leading_id().filter(|bos| ids.first() != Some(bos)) {
             ids.insert(0, bos);
@@ -61,7 +61,7 @@ impl Chat {
     fn render_with_answers(
         &self,
         turns: &[Turn],
-        grids: &[Grid],
+        tilings: &[Tiling],
         add_generation_prompt: bool,
     ) -> Result<(String, Vec<Range<usize>>), Problem> {
         let bracket = |turn: &Turn| {
@@ -92,7 +92,7 @@ impl Chat {
         let mut text = String::new();
         let mut answers = Vec::new();
         let mut start = None;
-        for character in self.expand_pictures(&bracketed, grids)?.chars() {
+        for character in self.expand_pictures(&bracketed, tilings)?.chars() {
             match character {
                 OPEN => start = Some(text.len()),
                 CLOSE => {
@@ -109,9 +109,9 @@ impl Chat {
         &self,
         codec: &TextCodec,
         turns: &[Turn],
-        grids: &[Grid],
+        tilings: &[Tiling],
     ) -> Result<Encoded, Problem> {
-        let (text, answers) = self.render_with_answers(turns, grids, false)?;
+        let (text, answers) = self.render_with_answers(turns, tilings, false)?;
         let mut tokens = codec.encode_with_spans(&text).map_err(only)?;
         self.check_picture_tokens(codec, &text, tokens.iter().map(|token| token.0))?;
         if let Some(bos) =
@@ -146,7 +146,7 @@ impl Chat {
             ids: tokens.into_iter().map(|(id, _)| id).collect(),
             supervised,
             turn: turns.len() - 1,
-            pictures: grids.len(),
+            pictures: tilings.len(),
             is_truncated: false,
             lost: 0,
         })

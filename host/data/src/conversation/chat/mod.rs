@@ -9,7 +9,7 @@ mod pictures;
 mod served;
 
 use recipec_plan::schema::{Conversations, ImageProcessor};
-use recipec_plan::{Code, Plan, Problem, Problems, Result};
+use recipec_plan::{Code, PictureLayout, Plan, Problem, Problems, Result};
 
 use self::brackets::Brackets;
 use self::control::ControlTokens;
@@ -17,7 +17,7 @@ use self::dialogue::Ending;
 use self::served::Serving;
 use super::template::Template;
 use super::{Conversation, Role, Turn, fault, mark_pictures, picture_count};
-use crate::picture::Grid;
+use crate::picture::Tiling;
 use crate::{Sample, TextCodec};
 
 /// The faults of a prompt that is longer than `seq_len`.
@@ -34,7 +34,7 @@ pub struct Chat {
     serving: Option<Serving>,
     brackets: Brackets,
     processor: Option<ImageProcessor>,
-    tokens_per_tile: usize,
+    layout: Option<PictureLayout>,
     seq_len: usize,
     /// Higher ids can be read, and not predicted.
     head_rows: u32,
@@ -94,7 +94,7 @@ impl Chat {
                 },
             )?;
         let processor = plan.processor()?.cloned();
-        let image_token = processor.as_ref().map(|processor| &*processor.prompt.token);
+        let image_token = processor.as_ref().map(|processor| processor.prompt.marker());
         let has_first_rules = plan.data.has_first_rules();
         let template =
             Template::new(&source, codec.special_tokens(), image_token, has_first_rules)?;
@@ -106,7 +106,7 @@ impl Chat {
             serving: None,
             brackets: Brackets::default(),
             processor,
-            tokens_per_tile: plan.model.tokens_per_tile(),
+            layout: PictureLayout::of(&plan.model),
             seq_len: plan.data.seq_len,
             head_rows: plan.model.decoder.vocab_size as u32,
         };
@@ -216,12 +216,12 @@ impl Chat {
         asked: Conversation,
         files: &[(String, Vec<u8>)],
     ) -> Result<Sample, Problem> {
-        let (pictures, grids) = self.decode(files)?;
+        let (pictures, tilings) = self.decode(files)?;
         let ids = match &self.serving {
-            Some(serving) => self.served_prompt(serving, codec, asked, &grids)?,
-            None => self.bracketed_prompt(codec, &asked.turns, &grids)?,
+            Some(serving) => self.served_prompt(serving, codec, asked, &tilings)?,
+            None => self.bracketed_prompt(codec, &asked.turns, &tilings)?,
         };
-        Ok(self.with_pictures(codec, Sample::of_tokens(ids), pictures))
+        Ok(self.with_pictures(codec, Sample::of_tokens(ids), pictures, &tilings))
     }
 
     /// The last sample of a conversation.
@@ -232,8 +232,8 @@ impl Chat {
         files: &[(String, Vec<u8>)],
         is_alone: bool,
     ) -> Result<Sample, Problem> {
-        let (mut pictures, grids) = self.decode(files)?;
-        let mut samples = self.encode(codec, conversation, &grids)?;
+        let (mut pictures, tilings) = self.decode(files)?;
+        let mut samples = self.encode(codec, conversation, &tilings)?;
         let last = samples.pop().filter(|_| samples.is_empty() || !is_alone);
         let Encoded { ids, supervised, pictures: count, .. } = last.ok_or_else(divided)?;
         let mut sample = Sample { is_conversation: true, ..Sample::from_window(&ids) };
@@ -243,18 +243,18 @@ impl Chat {
             .zip(&supervised[1..])
             .for_each(|(label, &kept)| *label = label.filter(|_| kept));
         pictures.truncate(count);
-        Ok(self.with_pictures(codec, sample, pictures))
+        Ok(self.with_pictures(codec, sample, pictures, &tilings))
     }
 
     fn uncut_samples(
         &self,
         codec: &TextCodec,
         conversation: &Conversation,
-        grids: &[Grid],
+        tilings: &[Tiling],
     ) -> Result<Vec<Encoded>, Problem> {
         match &self.serving {
-            Some(serving) => self.served_samples(serving, codec, conversation, grids),
-            None => Ok(vec![self.bracketed_sample(codec, &conversation.turns, grids)?]),
+            Some(serving) => self.served_samples(serving, codec, conversation, tilings),
+            None => Ok(vec![self.bracketed_sample(codec, &conversation.turns, tilings)?]),
         }
     }
 
@@ -263,31 +263,26 @@ impl Chat {
         &self,
         codec: &TextCodec,
         conversation: &Conversation,
-        grids: &[Grid],
+        tilings: &[Tiling],
     ) -> Result<Vec<Encoded>, Problem> {
-        let samples = self.uncut_samples(codec, conversation, grids)?;
-        samples.into_iter().map(|sample| self.cut(codec, sample, grids)).collect()
+        let samples = self.uncut_samples(codec, conversation, tilings)?;
+        samples.into_iter().map(|sample| self.cut(codec, sample, tilings)).collect()
     }
 
     fn cut(
         &self,
         codec: &TextCodec,
         mut encoded: Encoded,
-        grids: &[Grid],
+        tilings: &[Tiling],
     ) -> Result<Encoded, Problem> {
         let length = encoded.ids.len();
         let image_id = self.image_id(codec);
         let too_long = |what: &str| {
             let message =
                 format!("{what}: it has {length} tokens, and `data.seq_len` is {}", self.seq_len);
-            fault(
-                message,
-                if grids.iter().any(Option::is_some) {
-                    "raise the length with `--set seq_len=N`, or use fewer tiles: `tiling=false` or a lower `max_crops`"
-                } else {
-                    "raise the length with `--set seq_len=N`, or choose a `template` that adds fewer tokens"
-                },
-            )
+            let other_way =
+                self.fewer_tokens(tilings).unwrap_or("choose a `template` that adds fewer tokens");
+            fault(message, format!("raise the length with `--set seq_len=N`, or {other_way}"))
         };
         let unread = &encoded.ids[self.seq_len.min(length.saturating_sub(1))..];
         if unread.iter().any(|&id| Some(id) == image_id) {

@@ -6,19 +6,20 @@ use recipec_plan::schema::{ImageProcessor, ImageStep};
 
 use super::Chat;
 use crate::conversation::{blind, fault};
-use crate::picture::{self, Grid, kept_lines};
+use crate::picture::{self, Tiling};
 use crate::{Sample, TextCodec};
 
 impl Chat {
     pub(in crate::conversation) fn decode(
         &self,
         files: &[(String, Vec<u8>)],
-    ) -> Result<(Vec<RgbImage>, Vec<Grid>), Problem> {
+    ) -> Result<(Vec<RgbImage>, Vec<Tiling>), Problem> {
         let decode = |(name, bytes): &(String, Vec<u8>)| {
-            let processor = self.processor.as_ref().ok_or_else(blind)?;
+            let (processor, layout) = self.processor.as_ref().zip(self.layout).ok_or_else(blind)?;
             picture::decode(bytes, processor)
                 .and_then(|picture| {
-                    picture::grid_of(processor, picture.dimensions()).map(|grid| (picture, grid))
+                    Tiling::of(processor, layout, picture.dimensions())
+                        .map(|tiling| (picture, tiling))
                 })
                 .map_err(|cause| {
                     fault(
@@ -45,16 +46,16 @@ impl Chat {
         codec: &TextCodec,
         mut sample: Sample,
         pictures: Vec<RgbImage>,
+        tilings: &[Tiling],
     ) -> Sample {
         if let Some(processor) = &self.processor {
             let id = self.image_id(codec);
-            for picture in pictures {
-                let tiles =
-                    picture::tiles_of(processor, picture, self.tokens_per_tile.isqrt() as u32);
-                let before = (sample.tiles.len() * self.tokens_per_tile) as u32;
-                sample.image_rows.extend(tiles.rows.iter().map(|row| before + row));
-                sample.tiles.extend(tiles.numbers);
-                sample.filled.extend(tiles.filled);
+            let mut before = 0;
+            for (picture, tiling) in pictures.into_iter().zip(tilings) {
+                let own = picture::tiles_of(processor, picture, tiling);
+                sample.image_rows.extend(own.rows.iter().map(|row| row.map(|row| before + row)));
+                sample.tiles.extend(own.tiles);
+                before += tiling.tiles() * tiling.tokens;
             }
             sample.image_positions =
                 (0..sample.tokens.len()).filter(|&at| Some(sample.tokens[at]) == id).collect();
@@ -81,45 +82,34 @@ impl Chat {
         }
     }
 
-    pub(super) fn expand_pictures(&self, text: &str, grids: &[Grid]) -> Result<String, Problem> {
-        let Some(ImageProcessor { prompt, steps, .. }) = &self.processor else {
-            return Ok(text.to_owned());
-        };
-        let pieces: Vec<_> = text.split(&prompt.token).collect();
-        if pieces.len() != grids.len() + 1 {
-            let message =
-                format!("the template does not write `{}` once for each picture", prompt.token);
+    pub(super) fn expand_pictures(
+        &self,
+        text: &str,
+        tilings: &[Tiling],
+    ) -> Result<String, Problem> {
+        let Some(processor) = &self.processor else { return Ok(text.to_owned()) };
+        let (marker, token) = (processor.prompt.marker(), &processor.prompt.token);
+        let pieces: Vec<_> = text.split(marker).collect();
+        if pieces.len() != tilings.len() + 1 || pieces.iter().any(|piece| piece.contains(token)) {
+            let message = format!("the template does not write `{marker}` once for each picture");
             return Err(fault(message, "choose another with `--set template=v1`"));
         }
-        let tokens = prompt.token.repeat(self.tokens_per_tile);
         let mut expanded = pieces[0].to_owned();
-        for (grid, piece) in grids.iter().zip(&pieces[1..]) {
-            if let ([ImageStep::OverlappingTiles(overlap)], Some((rows, columns))) =
-                (&steps[..], *grid)
-            {
-                let side = self.tokens_per_tile.isqrt();
-                let kept =
-                    [rows, columns].map(|tiles| kept_lines(overlap, tiles, side as u32).len());
-                for [lines, length] in [[side, side], kept] {
-                    let line = prompt.token.repeat(length) + &prompt.row_end;
-                    expanded.push_str(&prompt.whole.replace("{tokens}", &line.repeat(lines)));
-                }
-                expanded.push_str(piece);
-                continue;
-            }
-            if let Some((rows, columns)) = *grid {
-                for row in 1..=rows {
-                    let tile =
-                        prompt.tile.replace("{row}", &row.to_string()).replace("{tokens}", &tokens);
-                    expanded.extend(
-                        (1..=columns).map(|column| tile.replace("{column}", &column.to_string())),
-                    );
-                    expanded.push_str(&prompt.row_end);
-                }
-                expanded.push_str(&prompt.grid_end);
-            }
-            expanded.extend([&prompt.whole.replace("{tokens}", &tokens), *piece]);
+        for (tiling, piece) in tilings.iter().zip(&pieces[1..]) {
+            expanded.extend([&picture::prompt_for(processor, tiling), *piece]);
         }
         Ok(expanded)
+    }
+
+    /// How to make these pictures take fewer tokens, if there is a way.
+    pub(super) fn fewer_tokens(&self, tilings: &[Tiling]) -> Option<&'static str> {
+        match &self.processor.as_ref().filter(|_| !tilings.is_empty())?.steps[..] {
+            [ImageStep::OverlappingTiles(_)] => Some("use fewer tiles with a lower `max_crops`"),
+            [.., ImageStep::Tile(_)] => {
+                Some("use fewer tiles: `tiling=false` or a lower `max_pixels`")
+            }
+            [.., ImageStep::Resize(_) | ImageStep::Crop { .. }] => None,
+            _ => Some("shrink the pictures with `--set max_pixels=N`"),
+        }
     }
 }

@@ -8,7 +8,7 @@ use super::{Chat, Encoded, only};
 use crate::TextCodec;
 use crate::conversation::template::Template;
 use crate::conversation::{Conversation, picture_count};
-use crate::picture::Grid;
+use crate::picture::Tiling;
 
 pub(super) struct Serving {
     pub control: ControlTokens,
@@ -33,7 +33,7 @@ impl Chat {
         serving: &Serving,
         codec: &TextCodec,
         conversation: &Conversation,
-        grids: &[Grid],
+        tilings: &[Tiling],
     ) -> Result<Vec<Encoded>, Problem> {
         let mut dialogue = serving.dialogue(&self.template, conversation.clone())?;
         let mut encoder = Encoder::new(codec, &serving.control);
@@ -42,7 +42,7 @@ impl Chat {
         for turn in (0..turns.len()).filter(|&turn| turns[turn].is_supervised) {
             let prompt = dialogue.prompt(turn)?;
             let pictures = picture_count(&turns[..turn]);
-            let expanded = self.expand_pictures(&prompt, &grids[..pictures])?;
+            let expanded = self.expand_pictures(&prompt, &tilings[..pictures])?;
             let mut ids = encoder.encode(&expanded)?;
             self.check_picture_tokens(codec, &expanded, ids.iter().copied())?;
             if let Some(last) = samples.last_mut().filter(|_| ids.len() > self.seq_len) {
@@ -75,11 +75,11 @@ impl Chat {
         serving: &Serving,
         codec: &TextCodec,
         asked: Conversation,
-        grids: &[Grid],
+        tilings: &[Tiling],
     ) -> Result<Vec<u32>, Problem> {
         let count = asked.turns.len();
         let prompt = serving.dialogue(&self.template, asked)?.prompt(count)?;
-        Encoder::new(codec, &serving.control).encode(&self.expand_pictures(&prompt, grids)?)
+        Encoder::new(codec, &serving.control).encode(&self.expand_pictures(&prompt, tilings)?)
     }
 
     /// What a right answer at `turn` reads like, without its end.

@@ -85,3 +85,16 @@ KERNEL(activate_backward, 256, real* dx, real* dfactor, const real* dy, const re
   store(dx + start, left, of_x);
   if (dfactor) store(dfactor + start, left, of_factor);
 }
+
+// With `dy` it is the backward pass.
+KERNEL(clamp_between, 256, real* out, const real* x, const real* dy, count numbers, float least, float most) {
+  const count start = thread_number() * PACK, left = numbers - start;
+  if (left <= 0) return;
+  const Pack input = load(x + start, left);
+  Pack result = dy ? load(dy + start, left) : input;
+  EACH(i) {
+    if (input.at[i] < least) result.at[i] = dy ? 0 : least;
+    if (input.at[i] > most) result.at[i] = dy ? 0 : most;
+  }
+  store(out + start, left, result);
+}

@@ -8,18 +8,20 @@
 
 // `work` has five numbers for each tile: where its sequence's queries start and how many there
 // are, the same for the keys, and its own first row within the sequence. A query sees the last
-// `window` keys up to its own, or every key if `window` is 0. `sinks` may be null, and
-// `softcap` 0.
+// `window` keys up to its own, or every key if `window` is 0. `reach` has two numbers for each query:
+// how many rows before it and after it are in its block, all of which see each other's later keys.
+// It and `sinks` may be null, and `softcap` 0.
 #define ATTENTION_PARAMETERS                                                                       \
-  const bf16 *q, const bf16 *k, const bf16 *v, const bf16 *sinks, const unsigned *work, int heads, \
-      int kv_heads, int head_dim, int value_dim, int window, float scale, float softcap,           \
-      DROPOUT_PARAMETERS
+  const bf16 *q, const bf16 *k, const bf16 *v, const bf16 *sinks, const unsigned *work,            \
+      const unsigned *reach, int heads, int kv_heads, int head_dim, int value_dim, int window,     \
+      float scale, float softcap, DROPOUT_PARAMETERS
 #define ATTENTION_FOR(launched_heads)                                                              \
-  Attention(q, k, v, sinks, work, heads, kv_heads, head_dim, value_dim, window, scale, softcap,    \
-            DROPOUT_ARGUMENTS, launched_heads)
+  Attention(q, k, v, sinks, work, reach, heads, kv_heads, head_dim, value_dim, window, scale,      \
+            softcap, DROPOUT_ARGUMENTS, launched_heads)
 
 struct Attention {
   const bf16 *q, *k, *v, *sinks;
+  const unsigned* reach;
   int heads, kv_heads, head_dim, value_dim, window;
   float scale, softcap;
   Dropout dropout;
@@ -28,8 +30,8 @@ struct Attention {
   int own_head;
 
   DEVICE Attention(ATTENTION_PARAMETERS, int launched_heads)
-      : q(q), k(k), v(v), sinks(sinks), heads(heads), kv_heads(kv_heads), head_dim(head_dim),
-        value_dim(value_dim), window(window), scale(scale), softcap(softcap),
+      : q(q), k(k), v(v), sinks(sinks), reach(reach), heads(heads), kv_heads(kv_heads),
+        head_dim(head_dim), value_dim(value_dim), window(window), scale(scale), softcap(softcap),
         dropout{DROPOUT_ARGUMENTS}, own_head(blockIdx.x % launched_heads) {
     const unsigned* own = work + blockIdx.x / launched_heads * 5;
     first_query = own[0], queries = own[1], first_key = own[2], keys = own[3], start = own[4];
@@ -59,10 +61,18 @@ struct Attention {
     return dropout.row_keys && query < queries ? dropout.mask(first_query + query, head) : 0;
   }
 
+  DEVICE int in_block(int query, bool after) const {
+    return reach && query < queries ? reach[2 * (first_query + query) + after] : 0;
+  }
+
   // The last query is at the position of the last key.
-  DEVICE int end_of_keys(int query) const { return window ? min(keys, keys - queries + query + 1) : keys; }
-  DEVICE int start_of_keys(int query) const { return window ? max(0, end_of_keys(query) - window) : 0; }
-  DEVICE int start_of_queries(int key) const { return window ? max(0, key - (keys - queries)) : 0; }
+  DEVICE int after_own_key(int query) const { return min(keys, keys - queries + query + 1); }
+  DEVICE int end_of_keys(int query) const { return window ? after_own_key(query) + in_block(query, true) : keys; }
+  DEVICE int start_of_keys(int query) const { return window ? max(0, after_own_key(query) - window) : 0; }
+  DEVICE int start_of_queries(int key) const {
+    const int own = max(0, key - (keys - queries));
+    return window ? own - in_block(own, false) : 0;
+  }
   DEVICE int end_of_queries(int key) const { return window ? min(queries, key - (keys - queries) + window) : queries; }
 
   // Scales a tile's scores for powers of 2, and makes those of hidden keys minus infinity.

@@ -83,11 +83,12 @@ KERNEL(scatter_rows, 256, float* grad, const real* dy, const unsigned* ids, cons
   store(target, left, sum);
 }
 
-// A row whose number in `other_rows` is not 0 takes the `other` frequencies.
+// With `axes`, there are positions on each axis, and each pair names its own. A row whose number
+// in `other_rows` is not 0 takes the `other` frequencies.
 #define ROTATION_PARAMETERS                                                                        \
-  real *out, const real *x, const unsigned *positions, const float *frequencies,                   \
-      const unsigned *other_rows, const float *other, count rows, int heads, int half,             \
-      float direction, float magnitude
+  real *out, const real *x, const unsigned *positions, const unsigned *axes,                       \
+      const float *frequencies, const unsigned *other_rows, const float *other, count rows,        \
+      int heads, int half, float direction, float magnitude
 
 // Turns each number of a head's first half with its partner in the second. A thread takes the
 // same pairs of every head, so that it needs their angles once.
@@ -98,7 +99,10 @@ KERNEL(rotate, 256, ROTATION_PARAMETERS) {
   if (other_rows && other_rows[row]) frequencies = other;
   const Pack frequency = load(frequencies + pair, left);
   Pack sine, cosine;
-  EACH(i) sincosf(direction * positions[row] * frequency.at[i], &sine.at[i], &cosine.at[i]);
+  EACH(i) {
+    const unsigned position = positions[axes && i < left ? axes[pair + i] * rows + row : row];
+    sincosf(direction * position * frequency.at[i], &sine.at[i], &cosine.at[i]);
+  }
   EACH(i) sine.at[i] *= magnitude, cosine.at[i] *= magnitude;
   for (int head = 0; head < heads; ++head) {
     const count start = (row * heads + head) * 2 * half + pair;
@@ -129,7 +133,7 @@ KERNEL(rotate_pairs, 256, ROTATION_PARAMETERS, int head_dim, int is_interleaved)
   }
   if (other_rows && other_rows[row]) frequencies = other;
   float sine, cosine;
-  sincosf(direction * positions[row] * frequencies[pair], &sine, &cosine);
+  sincosf(direction * positions[axes ? axes[pair] * rows + row : row] * frequencies[pair], &sine, &cosine);
   sine *= magnitude, cosine *= magnitude;
   const float a = widen(x[first]), b = widen(x[second]);
   assign(out[first], a * cosine - b * sine);

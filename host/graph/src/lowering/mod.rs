@@ -1,17 +1,18 @@
 //! Joins a model's parts into one graph.
 
-use recipec_schema::schema::{
-    Connector, Decoder, Encoder, Model, Operation, Part, Positions, Vision,
-};
+mod vision;
+
+use recipec_schema::schema::{Decoder, Encoder, Model, Operation, Part, Positions};
 use recipec_schema::{Code, Problem};
 
+use self::vision::Pictures;
 use crate::context::{Context, ListPlace, PartSettings};
 use crate::fusion::{self, Span};
-use crate::graph::{Graph, PictureLayout};
-use crate::lists::{List, Published};
+use crate::graph::Graph;
 use crate::need::Need;
 use crate::node::{Index, Node, Op, Rows, ValueId};
-use crate::operations::{linear, pointwise, rows};
+use crate::operations::{pointwise, rows};
+use crate::pictures::PictureLayout;
 use crate::short_form;
 use crate::stack::Stack;
 
@@ -25,18 +26,7 @@ pub fn lower(model: &Model) -> Graph {
     let source = model.encoder.as_ref().map(|encoder| lowering.encoder(encoder, embedding));
     let output = lowering.decoder(&model.decoder, tokens, pictures, source);
     let head = if model.decoder.tied_head { embedding } else { lowering.vocabulary("head") };
-    lowering.finish(output, head, eyes.map(|(vision, connector)| layout(vision, connector)))
-}
-
-fn layout(vision: &Vision, connector: &Connector) -> PictureLayout {
-    PictureLayout {
-        image_size: vision.image_size,
-        patch_size: vision.patch_size,
-        channels_last: vision.channels_last,
-        class_token: vision.class_token,
-        drop_first: vision.features.drop_first,
-        merge: connector.merge,
-    }
+    lowering.finish(output, head)
 }
 
 struct Lowering<'a> {
@@ -103,77 +93,6 @@ impl<'a> Lowering<'a> {
         pointwise::add(&mut self.context, x, positions)
     }
 
-    /// The rows that pictures give the decoder, unless the connector is at fault.
-    fn pictures(&mut self, vision: &'a Vision, connector: &Connector) -> Option<ValueId> {
-        if let Some((message, hint)) = short_form::contradiction(vision, connector) {
-            self.context
-                .report(Problem::error(Code::Conflict, message).at("model.vision").hint(hint));
-        }
-        let (features, mut published) = self.tower(vision);
-        self.begin(Part::Connector, None, 1, None);
-        let width = self.context.model.decoder.blocks.width;
-        let place = match connector.graph {
-            Some(_) => ListPlace::Graph("model.connector.graph".into()),
-            None => ListPlace::ShortForm("model.connector".into()),
-        };
-        let list =
-            List { nodes: &short_form::of_connector(connector, vision, width), place, layer: None };
-        self.stage(Rows::Tiles, false, |Self { context, .. }| {
-            context.name_next("features");
-            let x = rows::gather(context, &[features], Index::Features, rows::features(context));
-            list.lower_to(context, x, &mut published, (Rows::PictureTokens, width))
-        })
-    }
-
-    /// Its output, and what else a connector can read.
-    fn tower(&mut self, vision: &'a Vision) -> (ValueId, Published) {
-        self.begin(Part::Vision, None, vision.blocks.layers, Some(vision.init_std));
-        let graph = short_form::of_tower(vision);
-        let mut stack = Stack::new(Part::Vision, &vision.blocks, &graph);
-        self.context.problems.extend(stack.fault());
-        let mut x = self.stage(Rows::Tiles, false, |own| {
-            let patches = own.patches(vision);
-            stack.before(&mut own.context, patches)
-        });
-        stack.published.insert("hidden_states.0".to_owned(), x);
-        for layer in 0..vision.used_layers() {
-            x = self.stage(Rows::Tiles, true, |own| stack.layer(&mut own.context, layer, x));
-            stack.published.insert(format!("hidden_states.{}", layer + 1), x);
-        }
-        let published = stack.published.clone();
-        self.context.is_used = false;
-        for layer in vision.used_layers()..vision.blocks.layers {
-            stack.layer(&mut self.context, layer, x);
-        }
-        self.context.is_used = vision.features.final_norm;
-        stack.published.clone_from(&published);
-        let list = stack.list("after", &graph.after, None);
-        let normed = self
-            .stage(Rows::Tiles, false, |own| list.lower(&mut own.context, x, &mut stack.published));
-        if vision.features.final_norm { (normed, stack.published) } else { (x, published) }
-    }
-
-    fn patches(&mut self, vision: &Vision) -> ValueId {
-        let context = &mut self.context;
-        let width = vision.blocks.width;
-        let side = vision.patch_size;
-        context.name_next("patches");
-        let pixels = context.push(Node::new(Op::Pixels, &[], Rows::Patches, 3 * side * side));
-        let shape: &[usize] =
-            if vision.channels_last { &[width, 3 * side * side] } else { &[width, 3, side, side] };
-        let mut x = linear::shaped(context, pixels, shape, vision.patch_bias);
-        if vision.class_token {
-            context.name_next("class_token");
-            context.parameter("", &[width], context.init(width, false));
-            let token =
-                rows::lookup(context, context.parameters.len() - 1, Index::First, Rows::Few, None);
-            x = rows::gather(context, &[token, x], Index::WithClassToken, Rows::Tiles);
-        } else {
-            context.nodes[x].rows = Rows::Tiles;
-        }
-        self.add_positions(x, vision.positions())
-    }
-
     /// The table, and the tokens' rows of it.
     fn embedding(&mut self, decoder: &'a Decoder) -> (usize, ValueId) {
         self.begin_decoder(decoder);
@@ -202,7 +121,7 @@ impl<'a> Lowering<'a> {
             let x = stack.before(&mut own.context, x);
             own.enter_layers(&stack, x, encoder.embedding_dropout)
         });
-        let x = self.layers(&mut stack, x);
+        let x = self.layers(&mut stack, x, None);
         self.stage(Rows::Source, false, |own| stack.after(&mut own.context, x))
     }
 
@@ -210,7 +129,7 @@ impl<'a> Lowering<'a> {
         &mut self,
         decoder: &'a Decoder,
         mut x: ValueId,
-        pictures: Option<ValueId>,
+        pictures: Option<Pictures>,
         source: Option<ValueId>,
     ) -> ValueId {
         self.begin_decoder(decoder);
@@ -221,13 +140,13 @@ impl<'a> Lowering<'a> {
             if decoder.input_only_rows > 0 {
                 x = own.with_second_table(decoder, x);
             }
-            x = stack.before(&mut own.context, x);
-            if let Some(pictures) = pictures {
-                x = own.with_pictures(x, pictures);
-            }
+            x = match &pictures {
+                Some(pictures) => pictures.enter(&mut own.context, &mut stack, x),
+                None => stack.before(&mut own.context, x),
+            };
             own.enter_layers(&stack, x, decoder.embedding_dropout)
         });
-        x = self.layers(&mut stack, x);
+        x = self.layers(&mut stack, x, pictures.as_ref());
         self.stage(Rows::Tokens, false, |Self { context, .. }| {
             context.name_next("predicting");
             x = rows::gather(context, &[x], Index::Predicting, Rows::Predicting);
@@ -242,16 +161,6 @@ impl<'a> Lowering<'a> {
         let (context, limit) = (&mut self.context, decoder.vocab_size);
         let extra = rows::lookup(context, table, Index::ExtraIds { limit }, Rows::Few, None);
         rows::gather(context, &[x, extra], Index::WithExtraIds { limit }, Rows::Tokens)
-    }
-
-    fn with_pictures(&mut self, x: ValueId, pictures: ValueId) -> ValueId {
-        let context = &mut self.context;
-        context.name_next("pictures");
-        if context.model.connector.as_ref().is_some_and(|connector| connector.adds) {
-            let placed = rows::scatter_add(context, pictures, Index::PictureTokens, Rows::Tokens);
-            return pointwise::add(context, x, placed);
-        }
-        rows::gather(context, &[x, pictures], Index::WithPictures, Rows::Tokens)
     }
 
     /// Positions, and the dropout on the embeddings.
@@ -282,10 +191,13 @@ impl<'a> Lowering<'a> {
         self.context.report(problem);
     }
 
-    fn layers(&mut self, stack: &mut Stack, x: ValueId) -> ValueId {
+    fn layers(&mut self, stack: &mut Stack, x: ValueId, pictures: Option<&Pictures>) -> ValueId {
         let rows = self.context.nodes[x].rows;
         (0..stack.blocks.layers).fold(x, |x, layer| {
-            self.stage(rows, true, |own| stack.layer(&mut own.context, layer, x))
+            self.stage(rows, true, |Self { context, .. }| {
+                let x = stack.layer(context, layer, x);
+                pictures.map_or(x, |pictures| pictures.after_layer(context, layer, x))
+            })
         })
     }
 
@@ -308,7 +220,7 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    fn finish(mut self, output: ValueId, head: usize, pictures: Option<PictureLayout>) -> Graph {
+    fn finish(mut self, output: ValueId, head: usize) -> Graph {
         if !self.context.problems.has_errors() {
             self.refuse_unread_nodes(output);
         }
@@ -324,7 +236,19 @@ impl<'a> Lowering<'a> {
         for need in Need::of_any_model(decoder.vocab_size, decoder.blocks.width, logit_softcap) {
             context.need(need);
         }
-        let Context { nodes, parameters, needs, problems, .. } = context;
-        Graph { nodes, stages, parameters, output, head, logit_softcap, pictures, needs, problems }
+        let pictures = PictureLayout::of(context.model);
+        let Context { nodes, parameters, needs, problems, tower_window, .. } = context;
+        Graph {
+            nodes,
+            stages,
+            parameters,
+            output,
+            head,
+            logit_softcap,
+            pictures,
+            tower_window,
+            needs,
+            problems,
+        }
     }
 }
