@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use candle_core::{DType, Device, Tensor};
 use recipec_data::{HeldOut, Prepared, Sample};
+use recipec_model::{KvCache, Network, Resident};
 use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::schema::StoredWeights;
 use recipec_plan::tensor_map::expand;
@@ -14,8 +15,14 @@ use serde_json::json;
 use crate::parity::{TOLERANCE, assert_tensors_match, backward, cpu_backends};
 use crate::support::{Scratch, assert_close};
 
-/// Between them, they have every operation of the newer language families.
-pub const NEWER: [&str; 8] = [
+/// Between them, they have every operation of the newer families.
+pub const NEWER: [&str; 14] = [
+    "vision-llava_next",
+    "vision-qwen2_5_vl",
+    "vision-qwen3_vl",
+    "vision-gemma3",
+    "vision-gemma4",
+    "vision-mistral3",
     "phi3",
     "ministral3",
     "gemma2",
@@ -49,7 +56,7 @@ pub fn arguments(family: &str, expected: &str) -> String {
     let corpus = format!("fixtures/families/{expected}/expected/corpus");
     let own = format!("fixtures/families/{expected}/expected");
     match family {
-        "llava-clip" | "llava-siglip" | "idefics3" => {
+        _ if ["llava-", "idefics3", "vision-"].iter().any(|start| family.starts_with(start)) => {
             format!("llava {model} {CONVERSATIONS} --set freeze=[]")
         }
         "molmo" => format!(
@@ -316,4 +323,87 @@ fn the_routers_choice_bias_stays_in_f32() {
     let theirs = &stored["model.layers.1.mlp.gate.e_score_correction_bias"];
     assert_eq!(ours.value.to_vec1::<f32>().unwrap(), theirs.to_vec1::<f32>().unwrap());
     assert!(ours.grad.is_none());
+}
+
+#[test]
+fn max_pixels_caps_a_picture_or_says_what_the_model_needs() {
+    let scratch = Scratch::new();
+    for (family, most, least) in [
+        ("qwen3_vl", 600, 64),
+        ("gemma4", 3000, 2520),
+        ("mistral3", 700, 64),
+        ("llava_next", 300, 288),
+    ] {
+        let words = arguments(&format!("vision-{family}"), "");
+        let pixels = |settings: &str| {
+            let sample = samples(&scratch.prepare(&format!("{words} {settings}"))).remove(0);
+            // LLaVA-NeXT's first tile is the whole picture, beside its grid.
+            let tiles = sample.tiles.iter().skip(usize::from(family == "llava_next"));
+            tiles.map(|tile| tile.width * tile.height).sum::<u32>()
+        };
+        assert!(
+            pixels("") > most && pixels(&format!("--set max_pixels={most}")) <= most,
+            "{family}"
+        );
+        scratch.fails(
+            &format!("build {words} --set max_pixels=60"),
+            &[&format!("at least {least} pixels")],
+        );
+    }
+}
+
+#[test]
+fn a_picture_that_does_not_fit_is_a_bad_record_with_its_name() {
+    let scratch = Scratch::new();
+    let words = arguments("vision-qwen3_vl", "");
+    scratch.fails(
+        &format!("build {words} --set seq_len=20"),
+        &["cuts through a picture", "max_pixels"],
+    );
+
+    scratch.copy_folder("fixtures/families/images", "images");
+    image::RgbImage::new(1, 5000).save(scratch.path("images/tall.png")).unwrap();
+    let words = words.replace("fixtures/families/images", "images");
+    scratch.fails(&format!("build {words}"), &["`tall.png`", "1 × 5000 pixels are over 200 times"]);
+}
+
+/// A cache must go on from a picture's largest position, and keep its tokens' view of each other.
+#[test]
+fn generation_after_pictures_equals_reading_the_whole() {
+    let scratch = Scratch::new();
+    for family in NEWER.into_iter().filter(|family| family.starts_with("vision-")) {
+        let prepared = scratch.prepare(&arguments(family, family));
+        let backend = cpu_backends()[0].1.clone();
+        let trainer = scratch.with_environment(|environment| {
+            Trainer::fresh(&prepared, backend.clone(), environment)
+        });
+        let network = Network::new(&prepared.plan.model, trainer.unwrap().weights()).unwrap();
+        let logits = |pieces: &[Sample]| {
+            let mut cache = KvCache::default();
+            let each = pieces
+                .iter()
+                .map(|piece| network.next_logits(&backend, &Resident, piece, &mut cache));
+            let last = Vec::from_iter(each).pop().unwrap().unwrap();
+            HashMap::from([("logits".to_owned(), Tensor::new(last, &Device::Cpu).unwrap())])
+        };
+        let whole = samples(&prepared).remove(1);
+        let mut pieces = vec![whole.clone()];
+        let last = pieces[0].tokens.split_off(whole.tokens.len() - 3);
+        pieces.extend(last.into_iter().map(|id| Sample::of_tokens(vec![id])));
+        assert_tensors_match(&logits(&pieces), &logits(&[whole]), family);
+    }
+}
+
+#[test]
+fn the_parts_of_a_newer_vision_model_serve_alone() {
+    let scratch = Scratch::new();
+    let model = "fixtures/families/vision-qwen3_vl";
+    let parts = format!("--input vision={model} --input language={model}");
+    scratch.ok(&format!(
+        "run llava {parts} {CONVERSATIONS} --set template=v1 --set train.steps=1 --out parts"
+    ));
+    scratch
+        .ok(&format!("run {} --set train.steps=1 --out whole", arguments("vision-qwen3_vl", "")));
+    scratch
+        .ok("run finetune --input model=whole --set train.steps=1 --set eval.answers=0 --out text");
 }

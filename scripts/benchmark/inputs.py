@@ -9,7 +9,7 @@ from pathlib import Path
 
 import indexed_dataset
 from processes import Failed
-from workloads import Captioning, Family, Fresh, RandomTokens, Translation, Work
+from workloads import Captioning, Family, Fresh, RandomTokens, Seeing, Translation, Work
 
 CORPUS, TOKENIZER = "corpus", "tokenizer.json"
 CONVERSATIONS, IMAGES = "conversations.json", "images"
@@ -34,24 +34,24 @@ def write_inputs(work: Work, data: Path | None, folder: Path) -> None:
             if isinstance(work, Fresh):
                 write_tokenizer(work.vocabulary, folder / TOKENIZER)
             if isinstance(work, Family):
-                write_model(work, folder / MODEL)
+                write_model(work.config, folder / MODEL)
+                write_tokenizer(work.vocabulary, folder / MODEL / TOKENIZER)
         elif data is None:
             raise Failed("this work needs real data")
-        elif isinstance(work, Captioning):
+        elif isinstance(work, Captioning | Seeing):
             write_photos(work, data / "coco", folder)
+            if isinstance(work, Seeing):
+                write_model(work.config, folder / MODEL, work.tokenizer)
         elif isinstance(work, Translation):
             write_pairs(work, data / "parallel", folder)
     except OSError as error:
         raise Failed(str(error)) from error
 
 
-def write_model(work: Family, folder: Path) -> None:
+def write_model(config: object, folder: Path, *tokenizer: str) -> None:
     """In another process, since this one must not hold torch."""
-    script = Path(__file__).with_name("pytorch_save.py")
-    subprocess.run(
-        [sys.executable, script, json.dumps(work.config), folder], check=True, capture_output=True
-    )
-    write_tokenizer(work.vocabulary, folder / "tokenizer.json")
+    command = [sys.executable, str(Path(__file__).with_name("pytorch_save.py")), json.dumps(config)]
+    subprocess.run([*command, folder, *tokenizer], check=True, capture_output=True)
 
 
 def write_corpus(work: RandomTokens, prefix: Path) -> None:
@@ -77,7 +77,7 @@ def write_tokenizer(vocabulary: int, path: Path) -> None:
     path.write_text(json.dumps(tokenizer))
 
 
-def write_photos(work: Captioning, coco: Path, folder: Path) -> None:
+def write_photos(work: Work, coco: Path, folder: Path) -> None:
     """The first photos, each with its first conversation."""
     by_photo: dict[str, object] = {}
     for record in json.loads((coco / "llava.json").read_bytes()):

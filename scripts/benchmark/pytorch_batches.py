@@ -10,7 +10,7 @@ import transformers
 
 import indexed_dataset
 import inputs
-from workloads import Captioning, RandomTokens, Translation, Work
+from workloads import Captioning, RandomTokens, Seeing, Translation, Work
 
 UNSUPERVISED = -100
 IMAGE = "<image>"
@@ -34,6 +34,8 @@ def build_loader(work: Work, folder: Path) -> Loader:
             return windows(work, folder / inputs.CORPUS)
         case Captioning():
             return photos(work, folder)
+        case Seeing():
+            return whole_photos(folder)
         case Translation():
             return pairs(work, folder)
     raise TypeError(work)
@@ -59,6 +61,17 @@ def windows(work: RandomTokens, prefix: Path) -> Loader:
     return load
 
 
+def labelled(prompt: list[int], reply: list[int]) -> tuple[list[int], list[int]]:
+    """The ids that are read, and the label of each."""
+    return prompt + reply[:-1], [UNSUPERVISED] * (len(prompt) - 1) + reply
+
+
+def answering(model_inputs: dict[str, torch.Tensor], labels: Sequence[list[int]]) -> Batch:
+    targets = padded(labels, UNSUPERVISED)
+    first_supervised = int((targets != UNSUPERVISED).any(dim=0).nonzero()[0])
+    return Batch(model_inputs, targets[:, first_supervised:].contiguous(), sum(map(len, labels)))
+
+
 def photos(work: Captioning, folder: Path) -> Loader:
     # Here, so that the works on random tokens do not need Pillow.
     from PIL import Image
@@ -72,24 +85,55 @@ def photos(work: Captioning, folder: Path) -> Loader:
     tokenizer.add_tokens([IMAGE], special_tokens=True)
 
     def encode(question: str, answer: str) -> tuple[list[int], list[int]]:
-        """The ids, and the label of each."""
         turn = {"role": "user", "content": question.replace(IMAGE, IMAGE * patches)}
         prompt = tokenizer.apply_chat_template([turn], add_generation_prompt=True)["input_ids"]
         reply = [*tokenizer.encode(answer, add_special_tokens=False), tokenizer.eos_token_id]
-        # The template goes on after the end token, so recipec reads that token too.
-        return prompt + reply, [UNSUPERVISED] * (len(prompt) - 1) + reply + [UNSUPERVISED]
+        return labelled(prompt, reply)
 
     def load() -> Batch:
         paths = [folder / inputs.IMAGES / record["image"] for record in records]
         pixels = processor([Image.open(path).convert("RGB") for path in paths], return_tensors="pt")
         turns = ([turn["value"] for turn in record["conversations"]] for record in records)
         ids, labels = zip(*(encode(*texts) for texts in turns), strict=True)
-        targets = padded(labels, UNSUPERVISED)
-        first_supervised = int((targets != UNSUPERVISED).any(dim=0).nonzero()[0])
-        return Batch(
-            {"input_ids": padded(ids, tokenizer.pad_token_id), **pixels},
-            targets[:, first_supervised:].contiguous(),
-            sum(map(len, ids)),
+        return answering({"input_ids": padded(ids, tokenizer.pad_token_id), **pixels}, labels)
+
+    return load
+
+
+def whole_photos(folder: Path) -> Loader:
+    from PIL import Image
+
+    records = json.loads((folder / inputs.CONVERSATIONS).read_bytes())
+    processor = transformers.AutoProcessor.from_pretrained(folder / inputs.MODEL)
+    tokenizer = processor.tokenizer
+
+    def encode(question: str, answer: str, tokens: int) -> tuple[list[int], list[int]]:
+        parts = [{"type": "image"}, {"type": "text", "text": question.replace(f"{IMAGE}\n", "")}]
+        text = processor.apply_chat_template(
+            [{"role": "user", "content": parts}], add_generation_prompt=True
+        )
+        prompt = tokenizer.encode(
+            text.replace(processor.image_token, processor.image_token * tokens)
+        )
+        return labelled(prompt, [*tokenizer.encode(answer), tokenizer.eos_token_id])
+
+    def load() -> Batch:
+        paths = [folder / inputs.IMAGES / record["image"] for record in records]
+        pixels = processor.image_processor(
+            [Image.open(path) for path in paths], return_tensors="pt"
+        )
+        counts = (
+            pixels["image_grid_thw"].prod(1) // processor.image_processor.merge_size**2
+        ).tolist()
+        turns = ([turn["value"] for turn in record["conversations"]] for record in records)
+        rows = [
+            encode(question, answer, count)
+            for (question, answer), count in zip(turns, counts, strict=True)
+        ]
+        ids = padded([row[0] for row in rows], tokenizer.pad_token_id)
+        types = (ids == processor.image_token_id).long()
+        return answering(
+            {"input_ids": ids, "mm_token_type_ids": types, **pixels}, [row[1] for row in rows]
         )
 
     return load

@@ -7,7 +7,7 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from inputs import MODEL
-from workloads import Captioning, Family, Fresh, Mixtral, Pretrained, Translation, Work
+from workloads import Captioning, Family, Fresh, Mixtral, Pretrained, Seeing, Translation, Work
 
 # Under torch.compile, `sdpa` gets a mask tensor, which rules out flash attention. The same
 # function under another name gets none, and passes `is_causal`, as it does eagerly.
@@ -31,6 +31,13 @@ def build_model(work: Work, folder: Path) -> torch.nn.Module:
             return with_lora(model, work.lora_rank) if work.lora_rank else model
         case Captioning():
             return llava(work)
+        case Seeing():
+            model = transformers.AutoModelForImageTextToText.from_pretrained(
+                folder / MODEL, dtype=torch.float32
+            )
+            for name, parameter in model.model.visual.named_parameters():
+                parameter.requires_grad_("merger" in name)
+            return model
         case Translation():
             return transformers.T5ForConditionalGeneration.from_pretrained(
                 work.model, dtype=torch.float32, dropout_rate=0.0, attn_implementation="sdpa"

@@ -5,7 +5,7 @@ from pathlib import Path
 import inputs
 import runs
 import workloads
-from workloads import Captioning, Family, Fresh, Mixtral, Pretrained, Translation, Work
+from workloads import Captioning, Family, Fresh, Mixtral, Pretrained, Seeing, Translation, Work
 
 Choices = dict[str, object]
 
@@ -58,6 +58,13 @@ def recipe_of(work: Work, folder: Path) -> tuple[str, Choices, Choices]:
                 "images": folder / inputs.IMAGES,
             }
             return "llava", bound, {"stage": 2}
+        case Seeing():
+            bound = {
+                "model": folder / inputs.MODEL,
+                "data": folder / inputs.CONVERSATIONS,
+                "images": folder / inputs.IMAGES,
+            }
+            return "llava", bound, {}
         case Translation():
             bound = {
                 "model": f"hf:{work.model}",

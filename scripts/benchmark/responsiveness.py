@@ -22,7 +22,7 @@ from inputs import DATA_HELP
 from processes import Failed, execute
 from runs import Record
 from sides import WARM_UP_STEPS, Bench, Setup, lasting_cache, read_steps, script_command
-from workloads import FULL_TUNING, LLAVA, SMALL, SMOLLM2, Work
+from workloads import FULL_TUNING, LLAVA, QWEN3_VL, SMALL, SMOLLM2, Work
 
 SEQ_LENS = [512, 1024, 2048, 4096, 8192]
 # For the parts in which training itself is not measured.
@@ -92,17 +92,16 @@ def memory(trial: Trial) -> Iterator[str]:
 
 
 def data_wait(trial: Trial) -> Iterator[str]:
-    bench = trial.bench("llava", LLAVA)
-    sample = bench.measure("recipec")
-    if "data_wait_s" not in sample.steps[0]:
-        raise Failed("this recipec writes no `data_wait_s` in metrics.jsonl")
-    yield "| `llava` | Seconds a step | Waiting for data, ms | Share |\n|---|--:|--:|--:|"
-    # Only the first batch cannot be loaded ahead.
-    groups = {"Warm-up": sample.steps[:WARM_UP_STEPS], "Later steps": sample.steps[WARM_UP_STEPS:]}
-    for name, steps in groups.items():
-        seconds = statistics.mean(sample.tokens_per_step / step["tokens_per_s"] for step in steps)
-        wait = statistics.mean(step["data_wait_s"] for step in steps)
-        yield f"| {name} | {seconds:.2f} | {1000 * wait:.2f} | {wait / seconds:.2%} |"
+    yield "| Steps | Seconds a step | Waiting for data, ms | Share |\n|---|--:|--:|--:|"
+    for work_name, work in {"llava": LLAVA, "qwen3-vl": QWEN3_VL}.items():
+        sample = trial.bench(work_name, work).measure("recipec")
+        # Only the first batch cannot be loaded ahead.
+        groups = {"first": sample.steps[:WARM_UP_STEPS], "later": sample.steps[WARM_UP_STEPS:]}
+        for name, steps in groups.items():
+            seconds = statistics.mean(sample.tokens_per_step / it["tokens_per_s"] for it in steps)
+            wait = statistics.mean(step["data_wait_s"] for step in steps)
+            figures = f"{seconds:.2f} | {1000 * wait:.2f} | {wait / seconds:.2%}"
+            yield f"| `{work_name}`, {name} | {figures} |"
 
 
 def added_tokens_per_s(short: Record, long: Record) -> float:

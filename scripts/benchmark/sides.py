@@ -14,7 +14,7 @@ from inputs import write_inputs
 from processes import Ended, Failed, execute
 from recipec_recipes import recipe_arguments
 from runs import Record
-from workloads import Family, Pretrained, Translation, Work
+from workloads import Family, Pretrained, Seeing, Translation, Work
 
 PEERS = ["eager", "compiled"]
 WARM_UP_STEPS = 1
@@ -96,7 +96,7 @@ def require_same_work(work: Work, ours: Sample, theirs: Sample) -> None:
         if own != other:
             raise Failed(f"recipec has {own:,} {name}, and PyTorch {other:,}")
     # In the other works, each side draws some weights of its own.
-    if isinstance(work, Family | Pretrained | Translation):
+    if isinstance(work, Family | Pretrained | Seeing | Translation):
         own_loss, other_loss = ours.steps[0]["loss"], theirs.steps[0]["loss"]
         if not math.isclose(own_loss, other_loss, rel_tol=LOSS_TOLERANCE):
             raise Failed(f"the first loss is {own_loss} in recipec, and {other_loss} in PyTorch")

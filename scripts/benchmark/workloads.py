@@ -63,6 +63,14 @@ class Captioning(Work):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Seeing(Work):
+    """A Qwen-VL of random weights, with another model's tokenizer. All but its tower trains."""
+
+    config: Mapping[str, object]
+    tokenizer: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Translation(Work):
     model: str
     prefix: str
@@ -76,6 +84,31 @@ GPT2 = Fresh(
 )
 FULL_TUNING = Pretrained(model=SMOLLM2, vocabulary=49152, batch=2, seq_len=512, steps=4)
 LLAVA = Captioning(vision="google/siglip-base-patch16-224", language=SMOLLM2, batch=4, steps=4)
+QWEN3_VL = Seeing(
+    config={
+        "model_type": "qwen3_vl",
+        "tie_word_embeddings": True,
+        "text_config": {
+            "vocab_size": 49216,
+            "hidden_size": 640,
+            "intermediate_size": 2048,
+            "num_hidden_layers": 14,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+        },
+        "vision_config": {
+            "depth": 6,
+            "hidden_size": 512,
+            "intermediate_size": 2048,
+            "num_heads": 8,
+            "out_hidden_size": 640,
+            "deepstack_visual_indexes": [1, 3],
+        },
+    },
+    tokenizer=SMOLLM2,
+    batch=4,
+    steps=4,
+)
 
 
 def family(model_type: str, layers: int, **heads: object) -> Family:
@@ -116,6 +149,7 @@ WORKS: dict[str, Work] = {
         linear_num_key_heads=8,
         linear_num_value_heads=8,
     ),
+    "qwen3-vl": QWEN3_VL,
     "gpt2-gpu": replace(GPT2, batch=16, steps=60),
 }
 CPU_WORKS = [
@@ -129,5 +163,6 @@ CPU_WORKS = [
     "qwen3",
     "gemma3",
     "qwen3.5",
+    "qwen3-vl",
 ]
 GPU_WORKS = ["gpt2-gpu"]

@@ -26,7 +26,7 @@ ONE_STEP = {
 
 def epsilon(model: PreTrainedModel) -> float:
     """With it, rounding the moved weights spoils neither the largest gradients nor the smallest."""
-    return max(it.grad.abs().max().item() for it in model.parameters() if it.grad is not None) / 10
+    return max(float(it.grad.abs().max()) for it in model.parameters() if it.grad is not None) / 10
 
 
 def gradient_error(

@@ -48,7 +48,7 @@ def prepare(config: Config, recipec: Recipec) -> tuple[Path, list[torch.Tensor]]
     random_models.save(config, folder)
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(FAMILIES / "qwen3" / file, folder)
-    if "text_config" in config:
+    if "vision_config" in config:
         (folder / PROCESSOR).write_text(json.dumps({"image_mean": [0.25] * 3}))
     ids = torch.randint(100, [SAMPLES * SEQ_LEN + 1])
     indexed_dataset.write(recipec.folder / "corpus", [ids.tolist()], 128)
@@ -173,7 +173,7 @@ def main() -> None:
             check_gradients(report, name, recipec, folder, samples)
             check_saved_config(report, name, recipec, folder)
             check_lora(report, name, recipec, folder, samples)
-            if "text_config" in CASES[name]:
+            if "vision_config" in CASES[name]:
                 check_carried(report, name, recipec, folder)
             if name in IN_DEPTH:
                 check_packing(report, name, recipec, folder)

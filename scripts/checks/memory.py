@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "benchmark"))
 
 import harness
 from harness import Recipec, Report
-from inputs import CORPUS, MODEL, write_inputs
+from inputs import CONVERSATIONS, CORPUS, IMAGES, MODEL, write_inputs
 from workloads import WORKS
 
 TOLERANCE = 0.15
@@ -83,6 +83,10 @@ def case_of(name: str, recipec: Recipec, data: Path | None) -> Case:
         dolly = data / "chat" / "dolly_3000.jsonl"
         inputs = {"model": "hf:HuggingFaceTB/SmolLM2-135M-Instruct", "data": dolly}
         return Case("finetune", inputs, {"lora_rank": 8, "data.on_bad_sample": "skip"}, batch=4)
+    if name == "qwen3-vl":
+        write_inputs(WORKS[name], data, recipec.folder)
+        inputs = {"model": MODEL, "data": CONVERSATIONS, "images": IMAGES}
+        return Case("llava", inputs, {"data.split": 100, "freeze": "[]"}, batch=4)
     records, images = write_photo_records(recipec, data), data / "coco" / "images"
     inputs = {"model": SMOLVLM, "data": records, "validation": records, "images": images}
     if name == "smolvlm":
@@ -109,7 +113,16 @@ def measure(report: Report, name: str, recipec: Recipec, case: Case) -> None:
 
 
 def main() -> None:
-    names = [*SMALL, *FAMILIES, "gpt2", "smolvlm", "smolvlm-tiling", "t5-small", "smollm2-lora"]
+    names = [
+        *SMALL,
+        *FAMILIES,
+        "qwen3-vl",
+        "gpt2",
+        "smolvlm",
+        "smolvlm-tiling",
+        "t5-small",
+        "smollm2-lora",
+    ]
     parser = harness.parser(__doc__, data=False)
     parser.add_argument("--data", type=lambda path: Path(path).resolve())
     parser.add_argument("--only", nargs="+", choices=names, default=names)

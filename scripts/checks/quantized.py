@@ -12,9 +12,9 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
+import family_cases
 import harness
 import language_models
-from family_cases import CASES
 import random_models
 from family_cases import Config
 from harness import Recipec, Report
@@ -94,7 +94,7 @@ def quantize(folder: Path, quantizer: Quantizer, settings: Config) -> Tensors:
 
 def check(report: Report, name: str, recipec: Recipec) -> None:
     quantizer, settings, sizes = CASES[name]
-    folder, samples = language_models.prepare(CASES[name] | sizes, recipec)
+    folder, samples = language_models.prepare(family_cases.CASES[name] | sizes, recipec)
     theirs = quantize(folder, quantizer, settings)
     # The adapters start at zero, and this rate leaves them there.
     idle = {"train.steps": 1, "lora_rank": 1, "optimizer.lr": 1e-30, "data.split": 100}

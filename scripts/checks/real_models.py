@@ -1,8 +1,9 @@
-"""Check tokens, pixels and three AdamW steps of published models against transformers in f32.
+"""Check tokens, pixels and three AdamW steps of published models against transformers.
 
-Downloads distilgpt2, pythia-70m, SmolLM2-135M-Instruct and SmolVLM-256M-Instruct.
+Downloads distilgpt2, pythia-70m, SmolLM2-135M-Instruct, and the 256M SmolVLM and SmolVLM2.
 """
 
+import itertools
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -13,17 +14,18 @@ from PIL import Image
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    AutoProcessor,
     AutoTokenizer,
     PreTrainedModel,
     PreTrainedTokenizerFast,
     ProcessorMixin,
 )
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "fixtures"))
 
 import harness
 from harness import Recipec, Report
+from random_vision_models import load_processor
 from tiny import encoding, oracle
 from tiny.conversations import Conversation
 
@@ -32,7 +34,10 @@ LANGUAGE_MODELS = {
     "pythia": "EleutherAI/pythia-70m",
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+VISION_MODELS = {
+    "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "smolvlm2": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
+}
 STEPS, SEQ_LEN = 3, 32
 SETTINGS = {
     "dropout": 0,
@@ -128,25 +133,29 @@ def language_model(report: Report, recipec: Recipec, name: str, data: Path) -> N
     inputs = {"model": f"hf:{repository}", "data": path, "validation": path}
     settings = {**SETTINGS, "seq_len": SEQ_LEN, "train.global_batch": len(batch)}
     check_tokens(report, name, recipec.samples("gpt", *harness.choices(inputs, settings)), samples)
-    model = AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
-    # Pythia's scores are so large that its later norms vary by 4% between PyTorch's own kernels.
-    norms = [1e-2] if name == "pythia" else []
+    # Pythia's scores are so large that in f32 PyTorch's own kernels differ by 2e-3 in the third
+    # loss, and by 4% in the later norms.
+    dtype, norms = (torch.float64, [1e-2]) if name == "pythia" else (torch.float32, [])
+    model = AutoModelForCausalLM.from_pretrained(repository, dtype=dtype)
     check_steps(report, name, recipec, model, lambda: oracle.mean_loss(model, batch), 1e-3, norms)
 
 
-def smolvlm_processor(*, tiling: bool) -> ProcessorMixin:
-    processor = AutoProcessor.from_pretrained(SMOLVLM, backend="pil", do_image_splitting=tiling)
-    processor.tokenizer = faithful_tokenizer(SMOLVLM)
+def smolvlm_processor(repository: str, *, tiling: bool) -> ProcessorMixin:
+    processor = load_processor(repository)
+    processor.image_processor.do_image_splitting = tiling
+    processor.tokenizer = faithful_tokenizer(repository)
     return processor
 
 
-def check_sample(report: Report, recipec: Recipec, picture: Path, *, tiling: bool) -> oracle.Sample:
+def check_sample(
+    report: Report, recipec: Recipec, model: str, picture: Path, *, tiling: bool
+) -> oracle.Sample:
     """`picture` lies in a folder called images."""
     conversation = Conversation(TURNS, [picture.name])
     record = {"messages": conversation.messages(), "images": conversation.images}
     records = recipec.write_records("records.jsonl", [record])
     inputs = {
-        "model": f"hf:{SMOLVLM}",
+        "model": f"hf:{VISION_MODELS[model]}",
         "data": records,
         "validation": records,
         "images": picture.parent,
@@ -154,33 +163,33 @@ def check_sample(report: Report, recipec: Recipec, picture: Path, *, tiling: boo
     settings = {**SETTINGS, "tiling": json.dumps(tiling), "train.global_batch": 1}
     ours = recipec.samples("llava", *harness.choices(inputs, settings))
 
-    processor = smolvlm_processor(tiling=tiling)
+    processor = smolvlm_processor(VISION_MODELS[model], tiling=tiling)
     theirs = encoding.encode(processor, conversation, "<end_of_utterance>", picture.parents[1])
     pixels = theirs.image_inputs["pixel_values"][0]
-    name = f"smolvlm, {picture.suffix} in {len(pixels)} tile(s)"
+    name = f"{model}, {picture.suffix} in {len(pixels)} tile(s)"
     check_tokens(report, name, ours, [theirs])
     std = max(processor.image_processor.image_std)
     report.pixels(name, ours[0]["pixels"], pixels, std, lossy=picture.suffix == ".jpg")
     return theirs
 
 
-def smolvlm(report: Report, recipec: Recipec, photo: Path) -> None:
-    sample = check_sample(report, recipec, photo, tiling=False)
-    model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+def smolvlm(report: Report, recipec: Recipec, name: str, photo: Path) -> None:
+    sample = check_sample(report, recipec, name, photo, tiling=False)
+    model = AutoModelForImageTextToText.from_pretrained(VISION_MODELS[name], dtype=torch.float32)
     model.model.vision_model.requires_grad_(False)
-    check_steps(report, "smolvlm", recipec, model, lambda: oracle.mean_loss(model, [sample]), 1e-2)
+    check_steps(report, name, recipec, model, lambda: oracle.mean_loss(model, [sample]), 1e-2)
 
 
 def tiling(report: Report, recipec: Recipec, photo: Path) -> None:
     lossless = recipec.folder / "images" / "photo.png"
     lossless.parent.mkdir()
     Image.open(photo).save(lossless)
-    for picture in (lossless, photo):
-        check_sample(report, recipec, picture, tiling=True)
+    for name, picture in itertools.product(VISION_MODELS, (lossless, photo)):
+        check_sample(report, recipec, name, picture, tiling=True)
 
 
 def main() -> None:
-    names = [*LANGUAGE_MODELS, "smolvlm", "tiling"]
+    names = [*LANGUAGE_MODELS, *VISION_MODELS, "tiling"]
     parser = harness.parser(__doc__, data=True)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     args = parser.parse_args()
@@ -189,8 +198,8 @@ def main() -> None:
     report = Report()
     for name in args.only:
         with report.case(name, args.recipec) as recipec:
-            if name == "smolvlm":
-                smolvlm(report, recipec, photo)
+            if name in VISION_MODELS:
+                smolvlm(report, recipec, name, photo)
             elif name == "tiling":
                 tiling(report, recipec, photo)
             else:

@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor, BatchFeature, ProcessorMixin
 
-sys.path[:0] = [str(Path(__file__).resolve().parents[1] / name) for name in ("common", "fixtures")]
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "fixtures"))
 
 import adapters
 import gradients
@@ -105,7 +106,7 @@ def check_saved_files(
     """The other spellings: transformers 5's config and processor, and transposed experts."""
     copy = recipec.folder / "respelled"
     AutoProcessor.from_pretrained(folder).save_pretrained(copy)
-    shutil.copy(recipec.folder / "saved_config.json", copy / "config.json")
+    shutil.copy(folder / "saved_config.json", copy / "config.json")
     tensors = load_file(folder / "model.safetensors")
     if name == "qwen3_vl_moe":
         stacks = [key for key in tensors if ".experts." in key]
@@ -143,10 +144,12 @@ def check_answer(report: Report, name: str, recipec: Recipec) -> None:
     (found,) = recipec("generate", "run", *question)
     expected = processor.decode(theirs)
     is_same = (found["text"].strip(), found["tokens"]) == (expected.strip(), len(theirs))
-    report.check(is_same, f"{name}: the same {len(theirs)} greedy tokens" + f": {found} {expected!r}" * (not is_same))
+    report.check(is_same, f"{name}: the same {len(theirs)} greedy tokens")
 
 
-def check_cap(report: Report, name: str, recipec: Recipec, most: int, uncapped: Sequence[Sample]) -> None:
+def check_cap(
+    report: Report, name: str, recipec: Recipec, most: int, uncapped: Sequence[Sample]
+) -> None:
     """From an earlier run, whose export must then prepare pictures as it did."""
     words = recipe(recipec.folder / "run", {"max_pixels": most, "train.steps": 1})
     ours = recipec.samples(*words)
@@ -177,11 +180,15 @@ def check_extremes(report: Report, name: str, recipec: Recipec, folder: Path) ->
         try:
             (ours,) = recipec.samples(*words)
         except Refused as error:
-            report.check(theirs is None and file in str(error), f"{name}: {file} is refused" + f" {error}" * (theirs is not None))
+            is_right = theirs is None and file in str(error)
+            report.check(
+                is_right,
+                f"{name}: {file} is refused: {'so it is in transformers' if is_right else error}",
+            )
             continue
         fault = difference(processor, ours, theirs) if theirs else "transformers refuses it"
         report.check(fault is None, f"{name}, {file}: {fault or 'the same ids and pixels'}")
-        if theirs and not fault and min(width, height) == 1:
+        if theirs and not fault and max(width, height) == 5000:
             labels = torch.cat([ours["labels"], torch.tensor([harness.UNSUPERVISED])])
             loss = harness.mean_loss(model, [Batch(dict(theirs), labels)]).item()
             (metrics,) = recipec.train(file, "plan.json")
@@ -190,7 +197,7 @@ def check_extremes(report: Report, name: str, recipec: Recipec, folder: Path) ->
 
 def check_template(report: Report, name: str, recipec: Recipec, case: Case, file: Path) -> None:
     folder = recipec.folder / "published" / "model"
-    random_vision_models.save(case, folder, file.read_text())
+    random_vision_models.save(case, folder, conversations.images(FAMILIES), file.read_text())
     ours = recipec.samples(*recipe(folder, {}))
     check_samples(report, f"{name}, with its published template", folder, ours)
 
@@ -208,7 +215,7 @@ def main() -> None:
         case = CASES[name]
         with report.case(name, args.recipec) as recipec:
             folder = recipec.folder / "model"
-            random_vision_models.save(case, folder)
+            random_vision_models.save(case, folder, conversations.images(FAMILIES))
             ours = recipec.samples(*recipe(folder, {}))
             batches = check_samples(report, name, folder, ours)
             check_training(report, name, recipec, folder, batches)
@@ -220,7 +227,9 @@ def main() -> None:
             if name in EXTREMES:
                 check_extremes(report, name, recipec, folder)
             if case.template and args.templates:
-                check_template(report, name, recipec, case, args.templates / f"{case.template}.jinja")
+                check_template(
+                    report, name, recipec, case, args.templates / f"{case.template}.jinja"
+                )
     if not args.templates:
         print("SKIPPED the published chat templates: there is no --templates")
     report.finish()

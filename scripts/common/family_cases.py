@@ -386,3 +386,15 @@ CASES |= {
     ),
     "qwen3_5_moe": multimodal("qwen3_5_moe", "qwen3_5_moe_text", QWEN_TOWER),
 }
+CASES |= {
+    "qwen2_vl": text(
+        "qwen2_vl",
+        rope_scaling={"type": "mrope", "mrope_section": [2, 1, 1]},
+        vision_config={"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": 16},
+    ),
+    "qwen3_vl": {
+        "model_type": "qwen3_vl",
+        "text_config": text("qwen3_vl_text", MROPE, head_dim=8),
+        "vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0]},
+    },
+}

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from family_cases import Config
 
-STORED_BUFFERS = ("e_score_correction_bias", "layer_scalar", "std_bias", "std_scale", "_min", "_max")
+STORED_BUFFERS = ("e_score_correction_bias", "layer_scalar", "std_bias", "std_scale")
 
 
 def auto_class(config: Config) -> Any:
@@ -27,8 +28,6 @@ def disturb(model: transformers.PreTrainedModel) -> None:
             tensor.data = noise - 3
         elif name.endswith(("A_log", "std_bias", "std_scale")):
             tensor.data = noise
-        elif name.endswith(("_min", "_max")):
-            tensor.data = (1 + noise.abs()) * (-1 if name.endswith("_min") else 1)
         elif tensor.ndim > 1:
             tensor.data = 0.3 * noise
         else:
@@ -39,11 +38,13 @@ def disturb(model: transformers.PreTrainedModel) -> None:
             tensor.data *= 0.3
 
 
-def save(config: Config, folder: Path) -> None:
+def save(config: Config, folder: Path, adjust: Callable[[Any], None] | None = None) -> None:
     """`config` stays as it is spelled. transformers' own spelling goes in `saved_config.json`."""
     torch.manual_seed(0)
     model = auto_class(config).from_config(AutoConfig.for_model(**copy.deepcopy(config)))
     disturb(model)
+    if adjust:
+        adjust(model)
     model.save_pretrained(folder)
     (folder / "config.json").rename(folder / "saved_config.json")
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

@@ -32,9 +32,39 @@ def tokenizer(special: list[str]) -> Tokenizer:
     return found
 
 
-def save(case: Case, folder: Path, template: str | None = None) -> None:
-    random_models.save(case.config, folder)
-    (folder / "saved_config.json").replace(folder.parent / "saved_config.json")
+def in_a_gap(numbers: torch.Tensor) -> torch.Tensor:
+    """A bound that some numbers pass and none is near, since the gradient jumps there."""
+    largest = numbers.unique()[-numbers.numel() // 100 :][:100]
+    place = largest.diff().argmax()
+    return largest[place : place + 2].mean()
+
+
+def set_bounds(model: Any, folder: Path, images: list[Image.Image]) -> None:
+    """Of the projections that clamp, each by what it meets in these pictures."""
+
+    def bound(module: Any, inputs: tuple[torch.Tensor]) -> None:
+        (x,) = inputs
+        module.input_min, module.input_max = -in_a_gap(-x), in_a_gap(x)
+        y = module.linear(x.clamp(module.input_min, module.input_max))
+        module.output_min, module.output_max = -in_a_gap(-y), in_a_gap(y)
+
+    clamping = [module for module in model.modules() if hasattr(module, "input_min")]
+    for module in clamping:
+        module.register_forward_pre_hook(bound)
+    if clamping:
+        pixels = load_processor(folder).image_processor(images, return_tensors="pt")
+        with torch.no_grad():
+            model.get_image_features(pixels["pixel_values"], pixels["image_position_ids"])
+
+
+def save(case: Case, folder: Path, images: list[Image.Image], template: str | None = None) -> None:
+    """`images` are those that it will be checked on."""
+    save_processor(case, folder, template)
+    random_models.save(case.config, folder, lambda model: set_bounds(model, folder, images))
+
+
+def save_processor(case: Case, folder: Path, template: str | None) -> None:
+    folder.mkdir(parents=True)
     template = template or TEMPLATE.replace("MARKER", json.dumps(case.marker))
     special = list(dict.fromkeys([*TOKENS, *case.tokens, *CONTROL_TOKEN.findall(template)]))
     tokenizer(special).save(str(folder / "tokenizer.json"))
@@ -67,6 +97,20 @@ def encode(
     prompt = processor.apply_chat_template(messages, tokenize=False, **options)
     nested = [images] if images else None
     return processor(text=[prompt], images=nested, add_special_tokens=False, return_tensors="pt")
+
+
+def supervised(
+    processor: ProcessorMixin, messages: list[Any], images: list[Image.Image]
+) -> list[int]:
+    """For each id, 1 if it is of an answer: it follows the prompt for that turn."""
+    marks: list[int] = []
+    for end in range(2, len(messages) + 1, 2):
+        count = sum(part["type"] == "image" for it in messages[:end] for part in it["content"])
+        asked = encode(processor, messages[: end - 1], images[:count], add_generation_prompt=True)
+        answered = encode(processor, messages[:end], images[:count])
+        marks += [0] * (asked["input_ids"].shape[1] - len(marks))
+        marks += [1] * (answered["input_ids"].shape[1] - len(marks))
+    return marks
 
 
 def tiles(processor: ProcessorMixin, inputs: BatchFeature) -> list[torch.Tensor]:

@@ -82,6 +82,7 @@ def qwen3(model_type: str, text_config: Config, tower: Config, **more: object) -
 def qwen3_5(model_type: str, **more: object) -> Case:
     rope = INTERLEAVED | {"rope_theta": 100.0, "partial_rotary_factor": 0.75}
     text_config = language(TEXT[f"{model_type}_text"], rope_parameters=rope)
+    text_config.pop("output_router_logits", None)
     return qwen3(model_type, text_config, {"deepstack_visual_indexes": []}, **more)
 
 
@@ -224,7 +225,7 @@ CASES = {
     "qwen3_vl_moe": qwen3(
         "qwen3_vl_moe",
         language(text("qwen3_vl_moe_text", QWEN3_TEXT, ROUTED))
-        | {"num_experts": 4, "moe_intermediate_size": 6, "norm_topk_prob": True},
+        | {"num_experts": 4, "moe_intermediate_size": 12, "norm_topk_prob": True},
         {"deepstack_visual_indexes": [1, 0]},
     ),
     "qwen3_5": qwen3_5("qwen3_5", tie_word_embeddings=True),
@@ -251,10 +252,9 @@ CASES = {
         GEMMA3_TOKENS | {"extra_special_tokens": GEMMA3_TOKENS},
         "gemma3",
     ),
-    "gemma4": gemma4(language(TEXT["gemma4_text"]), use_clipped_linears=True),
+    "gemma4": gemma4(language(TEXT["gemma4_text"]), use_clipped_linears=True, standardize=True),
     "gemma4-bidirectional": gemma4(
         language(TEXT["gemma4_text-experts"], use_bidirectional_attention="vision"),
-        standardize=True,
         num_key_value_heads=1,
     ),
     "mistral3": mistral3(language(TEXT["ministral3"]), 2, tie_word_embeddings=False),

@@ -71,13 +71,16 @@ fn the_widest_heads_and_states_match_their_portable_forms() {
 fn the_newer_families_in_both_precisions_track_the_cpu() {
     let scratch = Scratch::new();
     for family in NEWER {
-        let prepared = scratch.prepare(&arguments(family, family));
+        // Its pictures have over a thousand patches, which the stand-ins would take minutes for.
+        let (cap, count) =
+            if family == "vision-gemma4" { ("--set max_pixels=2520", 1) } else { ("", 3) };
+        let prepared = scratch.prepare(&format!("{} {cap}", arguments(family, family)));
         for (dtype, tolerance) in [(DType::F32, 1e-4), (DType::BF16, 2e-2)] {
             let measure = |backend| {
                 let trainer = scratch
                     .with_environment(|environment| Trainer::fresh(&prepared, backend, environment))
                     .unwrap();
-                let gradient = backward(&trainer, &samples(&prepared), 1);
+                let gradient = backward(&trainer, &samples(&prepared)[..count], 1);
                 [gradient.loss, gradient.norm]
             };
             assert_close(&measure(on_gpu(dtype)), &measure(Backend::tuned_cpu(dtype)), tolerance);

@@ -283,13 +283,16 @@ fn check_gradient(prepared: &mut Prepared, batch: &[Sample]) {
     assert_tensors_match(&gradients(0, false).1, &portable, "tuned");
     assert_tensors_match(&gradients(0, true).1, &portable, "recomputed");
 
-    const STEP: f64 = 2e-3;
-    let [up, down] = [STEP, -STEP].map(|step| {
-        let shift =
-            portable.iter().map(|(name, grad)| (name.clone(), (grad * (step / norm)).unwrap()));
-        backward(&trainer(prepared, 0, &shift.collect()), batch, 1).loss
+    let [coarse, fine] = [1e-3, 5e-4].map(|step: f64| {
+        let [up, down] = [step, -step].map(|step| {
+            let shift =
+                portable.iter().map(|(name, grad)| (name.clone(), (grad * (step / norm)).unwrap()));
+            backward(&trainer(prepared, 0, &shift.collect()), batch, 1).loss
+        });
+        (up - down) / (2.0 * step)
     });
-    assert_close(&[(up - down) / (2.0 * STEP)], &[norm], 1e-2);
+    // Richardson's extrapolation: a norm of nearly equal numbers bends the loss sharply.
+    assert_close(&[(4.0 * fine - coarse) / 3.0], &[norm], 1e-2);
 }
 
 fn check_cache(prepared: &Prepared, tokens: &[u32]) {

@@ -20,11 +20,12 @@ impl<'a> Detokenizer<'a> {
 
     /// The text that `id` completes, which may be none.
     pub fn push(&mut self, id: u32) -> Result<String> {
-        const LONGEST_CHARACTER: usize = 4;
+        // Each of many tokens in a row may end inside a character.
+        const MOST_HELD_BACK: usize = 64;
         self.window.push(id);
         let text = self.pending()?;
         let is_waiting = text.is_empty() || text.ends_with(char::REPLACEMENT_CHARACTER);
-        if is_waiting && self.window.len() - self.shown < 2 * LONGEST_CHARACTER {
+        if is_waiting && self.window.len() - self.shown < MOST_HELD_BACK {
             return Ok(String::new());
         }
         self.window.drain(..self.shown);
