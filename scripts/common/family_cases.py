@@ -172,7 +172,8 @@ CASES: dict[str, Config] = {
         layer_types=[SLIDING, FULL, SLIDING, FULL],
         num_kv_shared_layers=2,
         use_double_wide_mlp=True,
-        hidden_size_per_layer_input=4,
+        # The norm after a much narrower branch would magnify rounding to the bound, in PyTorch too.
+        hidden_size_per_layer_input=32,
         vocab_size_per_layer_input=128,
         final_logit_softcapping=3.0,
     ),

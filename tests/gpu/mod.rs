@@ -5,10 +5,12 @@ mod altered;
 use candle_core::{DType, Tensor};
 use recipec_data::Prepared;
 use recipec_graph::RecurrenceSettings;
+use recipec_model::initial_value;
 use recipec_ops::comparison::{Finding, Form, check};
 use recipec_ops::gpu::{self, Argument, Driver, Launch};
 use recipec_ops::{Backend, Mask, Need, Op};
 use recipec_plan::Problems;
+use recipec_plan::parameters::ParameterSpec;
 use recipec_train::{Trainer, check_kernels};
 
 use self::altered::Altered;
@@ -75,16 +77,28 @@ fn the_newer_families_in_both_precisions_track_the_cpu() {
         let (cap, count) =
             if family == "vision-gemma4" { ("--set max_pixels=2520", 1) } else { ("", 3) };
         let prepared = scratch.prepare(&format!("{} {cap}", arguments(family, family)));
-        for (dtype, tolerance) in [(DType::F32, 1e-4), (DType::BF16, 2e-2)] {
-            let measure = |backend| {
-                let trainer = scratch
+        let batch = &samples(&prepared)[..count];
+        let measure = |trainer: Trainer| {
+            let gradient = backward(&trainer, batch, 1);
+            [gradient.loss, gradient.norm]
+        };
+        let stored = |backend| {
+            measure(
+                scratch
                     .with_environment(|environment| Trainer::fresh(&prepared, backend, environment))
-                    .unwrap();
-                let gradient = backward(&trainer, &samples(&prepared)[..count], 1);
-                [gradient.loss, gradient.norm]
-            };
-            assert_close(&measure(on_gpu(dtype)), &measure(Backend::tuned_cpu(dtype)), tolerance);
-        }
+                    .unwrap(),
+            )
+        };
+        assert_close(&stored(on_gpu(DType::F32)), &stored(Backend::tuned_cpu(DType::F32)), 1e-4);
+
+        // The fixtures' weights are so large that bf16's rounding alone can double a gradient.
+        let drawn = |backend| {
+            let start = |spec: &ParameterSpec| Ok(initial_value(spec, 0).unwrap());
+            measure(Trainer::starting_from(&prepared.plan, backend, start).unwrap())
+        };
+        let [ours, cpu] = [on_gpu(DType::BF16), Backend::tuned_cpu(DType::BF16)].map(drawn);
+        println!("{family}: {ours:?} against {cpu:?}");
+        assert_close(&ours, &cpu, 2e-2);
     }
 }
 

@@ -167,7 +167,8 @@ fn made<'a>(step: &Move, name: &str, values: &[Sized<'a>]) -> Sized<'a> {
         Move::StoredScale => x.stored_scale(name),
         Move::Standardize => x.standardize(name).clamp(&format!("{name}.clamp")),
         Move::Repeat => {
-            x.linear(name, 1).repeat(width)
+            // A factor that could change its sign would make the next norm a step, with no slope to measure.
+            x.linear(name, 1).repeat(width).activation(Activation::Sigmoid)
                 * x.weight(&format!("{name}.heads"), &[width / HEAD_DIM])
         }
         Move::Embedding => x + x.embedding(name, width),
@@ -283,16 +284,13 @@ fn check_gradient(prepared: &mut Prepared, batch: &[Sample]) {
     assert_tensors_match(&gradients(0, false).1, &portable, "tuned");
     assert_tensors_match(&gradients(0, true).1, &portable, "recomputed");
 
-    let [coarse, fine] = [1e-3, 5e-4].map(|step: f64| {
-        let [up, down] = [step, -step].map(|step| {
-            let shift =
-                portable.iter().map(|(name, grad)| (name.clone(), (grad * (step / norm)).unwrap()));
-            backward(&trainer(prepared, 0, &shift.collect()), batch, 1).loss
-        });
-        (up - down) / (2.0 * step)
+    const STEP: f64 = 2e-3;
+    let [up, down] = [STEP, -STEP].map(|step| {
+        let shift =
+            portable.iter().map(|(name, grad)| (name.clone(), (grad * (step / norm)).unwrap()));
+        backward(&trainer(prepared, 0, &shift.collect()), batch, 1).loss
     });
-    // Richardson's extrapolation: a norm of nearly equal numbers bends the loss sharply.
-    assert_close(&[(4.0 * fine - coarse) / 3.0], &[norm], 1e-2);
+    assert_close(&[(up - down) / (2.0 * STEP)], &[norm], 1e-2);
 }
 
 fn check_cache(prepared: &Prepared, tokens: &[u32]) {

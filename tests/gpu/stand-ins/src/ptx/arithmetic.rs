@@ -78,6 +78,10 @@ pub fn decode(opcode: &[&str], operands: &[&str], names: &mut Names) -> Option<A
                 round(f64::from(a).mul_add(b.into(), c.into()))
             })
         }
+        (["add", rounding @ ("rm" | "rp" | "rz")], "f32") => {
+            let round = round_to_f32(rounding)?;
+            on.binary(move |a: f32, b: f32| round(f64::from(a) + f64::from(b)))
+        }
         (_, "f32") => floats!(opcode, on, f32),
         (_, "f64") => floats!(opcode, on, f64),
         (_, "s16") => integers!(opcode, on, i16, i32),
