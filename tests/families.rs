@@ -269,6 +269,12 @@ fn weights_and_options_that_do_not_fit_are_refused_by_name() {
         scratch.write("model/config.json", edited.to_string());
         scratch.fails("build gpt --input model=model", &expected);
     }
+    for word in ["NaN", "-Infinity"] {
+        let mut edited = config.clone();
+        edited["rms_norm_eps"] = "word".into();
+        scratch.write("model/config.json", edited.to_string().replace("\"word\"", word));
+        scratch.fails("build gpt --input model=model", &["`rms_norm_eps`", word, "a number"]);
+    }
     scratch.write("model/config.json", config.to_string());
     scratch
         .fails("build gpt --input model=model --set layers=3", &["error[no-effect]", "`layers`"]);

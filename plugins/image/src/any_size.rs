@@ -103,9 +103,13 @@ fn pixtral(config: &mut Config, cap: Option<u32>, prompt: &mut ImagePrompt) -> R
         return Err(unsupported("do_center_crop", &true.into()).into());
     }
     // The outer processor's patches override the image processor's.
-    let outer = files::other(config, PROCESSOR).as_object().cloned().unwrap_or_default();
-    let multiple =
-        field(&outer, "patch_size", 16, side)? * field(&outer, "spatial_merge_size", 1, side)?;
+    let outer = |key: &str, usual| match &files::other(config, PROCESSOR)[key] {
+        Value::Null => Ok(usual),
+        stated => {
+            side(stated).ok_or_else(|| unsupported(key, stated).at(format!("{PROCESSOR}: {key}")))
+        }
+    };
+    let multiple = outer("patch_size", 16)? * outer("spatial_merge_size", 1)?;
     let longest = |size: &Value| {
         whole_number(&size["longest_edge"])
             .or(whole_number(&size["width"]).filter(|_| size["width"] == size["height"]))

@@ -1,6 +1,6 @@
 //! Reading bound sources.
 
-use recipec_schema::json::without_non_finite;
+use recipec_schema::json::tagging_non_finite;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -34,7 +34,7 @@ pub fn read_object(source: &BoundSource, name: &str) -> Result<Option<Map<String
     let bytes = read(source, name)?;
     let text = str::from_utf8(&bytes).map_err(serde::de::Error::custom);
     text.and_then(|text| {
-        serde_json::from_str(&without_non_finite(text.trim_start_matches('\u{feff}')))
+        serde_json::from_str(&tagging_non_finite(text.trim_start_matches('\u{feff}')))
     })
     .map(Some)
     .map_err(|error| {

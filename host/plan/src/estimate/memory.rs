@@ -9,8 +9,9 @@ use crate::schema::{Precision, Shard};
 
 const F32: f64 = 4.0;
 const MIB: f64 = 1024.0 * 1024.0;
-/// The program itself, and its tokenizer with the plan that holds it.
-const PROCESS_BYTES: f64 = 40.0 * MIB;
+/// The program with the freed pages that its allocator keeps, and its tokenizer with the plan that
+/// holds it.
+const PROCESS_BYTES: f64 = 64.0 * MIB;
 const BYTES_PER_TOKEN_ID: f64 = 2000.0;
 /// Allowed for CUDA's context and the workspaces of cuBLAS and NCCL.
 const GPU_LIBRARY_BYTES: f64 = 1024.0 * MIB;

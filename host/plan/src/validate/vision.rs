@@ -152,6 +152,10 @@ fn steps_fault(
     let takes_any_size = vision.patch_positions != PatchPositions::Learned {};
     let token_side = vision.patch_size * connector.merge;
     let fits = match steps.last().map_or(Sides::Any, sides) {
+        // A tower that has left its model keeps the steps that served that model's squares.
+        Sides::Multiples(side) if takes_any_size && connector.merge > 1 => {
+            side as usize == token_side
+        }
         Sides::Exactly(side) | Sides::Multiples(side) if takes_any_size => {
             (side as usize).is_multiple_of(token_side)
         }

@@ -6,7 +6,7 @@ mod print;
 mod schema;
 mod shape;
 
-pub use non_finite::without_non_finite;
+pub use non_finite::{tagging_non_finite, without_non_finite};
 pub use parse::parse;
 pub use print::pretty;
 pub use schema::schema_of;

@@ -77,7 +77,7 @@ struct Mamba {
 impl Mamba {
     fn read(config: &Config) -> Self {
         let key = config.either("time_step_limit", "mamba_dt_limit");
-        let is_endless = |limit: &Value| limit["__float__"] == "Infinity" || limit.is_null();
+        let is_endless = |limit: &Value| limit["__float__"] == "Infinity";
         config.read(key, "[0, Infinity]", |limits| {
             (limits[0].as_f64() == Some(0.0) && is_endless(&limits[1])).then_some(())
         });
