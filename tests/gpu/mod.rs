@@ -93,7 +93,11 @@ fn the_newer_families_in_both_precisions_track_the_cpu() {
 
         // The fixtures' weights are so large that bf16's rounding alone can double a gradient.
         let drawn = |backend| {
-            let start = |spec: &ParameterSpec| Ok(initial_value(spec, 0).unwrap());
+            let start = |spec: &ParameterSpec| {
+                // Gemma 4 leaves its scores to this norm to scale.
+                let scale = if spec.name.ends_with("query_norm.weight") { 0.3 } else { 1.0 };
+                Ok((initial_value(spec, 0).unwrap() * scale).unwrap())
+            };
             measure(Trainer::starting_from(&prepared.plan, backend, start).unwrap())
         };
         let [ours, cpu] = [on_gpu(DType::BF16), Backend::tuned_cpu(DType::BF16)].map(drawn);
