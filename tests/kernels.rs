@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Tensor};
 use proptest::prelude::*;
 use proptest::sample::select;
-use recipec_graph::{ActivationSettings, NormSettings, RecurrenceSettings};
+use recipec_graph::{ActivationSettings, NormSettings, RecurrenceSettings, nf4};
 use recipec_ops::comparison::disagreement;
 use recipec_ops::{Backend, Dropout, Mask, Need, Op};
 use recipec_plan::random::Key;
@@ -118,6 +118,18 @@ fn needs(head_dims: &[usize]) -> Vec<BoxedStrategy<Need>> {
             })
             .boxed(),
         (size(), size()).prop_map(|(a, b)| Need::Optimizer { numbers: a * b }).boxed(),
+        (size(), size()).prop_map(|(a, b)| Need::Adam8bit { numbers: a * b }).boxed(),
+        [size(), size()].prop_map(|shape| Need::Muon { shape }).boxed(),
+        ([size(), size()], select(vec![nf4::Scales::Plain, nf4::Scales::Nested]))
+            .prop_map(|(shape, scales)| Need::Nf4(nf4::Layout { shape, scales }))
+            .boxed(),
+        (size(), size(), select(vec![1, 1, 9]), any::<bool>())
+            .prop_map(|(width, vocab, times, has_softcap)| Need::Divergence {
+                width,
+                vocab: vocab.max(2) * times,
+                has_softcap,
+            })
+            .boxed(),
     ]
 }
 

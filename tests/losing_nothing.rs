@@ -10,7 +10,7 @@ use recipec_plan::random::Key;
 use recipec_store::files::{TEMPORARY_PREFIX, children, name_of};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::support::{Scratch, assert_close, parse};
+use crate::support::{SMALL, Scratch, assert_close, parse};
 use crate::training::assert_same_run;
 
 fn assert_whole(path: &Path, allows_temporaries: bool) {
@@ -37,15 +37,31 @@ fn wait_for_lock(run: &Path) {
 
 /// `RECIPEC_KILLS` sets how many.
 fn survives_kills(devices: &str) {
-    let wanted = std::env::var("RECIPEC_KILLS").map_or(6, |count| count.parse().unwrap());
+    let wanted: usize = std::env::var("RECIPEC_KILLS").map_or(12, |count| count.parse().unwrap());
+    let adapted = "--input model=fixtures/families/llama --set lora_rank=2 --set lora_dropout=0.1";
+    let pairs = "preference --input data=fixtures/objectives/pairs.jsonl --set data.split=3,2 --set template=molmo --set train.global_batch=2";
+    let recipes = [
+        format!("gpt --input data=corpus.txt {SMALL} --set dropout=0.1"),
+        format!(
+            "gpt {SMALL} --input teacher=fixtures/families/llama --set optimizer.kind=adamw8bit"
+        ),
+        format!("{pairs} {adapted} --set quantize=nf4 --set loss=kto"),
+        format!("{pairs} --input model=fixtures/families/llama --set optimizer.kind=muon"),
+    ];
+    recipes.iter().for_each(|recipe| kill_runs_of(recipe, devices, wanted.div_ceil(recipes.len())));
+}
+
+fn kill_runs_of(recipe: &str, devices: &str, wanted: usize) {
     let scratch = Scratch::new();
     // Saving takes most of the time, so most kills fall within it.
-    scratch.build("--set dropout=0.1 --set train.steps=30 --set eval.every=4 --set checkpoint.every=1 --set checkpoint.keep=2");
+    scratch.ok(&format!("build {recipe} --set train.steps=30 --set eval.every=4 --set eval.max_samples=8 --set checkpoint.every=1 --set checkpoint.keep=2"));
     let line = |out: &str| format!("run plan.json --devices {devices} --out {out}");
     let started = Instant::now();
     scratch.ok(&line("whole"));
-    let (mut length, mut draws) =
-        (started.elapsed(), (0..).map(|draw| Key::new(draw).named(devices).bits() % 1000));
+    let (mut length, mut draws) = (
+        started.elapsed(),
+        (0..).map(|draw| Key::new(draw).named(devices).named(recipe).bits() % 1000),
+    );
     let (mut kills, mut runs) = (0, 0);
     while kills < wanted {
         runs += 1;

@@ -50,7 +50,10 @@ fn field_rows(schema: &Value, path: &str, rows: &mut String) {
             *rows +=
                 &format!("| `{path}` | {} | {} |\n", default.unwrap_or_default(), about(field));
         }
-        field_rows(field, path, rows);
+        // A teacher has the fields of `model`.
+        if key != "teacher" {
+            field_rows(field, path, rows);
+        }
     }
     for branch in ["oneOf", "anyOf"].iter().filter_map(|key| schema[key].as_array()).flatten() {
         let Some(kind) = branch["properties"]["kind"]["const"].as_str() else {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::{AdamW, Optimizer, ParamsAdamW, loss, ops, rotary_emb};
 use recipec_graph::NormSettings;
-use recipec_ops::{AdamState, AdamStep, Backend, Factors, LossShape, Op, Rotation};
+use recipec_ops::{AdamState, AdamStep, Backend, Factors, HeadLosses, LossShape, Op, Rotation};
 use recipec_plan::random::Key;
 use recipec_plan::schema::NormKind;
 
@@ -99,13 +99,11 @@ fn the_head_agrees_with_a_weight_for_each_token() -> Result<()> {
         labels: &labels,
         smoothing: 0.0,
         weights: Some(Factors::EachRow(&weights)),
+        teacher: None,
     };
-    let (ours, dx) = Backend::tuned_cpu(DType::F32).kernels(Op::HeadLoss).head_loss(
-        &x,
-        &head,
-        &shape,
-        Some(&dhead),
-    )?;
+    let HeadLosses { cross_entropy: ours, dx, .. } = Backend::tuned_cpu(DType::F32)
+        .kernels(Op::HeadLoss)
+        .head_loss(&x, &head, &shape, Some(&dhead))?;
     assert_alike(
         "head",
         &[

@@ -9,18 +9,18 @@ use crate::parity::assert_tensors_within;
 use crate::support::{Scratch, assert_close};
 use crate::training::assert_same_run;
 
-const SHARDINGS: [&str; 3] = ["none", "optimizer", "full"];
+pub const SHARDINGS: [&str; 3] = ["none", "optimizer", "full"];
 /// Some true gradients are zero, and a smaller number would let Adam make steps of their noise.
-const STEADY: &str = "--set optimizer.eps=1e-5";
+pub const STEADY: &str = "--set optimizer.eps=1e-5";
 
-fn saved(scratch: &Scratch, run: &str, file: &str) -> HashMap<String, Tensor> {
+pub fn saved(scratch: &Scratch, run: &str, file: &str) -> HashMap<String, Tensor> {
     let step = scratch.metric(run, "step").len();
     let path = scratch.path(&format!("{run}/checkpoints/step-{step}/{file}.safetensors"));
     candle_core::safetensors::load(path, &Device::Cpu).unwrap()
 }
 
 #[track_caller]
-fn assert_matches(scratch: &Scratch, ours: &str, theirs: &str) {
+pub fn assert_matches(scratch: &Scratch, ours: &str, theirs: &str) {
     for field in ["loss", "grad_norm", "val_loss", "tokens"] {
         assert_close(&scratch.metric(ours, field), &scratch.metric(theirs, field), 1e-5);
     }
@@ -51,6 +51,26 @@ fn assert_all_shardings_match_one_rank(scratch: &Scratch, name: &str) {
         let answers = |stdout: &str| stdout.lines().skip(2).map(str::to_owned).collect::<Vec<_>>();
         assert_eq!(answers(&output.stdout), answers(&one), "{run}");
     }
+}
+
+/// `plan.json` of `steps` steps gives the same with another micro-batch and with each sharding, and
+/// resumes bit-identically. It leaves a run of one rank in `name`.
+#[track_caller]
+pub fn assert_independent_of_execution(scratch: &Scratch, name: &str, steps: u64) {
+    let run = |out: &str, how: &str| {
+        scratch.ok(&format!("run plan.json --out {name}{out} --devices {how}"))
+    };
+    run("", "cpu --set train.micro_batch=100");
+    run("-small", "cpu --set train.micro_batch=1 --set train.recompute=true");
+    assert_matches(scratch, &format!("{name}-small"), name);
+    for (ranks, shard) in [2, 3, 2].into_iter().zip(SHARDINGS) {
+        run(shard, &format!("cpu:{ranks} --set parallel.shard={shard}"));
+        assert_matches(scratch, &format!("{name}{shard}"), name);
+    }
+    for stop in [1, steps] {
+        run("-parts", &format!("cpu:2 --set parallel.shard=full --stop-after {stop}"));
+    }
+    assert_same_run(scratch, &format!("{name}-parts"), &format!("{name}full"), steps);
 }
 
 /// Four rows go unevenly to three ranks, in two passes of which some are empty.

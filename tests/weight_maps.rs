@@ -5,6 +5,7 @@ use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::schema::{Graph, Part, Pretrained, StoredWeights, TensorRule, nodes};
 use recipec_plan::tensor_map::expand;
 use recipec_plan::{lower, schema};
+use recipec_weights::tensor_file::{Entry, Piece};
 use recipec_weights::{Reader, lay_out, tensor_file};
 
 use crate::support::Scratch;
@@ -102,10 +103,12 @@ fn a_stored_tensor_is_what_pytorch_would_make_and_reads_back() {
     assert_eq!(Vec::from_iter(laid_out), Vec::from_iter(described));
 
     let shapes = Vec::from_iter(
-        expected.iter().map(|(name, tensor)| (name.clone(), tensor.dims().to_vec())),
+        expected
+            .iter()
+            .map(|(name, tensor)| Entry::of_numbers(name.clone(), tensor.dims().to_vec())),
     );
-    let tensors = expected.iter().map(|(_, tensor)| Ok(numbers(tensor)));
-    tensor_file::write(&scratch.path("model.safetensors"), &shapes, tensors).unwrap();
+    let tensors = expected.iter().map(|(_, tensor)| Ok(Piece::Numbers(numbers(tensor))));
+    tensor_file::write(&scratch.path("model.safetensors"), &shapes, tensors, &[]).unwrap();
     let pretrained = Pretrained::new("model", vec![Part::Decoder], None);
     let reader =
         Reader::open(&specs, (&pretrained, &stored), &scratch.path(""), recipec_train::open_pickle)

@@ -14,6 +14,7 @@ from .schema import (
     Export,
     Json,
     Model,
+    Objective,
     Optimizer,
     Parallel,
     Pretrained,
@@ -59,6 +60,8 @@ class TokenizerHandle(_FromHost):
     # For a table: the tokens of one row, and the rows that it was fitted to.
     row_len: int | None = None
     rows: int | None = None
+    # Equal where two tokenizers give each id the same text.
+    vocabulary: str = ""
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,7 @@ class Draft(TypedDict, total=False):
 
     model: Required[Model]
     data: Required[Data]
+    objective: Objective
     train: Train
     optimizer: Optimizer
     parallel: Parallel | Json

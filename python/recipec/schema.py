@@ -61,12 +61,15 @@ NormScale = Literal["weight", "one_plus_weight", "none"]
 Axis = Literal["time", "row", "column"]
 Bidirectional = Literal["all_layers", "windowed_layers"]
 PositionsKind = Literal["learned", "rope", "relative"]
+QuantizeKind = Literal["nf4"]
 Part = Literal["vision", "connector", "encoder", "decoder"]
-QuantizationKind = Literal["fp8", "mxfp4"]
+QuantizationKind = Literal["fp8", "mxfp4", "bitsandbytes"]
 ReaderKind = Literal["text", "conversations", "pairs", "table"]
 OnBadSample = Literal["error", "skip"]
+ObjectiveKind = Literal["preference", "distillation"]
+Loss = Literal["dpo", "ipo", "orpo", "simpo", "kto"]
 Precision = Literal["auto", "f32", "bf16"]
-OptimizerKind = Literal["adamw"]
+OptimizerKind = Literal["adamw", "adamw8bit", "muon"]
 ScheduleKind = Literal["constant", "cosine", "linear", "inverse_sqrt"]
 Devices = Literal["auto"]
 Shard = Literal["auto", "none", "optimizer", "full"]
@@ -299,6 +302,13 @@ class Lora(TypedDict, total=False):
     alpha: Required[float]
     targets: Required[list[str]]
     modules_to_save: list[str]
+    dropout: float
+
+
+class Quantize(TypedDict, total=False):
+    kind: QuantizeKind
+    plain_scales: list[str]
+    unquantized: list[str]
 
 
 class TensorRule(TypedDict, total=False):
@@ -345,6 +355,7 @@ class Model(TypedDict, total=False):
     encoder: Encoder | Json | None
     decoder: Required[Decoder]
     lora: Lora | None
+    quantize: Quantize | None
     pretrained: list[Any]
     frozen: list[str]
     export: Export | Json | None
@@ -376,6 +387,8 @@ class Fields(TypedDict, total=False):
     caption: str | None
     context: str | None
     answers: str | None
+    rejected: str | None
+    label: str | None
     ignore: list[str]
 
 
@@ -395,6 +408,31 @@ class Data(TypedDict, total=False):
     on_bad_sample: OnBadSample
     scan_samples: int | None
     max_bad_samples: int
+
+
+class Teacher(TypedDict, total=False):
+    vision: Vision | None
+    connector: Connector | None
+    encoder: Encoder | None
+    decoder: Required[Decoder]
+    lora: Lora | None
+    quantize: Quantize | None
+    pretrained: list[Pretrained]
+    frozen: list[str]
+    export: Export | None
+
+
+class Objective(TypedDict, total=False):
+    kind: Required[ObjectiveKind]
+    loss: Loss
+    beta: float
+    gamma: float
+    desirable_weight: float
+    undesirable_weight: float
+    plain_prompts: bool
+    teacher: Teacher
+    weight: float
+    temperature: float
 
 
 class Rampup(TypedDict, total=False):
@@ -434,6 +472,7 @@ class Optimizer(TypedDict, total=False):
     kind: OptimizerKind
     lr: float
     betas: tuple[float, float]
+    momentum: float | None
     eps: float
     weight_decay: float
     clip: float | None

@@ -25,6 +25,18 @@ SMALL = ["small", "small-recomputed", "small-experts"]
 FAMILIES, FAMILY_TOLERANCE = ["qwen3", "gemma3", "qwen3.5"], 0.1
 SETTINGS = {"train.steps": 3, "eval.max_samples": 4, "eval.answers": 0}
 SMOLVLM = "hf:HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLLM2 = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+# These are held to the closer bound too.
+ON_TEXT: dict[str, dict[str, object]] = {
+    "smollm2-qlora": {
+        "quantize": "nf4",
+        "lora_rank": 16,
+        "seq_len": 2048,
+        "train.recompute": "true",
+    },
+    "smollm2-taught": {"optimizer.kind": "adamw8bit", "seq_len": 512},
+    "smollm2-muon": {"optimizer.kind": "muon", "seq_len": 512},
+}
 COMMON = Path(__file__).resolve().parents[1] / "common"
 # A child's peak starts from its parent's, and this process holds torch. A small one goes between.
 METER = f"""
@@ -80,9 +92,12 @@ def case_of(name: str, recipec: Recipec, data: Path | None) -> Case:
         inputs = {"model": "hf:google-t5/t5-small", "source": source, "target": target}
         return Case("translate", inputs, {"prefix": "translate English to German: "}, batch=16)
     if name == "smollm2-lora":
-        dolly = data / "chat" / "dolly_3000.jsonl"
-        inputs = {"model": "hf:HuggingFaceTB/SmolLM2-135M-Instruct", "data": dolly}
+        inputs = {"model": SMOLLM2, "data": data / "chat" / "dolly_3000.jsonl"}
         return Case("finetune", inputs, {"lora_rank": 8, "data.on_bad_sample": "skip"}, batch=4)
+    if name in ON_TEXT:
+        inputs = {"model": SMOLLM2, "data": data / "text" / "tinyshakespeare.txt"}
+        inputs |= {"teacher": SMOLLM2} if name == "smollm2-taught" else {}
+        return Case("gpt", inputs, ON_TEXT[name], batch=1)
     if name == "qwen3-vl":
         write_inputs(WORKS[name], data, recipec.folder)
         inputs = {"model": MODEL, "data": CONVERSATIONS, "images": IMAGES}
@@ -104,7 +119,7 @@ def measure(report: Report, name: str, recipec: Recipec, case: Case) -> None:
     run = [recipec.binary, "run", "plan.json", "--devices", "cpu", "--out", "run"]
     peak = float(recipec.execute(sys.executable, "-c", METER, *run))
     error = estimate / peak - 1
-    bound = FAMILY_TOLERANCE if name in FAMILIES else TOLERANCE
+    bound = FAMILY_TOLERANCE if name in [*FAMILIES, *ON_TEXT] else TOLERANCE
     report.check(
         abs(error) <= bound,
         f"{name}: {estimate:,.0f} MiB estimated against {peak:,.0f} measured, "
@@ -122,6 +137,7 @@ def main() -> None:
         "smolvlm-tiling",
         "t5-small",
         "smollm2-lora",
+        *ON_TEXT,
     ]
     parser = harness.parser(__doc__, data=False)
     parser.add_argument("--data", type=lambda path: Path(path).resolve())

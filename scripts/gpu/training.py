@@ -24,11 +24,20 @@ ON_THREE_RANKS = ("gpt", "llava")
 LENGTHS = {"gpt": {"seq_len": 32}, "mixtral": {"seq_len": 32}}
 # Shapes that a recipe's defaults do not reach.
 VARIANTS: dict[str, list[dict[str, object]]] = {
-    "gpt": [{"style": "llama", "kv_heads": 2, "train.recompute": "true"}],
-    "finetune": [{"lora_rank": 4}],
+    "gpt": [
+        {"style": "llama", "kv_heads": 2, "train.recompute": "true"},
+        {"teacher_temperature": 2, "optimizer.kind": "muon"},
+    ],
+    "finetune": [
+        {"lora_rank": 4},
+        {"lora_rank": 4, "quantize": "nf4", "lora_dropout": 0.1, "optimizer.kind": "adamw8bit"},
+    ],
+    "preference": [{"loss": "kto"}],
     "llava": [{"lora_rank": 4}],
     "translate": [{"style": "t5"}],
 }
+# With these settings, the CPU's run of the plain recipe is bound to that input.
+NEEDS_A_RUN = {"lora_rank": "model", "teacher_temperature": "teacher"}
 RED_PIXEL = struct.pack("<2sI4xI3I2H24x4B", b"BM", 58, 54, 40, 1, 1, 1, 24, 0, 0, 255, 0)
 # Candle's own kernels, of which the portable forms are made, come only as PTX.
 MACHINE_CODE_ONLY = {"CUDA_DISABLE_PTX_JIT": "1"}
@@ -63,13 +72,12 @@ class Case:
     """One plan, and the runs of it that have succeeded."""
 
     def __init__(self, machine: Machine, recipe: runs.Record, variant: dict[str, object]) -> None:
-        self.sees = any(given["name"] == "images" for given in recipe["inputs"])
         self.machine, self.recipe, self.variant = machine, recipe["name"], variant
         self.has_dropout = "dropout" in recipe["parameters"]["properties"]
         self.name = " ".join([self.recipe, *(f"{key}={value}" for key, value in variant.items())])
         self.folder = machine.folder / self.name.replace(" ", "-")
         self.plan = self.folder / "plan.json"
-        self.answers = 0
+        self.answers, self.sees = 0, False
         self.trained: dict[Way, Trained] = {}
         self.started = 0
 
@@ -113,12 +121,13 @@ class Case:
         settings |= {"train.steps": STEPS, "eval.max_samples": 4}
         settings |= {"dropout": 0.1} if self.has_dropout else {}
         words = ["build", self.recipe, "--out", self.plan, *runs.flags(settings)]
-        if "lora_rank" in self.variant:
-            # Adapters need a trained model: the CPU's run of the plain recipe.
-            words += ["--input", f"model={self.machine.folder / self.recipe / 'run-1'}"]
+        for key in self.variant.keys() & NEEDS_A_RUN.keys():
+            words += ["--input", f"{NEEDS_A_RUN[key]}={self.machine.folder / self.recipe}/run-1"]
         self.machine.recipec(*words).require_success()
+        plan = json.loads(self.plan.read_bytes())
+        self.sees = bool(plan["model"].get("vision"))
         # A few answers are enough to run generation.
-        self.answers = min(json.loads(self.plan.read_bytes())["eval"]["answers"], 2)
+        self.answers = min(plan["eval"]["answers"], 2)
         self.reference = self.train(ON_CPU)
         losses = ", ".join(f"{step['loss']:.4f}" for step in self.reference.metrics)
         return f"losses {losses}, {'with' if self.has_dropout else 'without'} dropout"

@@ -34,6 +34,21 @@ fn conversation(random: &mut StdRng, has_pictures: bool) -> Value {
     chat(&question, &words(random), &names)
 }
 
+fn preference(random: &mut StdRng) -> Value {
+    let [prompt, good, bad] = [(); 3].map(|()| words(random));
+    match random.random_range(0..300) {
+        0 => json!({ "prompt": prompt, "chosen": good }),
+        1..3 => json!({ "prompt": prompt, "completion": good, "label": random.random_bool(0.5) }),
+        3..50 => {
+            json!({ "chosen": format!("Q: {prompt} {good}!"), "rejected": format!("Q: {prompt} {bad}?") })
+        }
+        50..150 => {
+            json!({ "chosen": chat(&prompt, &good, &[])["messages"], "rejected": chat(&prompt, &(bad + "?"), &[])["messages"] })
+        }
+        _ => json!({ "prompt": prompt, "chosen": good, "rejected": bad + "?" }),
+    }
+}
+
 fn row(random: &mut StdRng) -> String {
     let size = pick(random, "1 2 -3 2.5 1e3 NA | 1e300 007 9223372036854775807");
     format!(
@@ -45,8 +60,11 @@ fn row(random: &mut StdRng) -> String {
 
 /// Writes a file, or a Megatron pair, and returns its name.
 fn file(scratch: &Scratch, stem: &str, recipe: &str, count: usize, random: &mut StdRng) -> String {
-    let recipe =
-        if random.random_bool(0.02) { pick(random, "gpt finetune llava tabular") } else { recipe };
+    let recipe = if random.random_bool(0.02) {
+        pick(random, "gpt finetune preference llava tabular")
+    } else {
+        recipe
+    };
     let (ending, text): (_, String) = match (recipe, random.random_range(0..3)) {
         ("gpt" | "mixtral", 0) => {
             let highest = pick(random, "200 | 70000").parse().unwrap();
@@ -62,6 +80,7 @@ fn file(scratch: &Scratch, stem: &str, recipe: &str, count: usize, random: &mut 
         ("finetune" | "llava" | "molmo", _) => {
             ("jsonl", json_lines((0..count).map(|_| conversation(random, recipe != "finetune"))))
         }
+        ("preference", _) => ("jsonl", json_lines((0..count).map(|_| preference(random)))),
         ("tabular", _) => (
             "csv",
             ["kind,size,id\n".to_owned()]

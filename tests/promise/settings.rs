@@ -17,6 +17,7 @@ const COMMON: &[&str] = &[
     r#"train.rampup {"start":1,"increment":1,"samples":3} | {"start":9,"increment":1,"samples":3} {}"#,
     "train.epochs 0.01 0.1 | 0 inf",
     "optimizer.lr 1e-30 1e-3 1 9 | 0 1e30",
+    "optimizer.momentum null | 0.5 1",
     "optimizer.eps 1e-16 1e-8 1 | 1e-30",
     "optimizer.betas [0,0] [0.9,0.999] | [1,1] [0.9]",
     "optimizer.weight_decay 0 0.1 | 1e9 -1",
@@ -46,8 +47,14 @@ const FRESH: &[&str] = &[
     "kv_heads 1 2 | 3",
     "ffn 1 5 32 | 0",
 ];
-const PRETRAINED: &[&str] =
-    &["lora_rank 0 1 3 | -1", "freeze [] decoder.blocks.0 decoder.embedding | * vision.x"];
+const OPTIMIZERS: &[&str] = &["optimizer.kind adamw8bit muon | sgd"];
+const PRETRAINED: &[&str] = &["freeze [] decoder.blocks.0 decoder.embedding | * vision.x"];
+const ADAPTERS: &[&str] = &[
+    "quantize nf4 nf4 none | int8",
+    "lora_dropout 0.1 0.9 | 1",
+    "lora_targets all-linear query | head",
+];
+const TEACHING: &[&str] = &["teacher_weight 0.1 1 | 0 2", "teacher_temperature 0.05 3 100 | 0"];
 const CHATS: &[&str] =
     &["eval.answers 0 1 | -1", "data.scan_samples 1 3 | 0", "seq_len 200 300 | 1 5 30"];
 const TEXT: &[&str] = &["seq_len 1 2 7 16 | 0 100000"];
@@ -60,7 +67,7 @@ struct Recipe {
     own_if_fresh: &'static [&'static str],
 }
 
-const RECIPES: [Recipe; 7] = [
+const RECIPES: [Recipe; 8] = [
     Recipe {
         name: "gpt",
         models: "gpt2 llama mistral qwen2 mixtral | t5 clip molmo",
@@ -89,6 +96,16 @@ const RECIPES: [Recipe; 7] = [
         name: "finetune",
         models: "llama qwen2 mixtral idefics3 | t5 siglip",
         own: &["packing true false", "template v1 molmo | plain model"],
+        own_if_fresh: &[],
+    },
+    Recipe {
+        name: "preference",
+        models: "llama mixtral idefics3 | t5",
+        own: &[
+            "beta 1e-6 0.5 1000 | 0",
+            "template v1 molmo plain | model",
+            "seq_len 200 300 | 1 30",
+        ],
         own_if_fresh: &[],
     },
     Recipe {
@@ -151,12 +168,31 @@ pub fn draw(scratch: &Scratch, random: &mut StdRng) -> String {
         pick(random, "1 2 3 | 0"),
         pick(random, "1 2 4 5 | 0")
     );
+    let is_adapted = random.random_bool(if is_fresh { 0.01 } else { 0.6 });
+    if is_adapted {
+        line += &format!(" --set lora_rank={}", pick(random, "1 3 | 0 -1"));
+    }
+    let is_taught =
+        random.random_bool(if ["gpt", "finetune"].contains(&recipe.name) { 0.3 } else { 0.005 });
+    if is_taught {
+        line += &format!(
+            " --input teacher=fixtures/families/{}",
+            pick(random, "llama mixtral qwen2 | t5")
+        );
+    }
+    if recipe.name == "preference" {
+        line += &format!(" --set loss={}", pick(random, "dpo ipo orpo simpo kto | ppo"));
+    }
+
     let groups = [
+        (OPTIMIZERS, 0.4),
+        (ADAPTERS, if is_adapted { 0.5 } else { 0.005 }),
+        (TEACHING, if is_taught { 0.5 } else { 0.005 }),
         (COMMON, 0.12),
         (recipe.own, 0.35),
         (recipe.own_if_fresh, if is_fresh { 0.35 } else { 0.01 }),
         (FRESH, if is_fresh { 0.25 } else { 0.01 }),
-        (PRETRAINED, if is_fresh { 0.01 } else { 0.4 }),
+        (PRETRAINED, if is_fresh { 0.01 } else { 0.3 }),
         (CHATS, if has_chats { 0.25 } else { 0.01 }),
     ];
     for (settings, chance) in groups {

@@ -12,7 +12,7 @@ macro_rules! embedded {
 }
 
 pub fn recipes() -> Vec<Component> {
-    embedded!["recipes": "gpt", "mixtral", "finetune", "llava", "molmo", "tabular", "translate"]
+    embedded!["recipes": "gpt", "mixtral", "finetune", "preference", "llava", "molmo", "tabular", "translate"]
 }
 
 pub fn plugins() -> Vec<Component> {

@@ -8,7 +8,7 @@ use recipec_plan::Problem;
 use recipec_plan::estimate::Execution;
 use recipec_plan::wording::grouped;
 use recipec_report::StepMetrics;
-use recipec_train::{Observer, Start};
+use recipec_train::{Metrics, Observer, Start};
 use serde_json::{Value, json};
 
 use crate::console::Console;
@@ -67,8 +67,13 @@ impl Observer for TrainingDisplay<'_> {
         });
         let is_due = self.last_line.get().is_none_or(|last| last.elapsed() >= LINE_EVERY);
         if self.console.json || metrics.val_loss.is_some() || (on_bar.is_none() && is_due) {
-            let validation =
-                metrics.val_loss.map(|loss| format!("  validation loss {}", shown_loss(loss)));
+            let validation = metrics.val_loss.map(|loss| {
+                format!(
+                    "  validation loss {}{}",
+                    shown_loss(loss),
+                    shown_rewards(&metrics.named, "val_")
+                )
+            });
             let text = format!(
                 "step {step}/{}  {state}{}",
                 start.total_steps,
@@ -94,6 +99,17 @@ impl Observer for TrainingDisplay<'_> {
 /// With enough digits that it never looks like zero.
 pub fn shown_loss(loss: f64) -> String {
     if loss >= 1e-3 { format!("{loss:.4}") } else { format!("{loss:.1e}") }
+}
+
+/// What follows the loss of a preference run. `part` starts the metrics' names.
+pub fn shown_rewards(metrics: &Metrics, part: &str) -> String {
+    let [margin, accuracy] =
+        ["margin", "accuracy"].map(|name| metrics.get(&format!("{part}reward_{name}")));
+    let margin = margin.map(|margin| format!(", reward margin {margin:.3}"));
+    margin
+        .into_iter()
+        .chain(accuracy.map(|share| format!(", accuracy {:.1}%", 100.0 * share)))
+        .collect()
 }
 
 fn setting_of(Start { device, threads, execution, .. }: &Start) -> String {

@@ -189,7 +189,9 @@ fn pin(
         );
         return Err(problem.at(location.path().display()).hint("leave it out").into());
     }
-    let pretrained = draft["model"]["pretrained"].as_array().into_iter().flatten();
+    let models = [&draft["model"], &draft["objective"]["teacher"]];
+    let pretrained =
+        models.into_iter().filter_map(|model| model["pretrained"].as_array()).flatten();
     let files = pretrained
         .filter(|weights| weights["input"] == *input)
         .filter_map(|weights| weights["stored"]["files"].as_array());

@@ -7,6 +7,7 @@ use recipec_plan::exchange::{
 };
 use recipec_plan::schema::{AddedToken, Codec, Export, Pretrained, Processor, Tokenizer};
 use recipec_plan::{Plan, Problems, Result, check_forms, json};
+use recipec_store::digest;
 use serde_json::Value;
 
 #[derive(Clone, Default)]
@@ -96,6 +97,7 @@ impl Descriptions {
             handle.rows = Some(table.rows);
         }
         handle.vocab_size = tokenizer.vocab_size;
+        handle.vocabulary = vocabulary_of(&tokenizer);
         handle.special = tokenizer.special;
         handle.has_chat_template = tokenizer.chat_template.is_some();
         handle.id = insert(&mut self.tokenizers, "tokenizer", tokenizer);
@@ -121,6 +123,30 @@ impl Descriptions {
         self.processors.retain(|id, _| reader["processor"] == *id);
         self
     }
+}
+
+/// A digest of each id's text.
+fn vocabulary_of(tokenizer: &Tokenizer) -> String {
+    let listed = match &tokenizer.codec {
+        Codec::HuggingFace { pipeline } => {
+            pipeline.get("model").map_or(&Value::Null, |model| &model["vocab"])
+        }
+        _ => &Value::Null,
+    };
+    let by_text = listed
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter_map(|(text, id)| Some((id.as_u64()?, text.as_str())));
+    let with_scores = (0..)
+        .zip(listed.as_array().into_iter().flatten())
+        .filter_map(|(id, pair)| Some((id, pair[0].as_str()?)));
+    let added =
+        tokenizer.added_tokens.iter().map(|token| (token.id.into(), token.content.as_str()));
+    let texts = BTreeMap::from_iter(by_text.chain(with_scores).chain(added));
+    digest::of_bytes(
+        serde_json::json!([tokenizer.vocab_size, Vec::from_iter(texts)]).to_string().as_bytes(),
+    )
 }
 
 /// Adds the token if it is new.

@@ -6,6 +6,7 @@
 mod assemble;
 mod data_sources;
 mod descriptions;
+mod earlier_runs;
 mod end_token;
 mod evaluation;
 mod grants;

@@ -2,16 +2,17 @@
 
 use std::path::Path;
 
-use recipec_data::{Dataset, Prepared, export, read_json, read_plan};
-use recipec_plan::estimate::{Job, stated_memory};
+use recipec_data::{Dataset, Prepared, export, read_json};
+use recipec_plan::estimate::{Graphs, Job, stated_memory};
 use recipec_plan::overrides::{self, Setting};
-use recipec_plan::parameters::ParameterSpec;
-use recipec_plan::schema::Pretrained;
+use recipec_plan::schema::{Model, Quantize};
 use recipec_plan::wording::listed;
 use recipec_plan::{Code, Plan, Problem, Problems, Result, lower};
 use recipec_store::inputs::{Binding, Inputs};
-use recipec_store::{Environment, files, layout};
-use recipec_weights::OpenPickle;
+use recipec_store::{Environment, files};
+use recipec_weights::{OpenPickle, list_exceptions};
+
+use crate::earlier_runs::{check_earlier_runs, model_of_run};
 
 /// `copies` rebind inputs, and `settings` may change execution settings. No guest runs.
 pub fn verify(
@@ -61,47 +62,52 @@ pub(crate) fn prepare(
     open_pickle: OpenPickle,
     problems: &mut Problems,
 ) -> Option<Prepared> {
-    let graph = lower(&plan.model);
     // The shapes of a faulty graph are guesses.
-    if !graph.problems.has_errors() {
-        recipec_weights::check(&plan.model, &inputs, open_pickle, environment.progress, problems);
-        for pretrained in plan.model.pretrained.iter().filter(|it| it.stored.is_none()) {
-            problems.recover(check_run(pretrained, &inputs, &graph.parameters));
+    if plan.models().all(|model| !lower(model).problems.has_errors()) {
+        problems.recover(settle_quantization(&mut plan.model, &inputs, open_pickle, environment));
+        for model in plan.models() {
+            recipec_weights::check(model, &inputs, open_pickle, environment.progress, problems);
+            problems.recover(check_earlier_runs(model, &inputs));
         }
     }
     let dataset = Dataset::open(&plan, &mut inputs, environment, problems)?;
     plan.skipped = dataset.skipped().to_vec();
     if let Ok(Some(available)) = stated_memory(&plan.parallel) {
         let heaviest = dataset.heaviest(&plan.train);
-        let job = Job::new(&graph, (&plan.train, &plan.optimizer, &plan.parallel), true, &heaviest);
+        let graphs = Graphs::of(&plan);
+        let job = Job::of_plan(&plan, &graphs, true, &heaviest);
         problems.extend(job.misfit(available).map(|problem| problem.at("parallel.memory")));
     }
     Some(Prepared { plan, inputs, dataset })
 }
 
-/// That an earlier run has each parameter that is taken from it.
-fn check_run(pretrained: &Pretrained, inputs: &Inputs, specs: &[ParameterSpec]) -> Result<()> {
-    let Some(pinned) = inputs.only(&pretrained.input) else { return Ok(()) };
-    let plan =
-        read_plan(&pinned.folder_with(&layout::CHECKPOINT_FILES)?.path().join(layout::PLAN))?;
-    let earlier = lower(&plan.model).parameters;
-    let is_there = |spec: &ParameterSpec| {
-        earlier.iter().any(|old| {
-            old.name == spec.name
-                && old.shape[0] == spec.shape[0] - spec.added_rows
-                && old.shape[1..] == spec.shape[1..]
-        })
-    };
-    let Some(spec) = specs.iter().find(|spec| spec.comes_from(pretrained) && !is_there(spec))
-    else {
+/// Writes the lists of what keeps plain scales, or stays unquantized.
+fn settle_quantization(
+    model: &mut Model,
+    inputs: &Inputs,
+    open_pickle: OpenPickle,
+    environment: Environment,
+) -> Result<()> {
+    if model.quantize.is_none() {
         return Ok(());
-    };
-    let problem = Problem::error(
-        Code::WeightMismatch,
-        format!("the earlier run has no `{}` of shape {:?}", spec.name, spec.shape),
-    );
-    Err(problem
-        .at(format!("inputs.{}", pretrained.input))
-        .hint("keep the model as that run had it")
-        .into())
+    }
+    let mut settings = model.quantize.insert(Quantize::default()).clone();
+    let specs = lower(model).parameters;
+    for pretrained in &model.pretrained {
+        let Some(pinned) = inputs.only(&pretrained.input) else { continue };
+        if let Some(stored) = &pretrained.stored {
+            list_exceptions(
+                &mut settings,
+                &specs,
+                (pretrained, stored, pinned),
+                open_pickle,
+                environment.progress,
+            )?;
+        } else if let Some(earlier) = model_of_run(pinned)?.quantize {
+            settings.plain_scales.extend(earlier.plain_scales);
+            settings.unquantized.extend(earlier.unquantized);
+        }
+    }
+    model.quantize = Some(settings);
+    Ok(())
 }

@@ -4,6 +4,7 @@ use std::sync::mpsc::sync_channel;
 use std::thread::Scope;
 
 use recipec_plan::estimate::Load;
+use serde::{Deserialize, Serialize};
 
 const BATCHES_AHEAD: usize = 2;
 
@@ -35,6 +36,27 @@ pub struct Sample {
     pub is_conversation: bool,
     /// Tells its dropout from that of the other samples in its step.
     pub identity: u64,
+    /// In preference training.
+    pub verdict: Option<Verdict>,
+}
+
+/// An answer after a prompt, each by its record's place in a split. They are different records
+/// only in KTO's mismatched pairs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Completion {
+    pub part: usize,
+    pub prompt: u64,
+    pub answer: u64,
+    /// Whether it is the second of the two answers that a paired loss takes from a record.
+    pub is_rejected: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Verdict {
+    pub completion: Completion,
+    pub is_desirable: bool,
+    /// For each label. ORPO also learns the prompt of a chosen answer.
+    pub is_answer: Vec<bool>,
 }
 
 /// A conversation that waits for its answer, or a source for its translation.

@@ -32,9 +32,9 @@ mod tokenizer_json;
 mod unknown_tokens;
 mod word_cache;
 
-pub use batch::{Question, Sample, Tile, prefetch};
+pub use batch::{Completion, Question, Sample, Tile, Verdict, prefetch};
 pub use conversation::{Chat, energon};
-pub use dataset::{Dataset, HeldOut};
+pub use dataset::{Dataset, HeldOut, PreferenceBatch};
 pub use detokenizer::Detokenizer;
 pub use ledger::Ledger;
 pub use pairs::SourceCodec;

@@ -20,6 +20,9 @@ pub struct Preview {
     pub tokens: usize,
     pub supervised_tokens: usize,
     pub tiles: usize,
+    /// In preference training, `chosen` or `rejected`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<&'static str>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -48,8 +51,15 @@ impl Dataset {
     /// The first few that training takes.
     pub fn first_samples(&self) -> impl Iterator<Item = Result<Sample>> {
         let mut stream = self.training();
-        (0..SAMPLES_TRIED).filter_map(move |number| {
-            stream.batch(number..number + 1).map(|batch| batch.into_iter().next()).transpose()
+        (0..SAMPLES_TRIED).flat_map(move |number| match stream.batch(number..number + 1) {
+            Ok(batch) => {
+                let shown = batch
+                    .into_iter()
+                    .enumerate()
+                    .filter(|(place, it)| *place == 0 || it.verdict.is_some());
+                shown.map(|(_, sample)| Ok(sample)).collect()
+            }
+            Err(problems) => vec![Err(problems)],
         })
     }
 
@@ -72,6 +82,10 @@ impl Dataset {
             tokens: sample.tokens.len() + sample.source.len(),
             supervised_tokens: sample.supervised(),
             tiles: sample.tiles.len(),
+            verdict: sample
+                .verdict
+                .as_ref()
+                .map(|it| if it.is_desirable { "chosen" } else { "rejected" }),
         })
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use recipec_plan::Result;
 use recipec_plan::estimate::Load;
 
-use crate::{Question, Sample, TextCodec};
+use crate::{Completion, Question, Sample, TextCodec};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Extent {
@@ -23,6 +23,10 @@ pub(crate) trait RecordSet: Send + Sync {
     fn blend(&self) -> Option<Vec<(Range<u64>, f64)>> {
         None
     }
+    fn preferences(&self) -> Option<&dyn Preferences> {
+        None
+    }
+
     /// Of a training record.
     fn extent(&self, place: u64) -> Extent;
     fn sample(&self, codec: &TextCodec, part: usize, place: u64) -> Result<Sample>;
@@ -33,4 +37,15 @@ pub(crate) trait RecordSet: Send + Sync {
         part: usize,
         places: Vec<u64>,
     ) -> Questions<'a>;
+}
+
+/// Records whose answers are judged.
+pub(crate) trait Preferences {
+    /// Whether a record is two samples.
+    fn is_paired(&self) -> bool;
+
+    /// Those of a training record's first sample.
+    fn chosen_labels(&self, place: u64) -> u64;
+
+    fn completion(&self, codec: &TextCodec, completion: Completion) -> Result<Sample>;
 }

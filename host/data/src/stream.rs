@@ -36,17 +36,21 @@ impl Dataset {
 }
 
 impl TrainingStream<'_> {
-    /// A packed sample gives each of its conversations. Pictures are decoded on all cores.
+    /// A packed sample gives each of its conversations, and a pair both its sides. Pictures are decoded on all cores.
     pub fn batch(&mut self, numbers: Range<u64>) -> Result<Vec<Sample>> {
-        let dataset @ Dataset { samples, codec, seq_len, order, .. } = self.dataset;
+        let dataset @ Dataset { samples, seq_len, order, .. } = self.dataset;
         match samples {
             Samples::Records(all, order) => {
-                let sample = |(identity, place)| {
-                    dataset.tolerating(
-                        all.sample(codec, 0, place).map(|sample| Sample { identity, ..sample }),
-                    )
+                let of_record = |(identity, place): (u64, u64)| {
+                    let sides = (0..).zip(dataset.samples_of(&**all, 0, place));
+                    sides.filter_map(move |(side, sample): (u64, Result<Sample>)| {
+                        dataset.tolerating(
+                            sample
+                                .map(|sample| Sample { identity: identity ^ side << 40, ..sample }),
+                        )
+                    })
                 };
-                order.records_of(&**all, numbers).into_par_iter().filter_map(sample).collect()
+                order.records_of(&**all, numbers).into_par_iter().flat_map_iter(of_record).collect()
             }
             Samples::Windows(corpus) => {
                 self.epochs.resize_with(corpus.training.len(), || None);

@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 use std::rc::Rc;
 
-use recipec_schema::schema::{MAX_SIZE, Model, Part, Positions};
+use recipec_schema::schema::{Lora, MAX_SIZE, Model, Part, Positions};
 use recipec_schema::{Code, Problem, Problems};
 
 use crate::need::Need;
+use crate::nf4::{self, Scales};
 use crate::node::{Node, ValueId};
 use crate::parameters::{Init, ParameterSpec, matches};
 
@@ -68,9 +69,11 @@ impl Place {
 }
 
 /// What a projection costs for each row that goes through it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Projection {
     pub flops: f64,
+    /// The numbers of its adapter's input after dropout, which backward keeps.
+    pub dropped: f64,
     pub is_trained: bool,
 }
 
@@ -183,6 +186,8 @@ impl<'a> Context<'a> {
             added_rows: 0,
             is_trained: self.is_used && !is_frozen,
             is_adapter: false,
+            is_projection: false,
+            nf4: None,
             is_buffer: false,
             is_scalar: false,
             decays: shape.len() > 1,
@@ -223,14 +228,39 @@ impl<'a> Context<'a> {
         }
     }
 
+    fn is_pretrained(&self) -> bool {
+        self.model.pretrained.iter().any(|weights| weights.parts.contains(&self.part.part))
+    }
+
+    /// Keeps the weight at that place in four bits, if the model asks for it and it is frozen.
+    pub fn quantize(&mut self, place: usize) {
+        let Some(settings) = self.model.quantize.as_ref().filter(|_| self.is_pretrained()) else {
+            return;
+        };
+        let spec = &mut self.parameters[place];
+        if let (&[rows, columns], false) = (&spec.shape[..], spec.is_trained)
+            && !settings.unquantized.contains(&spec.name)
+        {
+            let is_plain = settings.plain_scales.contains(&spec.name);
+            let scales = if is_plain { Scales::Plain } else { Scales::Nested };
+            spec.nf4 = Some(nf4::Layout { shape: [rows, columns], scales });
+            self.need(Need::nf4([rows, columns], scales));
+        }
+    }
+
     /// Lists the adapter of the projection that was listed last, if it is a target.
-    pub fn adapter(&mut self, ending: &str, [outputs, inputs]: [usize; 2]) -> Option<usize> {
+    pub fn adapter(&mut self, ending: &str, [outputs, inputs]: [usize; 2]) -> Option<&'a Lora> {
         let name = self.name() + ending;
-        let lora = self.model.lora.as_ref().filter(|lora| {
-            self.is_used
-                && (self.place.layer.is_some() || self.part.part == Part::Decoder)
-                && lora.targets.iter().any(|target| matches(&name, target))
-        })?;
+        let is_in_reach = self.place.layer.is_some() || self.part.part == Part::Decoder;
+        let covers = |target: &String| match target == Lora::ALL_LINEAR {
+            true => self.is_pretrained(),
+            false => is_in_reach && matches(&name, target),
+        };
+        let lora = self
+            .model
+            .lora
+            .as_ref()
+            .filter(|lora| self.is_used && lora.targets.iter().any(covers))?;
         let halves = [
             ("lora_a", [lora.rank, inputs], Init::like_pytorch(inputs)),
             ("lora_b", [outputs, lora.rank], Init::ZERO),
@@ -238,8 +268,9 @@ impl<'a> Context<'a> {
         for (half, shape, init) in halves {
             let spec = self.parameter(&format!("{ending}.{half}"), &shape, init);
             spec.is_adapter = true;
+            spec.is_projection = true;
             spec.is_trained = true;
         }
-        Some(lora.rank)
+        Some(lora)
     }
 }

@@ -104,7 +104,9 @@ impl Flops {
             }
         }
         let head = &graph.parameters[graph.head];
-        let passes = 2.0 + f64::from(head.is_trained);
+        let passes = 1.0
+            + f64::from(graph.nodes[graph.output].needs_gradient || head.is_trained)
+            + f64::from(head.is_trained);
         flops.add(Unit::Row(Rows::Predicting), 2.0 * head.elements() as f64 * passes);
         flops
     }

@@ -12,6 +12,7 @@ mod limits;
 mod lists;
 mod lowering;
 mod need;
+pub mod nf4;
 mod node;
 mod operations;
 pub mod parameters;

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use recipec_schema::schema::{Activation, NormKind};
+use recipec_schema::schema::{Activation, NormKind, OptimizerKind, Plan};
 
+use crate::nf4::{self, Scales};
 use crate::node::{ActivationSettings, AttentionSettings, Mask, NormSettings, RecurrenceSettings};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,8 +70,21 @@ pub enum Need {
         vocab: usize,
         has_softcap: bool,
     },
+    /// The head's loss beside a teacher's.
+    Divergence {
+        width: usize,
+        vocab: usize,
+        has_softcap: bool,
+    },
+    Nf4(nf4::Layout),
     Optimizer {
         numbers: usize,
+    },
+    Adam8bit {
+        numbers: usize,
+    },
+    Muon {
+        shape: [usize; 2],
     },
 }
 
@@ -90,7 +104,9 @@ impl Need {
     /// How many to check it on.
     pub fn rows(&self) -> usize {
         match self {
-            Self::HeadLoss { vocab, .. } => (CHECKED_LOGITS / vocab).clamp(3, CHECKED_ROWS),
+            Self::HeadLoss { vocab, .. } | Self::Divergence { vocab, .. } => {
+                (CHECKED_LOGITS / vocab).clamp(3, CHECKED_ROWS)
+            }
             Self::Recurrence(_) => CHECKED_STEPS,
             _ => CHECKED_ROWS,
         }
@@ -127,6 +143,24 @@ impl Need {
 
     pub(crate) fn linear(inputs: usize, outputs: usize) -> Self {
         Self::Linear { inputs: capped(inputs), outputs: capped(outputs) }
+    }
+
+    pub(crate) fn nf4(shape: [usize; 2], scales: Scales) -> Self {
+        Self::Nf4(nf4::Layout { shape: shape.map(capped), scales })
+    }
+
+    /// What training needs besides the model's own.
+    pub fn of_training(plan: &Plan) -> Vec<Self> {
+        let decoder = &plan.model.decoder;
+        let (width, vocab) = (capped(decoder.blocks.width), decoder.vocab_size);
+        let has_softcap = plan.models().any(|model| model.decoder.logit_softcap.is_some());
+        let divergence = Self::Divergence { width: (8 + width % 8).min(width), vocab, has_softcap };
+        let optimizer = match plan.optimizer.kind {
+            OptimizerKind::Adamw => None,
+            OptimizerKind::Adamw8bit => Some(Self::Adam8bit { numbers: width * CHECKED_ROWS }),
+            OptimizerKind::Muon => Some(Self::Muon { shape: [width, CHECKED_ROWS] }),
+        };
+        plan.teacher().map(|_| divergence).into_iter().chain(optimizer).collect()
     }
 
     pub(crate) fn activation(width: usize, kind: ActivationSettings, is_gated: bool) -> Self {
@@ -212,6 +246,11 @@ impl Need {
                 has_axes: false,
             },
             Self::Clamp,
+            Self::nf4([width, 100], Scales::Nested),
+            Self::nf4([width, 100], Scales::Plain),
+            Self::Divergence { width: 8, vocab: 50_257, has_softcap: false },
+            Self::Adam8bit { numbers: width * CHECKED_ROWS },
+            Self::Muon { shape: [width, CHECKED_ROWS] },
             Self::convolution(width, 4),
             recurrence(false),
             recurrence(true),
@@ -280,6 +319,13 @@ impl fmt::Display for Need {
                 write!(f, "{kind} attention with heads of {head_dim}{bias}")
             }
             Self::HeadLoss { vocab, .. } => write!(f, "head with cross-entropy over {vocab}"),
+            Self::Divergence { vocab, .. } => write!(f, "divergence from a teacher over {vocab}"),
+            Self::Nf4(nf4::Layout { scales: Scales::Plain, .. }) => {
+                f.write_str("NF4 with plain scales")
+            }
+            Self::Nf4(_) => f.write_str("NF4 with quantized scales"),
+            Self::Adam8bit { .. } => f.write_str("AdamW with 8-bit moments"),
+            Self::Muon { .. } => f.write_str("Muon"),
             Self::Optimizer { .. } => f.write_str("clipping with AdamW"),
         }
     }

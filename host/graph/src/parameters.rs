@@ -2,6 +2,8 @@
 
 use recipec_schema::schema::{Model, Optimizer, Part, Pretrained};
 
+use crate::nf4;
+
 /// How a fresh parameter is filled.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Init {
@@ -33,6 +35,10 @@ pub struct ParameterSpec {
     pub is_trained: bool,
     /// A half of a LoRA adapter, which no stored model has.
     pub is_adapter: bool,
+    /// A projection's matrix, or a half of its adapter.
+    pub is_projection: bool,
+    /// Present if it is kept in four bits.
+    pub nf4: Option<nf4::Layout>,
     /// Stored with the weights, but no parameter to PyTorch. It is never trained, and stays on the
     /// host in f32.
     pub is_buffer: bool,

@@ -115,6 +115,9 @@ impl<'a> Batch<'a> {
     pub fn random_keys(&self, rows: Rows) -> Option<Arc<[Key]>> {
         match rows {
             Rows::Predicting => self.tokens.keys_of(&self.predicting),
+            Rows::Patches => self.tiles.patch_keys(),
+            Rows::Features => self.tiles.sequences.keys_of(&self.pictures.features),
+            Rows::PictureTokens => self.tokens.keys_of(&self.pictures.tokens),
             _ => self.sequences(rows).keys.clone(),
         }
     }

@@ -177,7 +177,9 @@ impl<'a> Executor<'a> {
                 tape.sum_rows(x, batch.index(*index), batch.count(node.rows))?
             }
             (Op::Reshape, _, [x]) => tape.reshape(x, node.width)?,
-            (Op::Linear | Op::Repeat { .. }, Module::Layer(layer), [x]) => tape.linear(x, layer)?,
+            (Op::Linear | Op::Repeat { .. }, Module::Layer(layer), [x]) => {
+                tape.linear_with_dropout(x, layer, || batch.random_keys(node.rows))?
+            }
             (&Op::Norm { settings, group, .. }, Module::Layer(layer), [x]) => {
                 let groups = tape.reshape(x, group)?;
                 let normed = tape.norm(&groups, layer, settings)?;

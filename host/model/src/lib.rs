@@ -20,7 +20,7 @@ mod weights;
 pub use batch::Training;
 pub use cache::KvCache;
 pub use experts::Balance;
-pub use head::Head;
+pub use head::{Head, Logits};
 pub use network::Network;
 pub use visits::{Host, Resident, Visit};
 pub use weights::{Weights, initial_value};

@@ -64,7 +64,12 @@ impl Module {
             }
             Op::Linear | Op::Convolution { .. } => {
                 let layer = weights.layer(&node.name)?;
-                Self::Layer(Layer { weight: layer.weight.as_matrix(node.width)?, ..layer })
+                match layer.nf4 {
+                    Some(_) => Self::Layer(layer),
+                    None => {
+                        Self::Layer(Layer { weight: layer.weight.as_matrix(node.width)?, ..layer })
+                    }
+                }
             }
             Op::Norm { has_weight: true, .. } => Self::Layer(weights.layer(&node.name)?),
             Op::Norm { group, .. } => {

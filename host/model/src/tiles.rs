@@ -1,5 +1,7 @@
 //! The rows of a batch's tiles, and which patch each one is.
 
+use std::sync::Arc;
+
 use recipec_data::{Sample, Tile};
 use recipec_graph::{PictureLayout, Rows};
 use recipec_ops::SequenceRows;
@@ -61,6 +63,16 @@ impl Tiles {
         self.windows = ranges(&lengths)
             .map(|rows| SequenceRows { queries: rows.clone(), keys: rows })
             .collect();
+    }
+
+    /// The random keys of all rows but the class tokens.
+    pub fn patch_keys(&self) -> Option<Arc<[Key]>> {
+        let patches = self
+            .sequences
+            .each
+            .iter()
+            .flat_map(|rows| rows.queries.clone().skip(self.class_tokens));
+        self.sequences.keys_of(&Vec::from_iter(patches.map(|row| row as u32)))
     }
 
     /// Those of a tile's rows.

@@ -16,7 +16,7 @@ type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Weights {
     all: Vec<(ParameterSpec, Parameter)>,
     places: HashMap<String, usize>,
-    lora_scale: f64,
+    lora: Option<Lora>,
 }
 
 impl Weights {
@@ -32,7 +32,7 @@ impl Weights {
         let all = loaded.collect::<Result<Vec<_>, E>>()?;
         let places =
             all.iter().enumerate().map(|(place, (spec, _))| (spec.name.clone(), place)).collect();
-        Ok(Self { all, places, lora_scale: model.lora.as_ref().map_or(0.0, Lora::scale) })
+        Ok(Self { all, places, lora: model.lora.clone() })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &(ParameterSpec, Parameter)> {
@@ -55,10 +55,20 @@ impl Weights {
     /// A projection or a norm, with its bias and its adapter if it has them.
     pub(crate) fn layer(&self, name: &str) -> Result<Layer> {
         let own = |ending| self.find(&format!("{name}.{ending}"));
-        let adapter = own("lora_a").zip(own("lora_b")).map(|(down, up)| {
-            Box::new(Adapter { down: down.into(), up: up.into(), scale: self.lora_scale as f32 })
+        let halves = own("lora_a").zip(own("lora_b"));
+        let adapter = halves.zip(self.lora.as_ref()).map(|((down, up), lora)| {
+            let (scale, site) = (lora.scale() as f32, Key::new(0).named(name).named(".lora"));
+            Box::new(Adapter {
+                down: down.into(),
+                up: up.into(),
+                scale,
+                dropout: lora.dropout,
+                site,
+            })
         });
-        Ok(Layer { weight: self.parameter(&format!("{name}.weight"))?, bias: own("bias"), adapter })
+        let weight = format!("{name}.weight");
+        let nf4 = self.places.get(&weight).and_then(|&place| self.all[place].0.nf4);
+        Ok(Layer { weight: self.parameter(&weight)?, nf4, bias: own("bias"), adapter })
     }
 }
 

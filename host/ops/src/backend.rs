@@ -14,6 +14,7 @@ use crate::{Kernels, Portable, TunedCpu};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
     Copy,
+    Dequantize,
     Linear,
     Norm,
     Activation,
@@ -44,8 +45,9 @@ impl Op {
             Need::Attention { .. } => Self::Attention,
             Need::Convolution { .. } => Self::Convolution,
             Need::Recurrence(_) => Self::Recurrence,
-            Need::HeadLoss { .. } => Self::HeadLoss,
-            Need::Optimizer { .. } => Self::Optimizer,
+            Need::Nf4(_) => Self::Dequantize,
+            Need::HeadLoss { .. } | Need::Divergence { .. } => Self::HeadLoss,
+            Need::Optimizer { .. } | Need::Adam8bit { .. } | Need::Muon { .. } => Self::Optimizer,
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
-use recipec_graph::{ActivationSettings, NormSettings};
+use recipec_graph::{ActivationSettings, NormSettings, nf4};
 
 use crate::{Dropout, Mask, Need, RecurrenceInputs, RecurrenceShape, Rotation};
 
@@ -48,6 +48,9 @@ pub trait Kernels: Send + Sync {
     fn zero(&self, x: &Tensor) -> Result<()> {
         x.zero_set()
     }
+
+    /// The matrix that these words stand for.
+    fn dequantize(&self, words: &Tensor, layout: nf4::Layout) -> Result<Tensor>;
 
     /// `x · weightᵀ + bias`.
     fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor>;
@@ -170,15 +173,14 @@ pub trait Kernels: Send + Sync {
         shape: &RecurrenceShape,
     ) -> Result<RecurrenceInputs<Tensor>>;
 
-    /// The cross-entropy of `x · weightᵀ` for each row and, if `shape` asks for gradients, the
-    /// gradient of `x`. The logits exist only a chunk of rows at a time.
+    /// The losses of the logits `x · weightᵀ`, which exist only a chunk of rows at a time.
     fn head_loss(
         &self,
         x: &Tensor,
         weight: &Tensor,
         shape: &LossShape,
         grad: Option<&Tensor>,
-    ) -> Result<(Tensor, Option<Tensor>)>;
+    ) -> Result<HeadLosses>;
 
     /// Adds `part` to `grad`, and zeroes it.
     fn move_gradient(&self, part: &Tensor, grad: &Tensor) -> Result<()> {
@@ -189,6 +191,18 @@ pub trait Kernels: Send + Sync {
     fn squared_norm(&self, tensors: &[&Tensor]) -> Result<f64>;
     /// Updates the weight and its moments in place, and zeroes the gradient.
     fn adamw(&self, state: AdamState, step: &AdamStep) -> Result<()>;
+
+    /// The same for moments in bytes. `first` is the place of the first number in its tensor.
+    fn adamw_8bit(&self, state: ByteAdamState, step: &AdamStep, first: usize) -> Result<()>;
+
+    /// `target = own × target + factor × other`, in f32.
+    fn mix(&self, target: &Tensor, own: f32, other: &Tensor, factor: f32) -> Result<()>;
+
+    /// `a · b` in f32, with either of them transposed first.
+    fn multiply(&self, factors: [&Tensor; 2], are_transposed: [bool; 2]) -> Result<Tensor>;
+
+    /// An f32 matrix over its Euclidean norm, or over `least` if that is more.
+    fn unit_norm(&self, x: &Tensor, least: f32) -> Result<Tensor>;
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -284,6 +298,28 @@ pub struct LossShape<'a> {
     pub smoothing: f32,
     /// The weight of each row's loss in the gradient; `None` computes no gradients.
     pub weights: Option<Factors<'a>>,
+    pub teacher: Option<Teacher<'a>>,
+}
+
+/// Another model's logits `x · weightᵀ`. It gives no probability to the ids that it has no row for.
+#[derive(Clone, Copy, Debug)]
+pub struct Teacher<'a> {
+    pub x: &'a Tensor,
+    /// With no more rows than the head.
+    pub weight: &'a Tensor,
+    pub softcap: Option<f32>,
+    pub temperature: f32,
+    /// Of the divergence in the gradient. The cross-entropy has the rest.
+    pub share: f32,
+}
+
+/// A number for each row, in f32.
+pub struct HeadLosses {
+    pub cross_entropy: Tensor,
+    /// KL(teacher ‖ head) at the temperature, times its square.
+    pub divergence: Option<Tensor>,
+    /// The gradient of `x`, if the shape has weights.
+    pub dx: Option<Tensor>,
 }
 
 impl LossShape<'_> {
@@ -298,6 +334,18 @@ pub struct AdamState<'a> {
     pub first_moment: &'a Tensor,
     pub second_moment: &'a Tensor,
     /// Receives the new weight in bf16.
+    pub rounded: Option<&'a Tensor>,
+}
+
+/// It starts at a block's start. See [`crate::byte_moments`].
+#[derive(Clone, Copy)]
+pub struct ByteAdamState<'a> {
+    pub weight: &'a Tensor,
+    pub grad: &'a Tensor,
+    /// Of each moment, four to a word.
+    pub codes: [&'a Tensor; 2],
+    /// Of each moment, one for each block.
+    pub scales: [&'a Tensor; 2],
     pub rounded: Option<&'a Tensor>,
 }
 

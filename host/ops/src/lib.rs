@@ -8,6 +8,7 @@
 #![doc(hidden)]
 
 mod backend;
+mod byte_moments;
 mod collectives;
 pub mod comparison;
 mod cpu;
@@ -28,8 +29,8 @@ pub use collectives::{Collective, Collectives, Pending, faulty_collective};
 use cpu::TunedCpu;
 pub use dropout::Dropout;
 pub use kernels::{
-    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Factors, Kernels, LossShape,
-    SequenceRows,
+    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, ByteAdamState, Factors,
+    HeadLosses, Kernels, LossShape, SequenceRows, Teacher,
 };
 use portable::Portable;
 pub use profile::Timings;

@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use candle_core::{DType, Device, Result, Tensor};
-use recipec_graph::{ActivationSettings, NormSettings};
+use recipec_graph::{ActivationSettings, NormSettings, nf4};
 
 use crate::{
-    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Dropout, Factors, Kernels,
-    LossShape, Need, RecurrenceInputs, RecurrenceShape, Rotation,
+    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, ByteAdamState, Dropout,
+    Factors, HeadLosses, Kernels, LossShape, Need, RecurrenceInputs, RecurrenceShape, Rotation,
 };
 
 /// The calls and seconds of each kernel. Clones share them.
@@ -96,9 +96,14 @@ impl Kernels for Timed {
         recurrence_backward(dy: &Tensor, inputs: &RecurrenceInputs<Tensor>, shape: &RecurrenceShape)
             -> RecurrenceInputs<Tensor>;
         head_loss(x: &Tensor, weight: &Tensor, shape: &LossShape, grad: Option<&Tensor>)
-            -> (Tensor, Option<Tensor>);
+            -> HeadLosses;
         move_gradient(part: &Tensor, grad: &Tensor) -> ();
         squared_norm(tensors: &[&Tensor]) -> f64;
         adamw(state: AdamState, step: &AdamStep) -> ();
+        adamw_8bit(state: ByteAdamState, step: &AdamStep, first: usize) -> ();
+        mix(target: &Tensor, own: f32, other: &Tensor, factor: f32) -> ();
+        multiply(factors: [&Tensor; 2], are_transposed: [bool; 2]) -> Tensor;
+        unit_norm(x: &Tensor, least: f32) -> Tensor;
+        dequantize(words: &Tensor, layout: nf4::Layout) -> Tensor;
     }
 }

@@ -1,11 +1,11 @@
 //! bf16 from kernels that compute in f32: inputs are widened, and each result is rounded once.
 
 use candle_core::{DType, Device, Result, Tensor};
-use recipec_graph::{ActivationSettings, NormSettings};
+use recipec_graph::{ActivationSettings, NormSettings, nf4};
 
 use crate::{
-    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Dropout, Factors, Kernels,
-    LossShape, RecurrenceInputs, RecurrenceShape, Rotation,
+    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, ByteAdamState, Dropout,
+    Factors, HeadLosses, Kernels, LossShape, RecurrenceInputs, RecurrenceShape, Rotation, Teacher,
 };
 
 pub(crate) struct Rounded<Inner>(pub Inner);
@@ -26,6 +26,10 @@ fn wide_shape(shape: &AttentionShape) -> Result<AttentionShape> {
 
 fn rounded(x: Tensor) -> Result<Tensor> {
     x.to_dtype(DType::BF16)
+}
+
+fn round_into(copy: Option<&Tensor>, weight: &Tensor) -> Result<()> {
+    copy.map_or(Ok(()), |copy| copy.slice_set(&rounded(weight.clone())?, 0, 0))
 }
 
 impl<Inner: Kernels> Kernels for Rounded<Inner> {
@@ -213,9 +217,18 @@ impl<Inner: Kernels> Kernels for Rounded<Inner> {
         weight: &Tensor,
         shape: &LossShape,
         grad: Option<&Tensor>,
-    ) -> Result<(Tensor, Option<Tensor>)> {
-        let (losses, dx) = self.0.head_loss(&wide(x)?, &wide(weight)?, shape, grad)?;
-        Ok((losses, dx.map(rounded).transpose()?))
+    ) -> Result<HeadLosses> {
+        let x_of_teacher = wide_option(shape.teacher.map(|teacher| teacher.x))?;
+        let weight_of_teacher = wide_option(shape.teacher.map(|teacher| teacher.weight))?;
+        let tensors = x_of_teacher.as_ref().zip(weight_of_teacher.as_ref());
+        let teacher = shape.teacher.zip(tensors).map(|(teacher, (x, weight))| Teacher {
+            x,
+            weight,
+            ..teacher
+        });
+        let losses =
+            self.0.head_loss(&wide(x)?, &wide(weight)?, &LossShape { teacher, ..*shape }, grad)?;
+        Ok(HeadLosses { dx: losses.dx.map(rounded).transpose()?, ..losses })
     }
 
     fn squared_norm(&self, tensors: &[&Tensor]) -> Result<f64> {
@@ -224,6 +237,27 @@ impl<Inner: Kernels> Kernels for Rounded<Inner> {
 
     fn adamw(&self, state: AdamState, step: &AdamStep) -> Result<()> {
         self.0.adamw(state, step)?;
-        state.rounded.map_or(Ok(()), |copy| copy.slice_set(&rounded(state.weight.clone())?, 0, 0))
+        round_into(state.rounded, state.weight)
+    }
+
+    fn adamw_8bit(&self, state: ByteAdamState, step: &AdamStep, first: usize) -> Result<()> {
+        self.0.adamw_8bit(state, step, first)?;
+        round_into(state.rounded, state.weight)
+    }
+
+    fn mix(&self, target: &Tensor, own: f32, other: &Tensor, factor: f32) -> Result<()> {
+        self.0.mix(target, own, other, factor)
+    }
+
+    fn multiply(&self, factors: [&Tensor; 2], are_transposed: [bool; 2]) -> Result<Tensor> {
+        self.0.multiply(factors, are_transposed)
+    }
+
+    fn unit_norm(&self, x: &Tensor, least: f32) -> Result<Tensor> {
+        self.0.unit_norm(x, least)
+    }
+
+    fn dequantize(&self, words: &Tensor, layout: nf4::Layout) -> Result<Tensor> {
+        rounded(self.0.dequantize(words, layout)?)
     }
 }

@@ -15,17 +15,17 @@ pub fn from_json(mut document: Value, problems: &mut Problems) -> Option<Plan> {
         return None;
     }
     let mut misshapen = Problems::default();
-    let has_one_form = validate::check_forms(document.get_mut("model"), &mut misshapen);
+    let has_one_form = have_one_form(&mut document, &mut misshapen);
     // The check removes what it rejects, which may be a part of the form.
     let fits = json::check(&mut document, json_schema(), "", &mut misshapen)
         && has_one_form
-        && validate::check_forms(document.get_mut("model"), &mut Problems::default());
+        && have_one_form(&mut document, &mut Problems::default());
     problems.extend(misshapen.iter().cloned().map(with_proper_place));
     let plan: Plan = serde_json::from_value(fits.then_some(document)?)
         .map_err(|error| problems.push(Problem::error(Code::InvalidValue, error.to_string())))
         .ok()?;
 
-    if let Some(problem) = recipec_graph::oversized(&plan.model) {
+    if let Some(problem) = plan.models().find_map(recipec_graph::oversized) {
         problems.push(problem);
         return None;
     }
@@ -40,6 +40,11 @@ pub fn from_json(mut document: Value, problems: &mut Problems) -> Option<Plan> {
     };
     problems.extend(validate::all(&plan).into_iter().filter(|p| !follows_from_repair(p)));
     Some(plan)
+}
+
+fn have_one_form(document: &mut Value, problems: &mut Problems) -> bool {
+    validate::check_forms(document.get_mut("model"), problems)
+        & validate::check_forms(document.pointer_mut("/objective/teacher"), problems)
 }
 
 fn with_proper_place(problem: Problem) -> Problem {

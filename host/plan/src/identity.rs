@@ -80,6 +80,24 @@ pub fn differences(old: &Plan, new: &Plan) -> Vec<String> {
     all.filter(|found| found.effect == Effect::Result).map(|found| found.to_string()).collect()
 }
 
+/// All that decides what its starting model makes of each record, as text. It is equal for the
+/// same run, within one release.
+pub fn of_start(plan: &Plan) -> String {
+    let mut json = plan.to_json();
+    json["model"]["export"].take();
+    json["data"]["max_bad_samples"].take();
+    let sources = json["inputs"]
+        .as_object()
+        .into_iter()
+        .flatten()
+        .flat_map(|(_, all)| all.as_array())
+        .flatten();
+    let contents = Vec::from_iter(sources.map(|source| [&source["digest"], &source["text"]]));
+    let sections =
+        ["model", "data", "objective", "tokenizers", "processors"].map(|name| &json[name]);
+    serde_json::json!([sections, contents, plan.train.seed]).to_string()
+}
+
 fn effect_of(path: &str, old: &Value, new: &Value) -> Effect {
     let ending = |name: &Value| name.as_str().map(file_ending);
     let is_content = match path.split_once("].").filter(|_| path.starts_with("inputs.")) {
@@ -97,9 +115,17 @@ fn effect_of(path: &str, old: &Value, new: &Value) -> Effect {
 
 /// A vocabulary, or a map of tensors, would differ in thousands of places.
 fn is_compared_whole(path: &str) -> bool {
-    [".codec", ".added_tokens", ".stored", "model.export", "source_settings"]
-        .iter()
-        .any(|ending| path.ends_with(ending))
+    [
+        ".codec",
+        ".added_tokens",
+        ".stored",
+        "model.export",
+        "source_settings",
+        ".plain_scales",
+        ".unquantized",
+    ]
+    .iter()
+    .any(|ending| path.ends_with(ending))
 }
 
 fn compare(old: &Value, new: &Value, path: &str, found: &mut Vec<Difference>) {

@@ -17,7 +17,7 @@ mod validate;
 use std::sync::LazyLock;
 
 pub use document::from_json;
-pub use recipec_graph::{Graph, PictureLayout, Rows, lower, oversized, parameters};
+pub use recipec_graph::{Graph, PictureLayout, Rows, lower, nf4, oversized, parameters};
 pub use recipec_schema::schema::Plan;
 pub use recipec_schema::{
     Code, FORMAT, Problem, Problems, Result, Severity, cells, exchange, json, schema, wording,

@@ -84,6 +84,9 @@ fn of_type(schema: &Value, name: &str) -> BoxedStrategy<Value> {
                 .prop_map(move |(digits, power)| (least + digits * 10_f64.powi(power)).into())
                 .boxed()
         }
+        ("array", _) if schema["uniqueItems"] == true => {
+            prop::collection::btree_set(TEXT, 0..=2).prop_map(Value::from_iter).boxed()
+        }
         ("array", _) => {
             let count =
                 schema["minItems"].as_u64().map_or(0..=2, |least| least as usize..=least as usize);
@@ -118,6 +121,9 @@ fn in_one_form(mut entries: Vec<(String, Value)>) -> Value {
         "groups" | "scale" if is_routing => !value.is_null(),
         "scoring" => value != "softmax",
         "frames" | "bidirectional" | "lookup_id" | "marker" => !value.is_null(),
+        "objective" | "quantize" | "momentum" | "rejected" | "label" | "vocabulary" => {
+            !value.is_null()
+        }
         "patch_positions" => value["kind"] != "learned",
         "line_break" => value != "",
         "line_end" | "enters_first" => value == true,

@@ -48,6 +48,10 @@ pub(crate) fn results(curves: &Curves) -> Facts {
         ("Last loss", Some(number(last.loss))),
         ("Best validation loss", best),
         ("Test loss", last.test_loss.map(number)),
+        ("Validation reward margin", last.named.get("val_reward_margin").copied().map(number)),
+        ("Validation reward accuracy", last.named.get("val_reward_accuracy").copied().map(number)),
+        ("Test reward margin", last.named.get("test_reward_margin").copied().map(number)),
+        ("Test reward accuracy", last.named.get("test_reward_accuracy").copied().map(number)),
     ];
     facts.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
 }

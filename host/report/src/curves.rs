@@ -42,6 +42,9 @@ pub(crate) fn tag_of(name: &str) -> String {
 }
 
 pub(crate) fn title_of(name: &str) -> String {
+    let name =
+        name.strip_prefix("val_").map_or(name.to_owned(), |rest| format!("validation_{rest}"));
+    let name = name.replace("nll", "NLL").replace("kl", "KL");
     let mut letters = name.chars();
     let first = String::from_iter(letters.next().into_iter().flat_map(char::to_uppercase));
     first + &letters.as_str().replace('_', " ")

@@ -13,6 +13,6 @@ mod page;
 mod samples;
 
 pub use journal::Journal;
-pub use metrics::{StepMetrics, expert_load, now, read_metrics, record_losses};
+pub use metrics::{StepMetrics, expert_load, now, read_metrics, record_held_out};
 pub use page::{is_report, write_report};
 pub use samples::{Answer, record_answers};

@@ -43,6 +43,18 @@ pub struct StepMetrics {
     pub expert_load: Vec<Vec<f64>>,
 }
 
+impl StepMetrics {
+    /// Takes what was measured on the validation and on the test split, by name.
+    pub fn add_held_out(&mut self, measured: [BTreeMap<String, f64>; 2]) {
+        let parts = [("val", &mut self.val_loss), ("test", &mut self.test_loss)];
+        for ((part, loss), mut metrics) in parts.into_iter().zip(measured) {
+            *loss = metrics.remove("loss");
+            self.named
+                .extend(metrics.into_iter().map(|(name, value)| (format!("{part}_{name}"), value)));
+        }
+    }
+}
+
 /// From the rows that each expert of each router got.
 pub fn expert_load(selections: &[Vec<f64>]) -> Vec<Vec<f64>> {
     let shares = |counts: &Vec<f64>| {
@@ -65,12 +77,13 @@ pub fn read_metrics(run: &Path) -> Result<impl Iterator<Item = StepMetrics> + us
     Ok(lines.map_while(io::Result::ok).filter_map(|line| serde_json::from_slice(&line).ok()))
 }
 
-/// Adds the validation and test losses to the line of the last step.
-pub fn record_losses(run: &Path, step: u64, [val_loss, test_loss]: [Option<f64>; 2]) -> Result<()> {
-    let Some(metrics) = read_metrics(run)?.find(|metrics| metrics.step == step) else {
+/// Adds the held-out measurements to the line of the last step.
+pub fn record_held_out(run: &Path, step: u64, measured: [BTreeMap<String, f64>; 2]) -> Result<()> {
+    let Some(mut metrics) = read_metrics(run)?.find(|metrics| metrics.step == step) else {
         return Ok(());
     };
-    MetricsLog::resume(run, step - 1)?.append(&StepMetrics { val_loss, test_loss, ..metrics })
+    metrics.add_held_out(measured);
+    MetricsLog::resume(run, step - 1)?.append(&metrics)
 }
 
 pub(crate) struct MetricsLog {

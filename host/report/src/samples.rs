@@ -37,6 +37,8 @@ pub(crate) struct Samples {
 struct Shown {
     source: Option<String>,
     passages: Vec<Passage>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    verdict: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,7 +54,11 @@ impl Samples {
         let processor = plan.processor()?;
         let show = |sample: Sample| {
             let preview = dataset.preview_of(plan, &sample)?.shortened();
-            let text = Shown { source: preview.source, passages: preview.passages };
+            let text = Shown {
+                source: preview.source,
+                passages: preview.passages,
+                verdict: preview.verdict.map(str::to_owned),
+            };
             Ok(Pictured { pictures: pictures(&sample, processor), text })
         };
         let samples = dataset.first_samples().take(TRAINING_SAMPLES);

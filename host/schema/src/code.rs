@@ -41,6 +41,7 @@ codes! {
     WarmupTooLong "warmup-too-long" "The warmup and the constant tail do not fit in the run.",
     ZeroRate "zero-rate" "Nothing would be trained at a rate above zero.",
     KeptSchedule "kept-schedule" "A shortened run keeps the schedule that it had.",
+    MergedBase "merged-base" "An export's adapters were merged into 4-bit weights.",
     NotExecutionSetting "not-execution-setting" "An override would change what a built plan computes.",
     MissingInput "missing-input" "An input is not bound, or its file does not exist.",
     ChangedInput "changed-input" "An input's content differs from what the plan pins.",

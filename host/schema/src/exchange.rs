@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::schema::{
-    Checkpoint, Connector, Data, Decoder, DeepGray, Encoder, Eval, Export, Model, Optimizer,
-    Orientation, Parallel, Pretrained, Processor, SpecialTokens, Tokenizer, Train, Vision,
+    Checkpoint, Connector, Data, Decoder, DeepGray, Encoder, Eval, Export, Model, Objective,
+    Optimizer, Orientation, Parallel, Pretrained, Processor, SpecialTokens, Tokenizer, Train,
+    Vision,
 };
 
 /// What a component says about itself, before any input is open.
@@ -209,6 +210,9 @@ impl ProcessorHandle {
 pub struct TokenizerHandle {
     pub id: String,
     pub vocab_size: usize,
+    /// A digest that is equal where two tokenizers give each id the same text.
+    #[serde(default)]
+    pub vocabulary: String,
     pub special: SpecialTokens,
     /// The ids of the tokens that the request asked to add.
     #[serde(default)]
@@ -231,6 +235,8 @@ pub struct Draft {
     pub inline: BTreeMap<String, Vec<InlineFile>>,
     pub model: Model,
     pub data: Data,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub objective: Option<Objective>,
     pub train: Train,
     pub optimizer: Optimizer,
     pub parallel: Parallel,
@@ -244,6 +250,7 @@ impl Draft {
             inline: BTreeMap::new(),
             model,
             data,
+            objective: None,
             train: Train::default(),
             optimizer: Optimizer::default(),
             parallel: Parallel::default(),

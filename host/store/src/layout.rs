@@ -12,6 +12,7 @@ use crate::files::{self, IoContext, Lease};
 pub const CHECKPOINTS: &str = "checkpoints";
 pub const METRICS: &str = "metrics.jsonl";
 pub const PLAN: &str = "plan.json";
+pub const REFERENCE: &str = "reference.json";
 pub const REPORT: &str = "report.html";
 pub const SAMPLES: &str = "samples.json";
 pub const TENSORBOARD: &str = "tensorboard";

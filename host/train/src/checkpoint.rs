@@ -1,5 +1,5 @@
 //! One checkpoint: a folder that appears whole or not at all. From outside it needs only frozen
-//! pretrained weights. Its tensors are whole and in f32, whatever ranks, sharding and precision
+//! pretrained weights. Its tensors are whole, and its weights in f32, whatever ranks, sharding and precision
 //! wrote it.
 
 use std::collections::BTreeMap;

@@ -12,6 +12,8 @@ use crate::compute::{compute, diagnose};
 use crate::devices::Unit;
 use crate::ranks::Team;
 
+/// Clones are the same engine.
+#[derive(Clone)]
 pub(crate) struct Engine {
     pub backend: Backend,
     pub team: Team,

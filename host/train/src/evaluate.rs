@@ -1,43 +1,86 @@
 //! Measuring a model on held-out data: its loss, and its answers.
 
 use recipec_data::{Dataset, HeldOut, Sample};
-use recipec_model::{Head, Resident};
-use recipec_ops::is_out_of_memory;
+use recipec_model::{Network, Resident};
+use recipec_ops::{Backend, is_out_of_memory};
 use recipec_plan::Result;
 use recipec_report::Answer;
+use recipec_store::Environment;
+use recipec_store::inputs::Binding;
 
 use crate::compute::infer;
-use crate::objective::{self, LOSS, Totals};
-use crate::ranks::micro_batch_of;
+use crate::objective::{CrossEntropy, HeldOutScores, Metrics, Objective, Preference};
+use crate::ranks::Team;
+use crate::reference::Reference;
+use crate::scoring::{Scorer, Scoring};
+use crate::starting_weights::StartingWeights;
+use crate::trained::on_one_device;
 use crate::{Decoding, Generator, Sampling, Trained};
 
+struct Alone<'a> {
+    backend: &'a Backend,
+    network: Network,
+    team: Team,
+}
+
+impl Scorer for Alone<'_> {
+    fn team(&self) -> &Team {
+        &self.team
+    }
+
+    fn token_losses(&self, samples: &[Sample]) -> Result<Result<Vec<f32>>> {
+        let losses = |samples: &[Sample]| {
+            let passed = self
+                .network
+                .forward(self.backend, &Resident, samples, None, |head| head.losses()?.to_vec1())?;
+            Ok(passed.map_or(Vec::new(), |(losses, _)| losses))
+        };
+        // This device may be smaller than the one that trained.
+        let all = infer(|| match losses(samples) {
+            Err(error) if is_out_of_memory(&error) => samples
+                .chunks(1)
+                .map(losses)
+                .collect::<Result<Vec<_>, _>>()
+                .map(|each| each.concat()),
+            whole => whole,
+        });
+        all.map(Ok)
+    }
+}
+
 impl Trained {
-    /// The mean loss without dropout or smoothing, if there is anything to measure.
-    pub fn mean_loss(
-        &self,
-        mut samples: impl Iterator<Item = Result<Sample>>,
-    ) -> Result<Option<f64>> {
-        let objective = objective::of(&self.plan);
-        let mut totals = Totals::new(&*objective);
-        loop {
-            let batch = samples.by_ref().take(micro_batch_of(&self.plan.train, 1));
-            let batch = batch.collect::<Result<Vec<_>>>()?;
-            if batch.is_empty() {
-                return Ok(totals.mean(LOSS));
-            }
-            totals.count += objective.count(&batch) as f64;
-            let mut add = |samples: &[Sample]| {
-                let measure = |head: Head| objective.measure(head, samples);
-                let result =
-                    self.network.forward(&self.backend, &Resident, samples, None, measure)?;
-                result.map_or(Ok(()), |(terms, _)| totals.add(&terms))
-            };
-            // This device may be smaller than the one that trained.
-            infer(|| match add(&batch) {
-                Err(error) if is_out_of_memory(&error) => batch.chunks(1).try_for_each(add),
-                whole => whole,
-            })?;
+    /// Without dropout or smoothing; nothing, if there is nothing to measure. Where the loss has a
+    /// reference, the starting model then takes this one's place on the device. `copies` say where it has moved.
+    pub fn measure(
+        self,
+        dataset: &Dataset,
+        (part, limit): (HeldOut, Option<u64>),
+        copies: &[Binding],
+        environment: Environment,
+    ) -> Result<Metrics> {
+        let Self { plan, folder, backend, network, weights, .. } = self;
+        drop(weights);
+        let alone = |network| Alone { backend: &backend, network, team: Team::alone() };
+        let trained = alone(network);
+        let scoring = Scoring { scorer: &trained, dataset, settings: &plan.train };
+        let Some(settings) = plan.preference() else {
+            return CrossEntropy::of(&plan).measure(scoring, part, limit)?;
+        };
+
+        let source = settings
+            .loss
+            .has_reference()
+            .then(|| StartingWeights::before_training(&plan, &folder, copies, environment));
+        let source = source.transpose()?;
+        let scores = HeldOutScores::of(scoring, part, limit)??;
+        drop(trained);
+        let mut reference = Reference::default();
+        if let Some(source) = source {
+            let starting = alone(on_one_device(&plan.model, &source, &backend)?.1);
+            let scoring = Scoring { scorer: &starting, dataset, settings: &plan.train };
+            scores.batches().try_for_each(|batch| reference.add(scoring, batch))?;
         }
+        Preference::new(settings, reference).metrics_of(&scores)
     }
 }
 

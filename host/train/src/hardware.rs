@@ -1,8 +1,8 @@
 //! Opens a device for computing, and makes sure that it computes correctly.
 
 use candle_core::{DType, Device};
-use recipec_ops::Backend;
 use recipec_ops::comparison::{self, Finding, Form};
+use recipec_ops::{Backend, Need};
 use recipec_plan::schema::Precision;
 use recipec_plan::{Code, Plan, Problem, Problems, Result, lower};
 
@@ -82,7 +82,11 @@ impl Unit {
 /// Compares each op that the plan needs with its portable form on the CPU. A tuned kernel that
 /// disagrees is replaced.
 pub fn check_kernels(backend: &mut Backend, plan: &Plan, problems: &mut Problems) -> Result<()> {
-    let findings = compute(|| comparison::check(backend, &lower(&plan.model).needs))?;
+    let mut needs = Need::of_training(plan);
+    for need in plan.models().flat_map(|model| lower(model).needs) {
+        needs.extend(Some(need).filter(|need| !needs.contains(need)));
+    }
+    let findings = compute(|| comparison::check(backend, &needs))?;
     problems.extend(findings.iter().filter_map(problem_of));
     problems.stop_on_error()
 }

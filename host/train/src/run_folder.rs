@@ -115,12 +115,18 @@ impl RunFolder {
         explained
     }
 
-    /// Makes the folder ready for the steps after `done`.
-    pub fn begin(&self, prepared: &Prepared, done: u64) -> Result<Journal> {
+    /// From here on it is known for a run's folder.
+    pub fn establish(&self, prepared: &Prepared) -> Result<()> {
         self.write_plan(prepared)?;
         prepared.inputs.keep_checkpoints();
         let checkpoints = self.path().join(CHECKPOINTS);
-        fs::create_dir_all(&checkpoints).or_cannot("write", &checkpoints)?;
+        fs::create_dir_all(&checkpoints).or_cannot("write", &checkpoints)
+    }
+
+    /// Makes the folder ready for the steps after `done`.
+    pub fn begin(&self, prepared: &Prepared, done: u64) -> Result<Journal> {
+        self.establish(prepared)?;
+        let checkpoints = self.path().join(CHECKPOINTS);
         self.remove_temporaries()?;
         // Later checkpoints could not be read. They make way, but are not thrown away.
         for (step, folder) in saved_steps(self.path())?.into_iter().filter(|(step, _)| *step > done)

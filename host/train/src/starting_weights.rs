@@ -11,12 +11,12 @@ use recipec_plan::schema::{Model, Part, Pretrained};
 use recipec_plan::{Code, Plan, Problem, Result, lower};
 use recipec_store::inputs::{Binding, Inputs, Pinned};
 use recipec_store::{Environment, layout};
-use recipec_weights::Reader;
 use recipec_weights::tensor_file::{TensorFile, damaged};
+use recipec_weights::{FourBitMatrix, Reader};
 
 use crate::checkpoint::Checkpoint;
 use crate::compute::compute;
-use crate::tensors::{open_pickle, tensor_of};
+use crate::tensors::{dense, numbers_of, open_pickle, tensor_of};
 
 /// The pretrained weights that a checkpoint of this model refers to.
 fn referenced<'a>(model: &'a Model, specs: &[ParameterSpec]) -> Vec<&'a Pretrained> {
@@ -36,13 +36,15 @@ fn referenced_inputs(
     let needed = referenced(&plan.model, &lower(&plan.model).parameters);
     let mut sources = plan.inputs.clone();
     sources.retain(|input, _| needed.iter().any(|pretrained| pretrained.input == *input));
-    // An export may still want the model, for its code or its settings.
+    // An export may still want the model, for its code or its settings, and `eval` as a reference.
     let is_model = |copy: &Binding| plan.model.pretrained.iter().any(|it| it.input == copy.name);
-    let is_for_export = sources.is_empty() && needs_its_source(plan) && copies.iter().all(is_model);
+    let is_wanted =
+        needs_its_source(plan) || plan.preference().is_some_and(|it| it.loss.has_reference());
+    let is_for_later = sources.is_empty() && is_wanted && copies.iter().all(is_model);
     Inputs::verify(
         &sources,
         checkpoint.folder(),
-        if is_for_export { &[] } else { copies },
+        if is_for_later { &[] } else { copies },
         environment,
     )
 }
@@ -78,12 +80,13 @@ enum Origin {
 impl StartingWeights {
     /// `saved` is a checkpoint's weights.
     pub fn open(
-        plan: &Plan,
+        model: &Model,
+        seed: u64,
         inputs: &Inputs,
         saved: Option<TensorFile>,
         environment: Environment,
     ) -> Result<Self> {
-        let (model, specs) = (&plan.model, lower(&plan.model).parameters);
+        let specs = lower(model).parameters;
         let open = |pretrained: &Pretrained| {
             let pinned = source(inputs, pretrained)?;
             pinned.fetch(&pretrained.input, environment.cache, environment.progress)?;
@@ -107,7 +110,7 @@ impl StartingWeights {
         };
         let pretrained = needed.into_iter().map(open).collect::<Result<_>>()?;
         let specs = specs.into_iter().map(|spec| (spec.name.clone(), spec)).collect();
-        Ok(Self { model: model.clone(), specs, seed: plan.train.seed, saved, pretrained })
+        Ok(Self { model: model.clone(), specs, seed, saved, pretrained })
     }
 
     /// With the checkpoint's plan. `copies` say where its frozen pretrained weights have moved.
@@ -118,14 +121,32 @@ impl StartingWeights {
     ) -> Result<(Plan, Self)> {
         let plan = checkpoint.plan()?;
         let inputs = referenced_inputs(checkpoint, &plan, copies, environment)?;
-        let weights =
-            Self::open(&plan, &inputs, Some(checkpoint.tensors(layout::WEIGHTS)?), environment)?;
+        let weights = Self::open(
+            &plan.model,
+            plan.train.seed,
+            &inputs,
+            Some(checkpoint.tensors(layout::WEIGHTS)?),
+            environment,
+        )?;
         Ok((plan, weights))
     }
 
-    /// A weight with its adapter, if it has one, added in.
+    /// What a checkpoint's plan started from. `folder` is that plan's.
+    pub fn before_training(
+        plan: &Plan,
+        folder: &Path,
+        copies: &[Binding],
+        environment: Environment,
+    ) -> Result<Self> {
+        let mut sources = plan.inputs.clone();
+        sources.retain(|input, _| plan.model.pretrained.iter().any(|it| it.input == *input));
+        let inputs = Inputs::verify(&sources, folder, copies, environment)?;
+        Self::open(&plan.model, plan.train.seed, &inputs, None, environment)
+    }
+
+    /// A weight in f32, with its adapter, if it has one, added in.
     fn merged(&self, spec: &ParameterSpec) -> Result<Tensor> {
-        let weight = self.load(spec)?;
+        let weight = dense(spec, self.load(spec)?)?;
         let halves = spec.adapter_names().map(|names| names.map(|name| self.specs.get(&name)));
         let (Some(lora), Some([Some(down), Some(up)])) = (&self.model.lora, halves) else {
             return Ok(weight);
@@ -134,29 +155,50 @@ impl StartingWeights {
         compute(|| weight + (up.matmul(&down)? * lora.scale())?)
     }
 
-    /// In f32, on the CPU.
+    /// On the CPU: in f32, or as the words of a 4-bit matrix.
     pub fn load(&self, spec: &ParameterSpec) -> Result<Tensor> {
         if let Some(saved) = self.saved.as_ref().filter(|_| spec.is_saved(&self.model)) {
             return tensor_of(saved.load(&spec.name, &spec.shape)?, &spec.shape);
         }
-        let mut sources = self.pretrained.iter().filter(|_| !spec.is_adapter);
-        let Some((_, pinned, origin)) = sources.find(|(parts, ..)| parts.contains(&spec.part))
+        let source = self.pretrained.iter().find(|(parts, ..)| parts.contains(&spec.part));
+        let Some((_, pinned, origin)) =
+            source.filter(|(.., origin)| !spec.is_adapter || self.continues(origin, spec))
         else {
             return compute(|| initial_value(spec, self.seed));
         };
-        let tensor = match origin {
-            Origin::Files(reader) => {
+        let tensor = match (origin, spec.nf4) {
+            (Origin::Files(reader), Some(layout)) => reader
+                .load_four_bit(spec, layout)
+                .and_then(|words| tensor_of(words, &[layout.words()])),
+            (Origin::Files(reader), None) => {
                 let shape = [&[spec.shape[0] - spec.added_rows], &spec.shape[1..]].concat();
                 reader.load(spec).and_then(|numbers| tensor_of(numbers, &shape))
             }
-            Origin::Run(earlier) => {
+            (Origin::Run(earlier), _) => {
                 let absent = || damaged(&pinned.path(), format!("it has no `{}`", spec.name));
-                earlier.merged(earlier.specs.get(&spec.name).ok_or_else(absent)?)
+                let old = earlier.specs.get(&spec.name).ok_or_else(absent)?;
+                match self.continues(origin, spec) {
+                    true if old.nf4 == spec.nf4 => earlier.load(old),
+                    true => in_form_of(spec, dense(old, earlier.load(old)?)?),
+                    false => in_form_of(spec, earlier.merged(old)?),
+                }
             }
         };
         pinned.require_untouched()?;
         with_added_rows(tensor?, spec).map_err(|error| damaged(&pinned.path(), error))
     }
+
+    /// Whether it is taken from an earlier run as it is, adapters and all.
+    fn continues(&self, origin: &Origin, spec: &ParameterSpec) -> bool {
+        matches!(origin, Origin::Run(earlier) if self.model.continues(&earlier.model) && earlier.specs.contains_key(&spec.name))
+    }
+}
+
+fn in_form_of(spec: &ParameterSpec, value: Tensor) -> Result<Tensor> {
+    let Some(layout) = spec.nf4 else { return Ok(value) };
+    let FourBitMatrix { layout, words } =
+        FourBitMatrix::quantize(&numbers_of(&value)?, layout.shape);
+    tensor_of(words, &[layout.words()])
 }
 
 /// Fills the rows that stored weights lack with the mean of the others.
@@ -165,7 +207,7 @@ fn with_added_rows(stored: Tensor, spec: &ParameterSpec) -> candle_core::Result<
         0 => stored,
         added => Tensor::cat(&[&stored, &stored.mean_keepdim(0)?.repeat((added, 1))?], 0)?,
     };
-    if whole.dims() != spec.shape {
+    if whole.dims() != spec.nf4.map_or(spec.shape.clone(), |layout| vec![layout.words()]) {
         candle_core::bail!("`{}` has the shape {:?}", spec.name, whole.dims());
     }
     Ok(whole)

@@ -3,16 +3,18 @@
 use std::path::Path;
 
 use candle_core::pickle::PthTensors;
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device, Tensor, WithDType};
 use recipec_plan::Result;
-use recipec_weights::Pickle;
+use recipec_plan::parameters::ParameterSpec;
+use recipec_weights::tensor_file::Piece;
+use recipec_weights::{FourBitMatrix, Pickle};
 
 use crate::compute::compute;
 
 /// Writing copies them, and a whole embedding would raise the peak of memory.
 const NUMBERS_AT_ONCE: usize = 1 << 18;
 
-pub(crate) fn tensor_of(numbers: Vec<f32>, shape: &[usize]) -> Result<Tensor> {
+pub(crate) fn tensor_of(numbers: Vec<impl WithDType>, shape: &[usize]) -> Result<Tensor> {
     compute(|| Tensor::from_vec(numbers, shape, &Device::Cpu))
 }
 
@@ -20,16 +22,28 @@ pub(crate) fn numbers_of(tensor: &Tensor) -> Result<Vec<f32>> {
     compute(|| tensor.flatten_all()?.to_vec1())
 }
 
+/// A parameter's value in f32, even if it is kept in four bits.
+pub(crate) fn dense(spec: &ParameterSpec, value: Tensor) -> Result<Tensor> {
+    let Some(layout) = spec.nf4 else { return Ok(value) };
+    tensor_of(FourBitMatrix { layout, words: compute(|| value.to_vec1())? }.decode(), &layout.shape)
+}
+
 /// The numbers of all the tensors, a few at a time.
 pub(crate) fn in_pieces(
     tensors: impl Iterator<Item = Result<Tensor>>,
-) -> impl Iterator<Item = Result<Vec<f32>>> {
+) -> impl Iterator<Item = Result<Piece>> {
     tensors.flat_map(|tensor| {
         let count = tensor.as_ref().map_or(1, Tensor::elem_count);
         (0..count).step_by(NUMBERS_AT_ONCE).map(move |start| {
             let tensor = tensor.clone()?;
             let length = NUMBERS_AT_ONCE.min(count - start);
-            compute(|| tensor.flatten_all()?.narrow(0, start, length)?.to_vec1())
+            compute(|| {
+                let piece = tensor.flatten_all()?.narrow(0, start, length)?;
+                match piece.dtype() {
+                    DType::U32 => piece.to_vec1().map(Piece::Words),
+                    _ => piece.to_vec1().map(Piece::Numbers),
+                }
+            })
         })
     })
 }

@@ -7,6 +7,7 @@ use candle_core::{DType, Device};
 use recipec_data::{Chat, Sample, TextCodec};
 use recipec_model::{KvCache, Network, Resident, Weights};
 use recipec_ops::{Backend, Parameter};
+use recipec_plan::schema::Model;
 use recipec_plan::wording::byte_size;
 use recipec_plan::{Code, Plan, Problem, Problems, Result, lower};
 use recipec_store::files::Lease;
@@ -48,6 +49,23 @@ fn require_room_for(plan: &Plan) -> Result<()> {
     if needed > available { Err(problem.into()) } else { Ok(()) }
 }
 
+pub(crate) fn on_one_device(
+    model: &Model,
+    source: &StartingWeights,
+    backend: &Backend,
+) -> Result<(Weights, Network)> {
+    let weights = Weights::new(model, |spec| {
+        let mut value = source.load(spec)?;
+        let dtype = if spec.nf4.is_some() { value.dtype() } else { backend.dtype() };
+        if !spec.is_buffer {
+            value = infer(|| value.to_dtype(dtype)?.to_device(backend.device()))?;
+        }
+        Ok::<_, Problems>(Parameter { value, grad: None })
+    })?;
+    let network = infer(|| Network::new(model, &weights))?;
+    Ok((weights, network))
+}
+
 impl Trained {
     /// Loads a checkpoint's folder, or the latest checkpoint of a run's. `copies` say where its
     /// frozen pretrained weights have moved. Without `hardware` it stays on the CPU, in f32.
@@ -69,15 +87,8 @@ impl Trained {
                 Some(hardware) => hardware.open_one(&plan, &mut remarks.borrow_mut())?,
                 None => Backend::portable(Device::Cpu, DType::F32),
             };
-            let weights = Weights::new(&plan.model, |spec| {
-                let mut value = source.load(spec)?;
-                if !spec.is_buffer {
-                    value = infer(|| value.to_dtype(backend.dtype())?.to_device(backend.device()))?;
-                }
-                Ok::<_, Problems>(Parameter { value, grad: None })
-            })?;
+            let (weights, network) = on_one_device(&plan.model, &source, &backend)?;
             let codec = TextCodec::new(plan.tokenizer()?)?;
-            let network = infer(|| Network::new(&plan.model, &weights))?;
             Ok(Self {
                 chat: Chat::of(&plan, &codec)?,
                 plan,

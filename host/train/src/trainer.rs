@@ -1,40 +1,37 @@
 //! A model with its optimizer: gradients, updates and measurements. With several ranks, all of
 //! them make each of these calls together.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use candle_core::Tensor;
-use recipec_data::{HeldOut, Prepared, Sample};
-use recipec_model::{Balance, Head, KvCache, Network, Training, Weights};
+use recipec_data::{Dataset, HeldOut, Prepared, Sample};
+use recipec_model::{Balance, KvCache, Training, Weights};
 use recipec_ops::Backend;
-use recipec_plan::estimate::{Flops, Load};
+use recipec_plan::estimate::{Arithmetic, Load};
 use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::random::Key;
-use recipec_plan::rate::batch_after;
 use recipec_plan::schema::{self, Train};
 use recipec_plan::{Plan, Problems, Result};
 use recipec_report::Answer;
 use recipec_store::Environment;
 
 use crate::Generator;
-use crate::compute::{compute, diagnose};
+use crate::compute::compute;
 use crate::engine::Engine;
-use crate::objective::{self, LOSS, Objective, Terms, Totals};
-use crate::optimizer::{self, Optimizer, Step};
-use crate::ranks::{Deal, Team, micro_batch_of};
+use crate::objective::{CrossEntropy, LOSS, Loss, Metrics, Objective, Terms, Totals};
+use crate::optimizer::Step;
+use crate::ranks::Team;
+use crate::replica::Replica;
+use crate::scoring::{Scorer, Scoring, usable};
 use crate::starting_weights::StartingWeights;
-use crate::state::{Pass, Saved, Source, State};
+use crate::state::Pass;
 
 pub struct Trainer {
     settings: Train,
     objective: Box<dyn Objective>,
-    optimizer: Box<dyn Optimizer>,
-    optimizer_settings: schema::Optimizer,
-    flops: Flops,
-    pub(crate) state: State,
-    weights: Weights,
-    network: Network,
+    optimizer: schema::Optimizer,
+    arithmetic: Arithmetic,
+    pub(crate) model: Replica,
 }
 
 /// Of a whole global batch.
@@ -46,113 +43,70 @@ pub struct Gradient {
     pub tokens: u64,
     pub flops: f64,
     /// The objective's other metrics, and the balancing loss.
-    pub metrics: BTreeMap<String, f64>,
+    pub metrics: Metrics,
     /// For each router, the rows that each expert got.
     pub selections: Vec<Vec<f64>>,
     /// What the accumulated numbers are yet to be multiplied by.
     correction: f64,
 }
 
-/// Of one micro-batch.
-type PassResult = (Terms, Option<Balance>);
-
 /// What one rank's micro-batches have given.
 #[derive(Default)]
 struct Accumulated {
-    results: Vec<PassResult>,
+    results: Vec<(Terms, Option<Balance>)>,
     loads: Vec<Load>,
-    count: u64,
-}
-
-/// A rank that has failed still takes part in each pass, without samples.
-fn usable(samples: Result<Vec<Sample>>, failures: &mut Problems) -> Vec<Sample> {
-    if failures.has_errors() { Vec::new() } else { failures.recover(samples).unwrap_or_default() }
 }
 
 impl Trainer {
-    /// On one device, from the plan's own starting weights.
-    pub fn fresh(prepared: &Prepared, backend: Backend, environment: Environment) -> Result<Self> {
-        let weights = StartingWeights::open(&prepared.plan, &prepared.inputs, None, environment)?;
-        Self::starting_from(&prepared.plan, backend, |spec| weights.load(spec))
+    /// For the plain cross-entropy on one device, from the plan's own starting weights.
+    pub fn fresh(
+        Prepared { plan, inputs, .. }: &Prepared,
+        backend: Backend,
+        environment: Environment,
+    ) -> Result<Self> {
+        let weights =
+            StartingWeights::open(&plan.model, plan.train.seed, inputs, None, environment)?;
+        Self::starting_from(plan, backend, |spec| weights.load(spec))
     }
 
-    /// On one device, from given weights and with an optimizer that has seen nothing.
+    /// The same from given weights.
     pub fn starting_from(
         plan: &Plan,
         backend: Backend,
         load: impl Fn(&ParameterSpec) -> Result<Tensor>,
     ) -> Result<Self> {
-        Self::beginning(plan, Engine::alone(backend), load)
+        let model = Replica::starting(&plan.model, &plan.optimizer, Engine::alone(backend), load)?;
+        Ok(Self::new(plan, model, Box::new(CrossEntropy::of(plan))))
     }
 
-    pub(crate) fn beginning(
-        plan: &Plan,
-        engine: Engine,
-        load: impl Fn(&ParameterSpec) -> Result<Tensor>,
-    ) -> Result<Self> {
-        Self::new(plan, engine, &|spec, saved| {
-            (saved == Saved::Weight).then(|| load(spec)).transpose()
-        })
-    }
-
-    pub(crate) fn new(plan: &Plan, engine: Engine, source: &Source) -> Result<Self> {
-        let state = State::new(engine, plan, source)?;
-        let weights = compute(|| state.weights(&plan.model))?;
-        let network = compute(|| Network::new(&plan.model, &weights))?;
-        Ok(Self {
+    pub(crate) fn new(plan: &Plan, model: Replica, objective: Box<dyn Objective>) -> Self {
+        Self {
             settings: plan.train.clone(),
-            objective: objective::of(plan),
-            optimizer: optimizer::of(&plan.optimizer),
-            optimizer_settings: plan.optimizer.clone(),
-            flops: Flops::of(network.graph()),
-            state,
-            weights,
-            network,
-        })
-    }
-
-    pub(crate) fn into_engine(self) -> Engine {
-        self.state.engine
+            objective,
+            optimizer: plan.optimizer.clone(),
+            arithmetic: Arithmetic::of(plan),
+            model,
+        }
     }
 
     pub fn weights(&self) -> &Weights {
-        &self.weights
+        &self.model.weights
     }
 
     fn team(&self) -> &Team {
-        &self.state.engine.team
+        self.model.team()
     }
 
-    /// From the step that follows `done` samples on: each global batch, and this rank's share of it.
-    /// The batch that reaches `end` is cut short there.
-    pub(crate) fn deals(
-        &self,
-        mut done: u64,
-        end: u64,
-    ) -> impl Iterator<Item = (Range<u64>, Deal)> + use<> {
-        let settings = self.settings.clone();
-        let seat = self.team().seat();
-        std::iter::repeat_with(move || {
-            let left = if done < end { end - done } else { u64::MAX };
-            let size = batch_after(&settings, done).min(left);
-            done += size;
-            (done - size..done, Deal::new(size, settings.micro_batch, seat))
-        })
-    }
-
-    fn pass(
-        &self,
-        pass: Pass,
-        samples: &[Sample],
-        training: Option<Training>,
-    ) -> Result<Result<Option<PassResult>>> {
-        let (state, backend) = (&self.state, &self.state.engine.backend);
-        let objective = |head: Head| match training {
-            Some(training) => self.objective.train(head, samples, training.token_weight),
-            None => self.objective.measure(head, samples),
-        };
-        let work = || self.network.forward(backend, state, samples, training, objective);
-        compute(|| state.pass(pass, work)).map(|result| result.map_err(diagnose))
+    /// Before `backward`, whose inner error it has.
+    pub(crate) fn begin_batch(
+        &mut self,
+        dataset: &Dataset,
+        numbers: Range<u64>,
+    ) -> Result<Result<()>> {
+        self.objective.begin_batch(
+            Scoring { scorer: &self.model, dataset, settings: &self.settings },
+            numbers,
+        )
     }
 
     /// Replaces each number by its sum over all ranks.
@@ -164,8 +118,8 @@ impl Trainer {
     }
 
     /// Accumulates the gradient of a global batch from this rank's micro-batches. They come one at a
-    /// time, because a whole batch of pictures may not fit in memory. So the objective's
-    /// count of the batch must be `expected`, and a wrong guess is made up for afterwards.
+    /// time, because a whole batch of pictures may not fit in memory. So its supervised
+    /// tokens must be `expected`, and a wrong guess is made up for afterwards.
     ///
     /// The inner error is that some rank lacked its samples or ran out of memory. All ranks get it,
     /// and the weights and the optimizer's state are still those of the step before.
@@ -182,15 +136,19 @@ impl Trainer {
         let mut shortage = Problems::default();
         for (number, samples) in (1..).zip(micro_batches) {
             let samples = usable(samples, &mut shortage);
+            let nothing: Loss = Box::new(|_| Ok(Terms::new()));
+            let loss = shortage.recover(self.objective.loss(&samples, token_weight)?);
+            let (samples, loss) = loss.map_or((&[][..], nothing), |loss| (&samples, loss));
+
             let keys: Vec<_> =
                 samples.iter().map(|sample| step_key.with(sample.identity)).collect();
             let training =
                 Training { keys: &keys, token_weight, recompute: self.settings.recompute };
             let pass = if number == passes { Pass::Last } else { Pass::Accumulating };
-            own.results
-                .extend(shortage.recover(self.pass(pass, &samples, Some(training))?).flatten());
+            own.results.extend(
+                shortage.recover(self.model.pass(pass, samples, Some(training), loss)?).flatten(),
+            );
             own.loads.extend(samples.iter().map(Sample::load));
-            own.count += self.objective.count(&samples);
         }
         self.gradient(&own, expected, shortage)
     }
@@ -203,26 +161,28 @@ impl Trainer {
         shortage: Problems,
     ) -> Result<Result<Gradient>> {
         // Only here does the host wait for the device.
-        let mut squares = compute(|| self.state.gradient_squares())?;
-        let mut totals = Totals { count: own.count as f64, ..Totals::new(&*self.objective) };
-        let mut balance = Balance::zero(self.network.graph());
+        let mut squares = compute(|| self.model.state.gradient_squares())?;
+        let mut totals = Totals::new(self.objective.terms());
+        let mut balance = Balance::zero(self.model.network.graph());
         for (terms, part) in &own.results {
             compute(|| totals.add(terms))?;
             part.iter().for_each(|part| balance.add(part));
         }
-        let mut tokens = own.loads.iter().copied().sum::<Load>().length() as f64;
-        let mut flops = own.loads.iter().map(|&load| self.flops.for_sample(load)).sum::<f64>();
+        let load: Load = own.loads.iter().copied().sum();
+        let (mut tokens, mut supervised) = (load.length() as f64, load.supervised as f64);
+        let mut flops =
+            own.loads.iter().map(|&load| self.arithmetic.for_sequence(load)).sum::<f64>();
         if let Err(problems) = self.team().agree(shortage)? {
             return Ok(Err(problems));
         }
-        let plain = [&mut squares, &mut tokens, &mut flops].into_iter();
+        let plain = [&mut squares, &mut tokens, &mut supervised, &mut flops].into_iter();
         self.sum_over_ranks(plain.chain(totals.numbers_mut()).chain(balance.numbers_mut()))?;
 
-        let count = totals.count.max(1.0);
-        let means = totals.sums.iter().map(|(name, sum)| (name.to_string(), sum / count));
-        let mut metrics = BTreeMap::from_iter(means);
+        let count = supervised.max(1.0);
+        let mut metrics = totals.means();
+        self.objective.complete(&mut metrics);
         let mut loss = metrics.remove(LOSS).unwrap_or_default();
-        if let Some(experts) = self.network.graph().routers().next() {
+        if let Some(experts) = self.model.network.graph().routers().next() {
             loss += experts.balance * (balance.loss / count);
             metrics.insert("balance_loss".to_owned(), balance.loss / count);
         }
@@ -240,7 +200,7 @@ impl Trainer {
 
     /// Clips and applies the accumulated gradient, and clears it.
     pub fn update(&self, number: u64, lr: f64, gradient: &Gradient) -> Result<()> {
-        let settings = &self.optimizer_settings;
+        let settings = &self.optimizer;
         // PyTorch adds the same small number.
         let clipping = settings.clip.map_or(1.0, |clip| (clip / (gradient.norm + 1e-6)).min(1.0));
         let gradient_scale = clipping * gradient.correction;
@@ -248,46 +208,29 @@ impl Trainer {
             let (lr_scale, weight_decay) = spec.lr_scale_and_decay(settings);
             Step { number, lr: lr * lr_scale, weight_decay, gradient_scale }
         };
-        compute(|| self.state.update(&*self.optimizer, step_for))
+        compute(|| self.model.state.update(settings, step_for))
     }
 
-    /// The mean loss without dropout or smoothing, if there is anything to measure. The inner
-    /// error is as for `backward`.
-    pub(crate) fn mean_loss(
+    /// Without dropout or smoothing. The inner error is as for `backward`.
+    pub(crate) fn measure(
         &self,
-        prepared: &Prepared,
+        dataset: &Dataset,
         part: HeldOut,
         limit: Option<u64>,
-    ) -> Result<Result<Option<f64>>> {
-        let (dataset, seat) = (&prepared.dataset, self.team().seat());
-        let deal = Deal::new(
-            dataset.measured_samples(part, limit),
-            micro_batch_of(&self.settings, seat[1]),
-            seat,
-        );
-        let mut totals = Totals::new(&*self.objective);
-        let mut shortage = Problems::default();
-        for share in deal.micro_batches(0) {
-            let samples =
-                usable(dataset.held_out_share(part, limit, share).collect(), &mut shortage);
-            if let Some((terms, _)) =
-                shortage.recover(self.pass(Pass::Measuring, &samples, None)?).flatten()
-            {
-                compute(|| totals.add(&terms))?;
-            }
-            totals.count += self.objective.count(&samples) as f64;
-        }
-        let agreed = self.team().agree(shortage)?;
-        self.sum_over_ranks(totals.numbers_mut())?;
-        Ok(agreed.map(|()| totals.mean(LOSS)))
+    ) -> Result<Result<Metrics>> {
+        self.objective.measure(
+            Scoring { scorer: &self.model, dataset, settings: &self.settings },
+            part,
+            limit,
+        )
     }
 
     /// What `eval.answers` asks for. The first rank answers, and the others lend it their weights.
     pub(crate) fn answers(&self, prepared: &Prepared) -> Result<Vec<Answer>> {
-        let (state, team) = (&self.state, self.team());
+        let (state, team) = (&self.model.state, self.team());
         if !team.is_first() {
             while team.any(false)? {
-                self.pass(Pass::Measuring, &[], None)??;
+                self.model.token_losses(&[])??;
             }
             return Ok(Vec::new());
         }
@@ -295,7 +238,8 @@ impl Trainer {
             if state.is_streamed() {
                 team.any(true)?;
             }
-            let work = || self.network.next_logits(&state.engine.backend, state, piece, cache);
+            let work =
+                || self.model.network.next_logits(&state.engine.backend, state, piece, cache);
             compute(|| state.pass(Pass::Measuring, work)?)
         };
         let Prepared { plan, dataset, .. } = prepared;
@@ -305,6 +249,6 @@ impl Trainer {
     }
 
     pub(crate) fn weights_are_finite(&self) -> Result<bool> {
-        Ok(!self.team().any(!compute(|| self.state.own_weights_are_finite())?)?)
+        Ok(!self.team().any(!compute(|| self.model.state.own_weights_are_finite())?)?)
     }
 }

@@ -10,7 +10,7 @@ use recipec_plan::{Code, Problem, Problems, lower};
 use recipec_store::Progress;
 use recipec_store::inputs::Inputs;
 
-use crate::listing::{Files, Listed, is_carried, stored_rows, wanted};
+use crate::listing::{Files, is_carried, stored_rows, wanted};
 use crate::pickle::OpenPickle;
 
 const MISMATCHES_SHOWN: usize = 5;
@@ -49,8 +49,8 @@ pub fn check(
                 None => missing.push(mapping.name),
                 Some(tensor) if !tensor.is_readable() => misshapen
                     .push(format!("`{name}` is {}, without scales that fit it", tensor.dtype)),
-                Some(Listed { shape, .. }) if shape != expected => {
-                    misshapen.push(format!("`{name}` is {shape:?}, not {expected:?}"))
+                Some(tensor) if !tensor.has_shape(&expected) => {
+                    misshapen.push(format!("`{name}` is {:?}, not {expected:?}", tensor.shape))
                 }
                 Some(_) => {}
             }

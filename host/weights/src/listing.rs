@@ -11,6 +11,7 @@ use recipec_store::Progress;
 use recipec_store::inputs::Folder;
 use safetensors::Dtype;
 
+use crate::bitsandbytes;
 use crate::pickle::{OpenPickle, headers_of, is_pickle, unreadable};
 use crate::quantized::{fp8_block, mxfp4_shape};
 use crate::tensor_file::{Header, damaged, read_headers, read_rows};
@@ -33,7 +34,7 @@ pub(crate) fn wanted<'a>(
 pub(crate) struct Listed {
     pub file: String,
     pub name: String,
-    /// Once it is decoded.
+    /// Once it is decoded. For bitsandbytes, whose headers do not tell it, just the codes' number.
     pub shape: Vec<usize>,
     pub dtype: Dtype,
     pub encoding: Option<Encoding>,
@@ -42,12 +43,40 @@ pub(crate) struct Listed {
 pub(crate) enum Encoding {
     Fp8 { scales: Box<Listed>, block: [usize; 2] },
     Mxfp4 { scales: Box<Listed> },
+    Bitsandbytes(Box<FourBit>),
+}
+
+/// What bitsandbytes' codes are decoded by.
+pub(crate) struct FourBit {
+    pub state: Listed,
+    /// By the ends of their names.
+    pub tensors: BTreeMap<&'static str, Listed>,
+}
+
+impl FourBit {
+    pub fn is_nested(&self) -> bool {
+        self.tensors.contains_key(bitsandbytes::NESTED_SCALES)
+    }
 }
 
 /// By the names that the rules know them by.
 pub(crate) type Listing = BTreeMap<String, Listed>;
 
 impl Listed {
+    pub fn four_bit(&self) -> Option<&FourBit> {
+        if let Some(Encoding::Bitsandbytes(parts)) = &self.encoding { Some(parts) } else { None }
+    }
+
+    pub fn has_shape(&self, shape: &[usize]) -> bool {
+        match (self.four_bit(), shape) {
+            (Some(_), &[rows, columns]) => rows
+                .checked_mul(columns)
+                .is_some_and(|count| count.div_ceil(2) == self.shape[0] / 2),
+            (Some(_), _) => false,
+            (None, _) => self.shape == shape,
+        }
+    }
+
     /// Others are buffers of positions, or quantized weights that lack their scales.
     pub fn is_readable(&self) -> bool {
         self.encoding.is_some()
@@ -75,6 +104,7 @@ pub(crate) fn listing(stored: &StoredWeights, headers: Vec<Vec<Header>>) -> List
         match stored.quantization {
             Some(Quantization::Fp8 { block }) => join_fp8(&mut tensors, &name, block),
             Some(Quantization::Mxfp4 {}) => join_mxfp4(&mut tensors, &name),
+            Some(Quantization::Bitsandbytes {}) => join_bitsandbytes(&mut tensors, &name),
             None => break,
         };
     }
@@ -104,6 +134,32 @@ fn join_mxfp4(tensors: &mut Listing, blocks_name: &str) -> Option<()> {
     let encoding = Some(Encoding::Mxfp4 { scales: tensors.remove(&scales_name)?.into() });
     let blocks = tensors.remove(blocks_name)?;
     tensors.insert(name.to_owned(), Listed { shape, encoding, ..blocks });
+    Some(())
+}
+
+fn join_bitsandbytes(tensors: &mut Listing, name: &str) -> Option<()> {
+    let named = |ending: &str| format!("{name}.{ending}");
+    let is_state = |name: &String| {
+        tensors.get(name).is_some_and(|it| bitsandbytes::can_be_state(it.dtype, &it.shape))
+    };
+    let state = bitsandbytes::STATES.map(named).into_iter().find(is_state)?;
+    // For FSDP the codes are stored under the type of the other weights.
+    let codes = tensors.get(name).filter(|codes| !is_pickle(&codes.file))?;
+    let bytes = codes.shape.iter().product::<usize>() * codes.dtype.bitsize() / 8;
+    let expected =
+        bitsandbytes::companions(bytes, tensors.contains_key(&named(bitsandbytes::NESTED_SCALES)));
+    let is_there = |&(ending, dtype, len): &(&str, Dtype, usize)| {
+        tensors.get(&named(ending)).is_some_and(|it| it.dtype == dtype && it.shape == [len])
+    };
+    expected.iter().all(is_there).then_some(())?;
+
+    let state = tensors.remove(&state)?;
+    let others =
+        expected.iter().filter_map(|(ending, ..)| Some((*ending, tensors.remove(&named(ending))?)));
+    let parts = FourBit { state, tensors: others.collect() };
+    let codes = tensors.get_mut(name)?;
+    codes.shape = vec![2 * bytes];
+    codes.encoding = Some(Encoding::Bitsandbytes(parts.into()));
     Some(())
 }
 

@@ -6,16 +6,19 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use recipec_plan::Result;
+use recipec_plan::nf4::{Layout, Scales};
 use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::schema::{Pretrained, StoredWeights};
-use recipec_plan::tensor_map::Mapping;
 use recipec_store::files::inside;
 
+use crate::bitsandbytes::{self, State};
+use crate::four_bit::{FourBitMatrix, StoredScales};
 use crate::joining::{part_of, transposed};
-use crate::listing::{Encoding, Listed, Listing, is_carried, listing, stored_rows, wanted};
+use crate::listing::{Encoding, FourBit, Listed, Listing, is_carried, listing, wanted};
 use crate::pickle::{OpenPickle, Pickle, headers_of, is_pickle, unreadable};
+use crate::places::{Place, places};
 use crate::quantized::{decode_mxfp4, mxfp4_bytes, scale_fp8};
-use crate::tensor_file::{TensorFile, Verbatim, damaged};
+use crate::tensor_file::{Entry, TensorFile, Verbatim, damaged};
 
 pub struct Reader {
     folder: PathBuf,
@@ -28,40 +31,6 @@ pub struct Reader {
 enum File {
     Safetensors(TensorFile),
     Pickle(Box<dyn Pickle>),
-}
-
-/// Where a parameter lies.
-struct Place {
-    tensor: String,
-    shape: Vec<usize>,
-    /// The numbers of the matrix that holds it, which in a stack is one of several.
-    matrix: Range<usize>,
-    /// Its own within that, were it neither transposed nor interleaved.
-    own: Range<usize>,
-    is_transposed: bool,
-    runs: usize,
-}
-
-fn places(mapping: &Mapping) -> Vec<(String, Place)> {
-    let size = |spec: &ParameterSpec| stored_rows(spec) * spec.shape[1..].iter().product::<usize>();
-    let mut places = Vec::new();
-    for (number, parameters) in mapping.matrices().enumerate() {
-        let matrix_size: usize = parameters.iter().map(|spec| size(spec)).sum();
-        let mut start = 0;
-        for spec in parameters {
-            let place = Place {
-                tensor: mapping.name.clone(),
-                shape: mapping.shape(stored_rows),
-                matrix: number * matrix_size..(number + 1) * matrix_size,
-                own: start..start + size(spec),
-                is_transposed: mapping.transposed,
-                runs: mapping.runs,
-            };
-            start = place.own.end;
-            places.push((spec.name.clone(), place));
-        }
-    }
-    places
 }
 
 impl Reader {
@@ -93,7 +62,7 @@ impl Reader {
 
     /// The carried tensors that can be copied as they are, and the names and shapes of those that
     /// must be decoded. Wider types come first, so that each starts at a multiple of its size.
-    pub fn carried(&self) -> (Vec<Verbatim<'_>>, Vec<(String, Vec<usize>)>) {
+    pub fn carried(&self) -> Result<(Vec<Verbatim<'_>>, Vec<Entry>)> {
         let (mut verbatim, mut decoded) = (Vec::new(), Vec::new());
         for name in &self.carried {
             let tensor = &self.tensors[name];
@@ -105,52 +74,120 @@ impl Reader {
                         info,
                     }));
                 }
-                _ => decoded.push((name.clone(), tensor.shape.clone())),
+                _ => decoded.push(Entry::of_numbers(name.clone(), self.shape_of(tensor)?)),
             }
         }
         verbatim.sort_by_key(|tensor| Reverse(tensor.info.dtype.bitsize()));
-        (verbatim, decoded)
+        Ok((verbatim, decoded))
     }
 
     /// The numbers of a carried tensor.
     pub fn whole(&self, name: &str) -> Result<Vec<f32>> {
         let tensor = &self.tensors[name];
-        self.decoded(tensor, 0..tensor.shape.iter().product())
+        self.decoded(tensor, 0..self.shape_of(tensor)?.iter().product())
     }
 
-    /// The parameter's numbers, without its added rows.
-    pub fn load(&self, spec: &ParameterSpec) -> Result<Vec<f32>> {
+    fn shape_of(&self, tensor: &Listed) -> Result<Vec<usize>> {
+        Ok(match &tensor.encoding {
+            Some(Encoding::Bitsandbytes(parts)) => self.state(tensor, parts)?.shape.into(),
+            _ => tensor.shape.clone(),
+        })
+    }
+
+    fn find(&self, spec: &ParameterSpec) -> Result<(&Place, &Listed)> {
         let absent = || damaged(&self.folder, format!("it has no `{}`", spec.name));
         let place = self.places.get(&spec.name).ok_or_else(absent)?;
-        let Place { matrix, own, .. } = place;
-        if place.runs == 1 && !place.is_transposed {
-            return self.read(place, matrix.start + own.start..matrix.start + own.end);
-        }
-        let mut numbers = self.read(place, matrix.clone())?;
-        if place.is_transposed {
-            numbers = transposed(&numbers, matrix.len() / spec.shape[1]);
-        }
-        Ok(part_of(&numbers, place.runs, own))
-    }
-
-    fn read(&self, place: &Place, numbers: Range<usize>) -> Result<Vec<f32>> {
         let tensor = self
             .tensors
             .get(&place.tensor)
-            .filter(|it| it.shape == place.shape && it.is_readable());
-        let absent = || {
+            .filter(|it| it.has_shape(&place.shape) && it.is_readable());
+        let misfit = || {
             damaged(
                 &self.folder,
                 format!("it has no `{}` of shape {:?}", place.tensor, place.shape),
             )
         };
-        self.decoded(tensor.ok_or_else(absent)?, numbers)
+        let tensor = tensor.ok_or_else(misfit)?;
+        match tensor.four_bit().is_none() || self.shape_of(tensor)?[1..] == spec.shape[1..] {
+            true => Ok((place, tensor)),
+            false => Err(misfit()),
+        }
+    }
+
+    /// The parameter's numbers, without its added rows.
+    pub fn load(&self, spec: &ParameterSpec) -> Result<Vec<f32>> {
+        let (place @ Place { matrix, own, .. }, tensor) = self.find(spec)?;
+        if place.runs == 1 && !place.is_transposed {
+            return self.decoded(tensor, matrix.start + own.start..matrix.start + own.end);
+        }
+        Ok(part_of(&self.matrix(spec, place, tensor)?, place.runs, own))
+    }
+
+    /// All of the matrix that holds it, with a row for each output.
+    fn matrix(&self, spec: &ParameterSpec, place: &Place, tensor: &Listed) -> Result<Vec<f32>> {
+        let numbers = self.decoded(tensor, place.matrix.clone())?;
+        Ok(match place.is_transposed && tensor.four_bit().is_none() {
+            true => transposed(&numbers, place.matrix.len() / spec.shape[1]),
+            false => numbers,
+        })
+    }
+
+    /// Its words. A part of a stored matrix has the numbers that bitsandbytes gives the whole.
+    pub fn load_four_bit(&self, spec: &ParameterSpec, layout: Layout) -> Result<Vec<u32>> {
+        let (place, tensor) = self.find(spec)?;
+        let whole = match (tensor.four_bit(), layout.scales) {
+            (Some(parts), _) => self.four_bit(tensor, parts)?,
+            (None, Scales::Nested) => FourBitMatrix::quantize(&self.load(spec)?, layout.shape),
+            (None, Scales::Plain) => {
+                let shape = [place.matrix.len() / layout.shape[1], layout.shape[1]];
+                FourBitMatrix::quantize(&self.matrix(spec, place, tensor)?, shape)
+            }
+        };
+        match layout.scales {
+            _ if whole.layout == layout => Ok(whole.words),
+            Scales::Plain if place.has_whole_blocks() => {
+                Ok(whole.part(&place.pieces(), layout.shape))
+            }
+            _ => Err(damaged(
+                &self.folder,
+                format!("`{}` is quantized otherwise than the plan says", place.tensor),
+            )),
+        }
+    }
+
+    fn state(&self, codes: &Listed, parts: &FourBit) -> Result<State> {
+        let state =
+            State::parse(&self.bytes(&parts.state, 0..parts.state.shape[0])?, parts.is_nested());
+        let fits = |state: &State| codes.has_shape(&state.shape);
+        let cause = format!("`{}` does not describe its codes, in blocks of 64", parts.state.name);
+        state.filter(fits).ok_or_else(|| damaged(&self.folder.join(&codes.file), cause))
+    }
+
+    fn four_bit(&self, codes: &Listed, parts: &FourBit) -> Result<FourBitMatrix> {
+        let State { shape, offset } = self.state(codes, parts)?;
+        let all = |name: &str| 0..parts.tensors[name].shape[0];
+        let numbers = |name: &str| self.plain(&parts.tensors[name], all(name));
+        let scales = match parts.is_nested() {
+            false => StoredScales::Plain(&numbers(bitsandbytes::SCALES)?),
+            true => StoredScales::Nested {
+                bytes: &self
+                    .bytes(&parts.tensors[bitsandbytes::SCALES], all(bitsandbytes::SCALES))?,
+                offset,
+                table: &numbers(bitsandbytes::NESTED_VALUES)?,
+                scales: &numbers(bitsandbytes::NESTED_SCALES)?,
+            },
+        };
+        let codes = self.bytes(codes, 0..codes.shape[0] / 2)?;
+        Ok(FourBitMatrix::of_parts(shape, &numbers(bitsandbytes::VALUES)?, &codes, scales))
     }
 
     /// `numbers` are whole rows.
     fn decoded(&self, tensor: &Listed, numbers: Range<usize>) -> Result<Vec<f32>> {
         match &tensor.encoding {
             None => self.plain(tensor, numbers),
+            Some(Encoding::Bitsandbytes(parts)) => {
+                Ok(self.four_bit(tensor, parts)?.decode()[numbers].to_vec())
+            }
             Some(Encoding::Fp8 { scales, block }) => {
                 let mut values = self.plain(tensor, numbers.clone())?;
                 let scales = self.plain(scales, 0..scales.shape.iter().product())?;

@@ -1,7 +1,7 @@
 //! Safetensors files, read and written a tensor at a time.
 
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -26,27 +26,42 @@ pub struct Verbatim<'a> {
     pub(crate) info: &'a TensorInfo,
 }
 
-/// Writes f32 tensors whose numbers come in pieces, in the order of `shapes`. Equal tensors give
-/// equal bytes. The crate's own writer would need them all at once, and would make the file
-/// private to its owner, which suits no shared run folder.
-pub fn write(
-    path: &Path,
-    shapes: &[(String, Vec<usize>)],
-    pieces: impl Iterator<Item = Result<Vec<f32>>>,
-) -> Result<()> {
-    write_with(path, shapes, pieces, &[])
+/// A tensor that is to be written.
+#[derive(Clone)]
+pub struct Entry {
+    pub name: String,
+    pub shape: Vec<usize>,
+    dtype: Dtype,
 }
 
-/// The same, and then the `verbatim` ones.
-pub fn write_with(
+impl Entry {
+    pub fn of_numbers(name: String, shape: Vec<usize>) -> Self {
+        Self { name, shape, dtype: Dtype::F32 }
+    }
+
+    pub fn of_words(name: String, len: usize) -> Self {
+        Self { name, shape: vec![len], dtype: Dtype::U32 }
+    }
+}
+
+/// Some of one tensor.
+pub enum Piece {
+    Numbers(Vec<f32>),
+    Words(Vec<u32>),
+}
+
+/// Writes tensors that come in pieces, in the order of `entries`, and then the `verbatim` ones. Equal
+/// tensors give equal bytes. The crate's own writer would need them all at once, and would make the
+/// file private to its owner, which suits no shared run folder.
+pub fn write(
     path: &Path,
-    shapes: &[(String, Vec<usize>)],
-    pieces: impl Iterator<Item = Result<Vec<f32>>>,
+    entries: &[Entry],
+    pieces: impl Iterator<Item = Result<Piece>>,
     verbatim: &[Verbatim],
 ) -> Result<()> {
     let mut header = Map::from_iter([("__metadata__".to_owned(), json!({ "format": "pt" }))]);
     let mut end = 0;
-    let own = shapes.iter().map(|(name, shape)| (&**name, Dtype::F32, shape));
+    let own = entries.iter().map(|entry| (&*entry.name, entry.dtype, &entry.shape));
     for (name, dtype, shape) in
         own.chain(verbatim.iter().map(|it| (it.name, it.info.dtype, &it.info.shape)))
     {
@@ -63,10 +78,11 @@ pub fn write_with(
     let length = (header.len() as u64).to_le_bytes();
     file.write_all(&[&length[..], &header].concat()).or_cannot("write", path)?;
     for piece in pieces {
-        for numbers in piece?.chunks(NUMBERS_AT_ONCE) {
-            let bytes = Vec::from_iter(numbers.iter().map(|number| number.to_le_bytes()));
-            file.write_all(bytes.as_flattened()).or_cannot("write", path)?;
-        }
+        let written = match piece? {
+            Piece::Numbers(numbers) => write_each(&mut file, &numbers, f32::to_le_bytes),
+            Piece::Words(words) => write_each(&mut file, &words, u32::to_le_bytes),
+        };
+        written.or_cannot("write", path)?;
     }
     for Verbatim { file: source, info, .. } in verbatim {
         let (start, end) = info.data_offsets;
@@ -76,6 +92,16 @@ pub fn write_with(
         }
     }
     file.flush().or_cannot("write", path)
+}
+
+fn write_each<T: Copy, const N: usize>(
+    file: &mut impl Write,
+    all: &[T],
+    bytes_of: impl Fn(T) -> [u8; N],
+) -> io::Result<()> {
+    all.chunks(NUMBERS_AT_ONCE).try_for_each(|some| {
+        file.write_all(Vec::from_iter(some.iter().copied().map(&bytes_of)).as_flattened())
+    })
 }
 
 /// It is read, not mapped, so that tensors which were loaded do not stay in the process's memory.
@@ -126,6 +152,19 @@ impl TensorFile {
     /// The tensor's numbers, if it has the shape that the plan implies.
     pub fn load(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         self.load_part(name, shape, 0..shape.iter().product())
+    }
+
+    pub fn load_words(&self, name: &str, len: usize) -> Result<Vec<u32>> {
+        let info = self.info(name).filter(|info| info.dtype == Dtype::U32 && info.shape == [len]);
+        info.ok_or_else(|| damaged(&self.path, format!("it has no `{name}` of {len} words")))?;
+        Ok(self
+            .load_bytes(name, 0..4 * len)?
+            .as_chunks()
+            .0
+            .iter()
+            .copied()
+            .map(u32::from_le_bytes)
+            .collect())
     }
 
     pub(crate) fn load_part(

@@ -14,6 +14,17 @@ pub fn read(config: &Config) -> Option<Quantization> {
     section.ignore("modules_to_not_convert ignored_layers dequantize activation_scheme");
     match section.text("quant_method", "") {
         "mxfp4" => Some(Quantization::Mxfp4 {}),
+        "bitsandbytes" => {
+            if !section.flag("load_in_4bit", false) {
+                section.refuse("load_in_4bit", "of bitsandbytes' formats only those in four bits are decoded; bind the model that this was made from");
+            }
+            section.ignore(
+                "_load_in_4bit load_in_8bit _load_in_8bit bnb_4bit_quant_type bnb_4bit_use_double_quant \
+                 bnb_4bit_compute_dtype bnb_4bit_quant_storage llm_int8_skip_modules llm_int8_threshold \
+                 llm_int8_has_fp16_weight llm_int8_enable_fp32_cpu_offload",
+            );
+            Some(Quantization::Bitsandbytes {})
+        }
         "fp8" => {
             section.require("fmt", "e4m3");
             section.ignore("scale_fmt weight_per_tensor act_per_tensor");
@@ -26,7 +37,7 @@ pub fn read(config: &Config) -> Option<Quantization> {
         _ => {
             section.refuse(
                 "quant_method",
-                "only fp8 and mxfp4 are decoded; bind the model that this was made from",
+                "only bitsandbytes, fp8 and mxfp4 are decoded; bind the model that this was made from",
             );
             None
         }

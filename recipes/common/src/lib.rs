@@ -6,13 +6,15 @@ mod settings;
 pub mod shapes;
 pub mod sight;
 pub mod sums;
+mod teaching;
 pub mod templates;
 mod tuning;
 
 pub use fresh::{Shape, Sizes, Style};
 pub use pretraining::{Preset, Size, on_text, require_known_family, text_tokenizer};
 pub use settings::{Pace, conversations, embed, held_out, usual_draft};
-pub use tuning::{Rates, Tuning, pretrained_decoder, set_balance};
+pub use teaching::Teaching;
+pub use tuning::{Quantization, Rates, Tuning, pretrained_decoder, set_balance};
 
 /// Keeps products of sizes within a guest's 32 bits.
 pub const MAX: usize = 1 << 24;

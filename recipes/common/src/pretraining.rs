@@ -53,10 +53,12 @@ pub fn require_known_family(context: &mut RecipeContext) -> Result<()> {
     }
 }
 
-/// That of the `tokenizer` input, else the model's, else bytes.
+/// That of the `tokenizer` input, else the model's, else the teacher's, else bytes.
 pub fn text_tokenizer(context: &mut RecipeContext) -> Result<TokenizerHandle> {
     require_known_family(context)?;
-    let Some(input) = context.bound("tokenizer").or(context.bound("model")) else {
+    let Some(input) =
+        ["tokenizer", "model", "teacher"].into_iter().find_map(|input| context.bound(input))
+    else {
         return context.tokenizer("bytes", &[]);
     };
     let (tokenizer, model) =

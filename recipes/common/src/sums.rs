@@ -18,6 +18,20 @@ pub fn instructions() -> String {
         .collect()
 }
 
+/// As JSON Lines, each beside an ending with one word wrong. For KTO they become two records.
+pub fn preferences() -> String {
+    let pair = |(index, (story, ending)): (usize, (String, String))| {
+        let words: &[&str] = if index % 2 == 0 { &ANIMALS } else { &THINGS };
+        let right = words.iter().position(|word| ending.contains(word)).unwrap_or(0);
+        let wrong = ending.replace(
+            words[right],
+            words[(right + 1 + index / 2 % (words.len() - 1)) % words.len()],
+        );
+        format!("{{\"prompt\":\"{story}\",\"chosen\":\"{ending}\",\"rejected\":\"{wrong}\"}}\n")
+    };
+    all().enumerate().map(pair).collect()
+}
+
 fn all() -> impl Iterator<Item = (String, String)> {
     let count = ANIMALS.len() * THINGS.len() * 4 * 5;
     // A stride that shares no factor with `count` visits every sum once, in a mixed order.

@@ -1,6 +1,6 @@
 //! Starting from pretrained weights: what is frozen, what gets adapters, and at what rates.
 
-use recipec_sdk::schema::{Group, Lora, Model, Part};
+use recipec_sdk::schema::{Group, Lora, Model, Part, Quantize};
 use recipec_sdk::{Code, Problem, RecipeContext, Result};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -28,8 +28,20 @@ pub struct Tuning {
     /// The adapters are scaled by this over the rank; twice the rank unless set.
     #[schemars(range(max = 1e6), extend("exclusiveMinimum" = 0))]
     pub lora_alpha: Option<f64>,
-    /// Projections (query, key, value, output, gate, up, down) or patterns; all unless set.
+    /// Projections (query, key, value, output, gate, up, down), patterns or `all-linear`; the language model's unless set.
     pub lora_targets: Option<Vec<String>>,
+    /// Dropout on the adapters' inputs; 0 unless set.
+    #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
+    pub lora_dropout: Option<f64>,
+    /// `nf4` keeps the frozen projections in four bits (QLoRA); as the model is stored unless set.
+    pub quantize: Option<Quantization>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Quantization {
+    None,
+    Nf4,
 }
 
 impl Tuning {
@@ -57,11 +69,18 @@ impl Tuning {
             .lora_rank
             .filter(|&rank| rank > 0)
             .map(|rank| Lora::new(rank, self.lora_alpha.unwrap_or(2.0 * rank as f64), targets));
+        model.lora.iter_mut().for_each(|lora| lora.dropout = self.lora_dropout.unwrap_or(0.0));
+        let is_usual = model.lora.is_some() && model.is_stored_in_four_bits();
+        model.quantize = self
+            .quantize
+            .map_or(is_usual, |kind| kind == Quantization::Nf4)
+            .then(Quantize::default);
         if model.lora.is_none() {
             context.refuse_unused(
                 &[
                     ("lora_alpha", self.lora_alpha.is_some()),
                     ("lora_targets", self.lora_targets.is_some()),
+                    ("lora_dropout", self.lora_dropout.is_some()),
                 ],
                 "there is no `lora_rank`",
             );
@@ -69,7 +88,10 @@ impl Tuning {
         let is_adapted = |part: &Part| {
             model.lora.iter().any(|lora| {
                 language.contains(part)
-                    || lora.targets.iter().any(|target| target.starts_with(part.name()))
+                    || lora
+                        .targets
+                        .iter()
+                        .any(|target| target.starts_with(part.name()) || target == Lora::ALL_LINEAR)
             })
         };
         let frozen =
@@ -84,7 +106,7 @@ impl Tuning {
     }
 }
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Default, Deserialize, JsonSchema)]
 pub struct Rates {
     /// Multiplies the image encoder's learning rate.
     #[schemars(range(min = 0))]
@@ -121,13 +143,14 @@ pub fn set_balance(context: &mut RecipeContext, model: &mut Model, balance: Opti
     }
 }
 
-/// The decoder of the `model` input, with its weights and room for so many ids.
+/// The decoder of an input, with its weights and room for so many ids.
 pub fn pretrained_decoder(
     context: &mut RecipeContext,
+    input: &str,
     ids: usize,
     dropout: Option<f64>,
 ) -> Result<Model> {
-    let parts = context.language_model("hf-model", &context.input("model"))?;
+    let parts = context.language_model("hf-model", &context.input(input))?;
     let (mut decoder, mut weights) =
         parts.decoder.zip(parts.pretrained).filter(|_| parts.encoder.is_none()).ok_or_else(
             || {
@@ -136,7 +159,7 @@ pub fn pretrained_decoder(
                     "this model has no language model in it that stands alone",
                 );
                 problem
-                    .at("model")
+                    .at(input)
                     .hint("bind a causal language model; `translate` takes encoder-decoders")
             },
         )?;

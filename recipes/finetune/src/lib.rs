@@ -2,8 +2,8 @@
 
 use recipec_recipe_common::templates::{self, Template};
 use recipec_recipe_common::{
-    MAX, Pace, Size, Sizes, Style, Tuning, conversations, embed, pretrained_decoder, set_balance,
-    sums, text_tokenizer, usual_draft,
+    MAX, Pace, Size, Sizes, Style, Teaching, Tuning, conversations, embed, pretrained_decoder,
+    set_balance, sums, text_tokenizer, usual_draft,
 };
 use recipec_sdk::schema::{Conversations, Decoder, Model, Positions};
 use recipec_sdk::{Code, Draft, Problem, RecipeContext, Result};
@@ -16,6 +16,7 @@ recipec_sdk::recipe! {
     inputs: {
         "data": "Records with `messages`, `conversations` or `instruction`; a sample if unbound",
         "model": "A pretrained language model or an earlier run; a fresh one if unbound",
+        "teacher": "A language model or an earlier run to distil from",
         "validation": "Validation data, in place of 5% of `data`",
         "test": "Test data, measured after the last step",
     },
@@ -24,27 +25,29 @@ recipec_sdk::recipe! {
     build: build,
 }
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Default, Deserialize, JsonSchema)]
 pub struct Parameters {
     /// The model's own chat template, or `v1` if it has none; `molmo` is the shortest.
-    template: Option<Template>,
+    pub template: Option<Template>,
     /// Whether a sample is as many conversations as fit in `seq_len`; not unless set.
-    packing: Option<bool>,
+    pub packing: Option<bool>,
     /// The most tokens in one sample; 2048 unless set.
     #[schemars(range(min = 1, max = MAX))]
-    seq_len: Option<usize>,
+    pub seq_len: Option<usize>,
     /// Dropout; as the model says unless set.
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
-    dropout: Option<f64>,
+    pub dropout: Option<f64>,
     /// The weight of the experts' balancing loss; as `model` says unless set.
     #[schemars(range(min = 0, max = 1000))]
-    balance: Option<f64>,
+    pub balance: Option<f64>,
     #[serde(flatten)]
-    tuning: Tuning,
+    pub tuning: Tuning,
+    #[serde(flatten)]
+    pub teaching: Teaching,
     /// The size of a fresh model; `mini` with data, `tiny` without.
-    size: Option<Size>,
+    pub size: Option<Size>,
     #[serde(flatten)]
-    sizes: Sizes,
+    pub sizes: Sizes,
 }
 
 /// The recipe's draft, for another recipe to edit.
@@ -54,7 +57,7 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     let tokenizer = text_tokenizer(context)?;
     let mut model = if is_pretrained {
         set.sizes.refuse(context, &[("size", set.size.is_some())]);
-        pretrained_decoder(context, tokenizer.vocab_size, set.dropout)?
+        pretrained_decoder(context, "model", tokenizer.vocab_size, set.dropout)?
     } else {
         let blocks = set.sizes.blocks(context, preset.shape, Style::Llama);
         let mut decoder = Decoder::new(tokenizer.vocab_size, Positions::rope(10_000.0), blocks);
@@ -65,6 +68,7 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     set.tuning.apply(context, &mut model, &[]);
     model.export = context.export("hf-model", &model, &tokenizer, None)?;
 
+    let objective = set.teaching.objective(context, &tokenizer)?;
     let mut reader = Conversations::new(tokenizer.id);
     let usual_template = match tokenizer.has_chat_template {
         true => Template::Model,
@@ -87,6 +91,7 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
         if is_pretrained { Pace::one_epoch(global_batch, micro_batch, lr) } else { preset.pace };
     let data = conversations(context, reader, &model, set.seq_len);
     let mut draft = usual_draft(model, data, pace);
+    draft.objective = objective;
     if is_pretrained {
         draft.optimizer.betas = [0.9, 0.999];
         draft.optimizer.weight_decay = 0.0;

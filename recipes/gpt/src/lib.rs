@@ -15,6 +15,7 @@ recipec_sdk::recipe! {
         "data": "Text files, JSON Lines or Megatron files; an embedded sample if unbound",
         "tokenizer": "tokenizer.json, a .model, or vocab.json and merges.txt; bytes if unbound",
         "model": "A pretrained language model or an earlier run to continue, with its tokenizer",
+        "teacher": "A language model or an earlier run to distil from",
         "validation": "Validation data, in place of 5% of `data`",
         "test": "Test data, measured after the last step",
     },
@@ -29,11 +30,14 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     let tokenizer = text_tokenizer(context)?;
     let mut model = if context.bound("model").is_some() {
         set.sizes.refuse(context, &set.of_a_fresh_model());
-        pretrained_decoder(context, tokenizer.vocab_size, set.dropout)?
+        pretrained_decoder(context, "model", tokenizer.vocab_size, set.dropout)?
     } else {
         model::fresh(context, &set, &preset, tokenizer.vocab_size)
     };
     set_balance(context, &mut model, set.balance);
     set.tuning.apply(context, &mut model, &[]);
-    on_text(context, model, tokenizer, set.seq_len, &preset)
+    let objective = set.teaching.objective(context, &tokenizer)?;
+    let mut draft = on_text(context, model, tokenizer, set.seq_len, &preset)?;
+    draft.objective = objective;
+    Ok(draft)
 }

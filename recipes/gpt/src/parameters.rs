@@ -1,6 +1,6 @@
 //! What `--set` can change.
 
-use recipec_recipe_common::{MAX, Size, Sizes, Style, Tuning};
+use recipec_recipe_common::{MAX, Size, Sizes, Style, Teaching, Tuning};
 use recipec_sdk::schema::{Activation, MlpKind, NormKind};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -24,6 +24,8 @@ pub struct Parameters {
     pub(crate) balance: Option<f64>,
     #[serde(flatten)]
     pub(crate) tuning: Tuning,
+    #[serde(flatten)]
+    pub(crate) teaching: Teaching,
     /// LayerNorm or RMSNorm.
     pub(crate) norm: Option<NormKind>,
     /// A learned position table, or rotary positions.

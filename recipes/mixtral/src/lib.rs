@@ -57,7 +57,7 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     let mut model = if context.bound("model").is_some() {
         set.sizes
             .refuse(context, &[("size", set.size.is_some()), ("experts", set.experts.is_some())]);
-        pretrained_decoder(context, tokenizer.vocab_size, set.dropout)?
+        pretrained_decoder(context, "model", tokenizer.vocab_size, set.dropout)?
     } else {
         let mut blocks = set.sizes.blocks(context, preset.shape, Style::Llama);
         let experts = blocks.mlp.experts.insert(Experts::new(set.experts.unwrap_or(8), 2));

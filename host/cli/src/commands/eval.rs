@@ -12,6 +12,7 @@ use super::answers::describe_answers;
 use super::trained::load;
 use crate::arguments::Eval;
 use crate::console::Console;
+use crate::training_display::shown_rewards;
 
 pub fn eval(arguments: &Eval, console: &Console) -> Result<()> {
     let is_data = |Binding { name, .. }: &Binding| {
@@ -47,25 +48,25 @@ pub fn eval(arguments: &Eval, console: &Console) -> Result<()> {
     let (dataset, part) = console
         .reporting(|problems| evaluation_data(&trained.plan, &evaluation, environment, problems))?;
 
-    let loss =
-        trained.mean_loss(dataset.held_out(part, arguments.max_samples))?.ok_or_else(|| {
-            Problem::error(
-                Code::EmptyData,
-                format!("the run has no {} split", PARTS[part as usize]),
-            )
-            .hint("give other data with `--input data=PATH`")
-        })?;
     let samples = dataset.measured_samples(part, arguments.max_samples);
     let asked = arguments.answers.unwrap_or(if translates { samples } else { 0 });
     let answers = trained.generator()?.answer(&dataset, part, asked, arguments.beams)?;
+    let is_likelihood = trained.plan.preference().is_none();
+    let mut metrics =
+        trained.measure(&dataset, (part, arguments.max_samples), &copies, environment)?;
     dataset.take_late_faults().iter().for_each(|fault| console.problem(fault));
-    let text = format!(
-        "loss {loss:.4}, perplexity {:.2}, over {}",
-        loss.exp(),
-        counted(samples, "sample")
-    );
+
+    let loss = *metrics.get("loss").ok_or_else(|| {
+        Problem::error(Code::EmptyData, format!("the run has no {} split", PARTS[part as usize]))
+            .hint("give other data with `--input data=PATH`")
+    })?;
+    let mut text = format!("loss {loss:.4}{}", shown_rewards(&metrics, ""));
+    if is_likelihood {
+        metrics.insert("perplexity".to_owned(), loss.exp());
+        text += &format!(", perplexity {:.2}", loss.exp());
+    }
     let (shown, mut value) = describe_answers(&answers, translates);
-    (value["loss"], value["perplexity"], value["samples"]) =
-        (loss.into(), loss.exp().into(), samples.into());
-    console.result(&format!("{text}{shown}"), &value)
+    metrics.into_iter().for_each(|(name, number)| value[name] = number.into());
+    value["samples"] = samples.into();
+    console.result(&format!("{text}, over {}{shown}", counted(samples, "sample")), &value)
 }

@@ -22,6 +22,10 @@ pub fn export(Export { checkpoint, adapter, out }: &Export, console: &Console) -
     let exporter = console
         .reporting(|problems| Exporter::new(&trained, &checkpoint.inputs, environment, problems))?;
     if *adapter { exporter.write_adapter(out) } else { exporter.write_model(out) }?;
+    if let Some(base) = exporter.merged_base().filter(|_| !adapter) {
+        console
+            .problem(&Problem::note(Code::MergedBase, base).hint("`--adapter` writes the adapter"));
+    }
     let out = out.display().to_string();
     console.result(&format!("wrote {out}"), &json!({ "export": out }))
 }

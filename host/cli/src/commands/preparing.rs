@@ -104,5 +104,9 @@ pub(super) fn verify(plan: &Path, choices: &Choices, console: &Console) -> Resul
 }
 
 fn with_earlier_runs_verified(prepared: Prepared, environment: Environment) -> Result<Prepared> {
-    inherited_inputs(&prepared.plan.model, &prepared.inputs, environment).map(|_| prepared)
+    prepared
+        .plan
+        .models()
+        .try_for_each(|model| inherited_inputs(model, &prepared.inputs, environment).map(drop))?;
+    Ok(prepared)
 }

@@ -19,7 +19,7 @@ use crate::arguments::Run;
 use crate::console::Console;
 use crate::signals::{self, INTERRUPTED};
 use crate::supervisor;
-use crate::training_display::{TrainingDisplay, shown_loss};
+use crate::training_display::{TrainingDisplay, shown_loss, shown_rewards};
 
 pub fn run(arguments: &Run, console: &'static Console) -> Result<ExitCode> {
     signals::stop_at_once();
@@ -148,14 +148,16 @@ fn describe(outcome: &Outcome) -> String {
         Ending::Interrupted => "interrupted",
     };
     let already = if resumed_at == step { "already " } else { "" };
-    let losses = metrics.iter().flat_map(|metrics| {
-        [
-            ("loss", Some(metrics.loss)),
-            ("validation loss", metrics.val_loss),
-            ("test loss", metrics.test_loss),
-        ]
-    });
-    let losses: String =
-        losses.filter_map(|(name, loss)| Some(format!(", {name} {}", shown_loss(loss?)))).collect();
+    let mut losses = String::new();
+    if let Some(metrics) = metrics {
+        losses += &format!(", loss {}", shown_loss(metrics.loss));
+        for (name, part, loss) in
+            [("validation", "val_", metrics.val_loss), ("test", "test_", metrics.test_loss)]
+        {
+            losses.extend(loss.map(|loss| {
+                format!(", {name} loss {}{}", shown_loss(loss), shown_rewards(&metrics.named, part))
+            }));
+        }
+    }
     format!("{already}{verb} at step {step} of {total_steps}{losses}\ncheckpoint: {checkpoint}")
 }

@@ -22,6 +22,9 @@ pub(super) fn summary(prepared: &Prepared) -> (String, Value) {
         Reader::Conversations(reader) if reader.packing => {
             format!("{batch} packs of up to {seq_len} tokens")
         }
+        _ if plan.preference().is_some_and(|it| it.loss.is_paired()) => {
+            format!("{batch} pairs of answers")
+        }
         Reader::Conversations(_) => format!("{batch} conversations"),
         Reader::Pairs(_) => format!("{batch} pairs"),
         Reader::Table(reader) => format!(

@@ -42,7 +42,8 @@ impl Index {
             data.rules,
             part,
             reader.caption_prompt,
-            reader.sees
+            reader.sees,
+            reader.preference
         ]);
         let key = cache_key(&key.to_string());
         let open = |entry: &Path| {

@@ -34,10 +34,24 @@ struct Conversation {
     tools: Vec<Value>,
     /// For the template.
     variables: Map<String, Value>,
+    /// Of its supervised answers, in preference data.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    judgement: Option<Judgement>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Judgement {
+    is_desirable: bool,
+    /// In a pair, all turns of the worse conversation.
+    rejected: Option<Vec<Turn>>,
+    /// The prompt as it was written, if it and the answers were plain text.
+    plain_prompt: Option<String>,
+    /// Whether that is just what two texts start with, and so no question.
+    is_implicit: bool,
 }
 
 /// An empty string is an absent one.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Turn {
     role: Role,
     /// Text, or `None` for the next picture.
@@ -54,7 +68,7 @@ struct Turn {
     call_id: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Call {
     id: String,
     name: String,
@@ -87,6 +101,10 @@ fn fault(message: impl Into<String>, hint: impl Into<String>) -> Problem {
     Problem::error(Code::BadSample, message).hint(hint)
 }
 
+fn equal_answers() -> Problem {
+    fault("the chosen and the rejected answer are equal", "remove the record")
+}
+
 fn blind() -> Problem {
     fault("there is a picture, and the model has no image encoder", "use the `llava` recipe")
 }
@@ -108,7 +126,16 @@ impl Conversation {
             pictures,
             tools: self.tools.clone(),
             variables: self.variables.clone(),
+            judgement: None,
         }
+    }
+
+    /// Itself, and the rejected one if it is a pair.
+    fn sides(&self) -> Vec<Self> {
+        let own = self.up_to(self.turns.len());
+        let rejected = self.judgement.as_ref().and_then(|judgement| judgement.rejected.clone());
+        let rejected = rejected.map(|turns| Self { turns, ..own.clone() });
+        [own].into_iter().chain(rejected).collect()
     }
 
     /// A question, a call and its result, to try a template with.

@@ -5,14 +5,14 @@ use recipec_plan::wording::grouped;
 use recipec_plan::{Code, Problem, Problems, Result};
 use serde::{Deserialize, Serialize};
 
-use super::chat::{TOO_LONG, divided};
+use super::chat::{Encoded, TOO_LONG, divided};
 use super::index::Index;
 use super::pictures::Pictures;
 use super::{Chat, Conversation};
-use crate::Reading;
 use crate::faults::Faults;
 use crate::picture::Tiling;
 use crate::unknown_tokens::UnknownTokens;
+use crate::{Reading, TextCodec};
 use recipec_store::Task;
 use recipec_store::files;
 
@@ -29,6 +29,45 @@ pub(super) struct Piece {
     /// The place of its last answer; absent if the record was not tried.
     pub turn: Option<u32>,
     pub size: Size,
+    /// Whether it is a pair's rejected side, for a loss that takes each side on its own.
+    #[serde(default)]
+    pub is_second: bool,
+    /// Where it is a whole pair, the supervised tokens of its chosen side.
+    #[serde(default)]
+    pub chosen_labels: u32,
+}
+
+/// The sides of a pair, as one piece or as two.
+fn of_sides(sides: Vec<Piece>, is_paired: bool) -> Vec<Piece> {
+    match sides[..] {
+        [chosen, rejected] if is_paired => {
+            let size = std::array::from_fn(|place| {
+                chosen.size[place].saturating_add(rejected.size[place])
+            });
+            vec![Piece { size, chosen_labels: chosen.size[1], ..chosen }]
+        }
+        [chosen, rejected] => vec![chosen, Piece { is_second: true, ..rejected }],
+        _ => sides,
+    }
+}
+
+/// Each of them is checked.
+fn samples_of(
+    chat: &Chat,
+    codec: &TextCodec,
+    conversation: &Conversation,
+    tilings: &[Tiling],
+    may_divide: bool,
+) -> Result<Vec<Encoded>, Problem> {
+    if let Some(sides) = chat.sides(codec, conversation, tilings)? {
+        return Ok(sides.into_iter().map(|side| side.encoded).collect());
+    }
+    let samples = chat.encode(codec, conversation, tilings)?;
+    if samples.len() > 1 && !may_divide {
+        return Err(divided());
+    }
+    samples.last().map_or(Ok(()), |last| chat.refuse_omissions(conversation, last.turn))?;
+    Ok(samples)
 }
 
 /// What a scan found, kept in the cache.
@@ -59,11 +98,8 @@ impl Scan {
         let try_out = |conversation: &Conversation| {
             let files = pictures.load(conversation, index)?;
             let (_, tilings) = chat.decode(&files)?;
-            let samples = chat.encode(reading.codec, conversation, &tilings)?;
-            if samples.len() > 1 && tried < index.len() {
-                return Err(divided());
-            }
-            samples.last().map_or(Ok(()), |last| chat.refuse_omissions(conversation, last.turn))?;
+            let samples =
+                samples_of(chat, reading.codec, conversation, &tilings, tried == index.len())?;
             let mut own = Self {
                 has_pictures: !files.is_empty(),
                 clipped: chat.clips_any(&files).into(),
@@ -79,11 +115,20 @@ impl Scan {
                 pieces.push(Piece {
                     turn: Some(sample.turn as u32),
                     size: [read, supervised, lost, tiles, pixels as u32],
+                    is_second: false,
+                    chosen_labels: 0,
                 });
                 own.unknown += UnknownTokens::among(sample.ids.iter().copied(), reading.codec);
                 own.truncated |= u64::from(sample.is_truncated);
             }
-            Ok((pieces, own))
+            Ok((
+                if conversation.judgement.is_some() {
+                    of_sides(pieces, chat.is_paired())
+                } else {
+                    pieces
+                },
+                own,
+            ))
         };
         let measure = |number| {
             let conversation = index.get(record_tried(number, tried, index.len()))?;

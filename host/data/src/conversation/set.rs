@@ -15,8 +15,8 @@ use super::record::Reader;
 use super::scan::{CACHE_VERSION, Piece, Scan, findings};
 use super::{Chat, Conversation, picture_count};
 use crate::division::parts_of;
-use crate::records::{Questions, RecordSet};
-use crate::{Extent, Question, Reading, Sample, TextCodec};
+use crate::records::{Preferences, Questions, RecordSet};
+use crate::{Completion, Extent, Question, Reading, Sample, TextCodec};
 use recipec_store::cache_key;
 use recipec_store::inputs::Inputs;
 use recipec_store::{Area, Environment, files};
@@ -50,8 +50,12 @@ impl Conversations {
     ) -> Option<Self> {
         let reader = plan.data.reader.conversations()?;
         let sees = reader.processor.is_some();
-        let records =
-            Reader { fields: &plan.data.fields, caption_prompt: &reader.caption_prompt, sees };
+        let records = Reader {
+            fields: &plan.data.fields,
+            caption_prompt: &reader.caption_prompt,
+            sees,
+            preference: chat.loss(),
+        };
         let (mut roles, mut indexes) = (Vec::new(), Vec::new());
         for (part, input) in parts.into_iter().enumerate() {
             let Some(input) = input else { continue };
@@ -93,7 +97,8 @@ impl Conversations {
             plan.data.seq_len,
             format!("{:?}", PictureLayout::of(&plan.model)),
             plan.model.decoder.vocab_size,
-            plan.data.scan_samples
+            plan.data.scan_samples,
+            plan.preference().map(|settings| settings.plain_prompts)
         ]);
 
         let mut all =
@@ -118,6 +123,10 @@ impl Conversations {
             problems.extend(found);
             all.divide((source, part), scan, split, parts, reading);
         }
+        // Side by side, a pair's answers would be each other's mismatched ones.
+        all.pools[1..]
+            .iter_mut()
+            .for_each(|pool| pool.sort_by_key(|usable| usable.piece.is_second));
         if !all.blend.is_empty()
             && (reader.packing || inputs.0.get(&plan.data.train).is_some_and(|it| it.len() > 1))
         {
@@ -195,8 +204,9 @@ impl Conversations {
         let Usable { source, record, piece } = self.pools[part][place as usize];
         let index = &self.indexes[source as usize];
         let conversation = index.get(record as usize)?;
+        let turn = piece.turn.filter(|_| conversation.judgement.is_none());
         let conversation =
-            piece.turn.map(|turn| conversation.up_to(turn as usize + 1)).unwrap_or(conversation);
+            turn.map(|turn| conversation.up_to(turn as usize + 1)).unwrap_or(conversation);
         let made =
             self.pictures.load(&conversation, index).and_then(|files| make(&conversation, &files));
         Ok(made.map_err(|fault| fault.at(&conversation.place))?)
@@ -210,6 +220,10 @@ impl RecordSet for Conversations {
 
     fn blend(&self) -> Option<Vec<(Range<u64>, f64)>> {
         (self.blend.len() > 1).then(|| self.blend.clone())
+    }
+
+    fn preferences(&self) -> Option<&dyn Preferences> {
+        self.chat.loss().map(|_| self as _)
     }
 
     fn extent(&self, place: u64) -> Extent {
@@ -232,7 +246,15 @@ impl RecordSet for Conversations {
         part: usize,
         places: Vec<u64>,
     ) -> Questions<'a> {
-        Box::new(places.into_iter().map(move |place| {
+        let is_good = move |&place: &u64| {
+            let is_bad = |it: &Conversation, _: &_| {
+                Ok(it.judgement.as_ref().is_some_and(|it| !it.is_desirable))
+            };
+            self.chat.loss().is_none()
+                || !(self.pools[part][place as usize].piece.is_second
+                    || self.with((part, place), is_bad).unwrap_or(false))
+        };
+        Box::new(places.into_iter().filter(is_good).map(move |place| {
             self.with((part, place), |conversation, files| {
                 let last = conversation.turns.len() - 1;
                 let files = &files[..picture_count(&conversation.turns[..last])];
@@ -243,6 +265,31 @@ impl RecordSet for Conversations {
                 })
             })
         }))
+    }
+}
+
+impl Preferences for Conversations {
+    fn is_paired(&self) -> bool {
+        self.chat.is_paired()
+    }
+
+    fn chosen_labels(&self, place: u64) -> u64 {
+        self.pools[0][place as usize].piece.chosen_labels.into()
+    }
+
+    fn completion(&self, codec: &TextCodec, completion: Completion) -> Result<Sample> {
+        let Completion { part, prompt, answer, is_rejected } = completion;
+        let sample = |place: u64| {
+            let is_second = is_rejected || self.pools[part][place as usize].piece.is_second;
+            self.with((part, place), |conversation, files| {
+                self.chat.judged_sample(codec, conversation, files, (completion, is_second))
+            })
+        };
+        if prompt == answer {
+            sample(prompt)
+        } else {
+            Ok(self.chat.mismatched(sample(prompt)?, &sample(answer)?))
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod extents;
 mod late_faults;
+mod preferences;
 
 use crate::ledger::Kind;
 use std::ops::Range;
@@ -15,6 +16,7 @@ use recipec_plan::wording::grouped;
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
 
 use self::late_faults::LateFaults;
+pub use self::preferences::PreferenceBatch;
 use crate::conversation::Conversations;
 use crate::corpus::{self, Corpus, Pool};
 use crate::ledger::{Accounts, Ledger};
@@ -332,13 +334,13 @@ impl Dataset {
         limit: Option<u64>,
         share: Range<u64>,
     ) -> impl Iterator<Item = Result<Sample>> {
-        let samples = self.spread(part, limit, share).map(move |place| match &self.samples {
+        let samples = self.spread(part, limit, share).flat_map(move |place| match &self.samples {
             Samples::Windows(corpus) => {
                 let window =
                     corpus.held_out[part as usize - 1].window_in_order(place, self.seq_len);
-                window.map(|window| Sample::from_window(&window))
+                vec![window.map(|window| Sample::from_window(&window))]
             }
-            Samples::Records(all, _) => all.sample(&self.codec, part as usize, place),
+            Samples::Records(all, _) => self.samples_of(&**all, part as usize, place),
         });
         samples.filter_map(|sample| self.tolerating(sample))
     }

@@ -3,7 +3,7 @@
 use recipec_schema::Code;
 use recipec_schema::schema::{ExpertGroups, Experts, Linear, Mlp, MlpKind};
 
-use super::linear::{adapted, projection};
+use super::linear::{projection, tunable};
 use super::pointwise::require_same_rows;
 use crate::context::{Context, Projection};
 use crate::need::Need;
@@ -25,12 +25,12 @@ pub(crate) fn experts(context: &mut Context, inputs: &[ValueId], mlp: &Mlp) -> V
         context.refuse(Code::Conflict, "limit", message, "remove it");
     }
     let router = router(context, inputs, experts);
-    let (mut flops, mut trains_experts) = (router.flops, false);
+    let (mut flops, mut dropped, mut trains_experts) = (router.flops, 0.0, false);
     for expert in 0..count {
-        let Projection { flops: own, is_trained } =
-            one(context, expert, mlp, width, needs_gradient);
-        flops += own * top_k as f64 / count as f64;
-        trains_experts |= is_trained;
+        let own = one(context, expert, mlp, width, needs_gradient);
+        flops += own.flops * top_k as f64 / count as f64;
+        dropped += own.dropped / count as f64;
+        trains_experts |= own.is_trained;
     }
     let is_gated = mlp.kind == MlpKind::Gated;
     context.need(Need::activation(mlp.ffn, mlp.into(), is_gated));
@@ -38,7 +38,7 @@ pub(crate) fn experts(context: &mut Context, inputs: &[ValueId], mlp: &Mlp) -> V
     // Each choice keeps a copy of its row, its result, and what the activation was given.
     let kept = |keeps_activated: bool| {
         let inner = 1.0 + f64::from(is_gated) + f64::from(trains_experts && keeps_activated);
-        top_k as f64 * (2.0 * width as f64 + inner * mlp.ffn as f64)
+        top_k as f64 * (2.0 * width as f64 + inner * mlp.ffn as f64 + dropped)
     };
     let cost = Cost {
         flops,
@@ -56,7 +56,7 @@ pub(crate) fn experts(context: &mut Context, inputs: &[ValueId], mlp: &Mlp) -> V
 fn router(context: &mut Context, inputs: &[ValueId], experts: Experts) -> Projection {
     let Node { width, needs_gradient, .. } = context.nodes[inputs[0]];
     let count = experts.count;
-    let mut router = Projection { flops: 0.0, is_trained: false };
+    let mut router = Projection::default();
     if let &[x, logits] = inputs {
         require_same_rows(context, x, logits);
         if context.nodes[logits].width != count {
@@ -89,13 +89,12 @@ fn one(
         ("up", widening, width),
         ("down", Linear::residual(width).with_bias(mlp.bias), mlp.ffn),
     ];
-    let mut whole = Projection { flops: 0.0, is_trained: false };
+    let mut whole = Projection::default();
     for (name, spec, inputs) in parts.into_iter().skip((mlp.kind == MlpKind::Plain).into()) {
         let ending = format!(".experts.{expert}.{name}");
-        let shape = [spec.outputs, inputs];
         let needs_gradient = input_needs_gradient || (spec.residual && whole.is_trained);
-        let plain = projection(context, &ending, &shape, spec, needs_gradient);
-        let part = adapted(context, &ending, shape, plain, needs_gradient);
+        let part = tunable(context, &ending, inputs, spec, needs_gradient);
+        whole.dropped += part.dropped;
         whole.flops += part.flops;
         whole.is_trained |= part.is_trained;
     }

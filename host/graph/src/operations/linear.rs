@@ -8,26 +8,34 @@ use crate::node::{Cost, Keeps, Node, Op, ValueId};
 
 pub(crate) fn linear(context: &mut Context, x: ValueId, spec: Linear) -> ValueId {
     let Node { width, needs_gradient, .. } = context.nodes[x];
-    let plain = projection(context, "", &[spec.outputs, width], spec, needs_gradient);
     let whole = match spec.without_adapter {
-        true => plain,
-        false => adapted(context, "", [spec.outputs, width], plain, needs_gradient),
+        true => projection(context, "", &[spec.outputs, width], spec, needs_gradient),
+        false => tunable(context, "", width, spec, needs_gradient),
     };
     node(context, x, spec.outputs, whole)
 }
 
-/// For a weight that is stored in another `shape` than a matrix's, as a convolution's is.
+/// For a weight that may be stored in another `shape` than a matrix's, as a convolution's is.
 pub(crate) fn shaped(context: &mut Context, x: ValueId, shape: &[usize], bias: bool) -> ValueId {
     let spec = Linear::new(shape[0]).with_bias(bias);
     let needs_gradient = context.nodes[x].needs_gradient;
-    let projection = projection(context, "", shape, spec, needs_gradient);
+    let projection = match *shape {
+        [_, inputs] => tunable(context, "", inputs, spec, needs_gradient),
+        _ => projection(context, "", shape, spec, needs_gradient),
+    };
     node(context, x, spec.outputs, projection)
 }
 
 fn node(context: &mut Context, x: ValueId, outputs: usize, projection: Projection) -> ValueId {
+    let keeps = if projection.dropped > 0.0 { Keeps::Nothing } else { Keeps::InputIfTrained };
     context.push(Node {
         is_trained: projection.is_trained,
-        cost: Cost { flops: projection.flops, keeps: Keeps::InputIfTrained, ..Cost::default() },
+        cost: Cost {
+            flops: projection.flops,
+            keeps,
+            kept_inside: [projection.dropped; 2],
+            ..Cost::default()
+        },
         ..Node::new(Op::Linear, &[x], context.nodes[x].rows, outputs)
     })
 }
@@ -51,23 +59,29 @@ pub(super) fn projection(
     let init = context.init(inputs, spec.residual);
     let is_trained = context.weight_and_bias(ending, shape, init, spec.bias);
     context.need(Need::linear(inputs, spec.outputs));
+    context.parameters[first].is_projection = shape.len() == 2;
     let trains_weight = context.parameters[first].is_trained;
     Projection {
         flops: flops([spec.outputs, inputs], input_needs_gradient, trains_weight),
+        dropped: 0.0,
         is_trained,
     }
 }
 
-/// The same with its LoRA adapter, if it has one.
-pub(super) fn adapted(
+/// The same for one that may be quantized, and may have a LoRA adapter.
+pub(super) fn tunable(
     context: &mut Context,
     ending: &str,
-    [outputs, inputs]: [usize; 2],
-    plain: Projection,
+    inputs: usize,
+    spec: Linear,
     input_needs_gradient: bool,
 ) -> Projection {
-    let Some(rank) = context.adapter(ending, [outputs, inputs]) else { return plain };
-    let halves =
-        flops([rank, inputs], input_needs_gradient, true) + flops([outputs, rank], true, true);
-    Projection { flops: plain.flops + halves, is_trained: true }
+    let (first, outputs) = (context.parameters.len(), spec.outputs);
+    let plain = projection(context, ending, &[outputs, inputs], spec, input_needs_gradient);
+    context.quantize(first);
+    let Some(lora) = context.adapter(ending, [outputs, inputs]) else { return plain };
+    let halves = flops([lora.rank, inputs], input_needs_gradient, true)
+        + flops([outputs, lora.rank], true, true);
+    let dropped = if lora.dropout > 0.0 { inputs as f64 } else { 0.0 };
+    Projection { flops: plain.flops + halves, dropped, is_trained: true }
 }

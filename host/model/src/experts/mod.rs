@@ -99,7 +99,7 @@ impl Experts {
             let keys = (self.dropout > 0.0).then(|| tokens.keys_of(own)).flatten();
             let dropout =
                 keys.and_then(|keys| Dropout::new(self.dropout, &keys, site.with(expert as u64)));
-            self.experts[expert].forward(tape, x, self.activation, dropout)
+            self.experts[expert].forward(tape, x, self.activation, dropout, &|| tokens.keys_of(own))
         })?;
 
         let weights = routing.weights();
@@ -117,16 +117,17 @@ impl Expert {
         x: &Var,
         activation: ActivationSettings,
         dropout: Option<Dropout>,
+        keys: &dyn Fn() -> Option<Arc<[Key]>>,
     ) -> Result<Var> {
-        let up = tape.linear(x, &self.up)?;
+        let up = tape.linear_with_dropout(x, &self.up, keys)?;
         let inner = match &self.gate {
             Some(gate) => {
-                let gate = tape.linear(x, gate)?;
+                let gate = tape.linear_with_dropout(x, gate, keys)?;
                 tape.activation(&gate, Some(&up), activation)?
             }
             None => tape.activation(&up, None, activation)?,
         };
         let inner = tape.dropout(inner, dropout)?;
-        tape.linear(&inner, &self.down)
+        tape.linear_with_dropout(&inner, &self.down, keys)
     }
 }

@@ -68,6 +68,15 @@ impl<'a> Draw<'a> {
         self.placed(dims, DType::F32, shape)
     }
 
+    pub fn words(&self, words: Vec<u32>) -> Result<Tensor> {
+        let whole = [vec![0; self.offset], words].concat();
+        Tensor::new(&whole[..], self.backend.device())?.narrow(
+            0,
+            self.offset,
+            whole.len() - self.offset,
+        )
+    }
+
     /// The last is the largest that there can be.
     pub fn ids(&mut self, count: usize, below: usize) -> Vec<u32> {
         let random = (1..count).map(|_| self.next().bits() as usize % below);

@@ -1,11 +1,11 @@
 //! Runs one op forward and backward, with and without each of its options.
 
 use candle_core::{DType, Error, Result, Tensor};
-use recipec_graph::NormSettings;
+use recipec_graph::{NormSettings, nf4};
 
 use super::draw::Draw;
-use super::sequences;
-use crate::{AdamState, AdamStep, Backend, Factors, Kernels, LossShape, Need, Op, Rotation};
+use super::{losses, optimizers, sequences};
+use crate::{Backend, Factors, Kernels, Need, Op, Rotation};
 
 /// Everything that the op returned or wrote to.
 pub(super) fn exercise(
@@ -90,9 +90,15 @@ pub(super) fn exercise(
         }
         Need::Recurrence(settings) => sequences::recurrence(kernels, draw, settings, rows),
         Need::HeadLoss { width, vocab, has_softcap } => {
-            head_loss(kernels, draw, [rows, width, vocab], has_softcap.then_some(3.0))
+            losses::head_loss(kernels, draw, [rows, width, vocab], has_softcap, false)
         }
-        Need::Optimizer { numbers } => optimizer(backend, kernels, draw, numbers),
+        Need::Divergence { width, vocab, has_softcap } => {
+            losses::head_loss(kernels, draw, [rows, width, vocab], has_softcap, true)
+        }
+        Need::Nf4(layout) => four_bits(kernels, draw, layout),
+        Need::Optimizer { numbers } => optimizers::adamw(backend, kernels, draw, numbers),
+        Need::Adam8bit { numbers } => optimizers::adamw_8bit(kernels, draw, numbers),
+        Need::Muon { shape } => optimizers::muon(kernels, draw, shape),
     }
 }
 
@@ -165,58 +171,13 @@ fn norm(
     ])
 }
 
-fn head_loss(
-    kernels: &dyn Kernels,
-    draw: &mut Draw,
-    [rows, width, vocab]: [usize; 3],
-    softcap: Option<f32>,
-) -> Result<Vec<Tensor>> {
-    let spread = 4.0 / (width as f32).sqrt();
-    let (x, weight) = (draw.tensor(&[rows, width])?, draw.shaped(&[vocab, width], |x| x * spread)?);
-    let labels = &draw.ids(rows, vocab);
-    let grad = draw.state(&[vocab, width], |x| x / 64.0)?;
-    let mut results = Vec::new();
-    let each = draw.numbers(rows, |x| x);
-    for (smoothing, weights, grad) in [
-        (0.0, None, None),
-        (0.0, Some(Factors::Same(0.7)), None),
-        (0.1, Some(Factors::EachRow(&each)), Some(&grad)),
-    ] {
-        let shape = LossShape { labels, softcap, smoothing, weights };
-        let (losses, dx) = kernels.head_loss(&x, &weight, &shape, grad)?;
-        results.extend([losses].into_iter().chain(dx));
-    }
-    results.push(grad);
-    Ok(results)
-}
-
-fn optimizer(
-    backend: &Backend,
-    kernels: &dyn Kernels,
-    draw: &mut Draw,
-    numbers: usize,
-) -> Result<Vec<Tensor>> {
-    let dims = [numbers];
-    let weight = draw.state(&dims, |x| x)?;
-    let grad = draw.state(&dims, |x| x)?;
-    let part = draw.state(&dims, |x| x)?;
-    let first = draw.state(&dims, |x| x)?;
-    let second = draw.state(&dims, |x| x * x)?;
-    let rounded = Some(draw.tensor(&dims)?).filter(|copy| copy.dtype() != weight.dtype());
-    kernels.move_gradient(&part, &grad)?;
-    let norm = kernels.squared_norm(&[&grad, &first])?.sqrt() as f32;
-    let state = AdamState {
-        weight: &weight,
-        grad: &grad,
-        first_moment: &first,
-        second_moment: &second,
-        rounded: rounded.as_ref(),
-    };
-    let (step, betas) = (draw.pick(&[1, 2, 1000]), [0.9, 0.95]);
-    kernels.adamw(
-        state,
-        &AdamStep { step, lr: 0.1, betas, eps: 1e-3, weight_decay: 0.2, gradient_scale: 0.5 },
-    )?;
-    let norm = Tensor::new(&[norm], backend.device())?;
-    Ok([weight, grad, part, first, second, norm].into_iter().chain(rounded).collect())
+/// Random bits are codes too, but no numbers.
+fn four_bits(kernels: &dyn Kernels, draw: &mut Draw, layout: nf4::Layout) -> Result<Vec<Tensor>> {
+    let is_plain = layout.scales == nf4::Scales::Plain;
+    let bytes =
+        layout.codes().start..if is_plain { layout.codes().end } else { layout.scale_words().end };
+    let mut words =
+        Vec::from_iter(draw.numbers(layout.words(), |x| x).into_iter().map(f32::to_bits));
+    words.splice(bytes.clone(), draw.ids(bytes.len(), 1 << 32));
+    Ok(vec![kernels.dequantize(&draw.words(words)?, layout)?])
 }

@@ -3,6 +3,8 @@
 
 mod draw;
 mod exercise;
+mod losses;
+mod optimizers;
 mod sequences;
 
 use candle_core::{DType, Device, Result, Tensor};

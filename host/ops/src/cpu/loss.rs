@@ -1,43 +1,48 @@
-//! The head with its cross-entropy. Each chunk of logits turns into its own gradient in place.
+//! The head with its losses. Each chunk of logits turns into its own gradient in place.
 
 use candle_core::{Device, Result, Tensor};
 use rayon::prelude::*;
 
 use super::activation::softcap;
 use super::matmul::{Store, Threads, matmul};
-use super::simd::{exponentiate, sum_of, vectorised};
+use super::simd::{exp, exponentiate, largest, sum_of, vectorised};
 use super::storage::{matrix, matrix_mut, produce, read, write};
-use crate::LossShape;
+use crate::{HeadLosses, LossShape, Teacher};
 
 pub(super) fn head_loss(
     x: &Tensor,
     weight: &Tensor,
     shape: &LossShape,
     grad: Option<&Tensor>,
-) -> Result<(Tensor, Option<Tensor>)> {
+) -> Result<HeadLosses> {
     let ((rows, width), vocab) = (x.dims2()?, weight.dim(0)?);
     let (x, weight) = (read(x)?, read(weight)?);
     let weight = matrix(&weight, width)?;
+    let known = shape.teacher.map_or(0, |teacher| teacher.weight.dims()[0]);
     let mut losses = Vec::with_capacity(rows);
-    let mut scratch = vec![0.0; rows.min(LossShape::CHUNK_ROWS) * vocab];
+    let [mut scratch, mut taught] =
+        [vocab, known].map(|len| vec![0.0; rows.min(LossShape::CHUNK_ROWS) * len]);
+
     let gradient_rows = if shape.weights.is_some() { rows } else { 0 };
     let dx = produce((gradient_rows, width), |dx| {
         let mut dx = dx.chunks_mut(LossShape::CHUNK_ROWS * width);
         let chunks =
             x.chunks(LossShape::CHUNK_ROWS * width).zip(shape.labels.chunks(LossShape::CHUNK_ROWS));
         for (x, labels) in chunks {
-            let x = matrix(x, width)?;
+            let (x, first) = (matrix(x, width)?, losses.len());
             let logits = &mut scratch[..labels.len() * vocab];
             matmul(matrix_mut(logits, vocab)?, x, weight.t(), Store::Overwrite, Threads::All);
-            let first = losses.len();
-            let rows = logits.par_chunks_mut(vocab).zip(labels).enumerate();
-            losses.par_extend(rows.map(|(row, (logits, &label))| {
+            let theirs = teachers_logits(shape.teacher, first, labels.len(), &mut taught)?;
+
+            let rows = logits.par_chunks_mut(vocab).zip(labels).zip(theirs).enumerate();
+            losses.par_extend(rows.map(|(row, ((logits, &label), theirs))| {
                 let weight = shape.weights.map(|weights| weights.of_row(first + row));
                 vectorised(
                     #[inline(always)]
-                    || row_loss(logits, label as usize, shape, weight),
+                    || row_losses([logits, theirs], label as usize, shape, weight),
                 )
             }));
+
             let Some(dx) = dx.next() else { continue };
             let dlogits = matrix(logits, vocab)?;
             matmul(matrix_mut(dx, width)?, dlogits, weight, Store::Overwrite, Threads::All);
@@ -50,16 +55,70 @@ pub(super) fn head_loss(
         }
         Ok(())
     })?;
-    Ok((Tensor::from_vec(losses, rows, &Device::Cpu)?, shape.weights.map(|_| dx)))
+
+    let column = |place: usize| {
+        Tensor::from_iter(losses.iter().map(|row: &[f32; 2]| row[place]), &Device::Cpu)
+    };
+    Ok(HeadLosses {
+        cross_entropy: column(0)?,
+        divergence: shape.teacher.map(|_| column(1)).transpose()?,
+        dx: shape.weights.map(|_| dx),
+    })
 }
 
+/// So many rows from `first` on. Without a teacher they are empty.
+fn teachers_logits<'a>(
+    teacher: Option<Teacher>,
+    first: usize,
+    rows: usize,
+    scratch: &'a mut [f32],
+) -> Result<Vec<&'a mut [f32]>> {
+    let Some(teacher) = teacher else { return Ok((0..rows).map(|_| Default::default()).collect()) };
+    let (known, width) = teacher.weight.dims2()?;
+    let (x, weight) = (read(teacher.x)?, read(teacher.weight)?);
+    let x = matrix(&x[first * width..][..rows * width], width)?;
+    let logits = &mut scratch[..rows * known];
+    matmul(
+        matrix_mut(logits, known)?,
+        x,
+        matrix(&weight, width)?.t(),
+        Store::Overwrite,
+        Threads::All,
+    );
+    Ok(logits.chunks_mut(known).collect())
+}
+
+/// The cross-entropy and the divergence.
 #[inline(always)]
-fn row_loss(logits: &mut [f32], label: usize, shape: &LossShape, weight: Option<f32>) -> f32 {
+fn row_losses(
+    [logits, theirs]: [&mut [f32]; 2],
+    label: usize,
+    shape: &LossShape,
+    weight: Option<f32>,
+) -> [f32; 2] {
     let slopes = match shape.softcap {
         Some(cap) => softcap(logits, cap),
         None => Vec::new(),
     };
-    let smoothing = shape.smoothing;
+    let mut taught = Vec::new();
+    let mut losses = [0.0; 2];
+    if let Some(teacher) = shape.teacher {
+        taught = logits.to_vec();
+        losses[1] = divergence(&mut taught, theirs, teacher);
+    }
+
+    let share = shape.teacher.map_or(0.0, |teacher| teacher.share);
+    losses[0] =
+        cross_entropy(logits, label, shape.smoothing, weight.map(|weight| weight * (1.0 - share)));
+    if let Some(weight) = weight {
+        logits.iter_mut().zip(&taught).for_each(|(value, other)| *value += weight * share * other);
+        logits.iter_mut().zip(&slopes).for_each(|(value, slope)| *value *= slope);
+    }
+    losses
+}
+
+#[inline(always)]
+fn cross_entropy(logits: &mut [f32], label: usize, smoothing: f32, weight: Option<f32>) -> f32 {
     let on_label = 1.0 - smoothing;
     let spread = smoothing / logits.len() as f32;
     let mut expected = on_label * logits[label];
@@ -71,7 +130,30 @@ fn row_loss(logits: &mut [f32], label: usize, shape: &LossShape, weight: Option<
         let (factor, shift) = (scale / sum, scale * spread);
         logits.iter_mut().for_each(|value| *value = *value * factor - shift);
         logits[label] -= scale * on_label;
-        logits.iter_mut().zip(&slopes).for_each(|(value, slope)| *value *= slope);
     }
     max - expected + sum.ln()
+}
+
+/// `ours` turns into its gradient.
+#[inline(always)]
+fn divergence(ours: &mut [f32], theirs: &mut [f32], teacher: Teacher) -> f32 {
+    if let Some(cap) = teacher.softcap {
+        softcap(theirs, cap);
+    }
+    let (temperature, cooling) = (teacher.temperature, teacher.temperature.recip());
+    let (our_max, their_max) = (largest(ours), largest(theirs));
+    let gap = sum_of(
+        [theirs, ours],
+        #[inline(always)]
+        |[theirs, ours]| {
+            exp(cooling * (theirs - their_max)) * ((theirs - their_max) - (ours - our_max))
+        },
+    );
+    let (our_sum, their_sum) = (exponentiate(ours, cooling).1, exponentiate(theirs, cooling).1);
+
+    ours.iter_mut().for_each(|value| *value *= temperature / our_sum);
+    ours.iter_mut()
+        .zip(theirs)
+        .for_each(|(value, target)| *value -= *target * (temperature / their_sum));
+    temperature * (gap / their_sum + temperature * (our_sum / their_sum).ln())
 }

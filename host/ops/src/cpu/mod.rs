@@ -6,6 +6,7 @@ mod blocks;
 mod convolution;
 mod loss;
 mod matmul;
+mod nf4_weights;
 mod norm;
 mod optimizer;
 mod recurrence;
@@ -15,14 +16,14 @@ mod simd;
 mod storage;
 
 use candle_core::{Result, Tensor};
-use recipec_graph::{ActivationSettings, NormSettings};
+use recipec_graph::{ActivationSettings, NormSettings, nf4};
 
 use self::matmul::{Store, Threads, matmul};
 use self::rows::{TASK_NUMBERS, add_column_sums, add_partial_sums, add_to, for_each_row, row};
 use self::storage::{matrix, matrix_mut, produce, read, write};
 use crate::{
-    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Dropout, Factors, Kernels,
-    LossShape, RecurrenceInputs, RecurrenceShape, Rotation,
+    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, ByteAdamState, Dropout,
+    Factors, HeadLosses, Kernels, LossShape, RecurrenceInputs, RecurrenceShape, Rotation,
 };
 
 pub struct TunedCpu;
@@ -336,7 +337,7 @@ impl Kernels for TunedCpu {
         weight: &Tensor,
         shape: &LossShape,
         grad: Option<&Tensor>,
-    ) -> Result<(Tensor, Option<Tensor>)> {
+    ) -> Result<HeadLosses> {
         loss::head_loss(x, weight, shape, grad)
     }
 
@@ -354,5 +355,36 @@ impl Kernels for TunedCpu {
                 })
             })
         })
+    }
+
+    fn adamw_8bit(&self, state: ByteAdamState, step: &AdamStep, first: usize) -> Result<()> {
+        optimizer::adamw_8bit(state, step, first)
+    }
+
+    fn mix(&self, target: &Tensor, own: f32, other: &Tensor, factor: f32) -> Result<()> {
+        let other = read(other)?;
+        update(target, |target| optimizer::mix(target, own, &other, factor))
+    }
+
+    fn multiply(&self, factors: [&Tensor; 2], are_transposed: [bool; 2]) -> Result<Tensor> {
+        let numbers = [read(factors[0])?, read(factors[1])?];
+        let factor = |side: usize| {
+            let plain = matrix(&numbers[side], factors[side].dim(1)?);
+            plain.map(|plain| if are_transposed[side] { plain.reversed_axes() } else { plain })
+        };
+        let (a, b) = (factor(0)?, factor(1)?);
+        produce((a.nrows(), b.ncols()), |out| {
+            matmul(matrix_mut(out, b.ncols())?, a, b, Store::Overwrite, Threads::All);
+            Ok(())
+        })
+    }
+
+    fn unit_norm(&self, x: &Tensor, least: f32) -> Result<Tensor> {
+        let norm = self.squared_norm(&[x])?.sqrt() as f32;
+        self.scale_rows(x, Factors::Same(norm.max(least).recip()))
+    }
+
+    fn dequantize(&self, words: &Tensor, layout: nf4::Layout) -> Result<Tensor> {
+        nf4_weights::dequantize(words, layout)
     }
 }

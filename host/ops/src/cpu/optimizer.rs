@@ -1,10 +1,13 @@
-//! The gradient's norm, and clipping with AdamW in one pass over memory.
+//! The gradient's norm, and the optimizers' passes over memory.
 
+use candle_core::Result;
 use rayon::prelude::*;
+use recipec_plan::optimizer_state::BLOCK;
 
 use super::rows::TASK_NUMBERS;
 use super::simd::{sum_of, vectorised};
-use crate::AdamStep;
+use super::storage::{write, write_words};
+use crate::{AdamStep, ByteAdamState, byte_moments};
 
 pub(super) fn squared_norm(numbers: &[f32]) -> f64 {
     let squares = |chunk: &[f32]| {
@@ -39,4 +42,44 @@ pub(super) fn adamw(state: [&mut [f32]; 4], step: &AdamStep) {
             },
         );
     });
+}
+
+pub(super) fn adamw_8bit(state: ByteAdamState, step: &AdamStep, start: usize) -> Result<()> {
+    write(state.weight, |weight| {
+        write(state.grad, |grad| {
+            write(state.scales[0], |first_scales| {
+                write(state.scales[1], |second_scales| {
+                    write_words(state.codes[0], |first| {
+                        write_words(state.codes[1], |second| {
+                            let numbers = [weight, grad, first_scales, second_scales];
+                            update_blocks(numbers, [first, second], step, start);
+                            Ok(())
+                        })
+                    })
+                })
+            })
+        })
+    })
+}
+
+fn update_blocks(numbers: [&mut [f32]; 4], codes: [&mut [u32]; 2], step: &AdamStep, start: usize) {
+    let (factors, key) = (step.factors(), byte_moments::rounding_key(step));
+    let blocks = Vec::from_iter(byte_moments::blocks(numbers, codes, start));
+    blocks.into_par_iter().with_min_len(TASK_NUMBERS / BLOCK).for_each(|block| {
+        vectorised(
+            #[inline(always)]
+            || block.update(factors, key),
+        );
+    });
+}
+
+pub(super) fn mix(target: &mut [f32], own: f32, other: &[f32], factor: f32) {
+    target.par_chunks_mut(TASK_NUMBERS).zip(other.par_chunks(TASK_NUMBERS)).for_each(
+        |(target, other)| {
+            target
+                .iter_mut()
+                .zip(other)
+                .for_each(|(target, other)| *target = own * *target + factor * other);
+        },
+    );
 }

@@ -72,6 +72,11 @@ pub(super) fn sum_of<const N: usize>(slices: [&[f32]; N], term: impl Fn([f32; N]
     fold(slices, 0.0, term, |a, b| a + b)
 }
 
+#[inline(always)]
+pub(super) fn largest(row: &[f32]) -> f32 {
+    fold([row], f32::NEG_INFINITY, |[x]| x, |a, b| if a > b { a } else { b })
+}
+
 /// eˣ within two units in the last place, for x from −60 to 60. Below that it is zero and above
 /// it stays level, which keeps slow subnormal numbers out of the GEMMs. NaN stays NaN.
 #[inline(always)]
@@ -96,7 +101,7 @@ pub(super) fn exp(x: f32) -> f32 {
 /// Replaces `row` by `exp(factor × (x − max))`, and returns the maximum and the new row's sum.
 #[inline(always)]
 pub(super) fn exponentiate(row: &mut [f32], factor: f32) -> (f32, f32) {
-    let max = fold([row], f32::NEG_INFINITY, |[x]| x, |a, b| if a > b { a } else { b });
+    let max = largest(row);
     for x in row.iter_mut() {
         *x = exp(factor * (*x - max));
     }

@@ -41,20 +41,49 @@ pub(super) fn read(tensor: &Tensor) -> Result<Borrowed<impl Deref<Target = Stora
     }
 }
 
+/// Lends a tensor of words for reading.
+pub(super) fn read_words<T>(
+    tensor: &Tensor,
+    kernel: impl FnOnce(&[u32]) -> Result<T>,
+) -> Result<T> {
+    let (guard, layout) = tensor.storage_and_layout();
+    match &*guard {
+        Storage::Cpu(CpuStorage::U32(words)) => kernel(&words[span(layout)?]),
+        _ => Err(unsuitable()),
+    }
+}
+
 /// Lends a tensor's numbers for writing. Calls nest, for tensors that do not share storage.
 pub(super) fn write(tensor: &Tensor, kernel: impl FnOnce(&mut [f32]) -> Result<()>) -> Result<()> {
+    lend(tensor, |storage, span| match storage {
+        CpuStorage::F32(numbers) => kernel(&mut numbers[span]),
+        _ => Err(unsuitable()),
+    })
+}
+
+pub(super) fn write_words(
+    tensor: &Tensor,
+    kernel: impl FnOnce(&mut [u32]) -> Result<()>,
+) -> Result<()> {
+    lend(tensor, |storage, span| match storage {
+        CpuStorage::U32(words) => kernel(&mut words[span]),
+        _ => Err(unsuitable()),
+    })
+}
+
+fn lend(
+    tensor: &Tensor,
+    kernel: impl FnOnce(&mut CpuStorage, Range<usize>) -> Result<()>,
+) -> Result<()> {
     struct Once<Kernel>(Cell<Option<Kernel>>);
 
-    impl<Kernel: FnOnce(&mut [f32]) -> Result<()>> InplaceOp1 for Once<Kernel> {
+    impl<Kernel: FnOnce(&mut CpuStorage, Range<usize>) -> Result<()>> InplaceOp1 for Once<Kernel> {
         fn name(&self) -> &'static str {
             "tuned-cpu-kernel"
         }
 
         fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
-            match (storage, self.0.take()) {
-                (CpuStorage::F32(numbers), Some(kernel)) => kernel(&mut numbers[span(layout)?]),
-                _ => Err(unsuitable()),
-            }
+            self.0.take().ok_or_else(unsuitable)?(storage, span(layout)?)
         }
     }
 

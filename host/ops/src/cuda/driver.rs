@@ -49,7 +49,7 @@ impl CudaDriver {
 }
 
 impl Driver for CudaDriver {
-    const LOGITS_AT_ONCE: usize = 1 << 28;
+    const LOGITS_AT_ONCE: usize = 1 << 27;
 
     fn device(&self) -> &Device {
         &self.device

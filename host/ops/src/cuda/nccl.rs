@@ -79,13 +79,17 @@ impl Nccl {
 
 impl Collectives for Nccl {
     fn start(&self, collective: Collective, buffer: &Tensor) -> Result<Pending> {
-        use sys::ncclDataType_t::{ncclBfloat16, ncclFloat32};
+        use sys::ncclDataType_t::{ncclBfloat16, ncclFloat32, ncclUint32};
         let _only_this_thread = self.starting.lock().unwrap_or_else(PoisonError::into_inner);
         let count = buffer.elem_count();
         let part = buffer.elem_count() / self.ranks;
         let whole = address(buffer)?;
         let own = address(&buffer.narrow(0, self.rank * part, part)?)?;
-        let kind = if buffer.dtype() == DType::BF16 { ncclBfloat16 } else { ncclFloat32 };
+        let kind = match buffer.dtype() {
+            DType::BF16 => ncclBfloat16,
+            DType::U32 => ncclUint32,
+            _ => ncclFloat32,
+        };
         let sum = sys::ncclRedOp_t::ncclSum;
         let handle = self.communicator.0;
         let stream = self.traffic.cu_stream().cast();

@@ -1,11 +1,11 @@
-//! The head with its cross-entropy, a chunk of rows at a time.
+//! The head with its losses, a chunk of rows at a time.
 
 use candle_core::{Result, Tensor};
 
 use super::launching::{WARP, input, int, output};
 use super::matmul::{Matrix, Store};
 use super::{Argument, Driver, TunedGpu};
-use crate::{Factors, LossShape};
+use crate::{Factors, HeadLosses, LossShape, Teacher};
 
 /// Tensor cores want rows that start at round addresses, and chunks that fill their tiles.
 const ROUND: usize = 64;
@@ -17,16 +17,19 @@ impl<D: Driver> TunedGpu<D> {
         weight: &Tensor,
         shape: &LossShape,
         grad: Option<&Tensor>,
-    ) -> Result<(Tensor, Option<Tensor>)> {
+    ) -> Result<HeadLosses> {
         let (rows, vocab) = (x.dim(0)?, weight.dim(0)?);
         let stride = vocab.next_multiple_of(ROUND);
-        let chunks = (rows * stride).div_ceil(D::LOGITS_AT_ONCE);
+        let models = 1 + usize::from(shape.teacher.is_some());
+        let chunks = (models * rows * stride).div_ceil(D::LOGITS_AT_ONCE);
         let chunk_rows = rows.div_ceil(chunks).next_multiple_of(ROUND).min(rows);
         let threads = (vocab / 32).next_multiple_of(WARP).clamp(WARP, 1024);
 
         let labels = self.driver.upload(shape.labels)?;
         let losses = self.empty_f32(rows)?;
         let all_logits = self.empty_f32(chunk_rows * stride)?;
+        let divergences = shape.teacher.map(|_| self.empty_f32(rows)).transpose()?;
+        let all_theirs = shape.teacher.map(|_| self.empty_f32(chunk_rows * stride)).transpose()?;
         let weight = Matrix::of(weight)?;
         let (each, same) = self.device_factors(shape.weights.unwrap_or(Factors::Same(0.0)))?;
         let dx = shape.weights.map(|_| self.empty(x.shape())).transpose()?;
@@ -44,7 +47,7 @@ impl<D: Driver> TunedGpu<D> {
             let weights = each.as_ref().map(chunk).transpose()?;
             let x = Matrix::of(&x)?;
             self.matmul(Matrix::first_columns(&logits, vocab)?, x, weight.t(), Store::Overwrite)?;
-            let arguments = [
+            let mut arguments = vec![
                 output(&losses),
                 Argument::Out(dlogits.as_ref()),
                 input(&logits),
@@ -56,13 +59,17 @@ impl<D: Driver> TunedGpu<D> {
                 Argument::Float(shape.smoothing),
                 Argument::Float(same),
             ];
-            self.launch(
-                "cross_entropy",
-                [len, 1],
-                threads,
-                threads / WARP * size_of::<f32>(),
-                &arguments,
-            )?;
+            let theirs = all_theirs.as_ref().map(used).transpose()?;
+            let divergences = divergences.as_ref().map(chunk).transpose()?;
+            if let Some(((teacher, theirs), divergences)) =
+                shape.teacher.zip(theirs.as_ref()).zip(divergences.as_ref())
+            {
+                arguments.push(output(divergences));
+                arguments.extend(self.teachers_logits(teacher, start, theirs)?);
+            }
+            let kernel = if shape.teacher.is_some() { "distil" } else { "cross_entropy" };
+            self.launch(kernel, [len, 1], threads, threads / WARP * size_of::<f32>(), &arguments)?;
+
             let Some((dx, dlogits)) = dx.as_ref().zip(dlogits.as_ref()) else { continue };
             let dlogits = Matrix::first_columns(dlogits, vocab)?;
             self.matmul(Matrix::of(&chunk(dx)?)?, dlogits, weight, Store::Overwrite)?;
@@ -70,6 +77,22 @@ impl<D: Driver> TunedGpu<D> {
                 self.matmul(Matrix::of(grad)?, dlogits.t(), x, Store::Add)?;
             }
         }
-        Ok((losses, dx))
+        Ok(HeadLosses { cross_entropy: losses, divergence: divergences, dx })
+    }
+
+    /// Fills `logits` with the rows from `start` on, and returns the arguments that describe them.
+    fn teachers_logits<'a>(
+        &self,
+        teacher: Teacher,
+        start: usize,
+        logits: &'a Tensor,
+    ) -> Result<[Argument<'a>; 5]> {
+        let (x, known) = (teacher.x.narrow(0, start, logits.dim(0)?)?, teacher.weight.dim(0)?);
+        let out = Matrix::first_columns(logits, known)?;
+        self.matmul(out, Matrix::of(&x)?, Matrix::of(teacher.weight)?.t(), Store::Overwrite)?;
+        let [softcap, temperature, share] =
+            [teacher.softcap.unwrap_or(0.0), teacher.temperature, teacher.share]
+                .map(Argument::Float);
+        Ok([input(logits), int(known)?, softcap, temperature, share])
     }
 }

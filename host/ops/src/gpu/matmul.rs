@@ -1,6 +1,6 @@
 //! Products of matrices that lie row by row, put to a BLAS that counts by columns.
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use super::launching::narrowed;
 use super::{Driver, Gemm, Operand, TunedGpu};
@@ -41,6 +41,21 @@ pub(super) enum Store {
 }
 
 impl<D: Driver> TunedGpu<D> {
+    pub(super) fn multiply_in_f32(
+        &self,
+        factors: [&Tensor; 2],
+        are_transposed: [bool; 2],
+    ) -> Result<Tensor> {
+        let factor = |side: usize| {
+            Matrix::of(factors[side])
+                .map(|plain| if are_transposed[side] { plain.t() } else { plain })
+        };
+        let (a, b) = (factor(0)?, factor(1)?);
+        let out = self.driver.empty((a.dims.0, b.dims.1).into(), DType::F32)?;
+        self.matmul(Matrix::of(&out)?, a, b, Store::Overwrite)?;
+        Ok(out)
+    }
+
     /// BLAS sees each matrix as its transpose, so it is asked for `outᵀ = rightᵀ × leftᵀ`.
     pub(super) fn matmul(
         &self,

@@ -7,13 +7,14 @@ mod driver;
 mod launching;
 mod loss;
 mod matmul;
+mod optimizer;
 mod recurrence;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
-use recipec_graph::{ActivationSettings, NormSettings};
+use recipec_graph::{ActivationSettings, NormSettings, nf4};
 use recipec_plan::schema::{Activation, NormKind};
 
 use self::Argument::{Float, In, Int, Out};
@@ -23,8 +24,9 @@ use self::launching::{PACK, THREADS, Tables, WARP, count, input, int, output};
 use self::matmul::{Matrix, Store};
 use crate::backend::in_precision;
 use crate::{
-    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Backend, Dropout, Factors,
-    Kernels, LossShape, Need, Portable, RecurrenceInputs, RecurrenceShape, Rotation,
+    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Backend, ByteAdamState,
+    Dropout, Factors, HeadLosses, Kernels, LossShape, Need, Portable, RecurrenceInputs,
+    RecurrenceShape, Rotation,
 };
 
 /// Blocks enough to keep the largest GPU's memory busy.
@@ -526,7 +528,7 @@ impl<D: Driver> Kernels for TunedGpu<D> {
         weight: &Tensor,
         shape: &LossShape,
         grad: Option<&Tensor>,
-    ) -> Result<(Tensor, Option<Tensor>)> {
+    ) -> Result<HeadLosses> {
         self.chunked_loss(x, weight, shape, grad)
     }
 
@@ -535,33 +537,39 @@ impl<D: Driver> Kernels for TunedGpu<D> {
     }
 
     fn squared_norm(&self, tensors: &[&Tensor]) -> Result<f64> {
-        let blocks = |x: &&Tensor| x.elem_count().div_ceil(4 * THREADS * PACK).min(BUSY_BLOCKS);
-        let sums = self.empty_f32(tensors.iter().map(blocks).sum())?;
-        let mut start = 0;
-        for x in tensors {
-            let own = sums.narrow(0, start, blocks(x))?;
-            let arguments = [output(&own), input(x), count(x.elem_count())];
-            self.launch(
-                "sum_squares",
-                [blocks(x), 1],
-                THREADS,
-                THREADS / WARP * size_of::<f32>(),
-                &arguments,
-            )?;
-            start += blocks(x);
-        }
-        Ok(sums.to_vec1::<f32>()?.into_iter().map(f64::from).sum())
+        Ok(self.partial_squares(tensors)?.to_vec1::<f32>()?.into_iter().map(f64::from).sum())
     }
 
     fn adamw(&self, state: AdamState, step: &AdamStep) -> Result<()> {
-        let AdamState { weight, grad, first_moment, second_moment, rounded } = state;
-        let pointers = [
-            output(weight),
-            output(grad),
-            output(first_moment),
-            output(second_moment),
-            Out(rounded),
-        ];
-        self.launch_flat("adamw", weight, &pointers, &step.factors().map(Float))
+        self.launch_adamw(state, step)
+    }
+
+    fn adamw_8bit(&self, state: ByteAdamState, step: &AdamStep, first: usize) -> Result<()> {
+        self.launch_adamw_8bit(state, step, first)
+    }
+
+    fn mix(&self, target: &Tensor, own: f32, other: &Tensor, factor: f32) -> Result<()> {
+        self.launch_flat(
+            "mix",
+            target,
+            &[output(target), input(other)],
+            &[Float(own), Float(factor)],
+        )
+    }
+
+    fn multiply(&self, factors: [&Tensor; 2], are_transposed: [bool; 2]) -> Result<Tensor> {
+        self.multiply_in_f32(factors, are_transposed)
+    }
+
+    fn unit_norm(&self, x: &Tensor, least: f32) -> Result<Tensor> {
+        self.launch_unit_norm(x, least)
+    }
+
+    fn dequantize(&self, words: &Tensor, layout: nf4::Layout) -> Result<Tensor> {
+        let out = self.empty(&layout.shape)?;
+        let nested = if layout.scales == nf4::Scales::Nested { layout.nested().start } else { 0 };
+        let places = [layout.codes().start, layout.scale_words().start, nested].map(count);
+        self.launch_flat("dequantize", &out, &[output(&out), input(words)], &places)?;
+        Ok(out)
     }
 }

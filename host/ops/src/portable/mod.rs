@@ -8,12 +8,13 @@ mod loss;
 mod recurrence;
 
 use candle_core::{DType, Result, Tensor};
-use recipec_graph::{ActivationSettings, NormSettings};
+use recipec_graph::{ActivationSettings, NormSettings, nf4};
 use recipec_plan::schema::NormKind;
 
 use crate::{
-    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Dropout, Factors, Kernels,
-    LossShape, RecurrenceInputs, RecurrenceShape, Rotation,
+    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, ByteAdamState, Dropout,
+    Factors, HeadLosses, Kernels, LossShape, RecurrenceInputs, RecurrenceShape, Rotation,
+    byte_moments,
 };
 
 pub struct Portable;
@@ -243,7 +244,7 @@ impl Kernels for Portable {
         weight: &Tensor,
         shape: &LossShape,
         grad: Option<&Tensor>,
-    ) -> Result<(Tensor, Option<Tensor>)> {
+    ) -> Result<HeadLosses> {
         loss::head_loss(x, weight, shape, grad)
     }
 
@@ -263,5 +264,45 @@ impl Kernels for Portable {
         overwrite(state.first_moment, &first)?;
         overwrite(state.second_moment, &second)?;
         overwrite(state.grad, &grad.zeros_like()?)
+    }
+
+    // Candle has no operations on bits, so this and `dequantize` go through the host.
+    fn adamw_8bit(&self, state: ByteAdamState, step: &AdamStep, first: usize) -> Result<()> {
+        let tensors = [state.weight, state.grad, state.scales[0], state.scales[1]];
+        let mut numbers = [const { Vec::new() }; 4];
+        for (numbers, tensor) in numbers.iter_mut().zip(tensors) {
+            *numbers = tensor.to_vec1::<f32>()?;
+        }
+        let mut codes = [state.codes[0].to_vec1::<u32>()?, state.codes[1].to_vec1()?];
+        let numbers_lent = numbers.each_mut().map(Vec::as_mut_slice);
+        byte_moments::blocks(numbers_lent, codes.each_mut().map(Vec::as_mut_slice), first)
+            .for_each(|block| block.update(step.factors(), byte_moments::rounding_key(step)));
+
+        for (tensor, numbers) in tensors.into_iter().zip(numbers) {
+            overwrite(tensor, &Tensor::new(numbers, tensor.device())?)?;
+        }
+        let mut codes = state.codes.into_iter().zip(codes);
+        codes.try_for_each(|(tensor, words)| {
+            overwrite(tensor, &Tensor::new(words, tensor.device())?)
+        })
+    }
+
+    fn mix(&self, target: &Tensor, own: f32, other: &Tensor, factor: f32) -> Result<()> {
+        overwrite(target, &((target * f64::from(own))? + (other * f64::from(factor))?)?)
+    }
+
+    fn multiply(&self, [a, b]: [&Tensor; 2], are_transposed: [bool; 2]) -> Result<Tensor> {
+        let turned = |x: &Tensor, is_transposed| if is_transposed { x.t() } else { Ok(x.clone()) };
+        turned(a, are_transposed[0])?.matmul(&turned(b, are_transposed[1])?)
+    }
+
+    fn unit_norm(&self, x: &Tensor, least: f32) -> Result<Tensor> {
+        x / self.squared_norm(&[x])?.sqrt().max(least.into())
+    }
+
+    fn dequantize(&self, words: &Tensor, layout: nf4::Layout) -> Result<Tensor> {
+        let mut numbers = vec![0.0; layout.numbers()];
+        layout.decode(&words.to_vec1()?, 0, &mut numbers);
+        Tensor::from_vec(numbers, &layout.shape, words.device())
     }
 }

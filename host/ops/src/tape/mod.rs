@@ -12,6 +12,8 @@ mod sequences;
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
+use recipec_graph::nf4;
+use recipec_plan::random::Key;
 
 use self::kept::Remade;
 use crate::{Backend, Op};
@@ -35,6 +37,8 @@ impl Parameter {
 #[derive(Clone, Debug)]
 pub struct Layer {
     pub weight: Parameter,
+    /// Present if the weight's value is the words of a 4-bit matrix.
+    pub nf4: Option<nf4::Layout>,
     pub bias: Option<Parameter>,
     pub adapter: Option<Box<Adapter>>,
 }
@@ -45,15 +49,26 @@ pub struct Adapter {
     pub down: Layer,
     pub up: Layer,
     pub scale: f32,
+    /// The probability of dropout on its input, and where the masks are drawn.
+    pub dropout: f64,
+    pub site: Key,
 }
 
 impl From<Parameter> for Layer {
     fn from(weight: Parameter) -> Self {
-        Self { weight, bias: None, adapter: None }
+        Self { weight, nf4: None, bias: None, adapter: None }
     }
 }
 
 impl Layer {
+    /// A 4-bit weight is decoded anew for each use.
+    fn matrix(&self, backend: &Backend) -> Result<Tensor> {
+        match self.nf4 {
+            Some(layout) => backend.kernels(Op::Dequantize).dequantize(&self.weight.value, layout),
+            None => Ok(self.weight.value.clone()),
+        }
+    }
+
     fn bias_value(&self) -> Option<&Tensor> {
         self.bias.as_ref().map(|bias| &bias.value)
     }

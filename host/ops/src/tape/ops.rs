@@ -1,11 +1,14 @@
 //! The differentiable ops: each runs a kernel and records its backward pass.
 
+use std::sync::Arc;
+
 use candle_core::{DType, Result, Tensor};
 use recipec_graph::{ActivationSettings, NormSettings};
+use recipec_plan::random::Key;
 
 use super::kept::{Kept, Origin};
 use super::{Layer, Parameter, Tape, Var};
-use crate::{Dropout, Factors, LossShape, Op, Rotation};
+use crate::{Dropout, Factors, HeadLosses, LossShape, Op, Rotation};
 
 impl<'a> Tape<'a> {
     /// A matrix from the host, such as pixels.
@@ -139,8 +142,23 @@ impl<'a> Tape<'a> {
     }
 
     pub fn linear(&mut self, x: &Var, layer: &'a Layer) -> Result<Var> {
+        self.linear_with_dropout(x, layer, || None)
+    }
+
+    /// `keys` gives those of the rows, when training. They are for its adapter's dropout.
+    pub fn linear_with_dropout(
+        &mut self,
+        x: &Var,
+        layer: &'a Layer,
+        keys: impl FnOnce() -> Option<Arc<[Key]>>,
+    ) -> Result<Var> {
         let plain = self.project(x, layer)?;
         let Some(adapter) = &layer.adapter else { return Ok(plain) };
+        let keys = (adapter.dropout > 0.0).then(keys).flatten();
+        let x = &self.dropout(
+            x.clone(),
+            keys.and_then(|keys| Dropout::new(adapter.dropout, &keys, adapter.site)),
+        )?;
         let narrow = self.project(x, &adapter.down)?;
         let narrow = self.scale(&narrow, adapter.scale)?;
         let kernels = self.backend.kernels(Op::Linear);
@@ -153,16 +171,15 @@ impl<'a> Tape<'a> {
 
     fn project(&mut self, x: &Var, layer: &'a Layer) -> Result<Var> {
         let kernels = self.backend.kernels(Op::Linear);
-        let value = kernels.linear(&x.value, &layer.weight.value, layer.bias_value())?;
+        let value = kernels.linear(&x.value, &layer.matrix(self.backend)?, layer.bias_value())?;
         Ok(self.record_projection(value, x, layer))
     }
 
     fn record_projection(&mut self, value: Tensor, x: &Var, layer: &'a Layer) -> Var {
         let kernels = self.backend.kernels(Op::Linear);
         let input = x.step;
-        let weight = &layer.weight;
         // Only the weight's gradient needs the input.
-        let kept = weight.grad.as_ref().map(|grad| (Kept::of(x), grad));
+        let kept = layer.weight.grad.as_ref().map(|grad| (Kept::of(x), grad));
         self.record(value, input.is_some() || layer.is_trained(), move |dy, gradients| {
             if let Some((x, grad)) = kept {
                 kernels.linear_weight_grad(&dy, &x.into_value(gradients.backend)?, grad)?;
@@ -171,8 +188,8 @@ impl<'a> Tape<'a> {
                 kernels.bias_grad(&dy, grad)?;
             }
             let Some(input) = input else { return Ok(()) };
-            gradients
-                .add_in_place(input, |onto| kernels.linear_input_grad(&dy, &weight.value, onto))
+            let weight = layer.matrix(gradients.backend)?;
+            gradients.add_in_place(input, |onto| kernels.linear_input_grad(&dy, &weight, onto))
         })
     }
 
@@ -287,17 +304,25 @@ impl<'a> Tape<'a> {
 
     /// Each row's cross-entropy, for a `shape` without weights.
     pub fn losses(&self, x: &Var, head: &Parameter, shape: &LossShape) -> Result<Tensor> {
-        Ok(self.backend.kernels(Op::HeadLoss).head_loss(&x.value, &head.value, shape, None)?.0)
+        Ok(self
+            .backend
+            .kernels(Op::HeadLoss)
+            .head_loss(&x.value, &head.value, shape, None)?
+            .cross_entropy)
     }
 
-    /// Ends the tape with the head and its cross-entropy, and returns each row's loss. If `shape`
-    /// has weights, the whole backward pass runs.
-    pub fn finish_with_loss(self, x: Var, head: &Parameter, shape: &LossShape) -> Result<Tensor> {
+    /// Ends the tape with the head and its losses. If `shape` has weights, the whole backward pass runs.
+    pub fn finish_with_loss(
+        self,
+        x: Var,
+        head: &Parameter,
+        shape: &LossShape,
+    ) -> Result<HeadLosses> {
         let kernels = self.backend.kernels(Op::HeadLoss);
-        let (losses, dx) = kernels.head_loss(&x.value, &head.value, shape, head.grad.as_ref())?;
+        let mut losses = kernels.head_loss(&x.value, &head.value, shape, head.grad.as_ref())?;
         let output = x.step;
         drop(x);
-        if let Some(dx) = dx {
+        if let Some(dx) = losses.dx.take() {
             self.backward(output, dx, 0)?;
         }
         Ok(losses)

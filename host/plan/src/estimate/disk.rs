@@ -15,10 +15,9 @@ pub struct Disk {
 impl Disk {
     pub fn of(model: &Model, optimizer: &Optimizer) -> Self {
         let mut disk = Self { weights: 0, optimizer: 0 };
-        let states = optimizer_state::names(optimizer).len() as u64;
         for spec in lower(model).parameters.iter().filter(|spec| spec.is_saved(model)) {
             let bytes = spec.elements().saturating_mul(4);
-            let state_bytes = if spec.is_trained { bytes.saturating_mul(states) } else { 0 };
+            let state_bytes = optimizer_state::bytes(optimizer, spec);
             disk.weights = disk.weights.saturating_add(bytes);
             disk.optimizer = disk.optimizer.saturating_add(state_bytes);
         }

@@ -1,9 +1,9 @@
 //! A model on some devices.
 
-use recipec_graph::{Graph, Load};
+use recipec_graph::{Graph, Load, lower};
 use serde::{Deserialize, Serialize};
 
-use crate::schema::{DeviceCount, Optimizer, Parallel, Precision, Shard, Train};
+use crate::schema::{DeviceCount, Optimizer, Parallel, Plan, Precision, Shard, Train};
 
 /// How a plan is spread over devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,10 +13,23 @@ pub struct Execution {
     pub precision: Precision,
 }
 
+/// A plan's models, lowered.
+pub struct Graphs {
+    pub model: Graph,
+    pub teacher: Option<Graph>,
+}
+
+impl Graphs {
+    pub fn of(plan: &Plan) -> Self {
+        Self { model: lower(&plan.model), teacher: plan.teacher().map(lower) }
+    }
+}
+
 /// A model on some devices. An `auto` shard stands for whatever needs the least memory.
 #[derive(Clone, Copy)]
 pub struct Job<'a> {
     pub graph: &'a Graph,
+    pub teacher: Option<&'a Graph>,
     pub optimizer: &'a Optimizer,
     pub execution: Execution,
     pub on_gpu: bool,
@@ -46,7 +59,30 @@ impl<'a> Job<'a> {
         };
         let Train { global_batch, micro_batch, recompute, .. } = *train;
         let execution = Execution { ranks, shard: parallel.shard, precision };
-        Self { graph, optimizer, execution, on_gpu, global_batch, micro_batch, recompute, heaviest }
+        Self {
+            graph,
+            teacher: None,
+            optimizer,
+            execution,
+            on_gpu,
+            global_batch,
+            micro_batch,
+            recompute,
+            heaviest,
+        }
+    }
+
+    pub fn of_plan(
+        plan: &'a Plan,
+        graphs: &'a Graphs,
+        on_gpu: bool,
+        heaviest: &'a dyn Fn(usize) -> Load,
+    ) -> Self {
+        let settings = (&plan.train, &plan.optimizer, &plan.parallel);
+        Self {
+            teacher: graphs.teacher.as_ref(),
+            ..Self::new(&graphs.model, settings, on_gpu, heaviest)
+        }
     }
 
     pub fn on_ranks(self, ranks: usize) -> Self {

@@ -3,7 +3,7 @@
 use recipec_graph::Activations;
 
 use super::{Execution, Job, Load};
-use crate::optimizer_state;
+use crate::optimizer_state::{self, Rule};
 use crate::parameters::ParameterSpec;
 use crate::schema::{Precision, Shard};
 
@@ -17,7 +17,7 @@ const BYTES_PER_TOKEN_ID: f64 = 2000.0;
 const GPU_LIBRARY_BYTES: f64 = 1024.0 * MIB;
 /// The head's chunks, as the kernels cut them.
 const CPU_HEAD_ROWS: f64 = 256.0;
-const GPU_LOGITS: f64 = (1 << 28) as f64;
+const GPU_LOGITS: f64 = (1 << 27) as f64;
 /// The batch in use, its patches, and those that are prepared ahead.
 const PIXEL_COPIES: f64 = 5.0;
 /// Streamed blocks take turns in two slots.
@@ -46,10 +46,21 @@ impl Job<'_> {
         let Activations { kept, passing } =
             Activations::of(self.graph, load, self.on_gpu, self.recompute);
         memory.activations = kept * self.number_bytes();
-        let step = passing * self.number_bytes() + self.head_bytes(load) + self.pixel_bytes(load);
+        let decoded = specs.iter().filter_map(|spec| spec.nf4).map(|layout| layout.numbers()).max();
+        let passing = passing + decoded.unwrap_or(0) as f64;
+        let mut step =
+            passing * self.number_bytes() + self.head_bytes(load) + self.pixel_bytes(load);
+        if let Some(teacher) = self.teacher {
+            memory.weights += self.state(&teacher.parameters).weights;
+            // Its pass is over before the model's begins, and leaves only what its head is given.
+            let passing = Activations::of(teacher, load, self.on_gpu, false).passing;
+            step = step.max(passing * self.number_bytes() - memory.activations);
+            let width = teacher.nodes[teacher.output].width;
+            step += load.supervised as f64 * width as f64 * self.number_bytes();
+        }
         let largest = specs.iter().map(ParameterSpec::elements).max().unwrap_or(0) as f64;
         let saving = if self.on_gpu { 0.0 } else { 2.0 * F32 * largest };
-        memory.scratch = step.max(saving - memory.activations);
+        memory.scratch = step.max(saving.max(self.update_bytes()) - memory.activations);
         memory.runtime = match self.on_gpu {
             true => GPU_LIBRARY_BYTES,
             false => PROCESS_BYTES + BYTES_PER_TOKEN_ID * self.graph.vocab_size() as f64,
@@ -66,32 +77,51 @@ impl Job<'_> {
         let Execution { ranks, shard, precision } = self.execution;
         let share = |is_sharded: bool| if is_sharded { (ranks as f64).recip() } else { 1.0 };
         let streams = ranks > 1 && matches!(shard, Shard::Full | Shard::Auto);
-        let master_weights = usize::from(precision == Precision::Bf16);
-        let states = (optimizer_state::names(self.optimizer).len() + master_weights) as f64;
+        let master_bytes = if precision == Precision::Bf16 { F32 } else { 0.0 };
+        let weight_bytes = |spec: &ParameterSpec| match spec.nf4 {
+            Some(layout) => layout.words() as f64 * F32,
+            None => spec.elements() as f64 * self.number_bytes(),
+        };
+
         let (mut memory, mut slot) = (Memory::default(), [0.0_f64; 2]);
         for run in specs.chunk_by(|a, b| a.block == b.block) {
-            let elements = |spec: &ParameterSpec| spec.elements() as f64;
-            let all: f64 = run.iter().map(elements).sum();
-            let trained: f64 = run.iter().filter(|spec| spec.is_trained).map(elements).sum();
+            let weights: f64 = run.iter().map(weight_bytes).sum();
+            let trained: f64 =
+                run.iter().filter(|spec| spec.is_trained).map(|spec| spec.elements() as f64).sum();
+            let state: f64 =
+                run.iter().map(|spec| optimizer_state::bytes(self.optimizer, spec) as f64).sum();
             let is_streamed = streams && run[0].block.is_some();
-            memory.weights += all * self.number_bytes() * share(is_streamed);
+            memory.weights += weights * share(is_streamed);
             memory.gradients += trained * F32 * share(is_streamed);
-            memory.optimizer += trained * states * F32 * share(shard != Shard::None);
+            memory.optimizer += (state + trained * master_bytes) * share(shard != Shard::None);
             if is_streamed {
-                slot = [slot[0].max(all), slot[1].max(trained)];
+                slot = [slot[0].max(weights), slot[1].max(trained)];
             }
         }
-        memory.weights += SLOTS * slot[0] * self.number_bytes();
+        memory.weights += SLOTS * slot[0];
         memory.gradients += SLOTS * slot[1] * F32;
         memory
+    }
+
+    /// Muon holds two copies of a matrix, and two of its Gram matrix.
+    fn update_bytes(&self) -> f64 {
+        let specs = self.graph.parameters.iter();
+        let matrices = specs.filter(|spec| Rule::of(self.optimizer, spec) == Some(Rule::Muon));
+        let numbers = |spec: &ParameterSpec| {
+            spec.elements() as f64 + (spec.shape[0].min(spec.shape[1]) as f64).powi(2)
+        };
+        2.0 * F32 * matrices.map(numbers).fold(0.0, f64::max)
     }
 
     fn head_bytes(&self, load: Load) -> f64 {
         let rows = load.supervised as f64;
         let vocabulary = self.graph.vocab_size() as f64;
+        let models = 1.0 + f64::from(self.teacher.is_some());
         match self.on_gpu {
-            true => (rows * vocabulary).min(GPU_LOGITS) * (F32 + self.number_bytes()),
-            false => rows.min(CPU_HEAD_ROWS) * vocabulary * F32,
+            true => {
+                (rows * vocabulary).min(GPU_LOGITS / models) * (models * F32 + self.number_bytes())
+            }
+            false => rows.min(CPU_HEAD_ROWS) * vocabulary * models * F32,
         }
     }
 

@@ -1,5 +1,6 @@
 //! What training will cost, worked out from the description: memory, arithmetic and disk.
 
+mod arithmetic;
 mod disk;
 mod fit;
 mod job;
@@ -7,8 +8,9 @@ mod memory;
 
 pub use recipec_graph::{Flops, Load};
 
+pub use self::arithmetic::Arithmetic;
 pub use self::disk::Disk;
-pub use self::job::{Execution, Job};
+pub use self::job::{Execution, Graphs, Job};
 pub use self::memory::Memory;
 use crate::schema::Parallel;
 use crate::wording::parse_byte_size;

@@ -15,6 +15,12 @@ fn check_reader(plan: &Plan, problems: &mut Problems) {
             (*fields != usual).then_some("data.fields")
         }
         _ if plan.data.weights.is_some() => Some("data.weights"),
+        Reader::Conversations(_)
+            if plan.preference().is_none()
+                && fields.rejected.as_ref().or(fields.label.as_ref()).is_some() =>
+        {
+            Some("data.fields")
+        }
         Reader::Conversations(_) => (fields.text != usual.text).then_some("data.fields.text"),
         Reader::Pairs(_) | Reader::Table(_) => (*fields != usual).then_some("data.fields"),
     };
@@ -24,7 +30,7 @@ fn check_reader(plan: &Plan, problems: &mut Problems) {
         problems.push(
             problem
                 .at(at)
-                .hint("`data.fields.text` and `data.weights` are for text, the other fields for conversations, and `eval.answers` for conversations and pairs"),
+                .hint("`data.fields.text` and `data.weights` are for text, `rejected` and `label` for preferences, the other fields for conversations, and `eval.answers` for conversations and pairs"),
         );
     }
     let Some(input) = plan.data.reader.conversations().and_then(|reader| reader.images.as_ref())

@@ -3,6 +3,7 @@
 mod data;
 mod forms;
 mod model;
+mod objective;
 mod table;
 mod training;
 mod vision;
@@ -16,8 +17,9 @@ pub(crate) fn all(plan: &Plan) -> Problems {
     let mut problems = graph.problems.clone();
     model::check(plan, &mut problems);
     vision::check(plan, &graph, &mut problems);
-    weights::check(plan, &graph.parameters, &mut problems);
+    weights::check(plan, (&plan.model, "model"), &graph.parameters, &mut problems);
     data::check(plan, &mut problems);
+    objective::check(plan, &mut problems);
     table::check(plan, &mut problems);
     training::check(plan, &graph.parameters, &mut problems);
     problems

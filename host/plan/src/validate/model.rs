@@ -71,7 +71,12 @@ fn mismatch(plan: &Plan) -> Option<(&'static str, &'static str, &'static str)> {
     }
 }
 
-fn check_positions(at: &str, positions: &Positions, seq_len: usize, problems: &mut Problems) {
+pub(super) fn check_positions(
+    at: &str,
+    positions: &Positions,
+    seq_len: usize,
+    problems: &mut Problems,
+) {
     match *positions {
         Positions::Learned { max_len } if seq_len > max_len => {
             let message =

@@ -1,10 +1,11 @@
 //! Batches, the optimizer and the schedule.
 
 use crate::estimate::stated_memory;
+use crate::optimizer_state::Rule;
 use crate::overrides::ALTERNATIVES;
 use crate::parameters::ParameterSpec;
 use crate::rate::{RateCurve, batch_after, samples_in};
-use crate::schema::{DeviceCount, ScheduleKind};
+use crate::schema::{DeviceCount, OptimizerKind, ScheduleKind};
 use crate::wording::{suggestion, use_multiple};
 use crate::{Code, Plan, Problem, Problems};
 
@@ -15,7 +16,35 @@ pub(super) fn check(plan: &Plan, specs: &[ParameterSpec], problems: &mut Problem
     check_batch(plan, problems);
     check_optimizer(plan, problems);
     check_groups(plan, specs, problems);
+    problems.extend(idle_setting(plan, specs));
     problems.recover(stated_memory(&plan.parallel));
+}
+
+fn idle_setting(plan: &Plan, specs: &[ParameterSpec]) -> Option<Problem> {
+    let (model, optimizer) = (&plan.model, &plan.optimizer);
+    let is_muon = optimizer.kind == OptimizerKind::Muon;
+    let (at, message, hint) = if model.quantize.is_some() && model.lora.is_none() {
+        (
+            "model.quantize",
+            "4-bit weights cannot be trained",
+            "train adapters beside them, with `--set lora_rank=16`",
+        )
+    } else if model.quantize.is_some()
+        && specs.iter().all(|spec| spec.is_trained || !spec.is_projection)
+    {
+        ("model.quantize", "no projection is frozen, so none is quantized", "leave `freeze` out")
+    } else if optimizer.momentum.is_some() && !is_muon {
+        (
+            "optimizer.momentum",
+            "only Muon has this momentum",
+            "AdamW's is the first of `optimizer.betas`",
+        )
+    } else if is_muon && specs.iter().all(|spec| Rule::of(optimizer, spec) != Some(Rule::Muon)) {
+        ("optimizer.kind", "no matrix inside a layer is trained, so Muon has none", "use `adamw`")
+    } else {
+        return None;
+    };
+    Some(Problem::error(Code::NoEffect, message).at(at).hint(hint))
 }
 
 fn check_alternatives(plan: &Plan, problems: &mut Problems) {

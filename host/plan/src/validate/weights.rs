@@ -7,11 +7,16 @@ use crate::schema::{Export, Lora, Model, TensorRule};
 use crate::wording::{listed, suggestion};
 use crate::{Code, Plan, Problem, Problems, lower, tensor_map};
 
-pub(super) fn check(plan: &Plan, specs: &[ParameterSpec], problems: &mut Problems) {
-    let model = &plan.model;
+/// `place` is that of `model` in the plan.
+pub(super) fn check(
+    plan: &Plan,
+    (model, place): (&Model, &str),
+    specs: &[ParameterSpec],
+    problems: &mut Problems,
+) {
     let mut taken = Vec::new();
     for (index, pretrained) in model.pretrained.iter().enumerate() {
-        let at = format!("model.pretrained[{index}]");
+        let at = format!("{place}.pretrained[{index}]");
         let input = &pretrained.input;
         if plan.inputs.get(input).is_some_and(|sources| sources.len() > 1)
             || !plan.inputs.contains_key(input)
@@ -49,7 +54,7 @@ pub(super) fn check(plan: &Plan, specs: &[ParameterSpec], problems: &mut Problem
             .hint("freeze only pretrained parts"),
             Some(_) => continue,
         };
-        problems.push(problem.at(format!("model.frozen[{index}]")));
+        problems.push(problem.at(format!("{place}.frozen[{index}]")));
     }
 
     check_lora(model, specs, problems);
@@ -69,7 +74,10 @@ pub(super) fn check(plan: &Plan, specs: &[ParameterSpec], problems: &mut Problem
 fn check_lora(model: &Model, specs: &[ParameterSpec], problems: &mut Problems) {
     let Some(lora) = &model.lora else { return };
     let adapters = || specs.iter().filter(|spec| spec.is_adapter);
-    let unmatched = lora.targets.iter().find(|target| !adapters().any(|spec| spec.matches(target)));
+    let is_met = |target: &&String| {
+        adapters().any(|spec| *target == Lora::ALL_LINEAR || spec.matches(target))
+    };
+    let unmatched = lora.targets.iter().find(|target| !is_met(target));
     let is_fresh = |spec: &&ParameterSpec| {
         !model.pretrained.iter().any(|weights| weights.parts.contains(&spec.part))
     };
@@ -77,7 +85,7 @@ fn check_lora(model: &Model, specs: &[ParameterSpec], problems: &mut Problems) {
         unmatched.map(String::as_str).or(lora.targets.is_empty().then_some(""))
     {
         Problem::error(Code::UnknownReference, format!("no projection inside a block matches `{target}`"))
-            .hint(format!("use patterns such as `decoder`, `decoder.*.attention` or `decoder.*.down`; the projections are {}", projections(model).join(", ")))
+            .hint(format!("use `all-linear`, or patterns such as `decoder`, `decoder.*.attention` or `decoder.*.down`; the projections are {}", projections(model).join(", ")))
     } else if let Some(spec) = adapters().find(is_fresh) {
         Problem::error(
             Code::Conflict,

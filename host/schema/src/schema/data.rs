@@ -122,8 +122,14 @@ pub struct Fields {
     pub caption: Option<String>,
     /// Likewise, a question or a list of them.
     pub context: Option<String>,
-    /// Likewise, the answer or answers to `context`.
+    /// Likewise, the answer or answers to `context`. In a pair, the chosen one.
     pub answers: Option<String>,
+    /// Likewise, a pair's rejected answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rejected: Option<String>,
+    /// Likewise, whether an answer without a pair is a good one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
     /// Fields of a conversation's record that are passed over, whatever their names would mean.
     pub ignore: Vec<String>,
 }
@@ -136,6 +142,8 @@ impl Default for Fields {
             caption: None,
             context: None,
             answers: None,
+            rejected: None,
+            label: None,
             ignore: Vec::new(),
         }
     }

@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -5,7 +7,7 @@ use super::blocks::Blocks;
 use super::positions::Positions;
 use super::unknown::{UnknownFields, is_default};
 use super::vision::{Connector, Vision};
-use super::weights::{Export, Part, Pretrained};
+use super::weights::{Export, Part, Pretrained, Quantization};
 use super::{MAX_PATTERNS, MAX_SIZE, default_init_std};
 
 /// A model, described as building blocks.
@@ -25,6 +27,9 @@ pub struct Model {
     /// Low-rank adapters beside some projections.
     #[serde(default)]
     pub lora: Option<Lora>,
+    /// Keeps the frozen projections' weights in four bits.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub quantize: Option<Quantize>,
     /// Where parts get their weights. The others start fresh.
     #[serde(default)]
     #[schemars(length(max = 4))]
@@ -49,6 +54,7 @@ impl Model {
             encoder: None,
             decoder,
             lora: None,
+            quantize: None,
             pretrained: Vec::new(),
             frozen: Vec::new(),
             export: None,
@@ -69,6 +75,19 @@ impl Model {
     pub fn carried_parameters(&self) -> u64 {
         let carries = self.export.as_ref().is_none_or(|export| export.carries);
         self.pretrained.first().filter(|_| carries).map_or(0, |source| source.carried_parameters)
+    }
+
+    /// Whether it goes on training the adapters of an `earlier` run that it starts from. Merged into
+    /// 4-bit weights and quantized again, they would mostly be rounded away.
+    #[doc(hidden)]
+    pub fn continues(&self, earlier: &Self) -> bool {
+        self.quantize.is_some() && earlier.quantize.is_some()
+    }
+
+    /// Whether some of its pretrained weights are bitsandbytes'.
+    pub fn is_stored_in_four_bits(&self) -> bool {
+        let mut stored = self.pretrained.iter().flat_map(|weights| &weights.stored);
+        stored.any(|stored| stored.quantization == Some(Quantization::Bitsandbytes {}))
     }
 
     /// The parts that it has.
@@ -130,22 +149,50 @@ pub struct Lora {
     #[schemars(range(max = 1e6), extend("exclusiveMinimum" = 0))]
     pub alpha: f64,
     /// Patterns of the projections inside blocks that get an adapter, as in `optimizer.groups`.
+    /// `all-linear` stands for those of all pretrained parts, in blocks or not.
     #[schemars(length(max = MAX_PATTERNS))]
     pub targets: Vec<String>,
     /// Patterns of parameters that train whole, although `frozen` covers them.
     #[serde(default)]
     #[schemars(length(max = MAX_PATTERNS))]
     pub modules_to_save: Vec<String>,
+    /// Dropout on each adapter's input.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
+    pub dropout: f64,
 }
 
 impl Lora {
+    pub const ALL_LINEAR: &str = "all-linear";
+
     pub fn new(rank: usize, alpha: f64, targets: Vec<String>) -> Self {
-        Self { rank, alpha, targets, modules_to_save: Vec::new() }
+        Self { rank, alpha, targets, modules_to_save: Vec::new(), dropout: 0.0 }
     }
 
     pub fn scale(&self) -> f64 {
         self.alpha / self.rank as f64
     }
+}
+
+/// The host writes the lists, from how the weights are stored.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Quantize {
+    /// NormalFloat, in bitsandbytes' blocks of 64, whose scales are quantized too.
+    pub kind: QuantizeKind,
+    /// The weights whose scales stay in f32.
+    pub plain_scales: BTreeSet<String>,
+    /// The weights that are left as they are.
+    pub unquantized: BTreeSet<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(target_family = "wasm", non_exhaustive)]
+pub enum QuantizeKind {
+    #[default]
+    Nf4,
 }
 
 /// A causal language model: embedding, blocks, final norm and head.

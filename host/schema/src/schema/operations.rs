@@ -171,7 +171,7 @@ pub struct Linear {
     /// Whether it ends a branch. Fresh weights are then smaller, by √(2 × layers).
     #[serde(default)]
     pub residual: bool,
-    /// Whether LoRA leaves it out, as for a projection that peft cannot adapt.
+    /// Whether LoRA and `quantize` leave it out, as for a projection that peft cannot adapt.
     #[serde(default, skip_serializing_if = "is_default")]
     pub without_adapter: bool,
 }

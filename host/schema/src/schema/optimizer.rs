@@ -9,7 +9,8 @@ use super::{MAX_PATTERNS, MAX_STEPS, one};
 #[serde(default)]
 #[non_exhaustive]
 pub struct Optimizer {
-    /// The rule of the update.
+    /// The rule of the update. `adamw8bit` keeps each moment in a byte. `muon` is for the layers'
+    /// matrices, with AdamW for the rest.
     #[serde(skip_serializing_if = "is_default")]
     pub kind: OptimizerKind,
     /// The peak learning rate.
@@ -17,6 +18,10 @@ pub struct Optimizer {
     pub lr: f64,
     /// The decay of the first and second moments, each from 0 to below 1.
     pub betas: [f64; 2],
+    /// For `muon`, the decay of its momentum; null for 0.95.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
+    pub momentum: Option<f64>,
     /// Added to the root of the second moment.
     // Any less cannot make up for a second moment that has underflowed in f32.
     #[schemars(range(min = 1e-16, max = 1e30))]
@@ -39,6 +44,7 @@ impl Default for Optimizer {
             kind: OptimizerKind::default(),
             lr: 3e-4,
             betas: [0.9, 0.95],
+            momentum: None,
             eps: 1e-8,
             weight_decay: 0.1,
             clip: Some(1.0),
@@ -54,6 +60,8 @@ impl Default for Optimizer {
 pub enum OptimizerKind {
     #[default]
     Adamw,
+    Adamw8bit,
+    Muon,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

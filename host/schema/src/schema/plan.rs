@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    Checkpoint, Data, Eval, ImageProcessor, Model, Optimizer, Parallel, Source, SourceSettings,
-    Tokenizer, Train,
+    Checkpoint, Data, Distillation, Eval, ImageProcessor, Model, Objective, Optimizer, Parallel,
+    Preference, Source, SourceSettings, Tokenizer, Train,
 };
 use crate::wording::suggestion;
 use crate::{Code, Problem, Result, json};
@@ -22,6 +22,8 @@ pub struct Plan {
     pub inputs: BTreeMap<String, Vec<Source>>,
     pub model: Model,
     pub data: Data,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub objective: Option<Objective>,
     #[serde(default)]
     pub train: Train,
     #[serde(default)]
@@ -53,6 +55,29 @@ impl Plan {
     /// The bytes of `plan.json`.
     pub fn to_text(&self) -> String {
         json::pretty(&self.to_json())
+    }
+
+    pub fn preference(&self) -> Option<Preference> {
+        match self.objective {
+            Some(Objective::Preference(settings)) => Some(settings),
+            _ => None,
+        }
+    }
+
+    pub fn distillation(&self) -> Option<&Distillation> {
+        match &self.objective {
+            Some(Objective::Distillation(settings)) => Some(settings),
+            _ => None,
+        }
+    }
+
+    pub fn teacher(&self) -> Option<&Model> {
+        self.distillation().map(|settings| &*settings.teacher)
+    }
+
+    /// Its model, and any teacher.
+    pub fn models(&self) -> impl Iterator<Item = &Model> {
+        [&self.model].into_iter().chain(self.teacher())
     }
 
     /// The tokenizer that the data is read with. A valid plan has one.

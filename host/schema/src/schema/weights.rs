@@ -102,6 +102,8 @@ pub enum Quantization {
     /// `NAME_blocks` holds each matrix transposed, as 4-bit floats, and `NAME_scales` a power of two
     /// for every 32.
     Mxfp4 {},
+    /// `NAME` holds two codes in each byte, and `NAME.absmax` and others what bitsandbytes decodes them by.
+    Bitsandbytes {},
 }
 
 /// Maps a stored tensor to parameters, both ways. It covers the names themselves and their

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 use super::no_adapter;
 use crate::compute::compute;
-use crate::tensors::{numbers_of, tensor_of};
+use crate::tensors::{dense, numbers_of, tensor_of};
 
 const PREFIX: &str = "base_model.model.";
 const EMBEDDING: &str = "decoder.embedding.weight";
@@ -28,7 +28,7 @@ pub(super) fn merged(
     weights: &Weights,
     lora: Option<&Lora>,
 ) -> Result<Vec<f32>> {
-    let weight = compute(|| weights.parameter(&spec.name))?.value;
+    let weight = dense(spec, compute(|| weights.parameter(&spec.name))?.value)?;
     match lora.zip(adapter_of(spec, weights)) {
         Some((lora, [down, up])) => {
             numbers_of(&compute(|| weight + (up.matmul(&down)? * lora.scale())?)?)
@@ -199,7 +199,7 @@ pub(super) fn lay_out(
         "inference_mode": true,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
-        "lora_dropout": 0.0,
+        "lora_dropout": lora.dropout,
         "bias": "none",
         "fan_in_fan_out": is_transposed,
         "target_modules": targets,

@@ -14,7 +14,7 @@ use recipec_plan::{Code, Plan, Problem, Problems, Result, json, lower};
 use recipec_store::files::{self, IoContext};
 use recipec_store::inputs::Binding;
 use recipec_store::{Environment, layout};
-use recipec_weights::tensor_file::{self, Verbatim};
+use recipec_weights::tensor_file::{self, Entry, Piece, Verbatim};
 
 use crate::Trained;
 use crate::starting_weights::carrier;
@@ -23,7 +23,6 @@ use crate::tensors::in_pieces;
 const CONFIG: &str = "config.json";
 
 type Files = BTreeMap<String, Vec<u8>>;
-type Shapes = [(String, Vec<usize>)];
 
 pub struct Exporter<'a> {
     trained: &'a Trained,
@@ -46,15 +45,15 @@ fn write(
     out: &Path,
     small_files: &Files,
     name: &str,
-    shapes: &Shapes,
-    tensors: impl Iterator<Item = Result<Vec<f32>>>,
+    entries: &[Entry],
+    tensors: impl Iterator<Item = Result<Piece>>,
     verbatim: &[Verbatim],
 ) -> Result<()> {
     files::require_vacant(out)?;
     let place = files::resolved(out)?;
     files::remove_abandoned(files::parent(&place));
     files::create_folder_atomically(&place, |staging| {
-        tensor_file::write_with(&staging.join(name), shapes, tensors, verbatim)?;
+        tensor_file::write(&staging.join(name), entries, tensors, verbatim)?;
         small_files.iter().try_for_each(|(name, bytes)| {
             let path = staging.join(name);
             fs::create_dir_all(files::parent(&path))
@@ -83,6 +82,15 @@ impl<'a> Exporter<'a> {
         Ok(Self { trained, plan, export, copies, environment })
     }
 
+    /// Where that is not simply the pretrained model, what `write_model` merges the adapters into.
+    pub fn merged_base(&self) -> Option<String> {
+        self.plan.model.quantize.as_ref().map(|_| {
+            "The adapters are merged into the 4-bit (NF4) weights that they were trained on, decoded, and not into \
+             the unquantized ones. Quantizing this to NF4 again would round most of them away: for that, load the adapter \
+             onto the quantized base.".to_owned()
+        })
+    }
+
     /// Any adapters are merged into the weights.
     pub fn write_model(&self, out: &Path) -> Result<()> {
         let (model, weights) = (&self.plan.model, &self.trained.weights);
@@ -90,14 +98,20 @@ impl<'a> Exporter<'a> {
         let mappings = expand(&self.export.tensors, &specs);
         let carrier = carrier(&self.plan, &self.trained.folder, self.copies, self.environment)?;
         let (verbatim, decoded) =
-            carrier.as_ref().map(|reader| reader.carried()).unwrap_or_default();
-        let shapes = mappings.iter().map(|it| (it.name.clone(), it.shape(|spec| spec.shape[0])));
-        let shapes = Vec::from_iter(shapes.chain(decoded.iter().cloned()));
+            carrier.as_ref().map(|reader| reader.carried()).transpose()?.unwrap_or_default();
+        let entries = mappings
+            .iter()
+            .map(|it| Entry::of_numbers(it.name.clone(), it.shape(|spec| spec.shape[0])));
+        let entries = Vec::from_iter(entries.chain(decoded.iter().cloned()));
         let merged = |spec: &_| adapter::merged(spec, weights, model.lora.as_ref());
         let own = mappings.iter().map(|mapping| recipec_weights::lay_out(mapping, merged));
         let decoded =
-            carrier.iter().flat_map(|reader| decoded.iter().map(|(name, _)| reader.whole(name)));
-        write(out, &self.small_files()?, layout::WEIGHTS, &shapes, own.chain(decoded), &verbatim)
+            carrier.iter().flat_map(|reader| decoded.iter().map(|entry| reader.whole(&entry.name)));
+        let pieces = own.chain(decoded).map(|numbers| numbers.map(Piece::Numbers));
+        let mut small_files = self.small_files()?;
+        small_files
+            .extend(self.merged_base().map(|text| ("README.md".to_owned(), (text + "\n").into())));
+        write(out, &small_files, layout::WEIGHTS, &entries, pieces, &verbatim)
     }
 
     pub fn write_adapter(&self, out: &Path) -> Result<()> {
@@ -123,10 +137,12 @@ impl<'a> Exporter<'a> {
         // With it, transformers would look for a whole model here.
         small_files.remove(CONFIG);
         small_files.insert("adapter_config.json".to_owned(), json::pretty(&config).into());
-        let shapes = Vec::from_iter(
-            tensors.iter().map(|(name, tensor)| (name.clone(), tensor.dims().to_vec())),
+        let entries = Vec::from_iter(
+            tensors
+                .iter()
+                .map(|(name, tensor)| Entry::of_numbers(name.clone(), tensor.dims().to_vec())),
         );
         let numbers = in_pieces(tensors.into_iter().map(|(_, tensor)| Ok(tensor)));
-        write(out, &small_files, "adapter_model.safetensors", &shapes, numbers, &[])
+        write(out, &small_files, "adapter_model.safetensors", &entries, numbers, &[])
     }
 }

@@ -1,31 +1,31 @@
 //! Predicting each supervised token.
 
-use candle_core::Result;
 use recipec_data::Sample;
-use recipec_model::Head;
 use recipec_ops::Factors;
+use recipec_plan::{Plan, Result};
 
-use super::{LOSS, Objective, Terms};
+use super::{LOSS, Loss, Objective, Term};
 
-pub(super) struct CrossEntropy {
+pub(crate) struct CrossEntropy {
     /// Of the labels, in training.
-    pub smoothing: f32,
+    smoothing: f32,
+}
+
+impl CrossEntropy {
+    pub fn of(plan: &Plan) -> Self {
+        Self { smoothing: plan.train.label_smoothing as f32 }
+    }
 }
 
 impl Objective for CrossEntropy {
-    fn metrics(&self) -> &'static [&'static str] {
+    fn terms(&self) -> &'static [&'static str] {
         &[LOSS]
     }
 
-    fn count(&self, samples: &[Sample]) -> u64 {
-        samples.iter().map(|sample| sample.supervised() as u64).sum()
-    }
-
-    fn train(&self, head: Head, _: &[Sample], scale: f32) -> Result<Terms> {
-        Ok(vec![(LOSS, head.backward(Factors::Same(scale), self.smoothing)?)])
-    }
-
-    fn measure(&self, head: Head, _: &[Sample]) -> Result<Terms> {
-        Ok(vec![(LOSS, head.losses()?)])
+    fn loss<'a>(&'a self, _: &'a [Sample], token_weight: f32) -> Result<Result<Loss<'a>>> {
+        Ok(Ok(Box::new(move |head| {
+            let losses = head.backward(Factors::Same(token_weight), self.smoothing, None)?;
+            Ok(vec![(LOSS, Term::Each(losses.cross_entropy))])
+        })))
     }
 }

@@ -1,70 +1,75 @@
 //! What training minimises. An objective sits on the head, which gives the log-probability of each
 //! supervised token and takes a weight for each on the way back.
+//!
+//! With several ranks, all of them make each call together. An inner error is a lack of samples or
+//! of memory, after which they are still in step.
 
 mod cross_entropy;
+mod distillation;
+mod preference;
+mod rewards;
+mod totals;
 
-use std::collections::BTreeMap;
+use std::ops::Range;
 
-use candle_core::{Result, Tensor};
-use recipec_data::Sample;
+use recipec_data::{HeldOut, Prepared, Sample};
 use recipec_model::Head;
-use recipec_plan::Plan;
+use recipec_plan::{Result, schema};
+use recipec_store::Environment;
 
-use self::cross_entropy::CrossEntropy;
+pub(crate) use self::cross_entropy::CrossEntropy;
+use self::distillation::Distillation;
+pub(crate) use self::preference::{HeldOutScores, Preference};
+pub use self::totals::Metrics;
+pub(crate) use self::totals::{LOSS, Term, Terms, Totals};
+use crate::engine::Engine;
+use crate::reference::Reference;
+use crate::scoring::Scoring;
 
-/// The metric that every objective has, and minimises.
-pub(crate) const LOSS: &str = "loss";
-
-/// By a metric's name, numbers that add up to it. They stay on the device until the step ends.
-pub(crate) type Terms = Vec<(&'static str, Tensor)>;
+/// Adds one micro-batch's gradient.
+pub(crate) type Loss<'a> = Box<dyn FnOnce(Head) -> candle_core::Result<Terms> + Send + 'a>;
 
 pub(crate) trait Objective: Send + Sync {
-    /// The names of what it reports, [`LOSS`] among them. Each is a mean over the global batch.
-    fn metrics(&self) -> &'static [&'static str];
+    /// The names of its terms. Each gives a mean over the global batch.
+    fn terms(&self) -> &'static [&'static str];
 
-    /// How much these samples count for in those means.
-    fn count(&self, samples: &[Sample]) -> u64;
+    /// Adds what follows from those means. [`LOSS`] must be there afterwards.
+    fn complete(&self, _: &mut Metrics) {}
 
-    /// Adds the gradient of the samples' loss, times `scale`.
-    fn train(&self, head: Head, samples: &[Sample], scale: f32) -> Result<Terms>;
-
-    /// For held-out samples.
-    fn measure(&self, head: Head, samples: &[Sample]) -> Result<Terms>;
-}
-
-pub(crate) fn of(plan: &Plan) -> Box<dyn Objective> {
-    Box::new(CrossEntropy { smoothing: plan.train.label_smoothing as f32 })
-}
-
-/// An objective's metrics over some samples.
-pub(crate) struct Totals {
-    pub sums: BTreeMap<&'static str, f64>,
-    pub count: f64,
-}
-
-impl Totals {
-    pub fn new(objective: &dyn Objective) -> Self {
-        Self { sums: objective.metrics().iter().map(|&name| (name, 0.0)).collect(), count: 0.0 }
+    /// Is shown a global batch, by its samples' numbers, before any of its micro-batches.
+    fn begin_batch(&mut self, _: Scoring, _: Range<u64>) -> Result<Result<()>> {
+        Ok(Ok(()))
     }
 
-    /// It waits for the device.
-    pub fn add(&mut self, terms: &Terms) -> Result<()> {
-        for (name, numbers) in terms {
-            let Some(sum) = self.sums.get_mut(name) else {
-                candle_core::bail!("the objective does not declare `{name}`")
-            };
-            *sum += numbers.to_vec1::<f32>()?.into_iter().map(f64::from).sum::<f64>();
+    /// Before a micro-batch's pass. `token_weight` is one over the batch's supervised tokens.
+    fn loss<'a>(&'a self, samples: &'a [Sample], token_weight: f32) -> Result<Result<Loss<'a>>>;
+
+    /// Nothing, if there is nothing to measure.
+    fn measure(
+        &self,
+        scoring: Scoring,
+        part: HeldOut,
+        limit: Option<u64>,
+    ) -> Result<Result<Metrics>> {
+        Ok(scoring
+            .mean_loss(part, limit)?
+            .map(|loss| Metrics::from_iter(loss.map(|loss| (LOSS.to_owned(), loss)))))
+    }
+}
+
+pub(crate) fn open(
+    prepared: &Prepared,
+    engine: &Engine,
+    reference: Reference,
+    environment: Environment,
+) -> Result<Box<dyn Objective>> {
+    Ok(match &prepared.plan.objective {
+        None => Box::new(CrossEntropy::of(&prepared.plan)),
+        Some(schema::Objective::Preference(settings)) => {
+            Box::new(Preference::new(*settings, reference))
         }
-        Ok(())
-    }
-
-    /// All its numbers, in an order that every rank shares.
-    pub fn numbers_mut(&mut self) -> impl Iterator<Item = &mut f64> {
-        self.sums.values_mut().chain([&mut self.count])
-    }
-
-    /// `None` if nothing was counted.
-    pub fn mean(&self, name: &str) -> Option<f64> {
-        self.sums.get(name).filter(|_| self.count > 0.0).map(|sum| sum / self.count)
-    }
+        Some(schema::Objective::Distillation(settings)) => {
+            Box::new(Distillation::open(settings, prepared, engine, environment)?)
+        }
+    })
 }

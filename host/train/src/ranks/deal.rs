@@ -2,11 +2,27 @@
 
 use std::ops::Range;
 
+use recipec_plan::rate::batch_after;
 use recipec_plan::schema::Train;
 
 /// A measurement takes no more samples at once than a training step does.
 pub(crate) fn micro_batch_of(settings: &Train, ranks: usize) -> usize {
     settings.micro_batch.min(settings.global_batch.div_ceil(ranks))
+}
+
+/// The global batches that follow `done` samples. The one that reaches `end` is cut short there.
+pub(crate) fn global_batches(
+    settings: &Train,
+    mut done: u64,
+    end: u64,
+) -> impl Iterator<Item = Range<u64>> + use<> {
+    let settings = settings.clone();
+    std::iter::repeat_with(move || {
+        let left = if done < end { end - done } else { u64::MAX };
+        let size = batch_after(&settings, done).min(left);
+        done += size;
+        done - size..done
+    })
 }
 
 /// One rank's samples. All ranks make as many passes, so some of its micro-batches may be empty.

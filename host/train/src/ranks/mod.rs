@@ -8,7 +8,7 @@ mod team;
 mod watch;
 mod wire;
 
-pub(crate) use self::deal::{Deal, micro_batch_of};
+pub(crate) use self::deal::{Deal, global_batches, micro_batch_of};
 pub use self::place::Place;
 pub(crate) use self::team::Team;
 pub use self::watch::Report;

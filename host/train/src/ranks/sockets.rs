@@ -61,6 +61,21 @@ fn receive(mut stream: &TcpStream, len: usize) -> Result<Vec<f32>> {
     Ok(bytes.into_iter().map(f32::from_le_bytes).collect())
 }
 
+/// Words travel as the numbers with their bits.
+fn numbers_of(tensor: &Tensor) -> Result<Vec<f32>> {
+    match tensor.dtype() {
+        DType::U32 => Ok(tensor.to_vec1()?.into_iter().map(f32::from_bits).collect()),
+        _ => tensor.to_dtype(DType::F32)?.to_vec1(),
+    }
+}
+
+fn tensor_of(numbers: Vec<f32>, dtype: DType) -> Result<Tensor> {
+    match dtype {
+        DType::U32 => Tensor::from_iter(numbers.into_iter().map(f32::to_bits), &Device::Cpu),
+        _ => Tensor::new(numbers, &Device::Cpu)?.to_dtype(dtype),
+    }
+}
+
 impl Worker {
     fn run(&self, collective: Collective, buffer: &Tensor) -> Result<()> {
         let part = buffer.elem_count() / self.ranks;
@@ -74,14 +89,9 @@ impl Worker {
             };
             for start in (0..part).step_by(CHUNK) {
                 let chunk = buffer.narrow(0, owner * part + start, CHUNK.min(part - start))?;
-                let own =
-                    gives(self.rank).then(|| chunk.to_dtype(DType::F32)?.to_vec1()).transpose()?;
+                let own = gives(self.rank).then(|| numbers_of(&chunk)).transpose()?;
                 if let Some(result) = self.combine(own, chunk.elem_count(), gives, gets)? {
-                    chunk.slice_set(
-                        &Tensor::new(result, &Device::Cpu)?.to_dtype(chunk.dtype())?,
-                        0,
-                        0,
-                    )?;
+                    chunk.slice_set(&tensor_of(result, chunk.dtype())?, 0, 0)?;
                 }
             }
         }
@@ -101,11 +111,16 @@ impl Worker {
             return gets(self.rank).then(|| receive(&self.streams[0], len)).transpose();
         }
         let others = || (1..).zip(&self.streams);
-        // Minus zero is the one number that changes no other when it is added.
-        let mut sum = own.unwrap_or_else(|| vec![-0.0; len]);
+        // A gather adds nothing, and so keeps every bit.
+        let mut sum = own;
         for (_, stream) in others().filter(|(rank, _)| gives(*rank)) {
-            sum.iter_mut().zip(receive(stream, len)?).for_each(|(sum, part)| *sum += part);
+            let part = receive(stream, len)?;
+            match &mut sum {
+                Some(sum) => sum.iter_mut().zip(part).for_each(|(sum, part)| *sum += part),
+                None => sum = Some(part),
+            }
         }
+        let sum = sum.unwrap_or_default();
         others().filter(|(rank, _)| gets(*rank)).try_for_each(|(_, stream)| send(stream, &sum))?;
         Ok(gets(0).then_some(sum))
     }

@@ -1,21 +1,22 @@
-//! The held-out losses that a step is due.
+//! The held-out measurements that a step is due.
 
 use recipec_data::HeldOut;
 use recipec_plan::Result;
-use recipec_report::record_losses;
+use recipec_report::record_held_out;
 
 use super::Run;
 use crate::checkpoint::Checkpoint;
+use crate::objective::{LOSS, Metrics};
 use crate::position::Position;
 use crate::saved::checkpoint_path;
 
 /// Of validation, and of the test split.
-type Losses = [Option<f64>; 2];
+type Measured = [Metrics; 2];
 
 impl Run<'_> {
     /// The inner error is that some rank had no samples or no memory. The position then says that
     /// the measurement is still to be made.
-    pub(super) fn measure_what_is_due(&mut self) -> Result<Result<Losses>> {
+    pub(super) fn measure_what_is_due(&mut self) -> Result<Result<Measured>> {
         let before = self.position;
         let losses = self.held_out_losses()?;
         self.position = match losses {
@@ -25,31 +26,37 @@ impl Run<'_> {
         Ok(losses)
     }
 
-    fn held_out_losses(&mut self) -> Result<Result<Losses>> {
+    fn held_out_losses(&mut self) -> Result<Result<Measured>> {
         let settings = &self.prepared.plan.eval;
         let step = self.position.step;
-        let mut val_loss = None;
+        let mut validation = Metrics::new();
         if settings.every.is_some_and(|every| step.is_multiple_of(every))
             || step == self.total_steps
         {
-            val_loss = match self.measure(HeldOut::Validation, settings.max_samples)? {
-                Ok(loss) => loss,
+            validation = match self.measure(HeldOut::Validation, settings.max_samples)? {
+                Ok(metrics) => metrics,
                 Err(shortage) => return Ok(Err(shortage)),
             };
             let samples =
                 self.prepared.dataset.measured_samples(HeldOut::Validation, settings.max_samples);
-            val_loss.inspect(|&loss| self.position.enter_measurement(loss, samples));
+            validation.get(LOSS).inspect(|&&loss| self.position.enter_measurement(loss, samples));
         }
-        let test_loss =
-            if self.is_complete() { self.measure(HeldOut::Test, None)? } else { Ok(None) };
-        Ok(test_loss.map(|test_loss| [val_loss, test_loss]))
+        let test = if self.is_complete() {
+            self.measure(HeldOut::Test, None)?
+        } else {
+            Ok(Metrics::new())
+        };
+        Ok(test.map(|test| [validation, test]))
     }
 
-    fn measure(&self, part: HeldOut, limit: Option<u64>) -> Result<Result<Option<f64>>> {
-        let loss = self.trainer.mean_loss(self.prepared, part, limit)?;
+    fn measure(&self, part: HeldOut, limit: Option<u64>) -> Result<Result<Metrics>> {
+        let metrics = self.trainer.measure(&self.prepared.dataset, part, limit)?;
         let fault = format!("the held-out loss after step {} is not finite", self.position.step);
-        self.require_finite(loss.iter().flatten().all(|loss| loss.is_finite()), &fault)
-            .map(|()| loss)
+        self.require_finite(
+            metrics.iter().flat_map(Metrics::values).all(|value| value.is_finite()),
+            &fault,
+        )
+        .map(|()| metrics)
     }
 
     /// Makes the measurement that the run had to stop before.
@@ -60,7 +67,7 @@ impl Run<'_> {
         let losses = self.measure_what_is_due()??;
         let step = self.position.step;
         self.folder.iter().try_for_each(|folder| {
-            record_losses(folder.path(), step, losses)?;
+            record_held_out(folder.path(), step, losses.clone())?;
             Checkpoint::restate(&checkpoint_path(folder.path(), step), self.position)
         })
     }

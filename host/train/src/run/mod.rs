@@ -3,6 +3,7 @@
 mod measuring;
 mod observer;
 mod opening;
+mod referencing;
 mod resuming;
 mod saving;
 
@@ -24,7 +25,7 @@ pub use self::opening::check_fit;
 use crate::devices::Unit;
 use crate::position::Position;
 use crate::profile::Profile;
-use crate::ranks::{Deal, Team};
+use crate::ranks::{Deal, Team, global_batches};
 use crate::run_folder::RunFolder;
 use crate::{Gradient, Hardware, Place, Report, Trainer};
 
@@ -111,9 +112,13 @@ impl Run<'_> {
         })
     }
 
+    /// Each global batch to come, and this rank's share of it.
     fn deals(&self) -> impl Iterator<Item = (Range<u64>, Deal)> + use<> {
         let Prepared { plan, dataset, .. } = self.prepared;
-        self.trainer.deals(self.position.samples, dataset.samples_in_run(&plan.train))
+        let (micro_batch, seat) = (plan.train.micro_batch, self.team.seat());
+        global_batches(&plan.train, self.position.samples, dataset.samples_in_run(&plan.train)).map(
+            move |batch| (batch.clone(), Deal::new(batch.end - batch.start, micro_batch, seat)),
+        )
     }
 
     fn last_step(&self) -> u64 {
@@ -143,7 +148,7 @@ impl Run<'_> {
             total_steps: self.total_steps,
             threads: rayon::current_num_threads(),
             device: self.unit.name().to_owned(),
-            execution: self.trainer.state.engine.execution,
+            execution: self.trainer.model.state.engine.execution,
         });
         let mut samples = self.prepared.dataset.training();
         let deals = self.deals().take((last_step - resumed_at) as usize);
@@ -168,11 +173,11 @@ impl Run<'_> {
                 Ok(metrics) => metrics,
                 Err(shortage) => return self.save_and_fail(journal, shortage),
             };
-            let losses = self.measure_what_is_due()?;
-            [metrics.val_loss, metrics.test_loss] = losses.clone().unwrap_or_default();
+            let measured = self.measure_what_is_due()?;
+            metrics.add_held_out(measured.clone().unwrap_or_default());
             journal.iter_mut().try_for_each(|journal| journal.append(&metrics))?;
             self.observer.stepped(&metrics);
-            if let Err(shortage) = losses {
+            if let Err(shortage) = measured {
                 return self.save_and_fail(journal, shortage);
             }
             if let Some(excess) = self.tell_bad_samples()?.filter(|_| !self.is_complete()) {
@@ -213,6 +218,9 @@ impl Run<'_> {
         let dataset = &self.prepared.dataset;
         let ended = || Err(Problem::error(Code::Internal, "the batches ended early").into());
         self.profile.iter().for_each(Profile::begin_step);
+        if let Err(shortage) = self.trainer.begin_batch(dataset, samples.clone())? {
+            return Ok(Err(shortage));
+        }
         let mut data_wait_s = 0.0;
         let own = (0..deal.passes as usize).map(|_| {
             let asked = Instant::now();

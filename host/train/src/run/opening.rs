@@ -4,25 +4,26 @@ use std::cell::LazyCell;
 
 use recipec_data::Prepared;
 use recipec_ops::Backend;
-use recipec_plan::estimate::{Execution, Job, Load};
+use recipec_plan::estimate::{Execution, Graphs, Job, Load};
 use recipec_plan::rate::{RateCurve, total_steps};
 use recipec_plan::schema::{DeviceCount, Shard};
 use recipec_plan::wording::byte_size;
-use recipec_plan::{Code, Graph, Plan, Problem, Problems, Result, lower};
+use recipec_plan::{Code, Plan, Problem, Problems, Result};
 use recipec_store::{digest, files, layout};
 
+use super::referencing::{complete_reference, starting_model};
 use super::resuming::resume;
 use super::{Observer, Run, RunOptions};
 use crate::checkpoint::Checkpoint;
 use crate::devices::{Machine, Unit};
 use crate::engine::Engine;
+use crate::objective;
 use crate::position::Position;
 use crate::profile::Profile;
 use crate::ranks::Team;
 use crate::rehearsal::require_disk;
 use crate::run_folder::{RunFolder, require_same_run};
 use crate::saved::load_latest;
-use crate::starting_weights::StartingWeights;
 use crate::{Devices, Place, Trainer};
 
 /// Within this, the estimate cannot rule a plan out, so the user may try it.
@@ -46,13 +47,12 @@ pub fn check_fit(prepared: &Prepared, devices: &Devices, place: &Place) -> Resul
 
 fn job_on<'a>(
     unit: &Unit,
-    (plan, graph): (&'a Plan, &'a Graph),
+    (plan, graphs): (&'a Plan, &'a Graphs),
     ranks: usize,
     heaviest: &'a dyn Fn(usize) -> Load,
 ) -> Job<'a> {
     let on_gpu = matches!(unit, Unit::Gpu(..));
-    Job::new(graph, (&plan.train, &plan.optimizer, &plan.parallel), on_gpu, heaviest)
-        .on_ranks(ranks)
+    Job::of_plan(plan, graphs, on_gpu, heaviest).on_ranks(ranks)
 }
 
 /// With the memory that it has available.
@@ -76,9 +76,9 @@ fn fitting_unit(
     }
     let available_bytes = unit.available_bytes(place.local_ranks)?;
     if let Some(available) = available_bytes.map(|bytes| bytes as f64) {
-        let graph = lower(&plan.model);
+        let graphs = Graphs::of(plan);
         let heaviest = dataset.heaviest(&plan.train);
-        let job = job_on(&unit, (plan, &graph), ranks, &heaviest);
+        let job = job_on(&unit, (plan, &graphs), ranks, &heaviest);
         let may_fit = job.memory().peak <= available * (1.0 + ESTIMATE_ERROR);
         let misfit =
             job.misfit(available).map(|problem| with_other_users(problem, &unit, available));
@@ -164,12 +164,12 @@ impl Arrival {
         let checkpoints = options.out.join(layout::CHECKPOINTS);
         let latest = latest.map(|name| Checkpoint::open(&checkpoints.join(name))).transpose()?;
 
-        let graph = lower(&plan.model);
+        let graphs = Graphs::of(plan);
         let heaviest = LazyCell::new(|| prepared.dataset.heaviest(&plan.train));
         let heaviest = |samples| heaviest(samples);
         let least = team.exchange(available_bytes)?.into_iter().flatten().min();
         let execution = settled(
-            job_on(&unit, (plan, &graph), options.place.ranks, &heaviest),
+            job_on(&unit, (plan, &graphs), options.place.ranks, &heaviest),
             least.map_or(f64::INFINITY, |bytes| bytes as f64),
             latest.as_ref().map(Checkpoint::execution),
         );
@@ -179,14 +179,24 @@ impl Arrival {
         let engine = Engine::joined(backend, &unit, team.clone(), execution)?;
 
         let total_steps = total_steps(&plan.train, prepared.dataset.samples_per_epoch());
-        let (position, trainer) = match latest {
-            Some(checkpoint) => resume(checkpoint, prepared, options, engine, &mut problems)?,
-            None => {
-                let weights = StartingWeights::open(plan, &prepared.inputs, None, environment)?;
-                let trainer = Trainer::beginning(plan, engine, |spec| weights.load(spec))?;
-                (Position::start(RateCurve::new(&plan.optimizer, total_steps)), trainer)
+        let start = Position::start(RateCurve::new(&plan.optimizer, total_steps));
+        let position = latest.as_ref().map_or(start, Checkpoint::position);
+        let (reference, untrained) = complete_reference(
+            prepared,
+            options,
+            (&engine, folder.as_ref()),
+            (position, total_steps),
+        )?;
+        let untrained = untrained.filter(|_| latest.is_none());
+        let objective = objective::open(prepared, &engine, reference, environment)?;
+        let (position, model) = match (latest, untrained) {
+            (Some(checkpoint), _) => {
+                resume(checkpoint, prepared, options, (&engine, &*objective), &mut problems)?
             }
+            (None, Some(model)) => (start, model),
+            (None, None) => (start, starting_model(prepared, &engine, environment)?),
         };
+        let trainer = Trainer::new(plan, model, objective);
         problems.iter().for_each(|problem| observer.problem(problem));
         Ok(Run {
             prepared,

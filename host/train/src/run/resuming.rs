@@ -6,11 +6,13 @@ use recipec_plan::{Code, Problem, Problems, Result};
 use recipec_store::layout;
 
 use super::RunOptions;
-use crate::Trainer;
 use crate::checkpoint::Checkpoint;
 use crate::engine::Engine;
+use crate::objective::{LOSS, Objective};
 use crate::position::{Best, Position};
+use crate::replica::Replica;
 use crate::saved::checkpoint_path;
+use crate::scoring::Scoring;
 use crate::snapshot;
 
 /// All ranks call this together.
@@ -18,9 +20,9 @@ pub(super) fn resume(
     checkpoint: Checkpoint,
     prepared: &Prepared,
     options: &RunOptions,
-    mut engine: Engine,
+    (engine, objective): (&Engine, &dyn Objective),
     problems: &mut Problems,
-) -> Result<(Position, Trainer)> {
+) -> Result<(Position, Replica)> {
     let Prepared { plan, dataset, .. } = prepared;
     let mut position = checkpoint.position();
     let [earlier_length, length] = [&checkpoint.plan()?, plan]
@@ -39,8 +41,7 @@ pub(super) fn resume(
     let samples = dataset.measured_samples(HeldOut::Validation, plan.eval.max_samples);
     let will_measure = position.step < length || position.is_unmeasured;
     if let Some(best) = position.best.filter(|best| will_measure && best.samples != samples) {
-        let val_loss;
-        (val_loss, engine) = measure_again(best.step, prepared, options, engine)?;
+        let val_loss = measure_again(best.step, prepared, options, (engine, objective))?;
         position.best =
             val_loss.map(|val_loss| Best { val_loss, samples, measurements_since: 0, ..best });
     }
@@ -52,20 +53,20 @@ fn measure_again(
     step: u64,
     prepared: &Prepared,
     options: &RunOptions,
-    engine: Engine,
-) -> Result<(Option<f64>, Engine)> {
+    (engine, objective): (&Engine, &dyn Objective),
+) -> Result<Option<f64>> {
     let folder = checkpoint_path(options.out, step);
-    let team = engine.team.clone();
+    let team = &engine.team;
     let is_sound = team.decided_by_first(|| {
         layout::keep(&folder, "This was the best checkpoint before `eval.max_samples` changed.");
         Ok(Checkpoint::open(&folder).and_then(|best| best.verify(|| team.progress())).is_ok())
     })?;
     if !is_sound {
-        return Ok((None, engine));
+        return Ok(None);
     }
-    let trainer =
+    let model =
         snapshot::resume(Checkpoint::open(&folder)?, prepared, engine, options.environment)?;
-    let loss =
-        trainer.mean_loss(prepared, HeldOut::Validation, prepared.plan.eval.max_samples)??;
-    Ok((loss, trainer.into_engine()))
+    let Prepared { plan, dataset, .. } = prepared;
+    let scoring = Scoring { scorer: &model, dataset, settings: &plan.train };
+    Ok(objective.measure(scoring, HeldOut::Validation, plan.eval.max_samples)??.remove(LOSS))
 }

@@ -31,7 +31,7 @@ impl Run<'_> {
             self.folder.as_ref().map(|it| [it.path().into(), it.base_of_paths(self.prepared)]);
         let [path, base] =
             places.unwrap_or_default().map(|run: PathBuf| checkpoint_path(&run, step));
-        snapshot::save([&path, &base], self.prepared, &self.trainer, self.position)?;
+        snapshot::save([&path, &base], self.prepared, &self.trainer.model, self.position)?;
         self.saved_step = step;
         self.observer.saved(&self.checkpoint_name(step));
         self.folder.iter().try_for_each(|folder| folder.after_saving(self.prepared, &self.position))

@@ -5,11 +5,13 @@ use std::ops::Range;
 use candle_core::{DType, Tensor};
 use recipec_ops::{Backend, Op, Parameter};
 use recipec_plan::Result;
+use recipec_plan::optimizer_state::Rule;
 use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::schema::Shard;
 
-use super::layout::{Layout, overlap};
-use super::{Saved, Source};
+use super::Source;
+use super::layout::{Kind, Layout, overlap};
+use super::saved::Saved;
 use crate::compute::compute;
 use crate::engine::Engine;
 
@@ -27,7 +29,7 @@ impl Sharding {
     pub fn of(layout: &Layout, shard: Shard) -> Self {
         match shard {
             Shard::Full if layout.block.is_some() => Self::Streamed,
-            Shard::Full | Shard::Optimizer if layout.is_trained => Self::Split,
+            Shard::Full | Shard::Optimizer if layout.is_trained() => Self::Split,
             _ => Self::Replicated,
         }
     }
@@ -40,11 +42,11 @@ pub(super) struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(backend: &Backend, len: usize, is_trained: bool) -> candle_core::Result<Self> {
+    pub fn new(backend: &Backend, len: usize, kind: Kind) -> candle_core::Result<Self> {
         let zeros = |dtype| Tensor::zeros(len, dtype, backend.device());
         Ok(Self {
-            weights: zeros(backend.dtype())?,
-            grad: is_trained.then(|| zeros(DType::F32)).transpose()?,
+            weights: zeros(if kind == Kind::Quantized { DType::U32 } else { backend.dtype() })?,
+            grad: kind.rule().map(|_| zeros(DType::F32)).transpose()?,
         })
     }
 
@@ -77,7 +79,6 @@ impl Bucket {
         engine: &Engine,
         layout: Layout,
         slot: Option<&Buffers>,
-        state_names: &[&'static str],
     ) -> candle_core::Result<Self> {
         let backend = &engine.backend;
         let sharding = Sharding::of(&layout, engine.execution.shard);
@@ -86,23 +87,27 @@ impl Bucket {
             Sharding::Split | Sharding::Streamed => engine.team.share_of(layout.len),
         };
         let (own, whole) = match slot {
-            Some(slot) => (
-                Buffers::new(backend, range.len(), layout.is_trained)?,
-                slot.part(&(0..layout.len))?,
-            ),
+            Some(slot) => {
+                (Buffers::new(backend, range.len(), layout.kind)?, slot.part(&(0..layout.len))?)
+            }
             None => {
-                let whole = Buffers::new(backend, layout.len, layout.is_trained)?;
+                let whole = Buffers::new(backend, layout.len, layout.kind)?;
                 (whole.part(&range)?, whole)
             }
         };
-        let zeros = || Tensor::zeros(range.len(), DType::F32, backend.device());
+        let zeros = |saved: Saved| {
+            Tensor::zeros(saved.range_of(&range).len(), saved.dtype(), backend.device())
+        };
         let is_f32 = backend.dtype() == DType::F32;
         let mut saved = Vec::new();
-        if layout.is_trained {
-            saved.push((Saved::Weight, if is_f32 { own.weights.clone() } else { zeros()? }));
-            for name in state_names {
-                saved.push((Saved::State(name), zeros()?));
-            }
+        if layout.is_trained() {
+            saved.push((
+                Saved::Weight,
+                if is_f32 { own.weights.clone() } else { zeros(Saved::Weight)? },
+            ));
+        }
+        for state in layout.kind.rule().into_iter().flat_map(Rule::state).map(Saved::State) {
+            saved.push((state, zeros(state)?));
         }
         Ok(Self { layout, sharding, range, whole, own, saved })
     }
@@ -132,6 +137,7 @@ impl Bucket {
                 let Some(value) = source(spec, saved)? else { continue };
                 for (_, target, range) in targets {
                     let Some(both) = overlap(member, range) else { continue };
+                    let [both, member, range] = [&both, member, range].map(|it| saved.range_of(it));
                     compute(|| {
                         let piece = value.flatten_all()?.narrow(
                             0,
@@ -155,7 +161,8 @@ impl Bucket {
         member: &Range<usize>,
     ) -> candle_core::Result<Parameter> {
         let Buffers { weights, grad } = self.whole.part(member)?;
-        let shaped = |flat: Tensor| flat.reshape(&*spec.shape);
+        let shaped =
+            |flat: Tensor| if spec.nf4.is_some() { Ok(flat) } else { flat.reshape(&*spec.shape) };
         Ok(Parameter { value: shaped(weights)?, grad: grad.map(shaped).transpose()? })
     }
 }

@@ -3,35 +3,67 @@
 use std::ops::Range;
 
 use recipec_plan::lower;
+use recipec_plan::optimizer_state::{BLOCK, Rule};
 use recipec_plan::parameters::ParameterSpec;
-use recipec_plan::schema::Model;
+use recipec_plan::schema::{Model, Optimizer};
 
-/// Every parameter, and every rank's part, starts at a multiple of this: tensor cores want it.
-const ALIGNMENT: usize = 64;
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Kind {
+    Trained(Rule),
+    Frozen,
+    /// Frozen, and in words instead of numbers.
+    Quantized,
+}
 
-/// The trained or the frozen parameters of one block, or of what lies between blocks.
+impl Kind {
+    fn of(optimizer: &Optimizer, spec: &ParameterSpec) -> Self {
+        let frozen = if spec.nf4.is_some() { Self::Quantized } else { Self::Frozen };
+        Rule::of(optimizer, spec).map_or(frozen, Self::Trained)
+    }
+
+    pub fn rule(self) -> Option<Rule> {
+        if let Self::Trained(rule) = self { Some(rule) } else { None }
+    }
+
+    /// Every parameter, and every rank's part, starts at a multiple of this. Tensor cores want
+    /// that, and no rank may cut a block of 8-bit moments.
+    fn alignment(self) -> usize {
+        if self == Self::Trained(Rule::AdamW8bit) { BLOCK } else { 64 }
+    }
+}
+
+/// The parameters of one kind in one block, or in what lies between blocks.
 pub(super) struct Layout {
     pub block: Option<usize>,
-    pub is_trained: bool,
+    pub kind: Kind,
     pub members: Vec<(ParameterSpec, Range<usize>)>,
     /// With the zeros that fill gaps and make the ranks' parts equal.
     pub len: usize,
 }
 
+impl Layout {
+    pub fn is_trained(&self) -> bool {
+        self.kind.rule().is_some()
+    }
+}
+
 /// The members and their order do not depend on `ranks`, so checkpoints do not either.
-pub(super) fn layouts(model: &Model, ranks: usize) -> Vec<Layout> {
+pub(super) fn layouts(model: &Model, optimizer: &Optimizer, ranks: usize) -> Vec<Layout> {
     let mut layouts = Vec::new();
     for run in lower(model).parameters.chunk_by(|a, b| a.block == b.block) {
-        for is_trained in [true, false] {
+        for kind in Rule::ALL.map(Kind::Trained).into_iter().chain([Kind::Frozen, Kind::Quantized])
+        {
             let (mut members, mut end) = (Vec::new(), 0_usize);
-            for spec in run.iter().filter(|spec| spec.is_trained == is_trained && !spec.is_buffer) {
-                let start = end.next_multiple_of(ALIGNMENT);
-                end = start + spec.elements() as usize;
+            for spec in
+                run.iter().filter(|spec| Kind::of(optimizer, spec) == kind && !spec.is_buffer)
+            {
+                let start = end.next_multiple_of(kind.alignment());
+                end = start + spec.nf4.map_or(spec.elements() as usize, |layout| layout.words());
                 members.push((spec.clone(), start..end));
             }
-            let len = end.next_multiple_of(ALIGNMENT * ranks);
+            let len = end.next_multiple_of(kind.alignment() * ranks);
             if len > 0 {
-                layouts.push(Layout { block: run[0].block, is_trained, members, len });
+                layouts.push(Layout { block: run[0].block, kind, members, len });
             }
         }
     }

@@ -2,6 +2,7 @@
 
 mod bucket;
 mod layout;
+mod saved;
 mod traffic;
 mod update;
 
@@ -9,44 +10,27 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use candle_core::{Device, Error, Tensor};
+use candle_core::{DType, Device, Error, Tensor};
 use recipec_model::{Host, Visit, Weights};
 use recipec_ops::{Collective, Op, Parameter, is_out_of_memory};
+use recipec_plan::optimizer_state::{Form, Rule};
 use recipec_plan::parameters::ParameterSpec;
-use recipec_plan::schema::Model;
-use recipec_plan::{Plan, Result, lower, optimizer_state};
+use recipec_plan::schema::{Model, Optimizer};
+use recipec_plan::{Result, lower};
 
 use self::bucket::{Bucket, Buffers, Sharding, part};
 use self::layout::{Layout, layouts};
+pub(crate) use self::saved::Saved;
 pub(crate) use self::traffic::Pass;
 use self::traffic::{SLOTS, Traffic};
 use crate::compute::compute;
 use crate::engine::Engine;
 
-/// One of the tensors that each trained parameter has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Saved {
-    Weight,
-    /// By the name that the optimizer declares.
-    State(&'static str),
-}
-
-impl Saved {
-    /// The tensor's name in a checkpoint.
-    pub fn name(self, spec: &ParameterSpec) -> String {
-        match self {
-            Self::Weight => spec.name.clone(),
-            Self::State(name) => format!("{}.{name}", spec.name),
-        }
-    }
-}
-
-/// Gives a whole f32 tensor on the CPU, or `None` for zeros.
+/// Gives a whole tensor on the CPU, in f32 or in words, or `None` for zeros.
 pub(crate) type Source<'a> = dyn Fn(&ParameterSpec, Saved) -> Result<Option<Tensor>> + 'a;
 
 pub(crate) struct State {
     pub engine: Engine,
-    state_names: &'static [&'static str],
     buckets: Vec<Bucket>,
     /// In f32 on the host, by name.
     buffers: HashMap<String, Tensor>,
@@ -54,27 +38,31 @@ pub(crate) struct State {
 }
 
 impl State {
-    pub fn new(engine: Engine, plan: &Plan, source: &Source) -> Result<Self> {
-        let state_names = optimizer_state::names(&plan.optimizer);
-        let buckets = compute(|| Self::allocate(&engine, &plan.model, state_names))?;
+    pub fn new(
+        engine: Engine,
+        model: &Model,
+        optimizer: &Optimizer,
+        source: &Source,
+    ) -> Result<Self> {
+        let buckets = compute(|| Self::allocate(&engine, model, optimizer))?;
         buckets.iter().try_for_each(|bucket| bucket.fill(&engine, source))?;
         let mut buffers = HashMap::new();
-        for spec in lower(&plan.model).parameters.into_iter().filter(|spec| spec.is_buffer) {
+        for spec in lower(model).parameters.into_iter().filter(|spec| spec.is_buffer) {
             buffers.extend(source(&spec, Saved::Weight)?.map(|value| (spec.name, value)));
         }
         let traffic = Mutex::new(Traffic::new(&buckets));
-        Ok(Self { engine, state_names, buckets, buffers, traffic })
+        Ok(Self { engine, buckets, buffers, traffic })
     }
 
     fn allocate(
         engine: &Engine,
         model: &Model,
-        state_names: &[&'static str],
+        optimizer: &Optimizer,
     ) -> candle_core::Result<Vec<Bucket>> {
-        let layouts = layouts(model, engine.execution.ranks);
+        let layouts = layouts(model, optimizer, engine.execution.ranks);
         let slot_of = |layout: &Layout| {
             let is_streamed = Sharding::of(layout, engine.execution.shard) == Sharding::Streamed;
-            layout.block.filter(|_| is_streamed).map(|block| (block % SLOTS, layout.is_trained))
+            layout.block.filter(|_| is_streamed).map(|block| (block % SLOTS, layout.kind))
         };
         let mut slots = HashMap::new();
         for slot in layouts.iter().filter_map(slot_of) {
@@ -86,7 +74,7 @@ impl State {
         }
         let bucket = |layout| {
             let slot = slot_of(&layout).map(|slot| &slots[&slot]);
-            Bucket::new(engine, layout, slot, state_names)
+            Bucket::new(engine, layout, slot)
         };
         layouts.into_iter().map(bucket).collect()
     }
@@ -130,16 +118,22 @@ impl State {
     }
 
     pub fn optimizer_state(&self) -> impl Iterator<Item = Saved> {
-        self.state_names.iter().copied().map(Saved::State)
+        let is_used = |rule: &Rule| {
+            self.buckets.iter().any(|bucket| bucket.layout.kind.rule() == Some(*rule))
+        };
+        Rule::ALL.into_iter().filter(is_used).flat_map(Rule::state).map(Saved::State)
     }
 
-    /// In the order of `gathered`.
-    pub fn trained(&self) -> impl Iterator<Item = &ParameterSpec> {
-        let members = self.buckets.iter().flat_map(|bucket| &bucket.layout.members);
-        members.map(|(spec, _)| spec).filter(|spec| spec.is_trained)
+    /// The parameters that have such a tensor, in the order of `gathered`.
+    pub fn owners(&self, saved: Saved) -> impl Iterator<Item = &ParameterSpec> {
+        let buckets = self
+            .buckets
+            .iter()
+            .filter(move |bucket| bucket.saved.iter().any(|(kind, _)| *kind == saved));
+        buckets.flat_map(|bucket| &bucket.layout.members).map(|(spec, _)| spec)
     }
 
-    /// One whole tensor for each trained parameter, on the first rank. Every rank must go through
+    /// One whole tensor for each of those, on the first rank. Every rank must go through
     /// all of them. Only one bucket is whole at a time.
     pub fn gathered(&self, saved: Saved) -> impl Iterator<Item = Result<Tensor>> {
         self.buckets.iter().flat_map(move |bucket| {
@@ -150,7 +144,7 @@ impl State {
         })
     }
 
-    /// Between steps the gradient is not needed, so saving takes no more of the device's memory.
+    /// Between steps the gradient is not needed, so saving takes hardly more of the device's memory.
     fn gather(&self, bucket: &Bucket, saved: Saved) -> candle_core::Result<Vec<Tensor>> {
         let own = bucket.saved.iter().find(|(kind, _)| *kind == saved);
         let (Some((_, own)), Some(grad)) = (own, &bucket.whole.grad) else { return Ok(Vec::new()) };
@@ -160,15 +154,31 @@ impl State {
             engine.team.is_first().then(|| own.to_device(&Device::Cpu)).transpose()?
         } else {
             let kernels = engine.backend.kernels(Op::Copy);
-            kernels.set_rows(grad, bucket.range.start, own)?;
-            engine.wait(engine.start(Collective::AllGather, grad)?)?;
-            let copy = || Tensor::from_vec(grad.to_vec1::<f32>()?, grad.shape(), &Device::Cpu);
+            let room = match saved.form() {
+                Form::Numbers => grad.clone(),
+                Form::Bytes | Form::Scales => Tensor::zeros(
+                    saved.range_of(&(0..bucket.layout.len)).len(),
+                    own.dtype(),
+                    own.device(),
+                )?,
+            };
+            kernels.set_rows(&room, saved.range_of(&bucket.range).start, own)?;
+            engine.wait(engine.start(Collective::AllGather, &room)?)?;
+            let copy = || match room.dtype() {
+                DType::U32 => Tensor::new(room.to_vec1::<u32>()?, &Device::Cpu),
+                _ => Tensor::new(room.to_vec1::<f32>()?, &Device::Cpu),
+            };
             let whole = engine.team.is_first().then(copy).transpose()?;
-            kernels.zero(grad).map(|()| whole)?
+            kernels.zero(&room).map(|()| whole)?
         };
         engine.team.progress();
         let Some(whole) = whole else { return Ok(Vec::new()) };
-        bucket.layout.members.iter().map(|(_, member)| part(&whole, member)).collect()
+        bucket
+            .layout
+            .members
+            .iter()
+            .map(|(_, member)| part(&whole, &saved.range_of(member)))
+            .collect()
     }
 }
 

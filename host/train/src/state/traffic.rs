@@ -49,7 +49,7 @@ impl Traffic {
     pub fn new(buckets: &[Bucket]) -> Self {
         let layouts = || buckets.iter().map(|bucket| &bucket.layout);
         let blocks = layouts().filter_map(|layout| layout.block).max().map_or(0, |last| last + 1);
-        let mut from_first_trained = layouts().skip_while(|layout| !layout.is_trained);
+        let mut from_first_trained = layouts().skip_while(|layout| !layout.is_trained());
         let earliest = from_first_trained.find_map(|layout| layout.block).unwrap_or(blocks);
         let backward = (earliest..blocks).rev().map(Visit::Backward);
         let idle = || buckets.iter().map(|_| None).collect();

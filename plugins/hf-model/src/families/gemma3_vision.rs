@@ -2,7 +2,9 @@
 //! see each other both ways.
 
 use recipec_sdk::ExportRequest;
-use recipec_sdk::schema::{Bidirectional, Export, NormScale, Normalization, TensorRule, nodes};
+use recipec_sdk::schema::{
+    Bidirectional, Export, Linear, NormScale, Normalization, TensorRule, nodes,
+};
 use serde_json::{Value, json};
 
 use super::llava::TOWER;
@@ -31,8 +33,10 @@ fn read(config: &Config) -> Described {
     let merge = vision.patches_per_side() / config.size("mm_tokens_per_image", 256).isqrt();
     let width = described.parts.decoder.as_ref().map_or(1, |decoder| decoder.blocks.width);
     let norm = Normalization::rms(vision.blocks.norm.eps).with_scale(NormScale::OnePlusWeight);
+    // In transformers it is a bare parameter.
+    let output = Linear::new(width).without_adapter();
     let mut connector =
-        tower::connector(merge, nodes(|x| x.mean().norm("norm", norm).linear("output", width)));
+        tower::connector(merge, nodes(|x| x.mean().norm("norm", norm).linear("output", output)));
     connector.bidirectional = Some(Bidirectional::AllLayers);
 
     let mut projection = TensorRule::new(

@@ -1,10 +1,10 @@
 //! The sections that follow from a model's description.
 
 use recipec_data::Prepared;
-use recipec_plan::estimate::{Disk, Execution, Job, Load, Memory, stated_memory};
+use recipec_plan::Result;
+use recipec_plan::estimate::{Disk, Execution, Graphs, Job, Load, Memory, stated_memory};
 use recipec_plan::schema::{Model, Optimizer, Parallel, Train};
 use recipec_plan::wording::{byte_size, grouped};
-use recipec_plan::{Graph, Result};
 use serde_json::{Value, json};
 
 use super::Page;
@@ -24,7 +24,8 @@ const KINDS: [Kind; 7] = [
     ("peak", |memory| memory.peak),
 ];
 
-pub(super) fn parameters(page: &mut Page, model: &Model, graph: &Graph) {
+pub(super) fn parameters(page: &mut Page, model: &Model, graphs: &Graphs) {
+    let graph = &graphs.model;
     let mut parts: Vec<(&str, [u64; 2])> = Vec::new();
     for spec in graph.parameters.iter().filter(|spec| !spec.is_buffer) {
         let name = if spec.is_adapter { "adapters" } else { spec.part.name() };
@@ -53,6 +54,16 @@ pub(super) fn parameters(page: &mut Page, model: &Model, graph: &Graph) {
     }
     page.heading("Model");
     page.table(&rows);
+    let quantized =
+        graph.parameters.iter().filter(|spec| spec.nf4.is_some()).map(|spec| spec.elements()).sum();
+    if quantized > 0 {
+        page.text(format!("{} of the frozen ones take four bits", grouped(quantized)));
+        page.field("quantized_parameters", quantized);
+    }
+    if let Some((count, _)) = graphs.teacher.as_ref().map(|teacher| teacher.parameter_counts()) {
+        page.text(format!("{} more are the teacher's", grouped(count)));
+        page.field("teacher_parameters", count);
+    }
     let carried = model.carried_parameters();
     if carried > 0 {
         page.text(format!(
@@ -65,12 +76,15 @@ pub(super) fn parameters(page: &mut Page, model: &Model, graph: &Graph) {
 
 pub(super) fn memory(
     page: &mut Page,
-    graph: &Graph,
+    graphs: &Graphs,
     settings: (&Train, &Optimizer, &Parallel),
     heaviest: &dyn Fn(usize) -> Load,
 ) -> Result<()> {
     let stated = stated_memory(settings.2)?;
-    let [cpu, gpu] = [false, true].map(|on_gpu| Job::new(graph, settings, on_gpu, heaviest));
+    let [cpu, gpu] = [false, true].map(|on_gpu| Job {
+        teacher: graphs.teacher.as_ref(),
+        ..Job::new(&graphs.model, settings, on_gpu, heaviest)
+    });
     let jobs = [cpu, gpu].map(|job| job.settled(stated.unwrap_or(USUAL_DEVICE_BYTES)));
     let memories = jobs.map(|job| job.memory());
     let [cpu_bytes, gpu_bytes] =

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use recipec_data::{HeldOut, Ledger, Passage, Prepared};
+use recipec_data::{HeldOut, Ledger, Passage, Prepared, Preview};
 use recipec_plan::Result;
-use recipec_plan::estimate::{Flops, Load};
-use recipec_plan::lower;
+use recipec_plan::estimate::{Arithmetic, Load};
 use recipec_plan::rate::total_steps;
 use recipec_plan::wording::{counted, grouped};
 use serde_json::{Value, json};
@@ -110,11 +109,11 @@ pub(super) fn lengths(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared
 pub(super) fn run(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) -> u64 {
     let steps = total_steps(&plan.train, dataset.samples_per_epoch());
     let epochs = dataset.samples_in_run(&plan.train) as f64 / dataset.samples_per_epoch() as f64;
-    let rates = Flops::of(&lower(&plan.model));
+    let rates = Arithmetic::of(plan);
     let mut flops = 0.0;
     let mut tokens = 0.0;
     for (extent, count) in dataset.extents() {
-        flops += epochs * count as f64 * rates.for_sample(extent.load);
+        flops += count as f64 * rates.for_record(extent.load, epochs);
         tokens += epochs * (count * extent.load.length()) as f64;
     }
     page.heading("Run");
@@ -132,13 +131,27 @@ pub(super) fn run(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) ->
 }
 
 pub(super) fn sample(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) -> Result<()> {
-    let first = dataset.first_samples().next().map(|sample| dataset.preview_of(plan, &sample?));
-    let preview = first.transpose()?.unwrap_or_default();
-    page.field("sample", json!(preview));
+    let mut previews = dataset.first_samples().map(|sample| dataset.preview_of(plan, &sample?));
+    show(page, "sample", "The first sample", previews.next().transpose()?.unwrap_or_default());
+    if plan.preference().is_some_and(|settings| settings.loss.is_paired()) {
+        show(
+            page,
+            "rejected_sample",
+            "Its other side",
+            previews.next().transpose()?.unwrap_or_default(),
+        );
+    }
+    Ok(())
+}
+
+fn show(page: &mut Page, field: &str, title: &str, preview: Preview) {
+    page.field(field, json!(preview));
     let preview = preview.shortened();
     page.heading(format!(
-        "The first sample: {} tokens, of which the {} within ⟦ ⟧ are supervised",
-        preview.tokens, preview.supervised_tokens
+        "{title}{}: {} tokens, of which the {} within ⟦ ⟧ are supervised",
+        preview.verdict.map_or(String::new(), |verdict| format!(", {verdict}")),
+        preview.tokens,
+        preview.supervised_tokens
     ));
     preview.source.iter().for_each(|source| page.text(format!("source: {source}")));
     let marked = |Passage { text, supervised }: &Passage| match supervised {
@@ -146,5 +159,4 @@ pub(super) fn sample(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared)
         false => text.clone(),
     };
     page.text(String::from_iter(preview.passages.iter().map(marked)));
-    Ok(())
 }

@@ -10,9 +10,9 @@ use std::path::Path;
 
 use recipec_data::Prepared;
 use recipec_data::export::carried_code;
-use recipec_plan::estimate::Disk;
+use recipec_plan::estimate::{Disk, Graphs};
 use recipec_plan::wording::nearest;
-use recipec_plan::{Code, Plan, Problem, Result, lower};
+use recipec_plan::{Code, Plan, Problem, Result};
 use recipec_store::layout;
 use serde_json::json;
 
@@ -74,13 +74,13 @@ fn explain_code(code: Code, console: &Console) -> Result<()> {
 fn explain_plan(prepared: &Prepared, console: &Console) -> Result<()> {
     let Prepared { plan, dataset, .. } = prepared;
     let mut page = Page::default();
-    let graph = lower(&plan.model);
-    cost::parameters(&mut page, &plan.model, &graph);
+    let graphs = Graphs::of(plan);
+    cost::parameters(&mut page, &plan.model, &graphs);
     data::lengths(&mut page, prepared);
     let steps = data::run(&mut page, prepared);
     cost::memory(
         &mut page,
-        &graph,
+        &graphs,
         (&plan.train, &plan.optimizer, &plan.parallel),
         &dataset.heaviest(&plan.train),
     )?;

@@ -3,13 +3,14 @@
 use std::path::Path;
 
 use recipec_compiler::{Arguments, stored_model};
-use recipec_plan::estimate::{Disk, Flops, Load};
+use recipec_plan::estimate::{Disk, Flops, Graphs, Load};
 use recipec_plan::overrides::{self, Setting};
-use recipec_plan::schema::{DeviceCount, Lora, Model, Optimizer, Parallel, Part, Train};
+use recipec_plan::schema::{DeviceCount, Lora, Model, Optimizer, Parallel, Part, Quantize, Train};
 use recipec_plan::wording::listed;
 use recipec_plan::{Code, Problem, Problems, Result, json, json_schema, lower};
 use recipec_store::Cache;
 use recipec_store::inputs::{Binding, LinkPolicy};
+use serde::Deserialize;
 use serde_json::json;
 
 use super::{Page, cost};
@@ -18,9 +19,13 @@ use crate::console::Console;
 
 const PLUGIN: &str = "hf-model";
 const USUAL_SEQ_LEN: usize = 2048;
-const SETTINGS: [&str; 8] = [
+const SETTINGS: [&str; 12] = [
     "seq_len",
     "lora_rank",
+    "lora_dropout",
+    "lora_targets",
+    "quantize",
+    "optimizer.kind",
     "train.micro_batch",
     "train.recompute",
     "train.precision",
@@ -29,10 +34,15 @@ const SETTINGS: [&str; 8] = [
     "parallel.memory",
 ];
 
+#[derive(Deserialize)]
 struct Assumed {
     seq_len: Option<usize>,
-    lora_rank: usize,
+    lora_rank: Option<usize>,
+    lora_dropout: Option<f64>,
+    lora_targets: Option<String>,
+    quantize: Option<String>,
     train: Train,
+    optimizer: Optimizer,
     parallel: Parallel,
 }
 
@@ -46,40 +56,59 @@ fn assumed(settings: &[Setting], problems: &mut Problems) -> Result<Assumed> {
     }
     problems.stop_on_error()?;
     let size = |least: u32| json!({ "type": "integer", "minimum": least, "maximum": 1 << 24 });
-    let schema =
-        json!({ "type": "object", "properties": { "seq_len": size(1), "lora_rank": size(0) } });
-    let sizes = overrides::parameters(settings, &schema, problems);
-    let mut sections = json!({ "train": { "micro_batch": 1 }, "parallel": {} });
-    overrides::apply(settings, &mut sections, problems);
-    for name in ["train", "parallel"] {
-        json::check(&mut sections[name], &json_schema()["properties"][name], name, problems);
+    let properties = json!({
+        "seq_len": size(1),
+        "lora_rank": size(0),
+        "lora_dropout": { "type": "number", "minimum": 0, "exclusiveMaximum": 1 },
+        "lora_targets": { "type": "string", "enum": [Lora::ALL_LINEAR] },
+        "quantize": { "type": "string", "enum": ["none", "nf4"] },
+    });
+    let parameters = overrides::parameters(
+        settings,
+        &json!({ "type": "object", "properties": properties }),
+        problems,
+    );
+    let mut all = json!({ "train": { "micro_batch": 1 }, "optimizer": {}, "parallel": {} });
+    overrides::apply(settings, &mut all, problems);
+    for name in ["train", "optimizer", "parallel"] {
+        json::check(&mut all[name], &json_schema()["properties"][name], name, problems);
     }
-    let mut read = || {
-        let size =
-            |name: &str| sizes.get(name).and_then(|size| size.as_u64()).map(|size| size as usize);
-        let mut train: Train = serde_json::from_value(sections["train"].take()).ok()?;
-        let parallel: Parallel = serde_json::from_value(sections["parallel"].take()).ok()?;
-        let devices = if let DeviceCount::Exactly(count) = parallel.devices { count } else { 1 };
-        train.global_batch = train.micro_batch * devices;
-        Some(Assumed {
-            seq_len: size("seq_len"),
-            lora_rank: size("lora_rank").unwrap_or(0),
-            train,
-            parallel,
-        })
-    };
-    problems.require(read())
+    parameters.into_iter().for_each(|(name, value)| all[name] = value);
+
+    let mut assumed: Assumed = problems.require(serde_json::from_value(all).ok())?;
+    let devices =
+        if let DeviceCount::Exactly(count) = assumed.parallel.devices { count } else { 1 };
+    assumed.train.global_batch = assumed.train.micro_batch * devices;
+    Ok(assumed)
 }
 
 /// As the built-in recipes do it: the connector trains whole, and all else is frozen.
-fn adapt(model: &mut Model, rank: usize) {
-    let names = |keep: fn(&Part) -> bool| {
+fn adapt(model: &mut Model, assumed: &Assumed) -> Result<()> {
+    let Some(rank) = assumed.lora_rank.filter(|&rank| rank > 0) else {
+        let given = [
+            ("quantize", assumed.quantize.as_deref() == Some("nf4")),
+            ("lora_dropout", assumed.lora_dropout.is_some()),
+            ("lora_targets", assumed.lora_targets.is_some()),
+        ];
+        return given.iter().find(|(_, is_given)| *is_given).map_or(Ok(()), |(key, _)| {
+            let problem =
+                Problem::error(Code::NoEffect, format!("`{key}` is for training adapters"));
+            Err(problem.at(key).hint("add `--set lora_rank=16`").into())
+        });
+    };
+    let names = |keep: &dyn Fn(&Part) -> bool| {
         Vec::from_iter(model.parts().into_iter().filter(keep).map(|part| part.name().to_owned()))
     };
-    let targets = names(|part| [Part::Encoder, Part::Decoder].contains(part));
-    let frozen = names(|part| *part != Part::Connector);
-    model.lora = Some(Lora::new(rank, 1.0, targets));
-    model.frozen = frozen;
+    let language = names(&|part| [Part::Encoder, Part::Decoder].contains(part));
+    let mut lora =
+        Lora::new(rank, 1.0, assumed.lora_targets.clone().map_or(language, |all| vec![all]));
+    lora.dropout = assumed.lora_dropout.unwrap_or(0.0);
+    model.frozen = names(&|part| *part != Part::Connector || assumed.lora_targets.is_some());
+    model.lora = Some(lora);
+    let is_quantized =
+        assumed.quantize.as_ref().map_or(model.is_stored_in_four_bits(), |kind| kind == "nf4");
+    model.quantize = is_quantized.then(Quantize::default);
+    Ok(())
 }
 
 pub(super) fn explain_model(
@@ -94,8 +123,7 @@ pub(super) fn explain_model(
             .hint("to count your data in, use `recipec explain RECIPE --input …`")
             .into());
     }
-    let Assumed { seq_len, lora_rank, train, parallel } =
-        console.reporting(|problems| assumed(&choices.settings, problems))?;
+    let assumed = console.reporting(|problems| assumed(&choices.settings, problems))?;
     let inputs = [Binding { name: "model".to_owned(), source: subject.clone() }];
     let arguments = Arguments {
         inputs: &inputs,
@@ -110,9 +138,8 @@ pub(super) fn explain_model(
     let cache = Cache::from_environment()?;
     let mut model =
         console.reporting(|problems| stored_model(plugin, &arguments, &cache, problems))?;
-    if lora_rank > 0 {
-        adapt(&mut model, lora_rank);
-    }
+    adapt(&mut model, &assumed)?;
+    let Assumed { seq_len, train, optimizer, parallel, .. } = assumed;
     let longest = model.decoder.positions.max_len().unwrap_or(USUAL_SEQ_LEN);
     let tokens = seq_len.unwrap_or(longest.min(USUAL_SEQ_LEN)) as u64;
     let source = if model.encoder.is_some() { tokens } else { 0 };
@@ -120,10 +147,10 @@ pub(super) fn explain_model(
     let pixels = model.vision.as_ref().map_or(0, |vision| vision.image_size.pow(2) as u64);
     let sample = Load { source, tiles, pixels, ..Load::of_text(tokens) };
 
-    let (graph, optimizer) = (lower(&model), Optimizer::default());
-    let flops = Flops::of(&graph).for_sample(sample);
+    let graphs = Graphs { model: lower(&model), teacher: None };
+    let flops = Flops::of(&graphs.model).for_sample(sample);
     let mut page = Page::default();
-    cost::parameters(&mut page, &model, &graph);
+    cost::parameters(&mut page, &model, &graphs);
     page.heading("Sample");
     let extra = if source > 0 {
         " on each side"
@@ -134,7 +161,7 @@ pub(super) fn explain_model(
     };
     page.text(format!("{tokens} tokens{extra}, {flops:.2e} FLOPs"));
     page.field("flops_per_sample", flops);
-    cost::memory(&mut page, &graph, (&train, &optimizer, &parallel), &|samples| {
+    cost::memory(&mut page, &graphs, (&train, &optimizer, &parallel), &|samples| {
         sample.times(samples as u64)
     })?;
     cost::disk(&mut page, Disk::of(&model, &optimizer), None);

@@ -4,11 +4,13 @@ mod brackets;
 mod control;
 mod dialogue;
 mod export;
+mod judged;
 mod omissions;
 mod pictures;
 mod served;
 
-use recipec_plan::schema::{Conversations, ImageProcessor};
+use image::RgbImage;
+use recipec_plan::schema::{Conversations, ImageProcessor, Preference};
 use recipec_plan::{Code, PictureLayout, Plan, Problem, Problems, Result};
 
 use self::brackets::Brackets;
@@ -21,8 +23,11 @@ use crate::picture::Tiling;
 use crate::{Sample, TextCodec};
 
 /// The faults of a prompt that is longer than `seq_len`.
-pub(super) const TOO_LONG: [&str; 2] =
-    ["the end of a sample cuts through a picture", "a sample ends before its answer begins"];
+pub(super) const TOO_LONG: [&str; 3] = [
+    "the end of a sample cuts through a picture",
+    "a sample ends before its answer begins",
+    "a pair ends before its answers differ",
+];
 
 pub struct Chat {
     reader: Conversations,
@@ -38,6 +43,7 @@ pub struct Chat {
     seq_len: usize,
     /// Higher ids can be read, and not predicted.
     head_rows: u32,
+    preference: Option<Preference>,
 }
 
 /// A sample's ids, and which of them are supervised.
@@ -109,6 +115,7 @@ impl Chat {
             layout: PictureLayout::of(&plan.model),
             seq_len: plan.data.seq_len,
             head_rows: plan.model.decoder.vocab_size as u32,
+            preference: plan.preference(),
         };
 
         let unusable = |message: &str| {
@@ -232,10 +239,20 @@ impl Chat {
         files: &[(String, Vec<u8>)],
         is_alone: bool,
     ) -> Result<Sample, Problem> {
-        let (mut pictures, tilings) = self.decode(files)?;
+        let (pictures, tilings) = self.decode(files)?;
         let mut samples = self.encode(codec, conversation, &tilings)?;
         let last = samples.pop().filter(|_| samples.is_empty() || !is_alone);
-        let Encoded { ids, supervised, pictures: count, .. } = last.ok_or_else(divided)?;
+        Ok(self.sample_of(codec, last.ok_or_else(divided)?, pictures, &tilings))
+    }
+
+    fn sample_of(
+        &self,
+        codec: &TextCodec,
+        encoded: Encoded,
+        mut pictures: Vec<RgbImage>,
+        tilings: &[Tiling],
+    ) -> Sample {
+        let Encoded { ids, supervised, pictures: count, .. } = encoded;
         let mut sample = Sample { is_conversation: true, ..Sample::from_window(&ids) };
         sample
             .labels
@@ -243,7 +260,7 @@ impl Chat {
             .zip(&supervised[1..])
             .for_each(|(label, &kept)| *label = label.filter(|_| kept));
         pictures.truncate(count);
-        Ok(self.with_pictures(codec, sample, pictures, &tilings))
+        self.with_pictures(codec, sample, pictures, tilings)
     }
 
     fn uncut_samples(

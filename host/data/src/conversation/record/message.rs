@@ -65,6 +65,10 @@ fn transposed(value: Value) -> Result<Vec<Value>> {
     Ok((0..length).map(row).collect())
 }
 
+pub(super) fn message_list(list: Value) -> Result<Vec<Value>> {
+    transposed(structure(list, "the list of messages")?)
+}
+
 fn is_marked_to_learn(message: &mut Object) -> Result<Option<bool>> {
     let mut verdict = None;
     for (name, learns) in SWITCHES {
@@ -90,7 +94,7 @@ impl Reader<'_> {
         turns: &mut Vec<Turn>,
         pictures: &mut Vec<Picture>,
     ) -> Result<()> {
-        for message in transposed(structure(list, "the list of messages")?)? {
+        for message in message_list(list)? {
             let (turn, is_bare_call) = self.message(message, pictures)?;
             match turns.last_mut() {
                 // A call in a message of its own belongs to the answer that it follows.
@@ -107,7 +111,11 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn message(&self, message: Value, pictures: &mut Vec<Picture>) -> Result<(Turn, bool)> {
+    pub(super) fn message(
+        &self,
+        message: Value,
+        pictures: &mut Vec<Picture>,
+    ) -> Result<(Turn, bool)> {
         let ignored = &self.fields.ignore;
         let mut message = Object::of(message, "a message", ignored)?;
         let speaker = message.take(&ROLE);

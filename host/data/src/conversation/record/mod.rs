@@ -3,10 +3,11 @@
 mod checks;
 mod message;
 mod object;
+mod preference;
 mod tools;
 
 use recipec_plan::Problem;
-use recipec_plan::schema::Fields;
+use recipec_plan::schema::{Fields, PreferenceLoss};
 use serde_json::{Map, Value};
 
 pub(super) use self::checks::check_size_and_markers;
@@ -21,8 +22,9 @@ const TASK: [&str; 2] = ["instruction", "prompt"];
 const QUESTION: [&str; 3] = ["question", "query", "problem"];
 const RESPONSE: [&str; 6] = ["output", "response", "completion", "solution", "answers", "answer"];
 const CAPTION: [&str; 3] = ["txt", "caption", "captions"];
-const PREFERENCE: [&str; 6] =
-    ["rejected", "chosen", "rejected_response", "rejected_messages", "chosen_messages", "kto_tag"];
+const CHOSEN: [&str; 4] = ["chosen", "chosen_messages", "chosen_response", "preferred_output"];
+const REJECTED: [&str; 4] =
+    ["rejected", "rejected_messages", "rejected_response", "non_preferred_output"];
 const MEDIA: [&str; 4] = ["video", "videos", "audio", "audios"];
 
 #[derive(Clone, Copy)]
@@ -31,6 +33,7 @@ pub(super) struct Reader<'a> {
     pub caption_prompt: &'a str,
     /// Whether the model reads pictures. For one that does not, `<image>` is text.
     pub sees: bool,
+    pub preference: Option<PreferenceLoss>,
 }
 
 /// A conversation, and the names of what its record holds besides.
@@ -43,17 +46,14 @@ pub(super) fn unsupported_medium(name: &str) -> Problem {
     )
 }
 
-fn refuse_unsupported(record: &Object, is_caption: bool) -> Result<()> {
-    if let Some(name) = record.find(&MEDIA) {
-        return Err(unsupported_medium(name));
-    }
+fn refuse_preferences(record: &Object, is_caption: bool) -> Result<()> {
     // A picture's label is its class.
     let label =
         record.find(&["label"]).filter(|_| !is_caption && truth(record.get(&["label"])).is_some());
-    record.find(&PREFERENCE).or(label).map_or(Ok(()), |name| {
+    record.find(&[&REJECTED[..], &CHOSEN, &["kto_tag"]].concat()).or(label).map_or(Ok(()), |name| {
         let hint = format!(
-            "this recipe learns every answer, so keep only the good ones; if the field means something \
-             else, `--set 'data.fields.ignore=[\"{name}\"]'`"
+            "train on it with the `preference` recipe, or keep only the good answers; if the field means \
+             something else, `--set 'data.fields.ignore=[\"{name}\"]'`"
         );
         Err(fault(format!("this is preference data, with answers to avoid: it has `{name}`"), hint))
     })
@@ -62,12 +62,29 @@ fn refuse_unsupported(record: &Object, is_caption: bool) -> Result<()> {
 impl Reader<'_> {
     /// `embedded` are the pictures that came with the record, in a WebDataset sample.
     pub fn read(&self, record: Map<String, Value>, embedded: Vec<Picture>) -> Result<Read> {
-        let Fields { image, caption, context, answers, ignore, .. } = self.fields;
-        let mut record = Object::new(record, ignore);
-        record.flatten("json", ignore);
+        let mut record = Object::new(record, &self.fields.ignore);
+        record.flatten("json", &self.fields.ignore);
+        if let Some(name) = record.find(&MEDIA) {
+            return Err(unsupported_medium(name));
+        }
+        match self.preference {
+            Some(loss) => self.judged(record, embedded, loss),
+            None => self.conversation(record, embedded, None),
+        }
+    }
+
+    /// With a `judged` list of messages, the record holds only what comes before them.
+    fn conversation(
+        &self,
+        mut record: Object,
+        embedded: Vec<Picture>,
+        judged: Option<Value>,
+    ) -> Result<Read> {
+        let Fields { image, caption, context, answers, .. } = self.fields;
         let keys = record.keys();
         let [image, caption, context, answers] = [image, caption, context, answers]
             .map(|places| places.as_ref().map(|places| record.take_at(places)));
+        let answers = judged.clone().or(answers);
         let is_mapped = caption.is_some() || context.is_some();
         let has_messages = !is_mapped
             && record
@@ -81,7 +98,9 @@ impl Reader<'_> {
             asks && (answers.is_some() || record.find(&RESPONSE).is_some() || !has_caption);
         let is_caption = caption.is_some()
             || (!is_mapped && !has_messages && !is_exchange && record.mentions(&CAPTION));
-        refuse_unsupported(&record, is_caption)?;
+        if self.preference.is_none() {
+            refuse_preferences(&record, is_caption)?;
+        }
 
         let named = image.unwrap_or_else(|| record.take(&["image", "images"]));
         let is_embedded = !embedded.is_empty();
@@ -93,6 +112,7 @@ impl Reader<'_> {
         let earlier = turns.len();
         if has_messages {
             self.messages(record.take(&MESSAGES), &mut turns, &mut inline)?;
+            judged.map_or(Ok(()), |answer| self.answer(answer, &mut turns, &mut inline))?;
         } else if is_caption {
             let captions = caption.unwrap_or_else(|| record.take(&CAPTION));
             let caption = text(first_of(captions, "captions after the first", &mut unread))?;
@@ -143,8 +163,14 @@ impl Reader<'_> {
                 }
             };
         let tools = tools::tools(record.take(&["tools", "functions"]))?;
-        let mut conversation =
-            Conversation { place: String::new(), turns, pictures, tools, variables };
+        let mut conversation = Conversation {
+            place: String::new(),
+            turns,
+            pictures,
+            tools,
+            variables,
+            judgement: None,
+        };
         checks::finish(&mut conversation, self.sees, &mut unread)?;
         unread.extend(record.rest());
         Ok((conversation, unread))
@@ -152,6 +178,17 @@ impl Reader<'_> {
 
     fn turn(&self, role: Role, text: &str) -> Turn {
         if self.sees { Turn::new(role, text) } else { Turn::of_text(role, text) }
+    }
+
+    /// Where the answer is judged, all before it is only context.
+    fn answer(
+        &self,
+        messages: Value,
+        turns: &mut Vec<Turn>,
+        pictures: &mut Vec<Picture>,
+    ) -> Result<()> {
+        turns.iter_mut().for_each(|turn| turn.is_supervised &= self.preference.is_none());
+        self.messages(messages, turns, pictures)
     }
 
     /// Pairs of a question and its answer, or messages.
@@ -234,7 +271,7 @@ impl Reader<'_> {
             }
         }
         if has_turns {
-            return self.messages(answer, turns, pictures);
+            return self.answer(answer, turns, pictures);
         }
         // SQuAD gives an answer's text beside its place.
         let answer = answer.get("text").cloned().unwrap_or(answer);

@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 
 use super::{Result, fault};
 
+#[derive(Clone)]
 pub(super) struct Object(Map<String, Value>);
 
 /// What tables write for a field that a record lacks.
@@ -108,6 +109,10 @@ impl Object {
     pub fn take(&mut self, names: &[&str]) -> Value {
         let key = self.find(names).map(str::to_owned);
         key.and_then(|key| self.0.shift_remove(&key)).unwrap_or_default()
+    }
+
+    pub fn put(&mut self, name: &str, value: Value) {
+        self.0.insert(name.to_owned(), value);
     }
 
     /// In Energon's notation: the first of `jpg,png` or `json[0][value]` that exists.

@@ -12,6 +12,7 @@
 #include "attention.cu"
 #include "convolution.cu"
 #include "loss.cu"
+#include "nf4.cu"
 #include "norm.cu"
 #include "optimizer.cu"
 #include "recurrence.cu"

@@ -11,6 +11,7 @@ use crate::gpu::Call;
 const VERSION: i32 = 22_800;
 const F32: u32 = 7;
 const BF16: u32 = 9;
+const U32: u32 = 3;
 const SUM: u32 = 0;
 
 fn nccl_code(status: Status) -> u32 {
@@ -39,7 +40,7 @@ fn start(
     let mut call = Call::begin()?;
     call.require_own(communicator.gpu, "communicator")?;
     let element_bytes = match (number_kind, kind, reduction) {
-        (F32, _, SUM) => 4,
+        (F32, _, SUM) | (U32, Kind::AllGather, _) => 4,
         (BF16, Kind::AllGather, _) => 2,
         other => return Err(Status::NOT_SUPPORTED.because(format!("{other:?} is not written yet"))),
     };
