@@ -7,11 +7,16 @@ use crate::support::{Scratch, assert_close, parse, repository};
 const SETTINGS: &str = "--input data=corpus.txt --set layers=1 --set width=8 --set heads=2 --set seq_len=16 \
     --set dropout=0.1 --set train.steps=8 --set train.global_batch=4 --set eval.every=2";
 
-pub fn with_release() -> Scratch {
-    let (scratch, files) = (Scratch::new(), repository().join("tests/released/0.1.0/."));
+fn add_released(scratch: &Scratch, folder: &str) {
+    let files = repository().join(format!("tests/released/{folder}/."));
     assert!(
         Command::new("cp").arg("-R").arg(files).arg(scratch.path("")).status().unwrap().success()
     );
+}
+
+pub fn with_release() -> Scratch {
+    let scratch = Scratch::new();
+    add_released(&scratch, "0.1.0");
     scratch
 }
 
@@ -65,4 +70,15 @@ fn a_released_run_opens_and_resumes() {
     }
     assert!(scratch.ok("run run").stderr.contains("resuming after step 4"));
     assert_as_released(&scratch, "run", "gpt");
+}
+
+/// `kto` has 4-bit weights, 8-bit moments and a reference, and `taught` a teacher and Muon.
+#[test]
+fn released_runs_with_other_objectives_and_optimizers_resume() {
+    let scratch = with_release();
+    add_released(&scratch, "objectives");
+    for run in ["kto", "taught"] {
+        assert!(scratch.ok(&format!("run {run}")).stderr.contains("resuming after step 2"));
+        assert_as_released(&scratch, run, run);
+    }
 }

@@ -1,4 +1,4 @@
-"""Measure what 4-bit weights and the leaner optimizers save, and what they cost in loss and speed.
+"""Measure what 4-bit weights and 8-bit moments save, and what they cost.
 
 Prints Markdown tables. It downloads SmolLM2-135M-Instruct.
 """
@@ -73,16 +73,15 @@ def compare_weights(recipec: str, data: Path) -> None:
 
 def compare_optimizers(recipec: str, data: Path) -> None:
     words = ["gpt", "--input", f"data={data / 'text' / 'tinyshakespeare.txt'}"]
-    print("| `optimizer.kind` | Validation loss | Over AdamW's | State over AdamW's | Speed |")
-    print("|---|--:|--:|--:|--:|")
+    print("| `optimizer.kind` | Validation loss | Over AdamW's | State over AdamW's |")
+    print("|---|--:|--:|--:|")
     results = []
-    for kind in ("adamw", "adamw8bit", "muon"):
+    for kind in ("adamw", "adamw8bit"):
         results.append(train(recipec, words, {"optimizer.kind": kind}))
         adamw, own = results[0], results[-1]
         print(
             f"| `{kind}` | {own.loss:.4f} | {own.loss / adamw.loss - 1:+.2%} | "
-            f"{own.state_bytes / adamw.state_bytes:.3f} | "
-            f"{own.tokens_per_s / adamw.tokens_per_s:.2f} |",
+            f"{own.state_bytes / adamw.state_bytes:.3f} |",
             flush=True,
         )
 

@@ -6,8 +6,6 @@ A pair is a short instruction from Dolly, with its own answer and that of the ne
 import sys
 from pathlib import Path
 
-from transformers import AutoTokenizer
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
 import adapters
@@ -15,6 +13,7 @@ import harness
 import objective_oracles as oracles
 from harness import Recipec, Report
 from objective_oracles import Record
+from real_models import faithful_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, BATCH, TOLERANCE = 3, 4, 2e-3
@@ -33,7 +32,7 @@ def read_pairs(data: Path) -> list[Record]:
 
 
 def check_steps(report: Report, recipec: Recipec, records: list[Record]) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = faithful_tokenizer(MODEL)
     tokenizer.chat_template = oracles.without_last_line_end(tokenizer.chat_template)
     model = adapters.load(MODEL, "finetune")
     settings = oracles.steady(STEPS, lr=1e-6, eps=1e-5)

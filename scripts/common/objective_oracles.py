@@ -4,6 +4,7 @@ import copy
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -85,7 +86,7 @@ class Preferences:
         has_reference = trainer in (DPOTrainer, KTOTrainer)
         self.reference = {"ref_model": copy.deepcopy(model)} if has_reference else {}
         usual = {"use_cpu": True, "bf16": False, "report_to": [], "gradient_checkpointing": False}
-        self.config = lambda **more: config(**usual, **own, **settings, **more)
+        self.config = partial(config, **usual, **own, **settings)
         self.metrics: dict[str, float] = {}
 
     def loss(self, records: Sequence[Record]) -> torch.Tensor:

@@ -72,6 +72,7 @@ pub fn decode(opcode: &[&str], operands: &[&str], names: &mut Names) -> Option<A
         (["xor"], _) => on.binary(|a: u64, b: u64| a ^ b),
         (["not"], _) => on.unary(|a: u64| !a),
         (["selp"], _) => on.ternary(|a: u64, b: u64, first: bool| if first { a } else { b }),
+        (["prmt"], "b32") => on.ternary(permute),
         (["fma", rounding @ ("rm" | "rp" | "rz")], "f32") => {
             let round = round_to_f32(rounding)?;
             on.ternary(move |a: f32, b: f32, c: f32| {
@@ -92,6 +93,15 @@ pub fn decode(opcode: &[&str], operands: &[&str], names: &mut Names) -> Option<A
         (_, "u64" | "b64") => integers!(opcode, on, u64, u128),
         _ => None,
     }
+}
+
+/// Each of four nibbles chooses one of the eight bytes, or with its top bit that byte's sign.
+fn permute(low: u32, high: u32, choices: u32) -> u32 {
+    let bytes = (u64::from(high) << 32 | u64::from(low)).to_le_bytes();
+    u32::from_le_bytes([0, 4, 8, 12].map(|shift| {
+        let byte = bytes[(choices >> shift & 7) as usize];
+        if choices >> shift & 8 == 0 { byte } else { (byte.cast_signed() >> 7).cast_unsigned() }
+    }))
 }
 
 /// A relation that ends in `u` also holds if either number is NaN.
