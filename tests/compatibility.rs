@@ -36,7 +36,10 @@ fn a_released_recipe_and_plugin_build_the_same_run() {
     let differences = &parse(scratch.ok("diff gpt.json new.json --json").stdout)["differences"];
     // The built-in plugin that it calls has been rebuilt, and exports `n_ctx`.
     let fields = Vec::from_iter(differences.as_array().unwrap().iter().map(|it| &it["field"]));
-    assert_eq!(fields, ["recipe.plugins.hf-model", "model.export", "data.rules"]);
+    assert_eq!(
+        fields,
+        ["recipe.plugins.hf-model", "recipe.overridden", "model.export", "data.rules"]
+    );
     scratch.ok("run new.json --out new");
     assert_as_released(&scratch, "new", "gpt");
 }

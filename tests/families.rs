@@ -207,7 +207,7 @@ fn an_export_holds_the_same_model() {
         let training =
             format!("{} --set train.steps=2 --set optimizer.lr=0.01", arguments(family, family));
         scratch.ok(&format!("run {training} --out {family}"));
-        scratch.ok(&format!("export {family} -o {family}-out"));
+        scratch.ok(&format!("export {family} --dtype f32 -o {family}-out"));
         scratch.fails(&format!("export {family} -o {family}-out"), &["error[output-in-use]"]);
         assert!(
             tensors(&scratch, &format!("{family}-out/model.safetensors"))

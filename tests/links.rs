@@ -169,6 +169,6 @@ fn an_output_keeps_its_permissions_and_an_empty_folder_its_place() {
     scratch.build("--set layers=1");
     scratch.ok("export run -o out");
     assert_eq!((look("plan.json").0, look("out")), (0o600, before));
-    assert_eq!(scratch.list("out")[0], "config.json");
+    assert_eq!(scratch.list("out")[..2], ["README.md", "config.json"]);
     scratch.fails("export run -o run/checkpoints/step-9", &["for a run's checkpoints"]);
 }

@@ -29,7 +29,7 @@ fn a_wrong_path_is_told_what_it_is() {
         ("run corpus.txt", "--input data=PATH"),
         ("check exported", "--input model=PATH"),
         ("generate fisrt", "did you mean `first`?"),
-        ("generate exported", "a model for transformers"),
+        ("export exported -o again", "a model for transformers"),
         ("build gpt --input model=exported/config.json", "bind the folder"),
         ("build finetune --input model=adapter", "an adapter, not a model"),
     ] {

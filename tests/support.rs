@@ -125,6 +125,10 @@ impl Scratch {
         let Output { status, stdout, stderr } = self.run(line);
         let built_in = |line: &&str| line.starts_with("note[built-in]");
         let stderr: String = stderr.split_inclusive('\n').filter(|line| !built_in(line)).collect();
+        // These go by the machine's speed.
+        let is_timed =
+            |line: &&str| line.contains("this machine's CPU") || line.contains("GFLOP/s");
+        let stdout: String = stdout.split_inclusive('\n').filter(|line| !is_timed(line)).collect();
         let line = Vec::from_iter(line.split_whitespace()).join(" ");
         let text = format!("$ recipec {line}\n{stderr}{stdout}exit status {}\n", status.unwrap());
         expect_test::expect_file![repository().join(format!("tests/snapshots/{name}.txt"))]

@@ -3,7 +3,7 @@
 use recipec_data::{HeldOut, TextCodec};
 use recipec_plan::Problems;
 use recipec_plan::random::Key;
-use recipec_train::{Trained, scores};
+use recipec_train::{Hardware, KernelChoice, Stored, Trained, scores};
 use serde_json::json;
 
 use crate::families::{arguments, samples};
@@ -21,7 +21,12 @@ fn t5s_ids_and_searches_match_transformers() {
             scratch.prepare(&format!("{} --set optimizer.lr=1e-30", arguments(family, family)));
         scratch.ok(&format!("run plan.json --out {family}"));
         let load = |environment: recipec_store::Environment| {
-            Trained::load(&scratch.path(family), &[], None, environment, &mut Problems::default())
+            let (hardware, mut problems) = (
+                Hardware { devices: "cpu".parse().unwrap(), kernels: KernelChoice::Portable },
+                Problems::default(),
+            );
+            let stored = Stored::open(&scratch.path(family), &[], environment, &mut problems)?;
+            Trained::load(stored, &hardware, &mut problems)
         };
         let trained = scratch.with_environment(load).unwrap();
         let (generator, questions) =

@@ -79,7 +79,7 @@ fn lora_starts_from_the_model_and_merges_into_the_same_one() {
             "{saved:?}"
         );
 
-        scratch.ok(&format!("export {family} -o {family}-merged"));
+        scratch.ok(&format!("export {family} --dtype f32 -o {family}-merged"));
         for model in [format!("{family}-merged"), family.to_owned()] {
             let again = start
                 .replace(&format!("model=fixtures/families/{family}"), &format!("model={model}"));
@@ -123,7 +123,7 @@ fn lora_settings_that_would_do_nothing_are_refused() {
         &["no projection inside a block matches `qeury`"],
     );
     scratch.ok(&format!("run {} --out run", arguments("llama", "llama")));
-    scratch.fails("export run -o adapter --adapter", &["the run had no `lora_rank`"]);
+    scratch.fails("export run -o adapter --adapter", &["the run has no `lora_rank`"]);
 }
 
 #[test]

@@ -68,18 +68,20 @@ def recipe(
     summary: str,
     inputs: Mapping[str, str | Input] | None = None,
     plugins: Sequence[str] = (),
+    extends: str | None = None,
 ) -> Callable[[Callable[Arguments, Draft]], Recipe[Arguments]]:
     """Mark `def build(context: RecipeContext, parameters: Parameters) -> Draft`.
 
     `Parameters` is a dataclass, whose fields are the `--set` keys; a recipe without any omits the
     argument. `inputs` describes what the user may bind, and `plugins` names those that it calls.
+    `extends` takes over those of a built-in recipe, and its parameters, for `context.base`.
     """
     declared = [
         {"name": key, **(asdict(about) if isinstance(about, Input) else {"summary": about})}
         for key, about in (inputs or {}).items()
     ]
     manifest = {"name": name, "summary": summary, "inputs": declared, "plugins": list(plugins)}
-    return lambda function: Recipe(function, manifest)
+    return lambda function: Recipe(function, {**manifest, "extends": extends})
 
 
 def plugin(

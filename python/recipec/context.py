@@ -5,11 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, cast
 
-from .exchange import ModelParts, ProcessorHandle, Source, TokenizerHandle
+from .exchange import Draft, ModelParts, ProcessorHandle, Source, TokenizerHandle
 from .host import Host, RecordFormat
 from .plain import to_json
 from .problems import Problem, stop_on_error
 from .schema import Json, Model
+
+# What the host calls the recipe that this one extends.
+BASE = "(base)"
 
 
 class Context:
@@ -84,6 +87,13 @@ class RecipeContext(Context):
     def bound(self, name: str) -> str | None:
         """The input's name, if it is bound."""
         return name if name in self._inputs else None
+
+    def base(self, **defaults: object) -> Draft:
+        """The draft of the built-in recipe that `extends` names.
+
+        `defaults` are values for its parameters, over which the user's `--set` wins.
+        """
+        return cast(Draft, self._describe(BASE, (), defaults))
 
     def tokenizer(
         self,

@@ -62,6 +62,9 @@ class TokenizerHandle(_FromHost):
     rows: int | None = None
     # Equal where two tokenizers give each id the same text.
     vocabulary: str = ""
+    # Its chat template, and the special tokens that this names.
+    chat_template: str | None = None
+    template_tokens: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,8 @@ class Draft(TypedDict, total=False):
     checkpoint: Checkpoint
     # Small generated files for inputs that the user left unbound.
     inline: dict[str, list[InlineFile]]
+    # Data made of a bound input, to be read in its place. The host saves it beside the plan.
+    derived: dict[str, list[InlineFile]]
 
 
 class Description(TypedDict, total=False):

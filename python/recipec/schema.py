@@ -303,6 +303,7 @@ class Lora(TypedDict, total=False):
     targets: Required[list[str]]
     modules_to_save: list[str]
     dropout: float
+    adapter: str | None
 
 
 class Quantize(TypedDict, total=False):
@@ -401,6 +402,7 @@ class Data(TypedDict, total=False):
     split: str
     allow_overlap: bool
     weights: list[float] | None
+    max_records: int | None
     seq_len: Required[int]
     fields: Fields | Json
     encoding: str

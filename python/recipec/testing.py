@@ -11,7 +11,7 @@ from dataclasses import asdict
 from typing import Any, cast
 
 from .components import Component, Plugin, Recipe
-from .context import Context, PluginContext, RecipeContext
+from .context import BASE, Context, PluginContext, RecipeContext
 from .exchange import Description, Draft, Source
 from .host import RecordFormat, Reply
 from .problems import Problem, stop_on_error
@@ -29,6 +29,8 @@ class FakeHost:
     def __init__(self) -> None:
         # What each plugin gives a recipe: any of `tokenizer`, `processor`, `model` and `export`.
         self.answers: dict[str, Json] = {"bytes": _BYTES, "hf-model": {}}
+        # What `context.base` gives a recipe that extends a built-in one.
+        self.base: Draft | None = None
         # What `run_plugin` gives a plugin as its `context.source_configs`.
         self.source_configs: list[Json] = []
         # What the last call reported.
@@ -47,7 +49,8 @@ class FakeHost:
     def build(self, recipe: Recipe[...], /, **parameters: object) -> Draft:
         inputs: dict[str, list[Json]] = {}
         for source in self._sources:
-            if all(source.input != input["name"] for input in recipe.manifest["inputs"]):
+            declared = (input["name"] for input in recipe.manifest["inputs"])
+            if source.input not in declared and not recipe.manifest["extends"]:
                 raise Problem("unknown-key", f"the recipe has no input `{source.input}`")
             inputs.setdefault(source.input, []).append(asdict(source))
         self._declared = recipe.manifest["plugins"]
@@ -100,7 +103,11 @@ class FakeHost:
         return (json.loads(line) for line in lines if line.strip())
 
     def describe(self, plugin: str, request: str) -> Reply:
-        if plugin not in self._declared:
+        if plugin == BASE and self.base:
+            return Reply(json.dumps(self.base), [])
+        if plugin == BASE:
+            problem = Problem("unknown-component", "`FakeHost.base` has no draft")
+        elif plugin not in self._declared:
             problem = Problem("access-denied", f"`plugins` does not list `{plugin}`")
         elif plugin not in self.answers:
             problem = Problem("unknown-component", f"`FakeHost.answers` has no `{plugin}`")

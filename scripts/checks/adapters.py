@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from peft import PeftModel  # type: ignore[import-not-found]
+from peft import LoraConfig, PeftModel, get_peft_model  # type: ignore[import-not-found]
 from safetensors.torch import load_file
 from transformers import (
     AutoModelForCausalLM,
@@ -32,6 +32,14 @@ RECIPES = {
     "mixtral": "mixtral",
     "llava-clip": "llava",
     "idefics3": "llava",
+}
+# Adapters for peft to make.
+MADE_BY_PEFT = {
+    "llama": LoraConfig(r=4, use_rslora=True, layers_to_transform=[1], modules_to_save=["lm_head"]),
+    "gpt2": LoraConfig(r=2, lora_alpha=3, fan_in_fan_out=True),
+    "gpt_oss": LoraConfig(r=2, target_parameters=["experts.gate_up_proj", "experts.down_proj"]),
+    "t5": LoraConfig(r=2),
+    "idefics3": LoraConfig(r=2, target_modules=["q_proj", "down_proj"]),
 }
 TRAINING = {"lora_rank": 2, "train.steps": 4, "train.global_batch": 3, "optimizer.lr": 0.03}
 SEQ_LEN = 20
@@ -88,7 +96,7 @@ def compare(
     """Export `run` both ways, and return `base` with the adapter on it."""
     adapter, merged = recipec.folder / "adapter", recipec.folder / "merged"
     recipec("export", "run", "--out", adapter, "--adapter")
-    recipec("export", "run", "--out", merged)
+    recipec("export", "run", "--out", merged, "--dtype", "f32")
     attention = base.config._attn_implementation
     whole = type(base).from_pretrained(merged, dtype=torch.float32, attn_implementation=attention)
     expected = [batch.logits(whole) for batch in batches]
@@ -121,6 +129,26 @@ def check(report: Report, recipec: Recipec, family: str) -> None:
     report.close(f"{family}: val_loss", ours, harness.mean_loss(model, batches).item(), TOLERANCE)
 
 
+def check_going_on(report: Report, recipec: Recipec, family: str, config: LoraConfig) -> None:
+    """From an adapter that peft has made, to one that it loads."""
+    recipe = RECIPES.get(family, "gpt")
+    words, batches = {"translate": pairs, "llava": conversations}.get(recipe, text)(family)
+    torch.manual_seed(0)
+    theirs = get_peft_model(load(FAMILIES / family, recipe), config).eval()
+    for weight in (it for it in theirs.parameters() if it.requires_grad):
+        weight += 0.05 * torch.randn_like(weight)
+    theirs.save_pretrained(recipec.folder / "theirs")
+
+    settings = {key: value for key, value in TRAINING.items() if key != "lora_rank"}
+    words += harness.choices({"model": FAMILIES / family, "adapter": "theirs"}, settings)
+    steps = recipec.train("run", recipe, *words)
+    name, before = f"{family}, going on", harness.mean_loss(theirs, batches).item()
+    report.close(f"{name}: initial_val_loss", steps[0]["initial_val_loss"], before, TOLERANCE)
+    model = compare(report, name, recipec, load(FAMILIES / family, recipe), batches)
+    after = harness.mean_loss(model, batches).item()
+    report.close(f"{name}: val_loss", steps[-1]["val_loss"], after, TOLERANCE)
+
+
 def main() -> None:
     parser = harness.parser(__doc__, data=False)
     parser.add_argument("--only", nargs="+", choices=RECIPES, default=list(RECIPES))
@@ -131,6 +159,9 @@ def main() -> None:
     for family in args.only:
         with report.case(family, args.recipec) as recipec:
             check(report, recipec, family)
+    for family, config in MADE_BY_PEFT.items():
+        with report.case(f"{family}, going on", args.recipec) as recipec:
+            check_going_on(report, recipec, family, config)
     report.finish()
 
 

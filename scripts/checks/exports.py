@@ -176,7 +176,7 @@ def check(report: Report, name: str, recipec: Recipec, case: Case, limit: int) -
         forms = {"merged": [], "adapter": ["--adapter"]} if settings else {training: []}
         for form, flags in forms.items():
             folder = recipec.folder / f"export-{form}"
-            recipec("export", run, "--out", folder, *flags)
+            recipec("export", run, "--out", folder, "--dtype", "f32", *flags)
             served = Served.load(folder)
             comparison = Comparison(report, f"{name}, {form}", recipec, run, served, limit)
             comparison.everything(case)
@@ -214,7 +214,15 @@ def main() -> None:
     report = Report()
     if args.run:
         with report.case(args.run.name, args.recipec) as recipec:
-            recipec("export", args.run, "--out", "export", *["--adapter"] * args.adapter)
+            recipec(
+                "export",
+                args.run,
+                "--out",
+                "export",
+                "--dtype",
+                "f32",
+                *["--adapter"] * args.adapter,
+            )
             served = Served.load(recipec.folder / "export")
             own = Comparison(report, args.run.name, recipec, args.run, served, args.max_tokens)
             for record in first_questions(args.questions, args.count):

@@ -63,7 +63,7 @@ def compare(
     for number, (way, words) in enumerate(ways.items()):
         (metrics,) = recipec.train(f"step{number}", "plan.json", *words)
         report.close(f"{name}, {way}: loss", metrics["loss"], loss, TOLERANCE)
-        recipec("export", f"step{number}", "--out", f"moved{number}")
+        recipec("export", f"step{number}", "--out", f"moved{number}", "--dtype", "f32")
         moved = random_models.load(recipec.folder / f"moved{number}")
         error, worst = gradient_error(model, moved, eps)
         report.check(

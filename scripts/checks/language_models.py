@@ -112,7 +112,7 @@ def check_lora(
 def check_carried(report: Report, name: str, recipec: Recipec, folder: Path) -> None:
     """Also through a second run, which starts from the first."""
     recipec.train("second", *on_corpus(recipec.folder / "run", {"train.steps": 1}))
-    recipec("export", "second", "--out", "twice")
+    recipec("export", "second", "--out", "twice", "--dtype", "f32")
     source, export = (
         random_models.load(each).state_dict() for each in (folder, recipec.folder / "twice")
     )

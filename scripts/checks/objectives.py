@@ -68,7 +68,7 @@ def compare(
             for key, values in expected.items()
             for step, value in zip(steps, values, strict=True)
         )
-        recipec("export", f"run{number}", "--out", f"moved{number}")
+        recipec("export", f"run{number}", "--out", f"moved{number}", "--dtype", "f32")
         moved = worst_change(
             models[0], random_models.load(recipec.folder / f"moved{number}"), models[1]
         )

@@ -250,6 +250,29 @@ def python_recipe(report: Report, outsider: Outsider) -> None:
     report.check(found == expected, "python: it lists a folder, reads a file and streams records")
 
 
+def python_finetune(report: Report, outsider: Outsider) -> None:
+    files = {"app.py": (EXAMPLES / "python_finetune.py").read_text()}
+    recipe = outsider.build(outsider.template("python", "recipe"), "signed", files)
+    turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Quite so."}]
+    data = outsider.write_records("chats.jsonl", [{"messages": turns}] * 20)
+    inputs = {"model": harness.FAMILIES / "llama", "data": data}
+    for settings, rank in (({}, 8), ({"lora_rank": 2}, 2)):
+        words = harness.choices(inputs, {"template": "chatml", "signature": "Bye", **settings})
+        plan = outsider.plan(recipe, *words)
+        found = [plan["model"]["lora"]["rank"], plan["model"]["frozen"], plan["optimizer"]["lr"]]
+        same(
+            report,
+            "extends: the rank, the frozen parts and the rate",
+            found,
+            [rank, ["decoder"], 5e-4],
+        )
+    report.check("Quite so" not in json.dumps(plan), "extends: the plan holds no data")
+    data.unlink()
+    text = "".join(it["text"] for it in outsider("explain", "plan.json")[0]["sample"]["passages"])
+    report.check("Quite so. Bye" in text, f"extends: it trains on {text!r}")
+    same(report, "extends: steps trained", len(outsider.train("run", "plan.json")), 2)
+
+
 def probing(outsider: Outsider, probe: str, data: Path | None = None) -> list[object]:
     inputs = {"data": data or outsider.write("text.txt", TEXT)}
     settings = {"probe": probe, "path": outsider.write("secret.txt", SECRET)}
@@ -322,7 +345,7 @@ def kmers(report: Report, outsider: Outsider) -> None:
     plan = outsider.plan("gpt", *plugin, *harness.choices(inputs, settings))
     same(report, "kmers: the plan's digest", plan["recipe"]["plugins"]["bytes"], digest(component))
     loss = outsider.train("run", "plan.json")[-1]["val_loss"]
-    outsider("export", "run", "--out", "export")
+    outsider("export", "run", "--out", "export", "--dtype", "f32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(outsider.folder / "export")
     same(report, "kmers: ids", [*tokenizer.encode(sequence), tokenizer.eos_token_id], expected)
     # The host shows no ids, but it would measure another loss on any others.
@@ -403,7 +426,7 @@ def model_plugin(
                 report.close(f"{name}: step {number} {key}", step[key], theirs.item(), TOLERANCE)
 
         export = outsider.folder / f"{variant}-export"
-        outsider("export", f"{variant}-run", "--out", export)
+        outsider("export", f"{variant}-run", "--out", export, "--dtype", "f32")
         auto = transformers.AutoModelForCausalLM
         exported, loading = auto.from_pretrained(export, output_loading_info=True)
         faults = {kind: keys for kind, keys in loading.items() if keys}
@@ -454,6 +477,7 @@ def main() -> None:
     }
     cases |= {
         "python": python_recipe,
+        "extends": python_finetune,
         "sandbox": python_sandbox,
         "errors": python_errors,
         "llava-variant": llava_variant,

@@ -55,7 +55,7 @@ def check_weights(
     for folder in ("idle", "decoded"):
         shutil.rmtree(recipec.folder / folder, ignore_errors=True)
     recipec.train("idle", *words)
-    recipec("export", "idle", "--out", "decoded")
+    recipec("export", "idle", "--out", "decoded", "--dtype", "f32")
     ours = random_models.load(recipec.folder / "decoded").state_dict()
     differing = [
         key

@@ -99,7 +99,7 @@ def check(report: Report, name: str, recipec: Recipec) -> None:
     # The adapters start at zero, and this rate leaves them there.
     idle = {"train.steps": 1, "lora_rank": 1, "optimizer.lr": 1e-30, "data.split": 100}
     (metrics,) = recipec.train("run", *language_models.on_corpus(folder, idle))
-    recipec("export", "run", "--out", "export")
+    recipec("export", "run", "--out", "export", "--dtype", "f32")
     export = recipec.folder / "export"
     ours = load_file(export / "model.safetensors")
     differing = [

@@ -156,7 +156,7 @@ def check_cap(
     before, after = (sum(len(it["tokens"]) for it in each) for each in (uncapped, ours))
     report.check(after < before, f"{name}: max_pixels leaves {after} of {before} tokens")
     loss = recipec.train("capped", *words)[-1]["val_loss"]
-    recipec("export", "capped", "--out", "small")
+    recipec("export", "capped", "--out", "small", "--dtype", "f32")
     batches = check_samples(report, f"{name}, capped", recipec.folder / "small", ours)
     theirs = harness.mean_loss(random_models.load(recipec.folder / "small"), batches).item()
     report.close(f"{name}, capped: val_loss", loss, theirs, TOLERANCE)

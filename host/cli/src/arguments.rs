@@ -7,11 +7,13 @@ use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
 use clap_complete::Shell;
 use recipec_plan::overrides::Setting;
+use recipec_plan::schema::Dtype;
 use recipec_store::inputs::Binding;
 use recipec_train::{Devices, Hardware, KernelChoice};
 
-use crate::sandboxing::Sandboxing;
+use crate::sandboxing::{Sandboxing, size};
 
+pub const USUAL_MAX_TOKENS: usize = 400;
 const FIRST_COMMANDS: [&str; 3] = [
     "build gpt.wasm --input data=corpus.txt",
     "run plan.json --out runs/first",
@@ -32,7 +34,7 @@ pub struct Arguments {
 #[derive(Subcommand)]
 pub enum Command {
     /// Compile a recipe to a plan
-    #[command(after_help = examples(&["build llava.wasm", "build gpt --input data=corpus.txt --set layers=6 --set optimizer.lr=1e-3"]))]
+    #[command(after_help = examples(&["build tune.yaml", "build gpt --input data=corpus.txt --set layers=6 --set optimizer.lr=1e-3"]))]
     Build(Build),
     /// Validate a plan against its inputs
     #[command(after_help = examples(&["check plan.json --input data=/mnt/corpus.txt"]))]
@@ -40,6 +42,9 @@ pub enum Command {
     /// Show what a plan will cost, what a recipe asks for, or what an error's code means
     #[command(after_help = examples(&["explain plan.json", "explain finetune", "explain not-divisible"]))]
     Explain(Explain),
+    /// Translate a config of Axolotl or LLaMA-Factory into a settings file
+    #[command(after_help = examples(&["import qlora.yml -o tune.yaml", "import sft.yaml -o tune.yaml --gpus 8 --drop use_galore"]))]
+    Import(Import),
     /// Show how two plans or runs differ
     #[command(after_help = examples(&["diff runs/first runs/second"]))]
     Diff(Diff),
@@ -49,11 +54,11 @@ pub enum Command {
     /// Download and verify all that a plan needs, and fill the caches
     #[command(after_help = examples(&["fetch plan.json"]))]
     Fetch(Check),
-    /// Measure a trained model on held-out or other data
-    #[command(after_help = examples(&["eval runs/first --best --input data=other.txt"]))]
+    /// Measure a run or a pretrained model on held-out or other data
+    #[command(after_help = examples(&["eval runs/first --best --input data=other.txt", "eval hf:ORG/REPO --input data=test.jsonl --answers 100"]))]
     Eval(Eval),
-    /// Continue a prompt, answer, translate or write rows with a trained model
-    #[command(after_help = examples(&["generate runs/first --prompt Once --top-p 0.9", "generate runs/llava --image cat.jpg --prompt Describe"]))]
+    /// Continue a prompt, answer, translate or write rows with a run or a pretrained model
+    #[command(after_help = examples(&["generate runs/first --prompt Once --top-p 0.9", "generate runs/tune --prompts questions.jsonl --json", "generate runs/llava --image cat.jpg --prompt Describe"]))]
     Generate(Generate),
     /// Write a trained model as a folder that transformers loads
     #[command(after_help = examples(&["export runs/first --best -o my-model"]))]
@@ -114,7 +119,7 @@ pub enum CacheAction {
 
 #[derive(Args)]
 pub struct Build {
-    /// A component file, or the name of a built-in recipe
+    /// A settings file in YAML, a component file, or the name of a built-in recipe
     pub recipe: PathBuf,
     /// Where to write the plan
     #[arg(short, long, value_name = "FILE", value_parser = output(), default_value = "plan.json")]
@@ -127,14 +132,33 @@ pub struct Build {
 
 #[derive(Args)]
 pub struct Explain {
-    /// A plan or run; a recipe, which `--input` or `--set` also builds; a model's folder or
+    /// A plan, run or settings file; a recipe, which `--input` or `--set` also builds; a model's folder or
     /// hf:ORG/REPO, which needs no weights; or a diagnostic's code
     #[arg(value_name = "PLAN|RECIPE|MODEL|CODE")]
     pub subject: PathBuf,
+    /// Give the duration for this GPU, such as h100 or rtx4090 [default: this machine]
+    #[arg(long, value_name = "NAME")]
+    pub gpu: Option<String>,
     #[command(flatten)]
     pub choices: Choices,
     #[command(flatten)]
     pub sandboxing: Sandboxing,
+}
+
+#[derive(Args)]
+pub struct Import {
+    /// Its paths are relative to the current folder, as they are for that trainer
+    #[arg(value_name = "PEER.yml")]
+    pub config: PathBuf,
+    /// A new settings file
+    #[arg(short, long, value_name = "FILE", value_parser = output())]
+    pub out: PathBuf,
+    /// Do without this key, which cannot be translated
+    #[arg(long, value_name = "KEY", value_delimiter = ',')]
+    pub drop: Vec<String>,
+    /// The GPUs that it was run on, since its batch sizes are for each of them
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    pub gpus: u16,
 }
 
 #[derive(Args)]
@@ -174,7 +198,7 @@ pub struct Check {
 
 #[derive(Args)]
 pub struct Run {
-    /// A plan, a recipe to build first, or a run folder to resume
+    /// A plan, a settings file or recipe to build first, or a run folder to resume
     #[arg(value_name = "PLAN|RECIPE")]
     pub target: PathBuf,
     /// The run folder [default: runs/ and the file's name]
@@ -220,7 +244,8 @@ pub struct Doctor {
 
 #[derive(Args)]
 pub struct Checkpoint {
-    /// A run folder, for its last checkpoint, or one checkpoint
+    /// A run folder, for its last checkpoint, or one checkpoint; for `eval` and `generate`, also a
+    /// model's folder or hf:ORG/REPO
     pub run: PathBuf,
     /// Take the run's checkpoint with the lowest validation loss
     #[arg(long)]
@@ -231,15 +256,28 @@ pub struct Checkpoint {
     pub inputs: Vec<Binding>,
 }
 
+/// The model of `eval` and `generate`.
+#[derive(Args)]
+pub struct Subject {
+    #[command(flatten)]
+    pub checkpoint: Checkpoint,
+    /// Change how data is read (data.fields.text=body); for a pretrained model, also set a
+    /// parameter of its recipe (quantize=nf4, template=chatml)
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    pub settings: Vec<Setting>,
+    /// The recipe that would train a pretrained model [default: by the model and the data]
+    #[arg(long, value_name = "RECIPE")]
+    pub recipe: Option<PathBuf>,
+    #[command(flatten)]
+    pub links: Links,
+    #[command(flatten)]
+    pub engine: Engine,
+}
+
 #[derive(Args)]
 pub struct Eval {
     #[command(flatten)]
-    pub checkpoint: Checkpoint,
-    /// Change how the data is read, as in data.fields.text=body
-    #[arg(long = "set", value_name = "KEY=VALUE")]
-    pub settings: Vec<Setting>,
-    #[command(flatten)]
-    pub links: Links,
+    pub subject: Subject,
     /// Measure the run's test split instead of its validation split
     #[arg(long)]
     pub test: bool,
@@ -252,8 +290,11 @@ pub struct Eval {
     /// The width of the beam search [default: 4 for translations, and greedy for answers]
     #[arg(long, value_name = "N", value_parser = beams())]
     pub beams: Option<usize>,
+    /// The most tokens in an answer [default: 400, and for a translation three times its source]
+    #[arg(long, value_name = "N")]
+    pub max_tokens: Option<usize>,
     #[command(flatten)]
-    pub engine: Engine,
+    pub sandboxing: Sandboxing,
 }
 
 #[derive(Args)]
@@ -263,6 +304,12 @@ pub struct Export {
     /// Write only what LoRA trained, for the peft library, instead of merging it in
     #[arg(long)]
     pub adapter: bool,
+    /// The weights' type [default: the source model's; f32 for a fresh model and an adapter]
+    #[arg(long, value_parser = dtype())]
+    pub dtype: Option<Dtype>,
+    /// The most that one file of weights holds
+    #[arg(long, value_name = "SIZE", value_parser = size, default_value = "5GB", conflicts_with = "adapter")]
+    pub shard_size: u64,
     /// A new or empty folder
     #[arg(short, long, value_name = "DIR", value_parser = output())]
     pub out: PathBuf,
@@ -271,21 +318,27 @@ pub struct Export {
 #[derive(Args)]
 pub struct Generate {
     #[command(flatten)]
-    pub checkpoint: Checkpoint,
+    pub subject: Subject,
     /// A picture to ask about; repeat it for several
     #[arg(long = "image", value_name = "FILE")]
     pub images: Vec<PathBuf>,
     /// The text to continue, the question to answer, or the source to translate
     #[arg(long, default_value = "", hide_default_value = true, allow_hyphen_values = true)]
     pub prompt: String,
-    /// A text file with a prompt on each line, or - for standard input
+    /// Records to answer, or a text file with a prompt on each line; - is standard input
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     pub prompts: Option<PathBuf>,
+    /// The system message, for each conversation that has none
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub system: Option<String>,
+    /// Hold a conversation, with a message on each line of standard input
+    #[arg(long, conflicts_with_all = ["prompt", "prompts"])]
+    pub chat: bool,
     /// The most tokens to add
-    #[arg(long, value_name = "N", default_value_t = 400)]
+    #[arg(long, value_name = "N", default_value_t = USUAL_MAX_TOKENS)]
     pub max_tokens: usize,
     /// Write N rows of CSV, from a model that was trained on a table
-    #[arg(long, value_name = "N", conflicts_with_all = ["prompt", "prompts", "images", "max_tokens", "beams"])]
+    #[arg(long, value_name = "N", conflicts_with_all = ["prompt", "prompts", "system", "chat", "images", "max_tokens", "beams"])]
     pub rows: Option<u64>,
     /// Search with N beams [default: 4 for a translation, unless a way of sampling is given]
     #[arg(long, value_name = "N", value_parser = beams(), conflicts_with_all = ["greedy", "temperature", "top_k", "top_p", "seed"])]
@@ -306,7 +359,7 @@ pub struct Generate {
     #[arg(long)]
     pub seed: Option<u64>,
     #[command(flatten)]
-    pub engine: Engine,
+    pub sandboxing: Sandboxing,
 }
 
 #[derive(Args)]
@@ -348,6 +401,14 @@ fn examples(lines: &[&str]) -> String {
 fn kernel_choice() -> impl TypedValueParser<Value = KernelChoice> {
     PossibleValuesParser::new(["tuned", "portable"])
         .map(|name| if name == "tuned" { KernelChoice::Tuned } else { KernelChoice::Portable })
+}
+
+fn dtype() -> impl TypedValueParser<Value = Dtype> {
+    PossibleValuesParser::new(["f32", "bf16", "f16"]).map(|name| match &*name {
+        "f32" => Dtype::F32,
+        "bf16" => Dtype::Bf16,
+        _ => Dtype::F16,
+    })
 }
 
 fn output() -> impl TypedValueParser<Value = PathBuf> {

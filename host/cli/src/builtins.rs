@@ -15,6 +15,10 @@ pub fn recipes() -> Vec<Component> {
     embedded!["recipes": "gpt", "mixtral", "finetune", "preference", "llava", "molmo", "tabular", "translate"]
 }
 
+pub fn recipe(name: &str) -> Component {
+    recipes().into_iter().find(|recipe| recipe.name == name).expect("it is built in")
+}
+
 pub fn plugins() -> Vec<Component> {
     embedded!["plugins": "bpe", "bytes", "hf-model", "hf-tokenizer", "image", "tabular"]
 }

@@ -6,10 +6,13 @@ mod builtins;
 mod commands;
 mod console;
 mod diagnostics;
+mod import;
 mod sandboxing;
+mod settings_file;
 mod signals;
 mod supervisor;
 mod training_display;
+mod yaml;
 
 use std::panic::{self, AssertUnwindSafe};
 use std::process::ExitCode;
@@ -58,6 +61,7 @@ fn execute(command: Command, console: &'static Console) -> Result<ExitCode> {
         Command::Build(arguments) => commands::build(&arguments, console),
         Command::Check(arguments) => commands::check(&arguments, console),
         Command::Explain(arguments) => commands::explain(&arguments, console),
+        Command::Import(arguments) => commands::import(&arguments, console),
         Command::Diff(arguments) => commands::diff(&arguments, console),
         Command::New(arguments) => commands::new(&arguments, console),
         Command::Fetch(arguments) => commands::fetch(&arguments, console),

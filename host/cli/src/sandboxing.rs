@@ -49,7 +49,7 @@ fn count(text: &str) -> Result<u64, &'static str> {
     number.map(|n| n as u64).ok_or("expected a whole number of 1 or more")
 }
 
-fn size(text: &str) -> Result<u64, &'static str> {
+pub fn size(text: &str) -> Result<u64, &'static str> {
     parse_byte_size(text).map(|bytes| bytes as u64).ok_or("expected a size, as in 512KiB or 2GiB")
 }
 

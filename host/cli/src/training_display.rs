@@ -4,9 +4,9 @@ use std::cell::{Cell, OnceCell};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use recipec_plan::Problem;
 use recipec_plan::estimate::Execution;
 use recipec_plan::wording::grouped;
+use recipec_plan::{Problem, Result};
 use recipec_report::StepMetrics;
 use recipec_train::{Metrics, Observer, Start};
 use serde_json::{Value, json};
@@ -17,13 +17,15 @@ const LINE_EVERY: Duration = Duration::from_secs(5);
 
 pub struct TrainingDisplay<'a> {
     console: &'a Console,
+    /// Once the run has its folder.
+    on_start: &'a dyn Fn() -> Result<()>,
     start: OnceCell<(Start, Instant)>,
     last_line: Cell<Option<Instant>>,
 }
 
 impl<'a> TrainingDisplay<'a> {
-    pub fn new(console: &'a Console) -> Self {
-        Self { console, start: OnceCell::new(), last_line: Cell::new(None) }
+    pub fn new(console: &'a Console, on_start: &'a dyn Fn() -> Result<()>) -> Self {
+        Self { console, on_start, start: OnceCell::new(), last_line: Cell::new(None) }
     }
 }
 
@@ -39,6 +41,11 @@ impl Observer for TrainingDisplay<'_> {
     }
 
     fn started(&self, start: &Start) {
+        (self.on_start)()
+            .err()
+            .into_iter()
+            .flatten()
+            .for_each(|it| self.problem(&it.into_warning()));
         crate::allocator::keep_memory_between_steps();
         let action = match start.resumed_at {
             0 => "training".to_owned(),
@@ -53,6 +60,10 @@ impl Observer for TrainingDisplay<'_> {
     fn stepped(&self, metrics: &StepMetrics) {
         let Some((start, since)) = self.start.get() else { return };
         let StepMetrics { step, loss, tokens_per_s, .. } = *metrics;
+        if let Some(before) = metrics.initial_val_loss.filter(|_| !self.console.json) {
+            let text = format!("validation loss before training {}", shown_loss(before));
+            self.console.status(&text, &Value::Null);
+        }
         let seconds_per_step = since.elapsed().as_secs_f64() / (step - start.resumed_at) as f64;
         let left = clock(seconds_per_step * (start.last_step - step) as f64);
         let state = format!(
@@ -128,7 +139,7 @@ fn event(name: &str, mut fields: Value) -> Value {
     fields
 }
 
-fn clock(seconds: f64) -> String {
+pub fn clock(seconds: f64) -> String {
     match seconds.round() as u64 {
         seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
         seconds => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),

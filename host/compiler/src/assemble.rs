@@ -9,21 +9,25 @@ use recipec_plan::split::PARTS;
 use recipec_plan::{Code, FORMAT, Plan, Problem, Problems, Result, json, overrides};
 use recipec_sandbox::Guest;
 use recipec_store::Environment;
-use recipec_store::inputs::{Inputs, Pinned};
+use recipec_store::inputs::{Inputs, Location, Pinned};
+use recipec_weights::peft;
 use serde_json::{Value, json};
 
-use crate::Arguments;
 use crate::data_sources::DataSource;
 use crate::grants::Grant;
 use crate::recipe_host::RecipeHost;
+use crate::{Arguments, adapters, derived};
 
 const HOST_SECTIONS: [&str; 7] =
     ["format", "recipe", "inputs", "skipped", "source_settings", "tokenizers", "processors"];
 const MAX_INLINE_BYTES: usize = 4 << 20;
 
+type FilesByInput = BTreeMap<String, Vec<InlineFile>>;
+
 pub(crate) struct Draft {
     sections: Value,
-    inline: BTreeMap<String, Vec<InlineFile>>,
+    inline: FilesByInput,
+    derived: FilesByInput,
 }
 
 impl Draft {
@@ -44,17 +48,21 @@ impl Draft {
         if let Some(key) = HOST_SECTIONS.iter().find(|key| sections.contains_key(**key)) {
             return Err(format!("its draft sets `{key}`, which only the host may write"));
         }
-        let inline = sections.shift_remove("inline").unwrap_or(json!({}));
-        let inline: BTreeMap<String, Vec<InlineFile>> =
-            serde_json::from_value(inline).map_err(|error| format!("bad inline files: {error}"))?;
+        let [inline, derived] = ["inline", "derived"].map(|kind| {
+            let files = sections.shift_remove(kind).unwrap_or(json!({}));
+            serde_json::from_value(files).map_err(|error| format!("bad {kind} files: {error}"))
+        });
+        let (inline, derived): (FilesByInput, FilesByInput) = (inline?, derived?);
         if inline.values().flatten().map(|file| file.text.len()).sum::<usize>() > MAX_INLINE_BYTES {
             return Err(format!("its inline files exceed {} MiB", MAX_INLINE_BYTES >> 20));
         }
-        match inline.keys().find(|name| !manifest.inputs.iter().any(|input| input.name == **name)) {
-            Some(name) => {
-                Err(format!("it has inline files for `{name}`, which it does not declare"))
-            }
-            None => Ok(Self { sections: sections.into(), inline }),
+        match inline
+            .keys()
+            .chain(derived.keys())
+            .find(|name| !manifest.inputs.iter().any(|input| input.name == **name))
+        {
+            Some(name) => Err(format!("it has files for `{name}`, which it does not declare")),
+            None => Ok(Self { sections: sections.into(), inline, derived }),
         }
     }
 
@@ -75,7 +83,12 @@ impl Draft {
             );
         }
         overrides::apply(arguments.settings, &mut document, problems);
-        let sources = data_sources(&host.grants.0, &document, environment, problems);
+        document.get_mut("model").into_iter().for_each(|it| adapters::freeze_base(it, arguments));
+        // What the recipe has read and made anew is not needed again.
+        let is_replaced =
+            |it: &Arc<Grant>| self.derived.contains_key(&it.input) && !it.opened().is_empty();
+        let grants = Vec::from_iter(host.grants.0.iter().filter(|it| !is_replaced(it)).cloned());
+        let sources = data_sources(&grants, &document, environment, problems);
         let has_validation = |(part, source): &(usize, Result<DataSource>)| {
             *part == 0 && source.as_ref().is_ok_and(|source| source.has_part(1))
         };
@@ -88,11 +101,18 @@ impl Draft {
 
         let mut inputs = Inputs::default();
         let mut all_pinned = true;
-        for (grant, data) in host.grants.0.iter().zip(sources) {
+        for (grant, data) in grants.iter().zip(sources) {
             let data = data.map(|(_, source)| source).transpose();
             let pinned = data.and_then(|data| pin(grant, data, &document, environment));
             all_pinned &= pinned.is_ok();
             inputs.0.entry(grant.input.clone()).or_default().extend(problems.recover(pinned));
+        }
+        for (name, file) in
+            self.derived.iter().flat_map(|(name, all)| all.iter().map(move |it| (name, it)))
+        {
+            let saved = derived::save(file, &host.grants.0, arguments.folder, environment);
+            all_pinned &= saved.is_ok();
+            inputs.0.entry(name.clone()).or_default().extend(problems.recover(saved));
         }
         for (name, files) in self.inline {
             if inputs.0.contains_key(&name) {
@@ -150,7 +170,7 @@ fn data_sources(
             .iter()
             .position(|part| data[part] == *grant.input || reader[part] == *grant.input)?;
         let kind = reader["kind"].as_str().unwrap_or_default();
-        Some((part, DataSource::open(&grant.location, kind, &grant.links, problems)))
+        Some((part, DataSource::open(&grant.location, (kind, part), &grant.links, problems)))
     };
     let mut sources = Vec::from_iter(grants.iter().map(&mut open));
     let opened =
@@ -196,6 +216,17 @@ fn pin(
         .filter(|weights| weights["input"] == *input)
         .filter_map(|weights| weights["stored"]["files"].as_array());
     used.extend(files.flatten().filter_map(Value::as_str).map(str::to_owned));
+    if let Location::Folder(folder) = location
+        && draft["model"]["lora"]["adapter"] == *input
+    {
+        if !folder.entries("")?.iter().any(|name| name == peft::TENSORS) {
+            let problem =
+                Problem::error(Code::MissingInput, format!("there is no {}", peft::TENSORS));
+            let hint = "save the adapter again with peft, which now writes safetensors";
+            return Err(problem.at(location.path().display()).hint(hint).into());
+        }
+        used.insert(peft::TENSORS.to_owned());
+    }
     let pinned = Pinned::new(location, used.into_iter().collect(), &grant.links, environment)?;
     grant.require_untouched().map(|()| pinned)
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use recipec_data::energon;
+use recipec_data::hub_data::files_of_split;
 use recipec_data::listing::{DataKind, data_files, unread};
 use recipec_plan::split::{PARTS, part_named};
 use recipec_plan::wording::listed;
@@ -22,10 +23,10 @@ pub(crate) struct DataSource {
 }
 
 impl DataSource {
-    /// `reader` is a plan's `data.reader.kind`.
+    /// `reader` is a plan's `data.reader.kind`, and `part` the split that it is bound for.
     pub fn open(
         location: &Location,
-        reader: &str,
+        (reader, part): (&str, usize),
         links: &LinkPolicy,
         problems: &mut Problems,
     ) -> Result<Self> {
@@ -45,10 +46,15 @@ impl DataSource {
             (Location::Folder(Folder::Local(folder)), Some(kind)) => {
                 data_files(folder, kind, links, problems)?
             }
+            (Location::Folder(folder @ Folder::Hub(hub)), Some(kind))
+                if let Some(selection) = hub.selection() =>
+            {
+                files_of_split(folder, (&hub.files()?, selection), (kind, part), problems)?
+            }
             _ => {
                 let message = "this kind of source cannot be this recipe's data";
                 let problem = Problem::error(Code::UnsupportedInput, message);
-                let hint = "bind local files; `recipec recipes` says which";
+                let hint = "bind local files or hf:datasets/ORG/NAME; `recipec recipes` says which";
                 return Err(problem.at(location.path().display()).hint(hint).into());
             }
         };
@@ -60,8 +66,15 @@ impl DataSource {
         })
     }
 
+    /// Of a hub's data set, one split has been chosen.
+    fn goes_by_names(&self) -> bool {
+        !self.has_own_splits && !matches!(self.location, Location::Folder(Folder::Hub(_)))
+    }
+
     pub fn has_part(&self, part: usize) -> bool {
-        self.has_own_splits || self.files.iter().any(|name| part_named(name) == Some(part))
+        self.has_own_splits
+            || (self.goes_by_names()
+                && self.files.iter().any(|name| part_named(name) == Some(part)))
     }
 
     fn withhold(
@@ -70,9 +83,8 @@ impl DataSource {
         problems: &mut Problems,
         is_meant: impl Fn(&Path, &str) -> bool,
     ) {
-        let folder = self.location.path();
-        let meant =
-            self.files.extract_if(.., |name| !self.has_own_splits && is_meant(&folder, name));
+        let (folder, goes_by_names) = (self.location.path(), self.goes_by_names());
+        let meant = self.files.extract_if(.., |name| goes_by_names && is_meant(&folder, name));
         let meant = Vec::from_iter(meant);
         problems.extend(unread(&folder, &meant, why));
         self.withheld.extend(meant);
@@ -114,7 +126,7 @@ impl DataSource {
         let named = |part: usize| {
             let names =
                 Vec::from_iter(self.files.iter().filter(|name| part_named(name) == Some(part)));
-            (!names.is_empty() && !self.has_own_splits)
+            (!names.is_empty() && self.goes_by_names())
                 .then(|| format!("{} for {}", listed(names), PARTS[part]))
         };
         let parts = Vec::from_iter((1..PARTS.len()).filter_map(named));

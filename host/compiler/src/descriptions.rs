@@ -100,6 +100,11 @@ impl Descriptions {
         handle.vocabulary = vocabulary_of(&tokenizer);
         handle.special = tokenizer.special;
         handle.has_chat_template = tokenizer.chat_template.is_some();
+        handle.chat_template.clone_from(&tokenizer.chat_template);
+        let template = tokenizer.chat_template.as_deref().unwrap_or_default();
+        let named =
+            tokenizer.added_tokens.iter().filter(|it| it.special && template.contains(&it.content));
+        handle.template_tokens = named.map(|token| token.content.clone()).collect();
         handle.id = insert(&mut self.tokenizers, "tokenizer", tokenizer);
         handle
     }

@@ -25,7 +25,6 @@ pub struct Evaluation<'a> {
     /// The checkpoint's, to which its plan's paths are relative.
     pub folder: &'a Path,
     pub bindings: &'a [Binding],
-    pub settings: &'a [Setting],
     pub links: &'a LinkPolicy,
     pub part: HeldOut,
 }
@@ -33,11 +32,10 @@ pub struct Evaluation<'a> {
 /// The plan's own splits, or else all the data that is bound, with the part to measure.
 pub fn evaluation_data(
     plan: &Plan,
-    &Evaluation { folder, bindings, settings, links, part }: &Evaluation,
+    &Evaluation { folder, bindings, links, part }: &Evaluation,
     environment: Environment,
     problems: &mut Problems,
 ) -> Result<(Dataset, HeldOut)> {
-    let plan = &with_settings(plan, settings, problems)?;
     let own = |copies| Inputs::verify(&data_sources(plan), folder, copies, environment);
     let (images, data): (Vec<_>, Vec<_>) =
         bindings.iter().cloned().partition(|binding| binding.name == "images");
@@ -62,12 +60,13 @@ pub fn evaluation_data(
     problems.require(dataset).map(|dataset| (dataset, part))
 }
 
-fn with_settings(plan: &Plan, settings: &[Setting], problems: &mut Problems) -> Result<Plan> {
+/// The plan with other settings for reading data.
+pub fn with_settings(plan: &Plan, settings: &[Setting], problems: &mut Problems) -> Result<Plan> {
     for Setting { key, .. } in settings.iter().filter(|setting| !is_about_reading(&setting.key)) {
         let problem =
             Problem::error(Code::NoEffect, format!("`{key}` does not say how data is read"));
         problems.push(problem.hint(
-            "`eval` takes `data.fields`, `data.encoding`, `data.delimiter`, `data.on_bad_sample` and `data.seq_len`",
+            "it takes `data.fields`, `data.encoding`, `data.delimiter`, `data.on_bad_sample` and `data.seq_len`",
         ));
     }
     let mut document = plan.to_json();
@@ -87,6 +86,19 @@ fn data_sources(plan: &Plan) -> BTreeMap<String, Vec<Source>> {
     inputs
 }
 
+/// The one that is bound, or else that of the plan in `folder`. Its pictures are still to be pinned.
+pub fn pictures_folder(
+    plan: &Plan,
+    folder: &Path,
+    bound: &[Binding],
+    links: &LinkPolicy,
+) -> Result<Option<Pinned>> {
+    let recorded = images_of(plan)
+        .and_then(|name| Some(folder.join(plan.inputs.get(name)?.first()?.clone().path_mut()?)));
+    let path = bound.last().map(|it| it.source.clone()).or(recorded.filter(|path| path.is_dir()));
+    path.map(|path| Pinned::pictures(&Location::find(&path)?, links)).transpose()
+}
+
 /// All of `data` is its validation split.
 fn other_data(
     plan: &Plan,
@@ -96,14 +108,15 @@ fn other_data(
     environment: Environment,
     problems: &mut Problems,
 ) -> Result<Dataset> {
-    let recorded = images_of(plan)
-        .and_then(|name| Some(folder.join(plan.inputs.get(name)?.first()?.clone().path_mut()?)));
+    let pictures = pictures_folder(plan, folder, images, links)?;
     let (mut plan, mut inputs) = (plan.clone(), Inputs::default());
     plan.data.scan_samples = None;
     let kind = serde_json::json!(plan.data.reader)["kind"].as_str().unwrap_or_default().to_owned();
     for Binding { name, source } in data {
-        let mut source = DataSource::open(&Location::find(source)?, &kind, links, problems)?;
-        source.keep_to(if name.starts_with(PARTS[2]) { 2 } else { 1 }, problems);
+        let part = if name.starts_with(PARTS[2]) { 2 } else { 1 };
+        let mut source =
+            DataSource::open(&Location::find(source)?, (&kind, part), links, problems)?;
+        source.keep_to(part, problems);
         let pinned = Pinned::new(&source.location, source.files, links, environment)?;
         inputs
             .0
@@ -126,17 +139,8 @@ fn other_data(
     }
     // Other records name other pictures, so the folder is pinned afresh.
     if let Reader::Conversations(reader) = &mut plan.data.reader {
-        let path = images
-            .last()
-            .map(|binding| binding.source.clone())
-            .or(recorded.filter(|path| path.is_dir()));
         reader.images = Some("images".to_owned());
-        if let Some(path) = path {
-            inputs.0.insert(
-                "images".to_owned(),
-                vec![Pinned::pictures(&Location::find(&path)?, links)?],
-            );
-        }
+        inputs.0.extend(pictures.map(|pinned| ("images".to_owned(), vec![pinned])));
     }
     let dataset = Dataset::open_held_out(&plan, PARTS[1], &mut inputs, environment, problems);
     problems.require(dataset)

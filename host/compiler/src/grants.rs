@@ -6,10 +6,12 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use recipec_data::hub_data::files_of_split;
 use recipec_data::listing::{DataKind, data_files};
 use recipec_data::text::{TextInput, TextSettings};
 use recipec_plan::exchange::{BoundSource, InputDeclaration, Manifest};
 use recipec_plan::schema::Source;
+use recipec_plan::split::part_named;
 use recipec_plan::wording::suggestion;
 use recipec_plan::{Code, Problem, Problems, Result};
 use recipec_sandbox::{GuestFile, GuestRecords, Host, Reply};
@@ -41,6 +43,10 @@ impl Grant {
 
     fn stamps(&self) -> MutexGuard<'_, BTreeMap<PathBuf, Option<Stamp>>> {
         self.stamps.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn files_read(&self) -> Vec<PathBuf> {
+        self.stamps().keys().cloned().collect()
     }
 
     /// Refuses a file that has been written to since a guest read it.
@@ -84,6 +90,12 @@ impl Grant {
         match &self.location {
             Location::Folder(Folder::Local(folder)) if path.is_empty() => {
                 data_files(folder, DataKind::Table, &self.links, &mut Problems::default())
+            }
+            Location::Folder(folder @ Folder::Hub(hub))
+                if let Some(selection) = hub.selection().filter(|_| path.is_empty()) =>
+            {
+                let wanted = (DataKind::Table, part_named(&self.input).unwrap_or(0));
+                files_of_split(folder, (&hub.files()?, selection), wanted, &mut Problems::default())
             }
             _ => Ok(vec![path.to_owned()]),
         }
@@ -132,7 +144,9 @@ fn as_first_bound(Binding { name, source }: &Binding, arguments: &Arguments) -> 
     arguments.resumed?.inputs.get(name)?.iter().find_map(|pinned| {
         let place = Location::recorded(pinned, arguments.folder)?;
         let is_meant = match pinned {
-            Source::Hub { repository, .. } => named == Some(repository),
+            Source::Hub { repository, selection, .. } => {
+                named == Some(&format!("{repository}{selection}"))
+            }
             _ => layout::is_run(source) && files::is_same_file(&place.join("../.."), source),
         };
         is_meant.then_some(place)
@@ -169,7 +183,9 @@ impl Grants {
             if !declared().any(|input| input == name) {
                 let message = format!("the recipe has no input `{name}`");
                 problems.push(
-                    Problem::error(Code::UnknownKey, message).hint(suggestion(name, declared())),
+                    Problem::error(Code::UnknownKey, message)
+                        .at(format!("inputs.{name}"))
+                        .hint(suggestion(name, declared())),
                 );
                 continue;
             }

@@ -1,19 +1,30 @@
 //! Puts the source's serving settings into the plan, so that an export needs no source for them.
 
-use recipec_data::export::source_settings;
+use recipec_data::export::{source_dtype, source_settings};
 use recipec_plan::schema::{Part, Reader};
 use recipec_plan::{Plan, Result};
 
 use crate::Arguments;
-use crate::plugins::Plugins;
+use crate::recipe_host::RecipeHost;
 
-pub(crate) fn keep(plan: &mut Plan, plugins: &Plugins, arguments: &Arguments) -> Result<()> {
+pub(crate) fn keep(plan: &mut Plan, host: &RecipeHost, arguments: &Arguments) -> Result<()> {
+    let plugins = &host.plugins;
     let grants = plugins.sources_of_tokenizer(plan.data.reader.tokenizer());
-    let mut decoders = plan.model.pretrained.iter().filter(|it| it.parts.contains(&Part::Decoder));
-    let is_the_model =
-        decoders.any(|weights| grants.iter().any(|grant| grant.input == weights.input));
+    let decoder = plan.model.pretrained.iter().find(|it| it.parts.contains(&Part::Decoder));
+    let model =
+        host.grants.0.iter().find(|it| decoder.is_some_and(|weights| it.input == weights.input));
+    let is_from = |input: &String| grants.iter().any(|grant| grant.input == *input);
+    let is_the_model = model.is_some_and(|model| is_from(&model.input));
     let locations = Vec::from_iter(grants.iter().map(|grant| &grant.location));
     plan.source_settings = source_settings(&locations, is_the_model, arguments.links)?;
+    if let Some((settings, model)) = plan.source_settings.as_mut().zip(model) {
+        settings.dtype = source_dtype(&model.location, arguments.links)?;
+        // An adapter's tokenizer keeps the model's ids.
+        if plan.model.lora.iter().flat_map(|lora| &lora.adapter).any(is_from) {
+            let own = source_settings(&[&model.location], true, arguments.links)?;
+            settings.generation = own.unwrap_or_default().generation;
+        }
+    }
     for (key, value) in plugins.tokenizer_defaults(plan.data.reader.tokenizer()) {
         plan.source_settings.get_or_insert_default().tokenizer.entry(key).or_insert(value);
     }

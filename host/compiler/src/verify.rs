@@ -10,6 +10,7 @@ use recipec_plan::wording::listed;
 use recipec_plan::{Code, Plan, Problem, Problems, Result, lower};
 use recipec_store::inputs::{Binding, Inputs};
 use recipec_store::{Environment, files};
+use recipec_weights::peft::StoredAdapter;
 use recipec_weights::{OpenPickle, list_exceptions};
 
 use crate::earlier_runs::{check_earlier_runs, model_of_run};
@@ -54,6 +55,32 @@ pub(crate) fn foreign_code(plan: &Plan, inputs: &Inputs) -> Result<Option<Proble
         .then(|| Problem::error(Code::ExportedCode, message).at("model.export").hint(hint)))
 }
 
+pub(crate) fn check_weights(
+    plan: &mut Plan,
+    inputs: &Inputs,
+    environment: Environment,
+    open_pickle: OpenPickle,
+    problems: &mut Problems,
+) {
+    // The shapes of a faulty graph are guesses.
+    if plan.models().any(|model| lower(model).problems.has_errors()) {
+        return;
+    }
+    problems.recover(settle_quantization(&mut plan.model, inputs, open_pickle, environment));
+    for model in plan.models() {
+        recipec_weights::check(model, inputs, open_pickle, environment.progress, problems);
+        problems.recover(check_earlier_runs(model, inputs));
+        problems.recover(check_adapter(model, inputs, environment));
+    }
+}
+
+/// An adapter is small enough to read whole.
+fn check_adapter(model: &Model, inputs: &Inputs, environment: Environment) -> Result<()> {
+    let specs = lower(model).parameters;
+    let adapter = StoredAdapter::open(model, &specs, inputs, environment)?;
+    adapter.iter().try_for_each(|it| specs.iter().try_for_each(|spec| it.load(spec).map(drop)))
+}
+
 /// Checks a plan against its weights and its data.
 pub(crate) fn prepare(
     mut plan: Plan,
@@ -62,14 +89,7 @@ pub(crate) fn prepare(
     open_pickle: OpenPickle,
     problems: &mut Problems,
 ) -> Option<Prepared> {
-    // The shapes of a faulty graph are guesses.
-    if plan.models().all(|model| !lower(model).problems.has_errors()) {
-        problems.recover(settle_quantization(&mut plan.model, &inputs, open_pickle, environment));
-        for model in plan.models() {
-            recipec_weights::check(model, &inputs, open_pickle, environment.progress, problems);
-            problems.recover(check_earlier_runs(model, &inputs));
-        }
-    }
+    check_weights(&mut plan, &inputs, environment, open_pickle, problems);
     let dataset = Dataset::open(&plan, &mut inputs, environment, problems)?;
     plan.skipped = dataset.skipped().to_vec();
     if let Ok(Some(available)) = stated_memory(&plan.parallel) {

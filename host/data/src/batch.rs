@@ -63,6 +63,10 @@ pub struct Verdict {
 pub struct Question {
     /// Its file and line.
     pub place: String,
+    /// The record's own.
+    pub id: serde_json::Value,
+    /// The last thing asked, or the source.
+    pub text: String,
     pub prompt: Sample,
     pub expected: String,
 }

@@ -1,7 +1,7 @@
 //! Which part each record of a source goes to.
 
 use recipec_plan::random::Key;
-use recipec_plan::schema::Data;
+use recipec_plan::schema::{Data, Source};
 use recipec_plan::split::{Split, part_named};
 
 use crate::permutation::Permutation;
@@ -31,7 +31,9 @@ pub(crate) fn files_by_part<'a>(
     part: usize,
     data: &Data,
 ) -> recipec_plan::Result<[Vec<TextInput<'a>>; 3]> {
-    let has_names = part == 0 && !pinned.files().is_empty() && !data.has_first_rules();
+    // Of a hub's data set, one split is pinned, whatever it is called.
+    let is_folder = matches!(pinned.source(), Source::Folder { .. });
+    let has_names = part == 0 && is_folder && !data.has_first_rules();
     let mut parts: [Vec<_>; 3] = Default::default();
     for input in TextInput::all_of(pinned)? {
         parts[part_named(&input.name).filter(|_| has_names).unwrap_or(part)].push(input);

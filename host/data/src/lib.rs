@@ -12,6 +12,7 @@ mod detokenizer;
 mod division;
 pub mod export;
 mod faults;
+pub mod hub_data;
 mod ledger;
 pub mod listing;
 mod order;
@@ -33,7 +34,7 @@ mod unknown_tokens;
 mod word_cache;
 
 pub use batch::{Completion, Question, Sample, Tile, Verdict, prefetch};
-pub use conversation::{Chat, energon};
+pub use conversation::{Before, Chat, Prompt, Prompts, energon};
 pub use dataset::{Dataset, HeldOut, PreferenceBatch};
 pub use detokenizer::Detokenizer;
 pub use ledger::Ledger;

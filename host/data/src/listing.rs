@@ -47,7 +47,7 @@ impl DataKind {
         }
     }
 
-    fn reads(self, name: &str) -> bool {
+    pub(crate) fn reads(self, name: &str) -> bool {
         match (self, Layout::of_name(name)) {
             (_, Some(Layout::Records | Layout::Table)) | (Self::Text, Some(Layout::Plain)) => true,
             (Self::Text, _) => is_megatron(name),
@@ -78,6 +78,11 @@ fn stem(name: &str) -> &str {
     &name[..name[base..].find('.').map_or(name.len(), |dot| base + dot)]
 }
 
+pub(crate) fn is_about_data(name: &str) -> bool {
+    let base = name.rsplit('/').next().unwrap_or(name).to_lowercase();
+    METADATA.contains(&&*base) || DOCUMENTS.contains(&stem(&base))
+}
+
 /// The sorted relative names of the data files at any depth.
 pub fn data_files(
     folder: &Path,
@@ -95,10 +100,9 @@ pub fn data_files(
     let shards =
         HashSet::<_>::from_iter(names.iter().filter(|name| is_shard(name)).map(|it| stem(it)));
     let is_about_data = |name: &str| {
-        let base = name.rsplit('/').next().unwrap_or(name).to_lowercase();
         let is_of_shard = shards.contains(stem(name).trim_end_matches("_stats"))
             && (name.ends_with(".parquet") || name.ends_with("_stats.json"));
-        is_of_shard || METADATA.contains(&&*base) || DOCUMENTS.contains(&stem(&base))
+        is_of_shard || is_about_data(name)
     };
     let (used, others): (Vec<_>, Vec<_>) =
         names.iter().cloned().partition(|name| kind.reads(name) && !is_about_data(name));

@@ -8,10 +8,10 @@ use crate::identity::{EXECUTION_SETTINGS, is_execution_setting};
 use crate::wording::{listed, nearest, suggestion};
 use crate::{Code, Problem, Problems, json, json_schema};
 
-const SECTIONS: [&str; 6] = ["data", "train", "optimizer", "parallel", "eval", "checkpoint"];
+pub const SECTIONS: [&str; 6] = ["data", "train", "optimizer", "parallel", "eval", "checkpoint"];
 
 /// Setting one field of a pair clears the other.
-pub(crate) const ALTERNATIVES: [(&str, [&str; 2]); 3] = [
+pub const ALTERNATIVES: [(&str, [&str; 2]); 3] = [
     ("train", ["steps", "epochs"]),
     ("optimizer.schedule", ["warmup_steps", "warmup_ratio"]),
     ("optimizer.schedule", ["min_lr", "min_lr_ratio"]),
@@ -38,7 +38,7 @@ impl FromStr for Setting {
 }
 
 impl Setting {
-    fn is_override(&self) -> bool {
+    pub fn is_override(&self) -> bool {
         self.key.contains('.')
     }
 
@@ -147,7 +147,11 @@ pub fn apply_execution(settings: &[Setting], document: &mut Value, problems: &mu
 
 fn object_at<'a>(document: &'a mut Value, path: &str) -> Option<&'a mut Map<String, Value>> {
     path.split('.').try_fold(document.as_object_mut()?, |object, key| {
-        object.entry(key).or_insert_with(|| Map::new().into()).as_object_mut()
+        let section = object.entry(key).or_insert(Value::Null);
+        if section.is_null() {
+            *section = Map::new().into();
+        }
+        section.as_object_mut()
     })
 }
 

@@ -121,13 +121,14 @@ fn in_one_form(mut entries: Vec<(String, Value)>) -> Value {
         "groups" | "scale" if is_routing => !value.is_null(),
         "scoring" => value != "softmax",
         "frames" | "bidirectional" | "lookup_id" | "marker" => !value.is_null(),
-        "objective" | "quantize" | "momentum" | "rejected" | "label" | "vocabulary" => {
-            !value.is_null()
-        }
+        "objective" | "quantize" | "momentum" | "rejected" | "label" | "adapter" | "dtype"
+        | "max_records" => !value.is_null(),
         "patch_positions" => value["kind"] != "learned",
-        "line_break" => value != "",
+        "line_break" | "selection" => value != "",
         "line_end" | "enters_first" => value == true,
-        "carried" | "stacks" | "axes" | "rope_axes" | "deepstack" => *value != json!([]),
+        "overridden" | "carried" | "stacks" | "axes" | "rope_axes" | "deepstack" => {
+            *value != json!([])
+        }
         "carried_parameters" => value != 0,
         "interleaved" => !(is_rule && value.is_null()),
         "publish" | "without_adapter" | "sinks" | "choice_bias" | "learned_scales" | "carries" => {

@@ -46,6 +46,7 @@ pub(crate) fn results(curves: &Curves) -> Facts {
         ("Steps", Some(grouped(last.step))),
         ("Tokens", Some(grouped(last.tokens))),
         ("Last loss", Some(number(last.loss))),
+        ("Validation loss before", curves.initial_val_loss.map(number)),
         ("Best validation loss", best),
         ("Test loss", last.test_loss.map(number)),
         ("Validation reward margin", last.named.get("val_reward_margin").copied().map(number)),

@@ -25,9 +25,11 @@ const fn quantity(
     Quantity { title, tag, value, may_spike: true }
 }
 
+pub(crate) const VALIDATION_TAG: &str = "loss/validation";
+
 pub(crate) const QUANTITIES: [Quantity; 5] = [
     quantity("Loss", "loss/train", |step| Some(step.loss)),
-    quantity("Validation loss", "loss/validation", |step| step.val_loss),
+    quantity("Validation loss", VALIDATION_TAG, |step| step.val_loss),
     Quantity {
         may_spike: false,
         ..quantity("Learning rate", "optimizer/lr", |step| Some(step.lr))
@@ -108,6 +110,7 @@ pub(crate) struct Curves {
     pub each: [Curve; QUANTITIES.len()],
     pub named: BTreeMap<String, Curve>,
     pub last: Option<StepMetrics>,
+    pub initial_val_loss: Option<f64>,
     /// The lowest validation loss, after its step.
     pub best: Option<(u64, f64)>,
 }
@@ -115,6 +118,8 @@ pub(crate) struct Curves {
 impl Curves {
     pub fn add(&mut self, metrics: &StepMetrics) {
         for (curve, quantity) in self.each.iter_mut().zip(&QUANTITIES) {
+            let initial = metrics.initial_val_loss.filter(|_| quantity.tag == VALIDATION_TAG);
+            initial.into_iter().for_each(|value| curve.add(0, value));
             (quantity.value)(metrics).into_iter().for_each(|value| curve.add(metrics.step, value));
         }
         for (name, &value) in &metrics.named {
@@ -124,6 +129,7 @@ impl Curves {
         }
         let better = metrics.val_loss.filter(|&loss| self.best.is_none_or(|(_, best)| loss < best));
         self.best = better.map(|loss| (metrics.step, loss)).or(self.best);
+        self.initial_val_loss = self.initial_val_loss.or(metrics.initial_val_loss);
         self.last = Some(metrics.clone());
     }
 }

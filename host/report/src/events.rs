@@ -10,7 +10,7 @@ use recipec_store::files::{self, IoContext};
 use recipec_store::layout::TENSORBOARD;
 
 use crate::StepMetrics;
-use crate::curves::{QUANTITIES, tag_of};
+use crate::curves::{QUANTITIES, VALIDATION_TAG, tag_of};
 use crate::metrics::now;
 
 const NAME: [&str; 2] = ["events.out.tfevents.", ".recipec"];
@@ -74,6 +74,10 @@ impl Events {
         let known = curves.chain(others).filter_map(|(tag, value)| Some((tag.to_owned(), value?)));
         let named = metrics.named.iter().map(|(name, &value)| (tag_of(name), value));
         let scalar = |(tag, value): (String, f64)| Scalar { tag, simple_value: Some(value as f32) };
+        if let Some(loss) = metrics.initial_val_loss {
+            let summary = Some(Summary { values: vec![scalar((VALIDATION_TAG.to_owned(), loss))] });
+            self.write(&Event { wall_time: metrics.time, summary, ..Event::default() })?;
+        }
         let summary = Some(Summary { values: known.chain(named).map(scalar).collect() });
         self.write(&Event {
             wall_time: metrics.time,

@@ -30,6 +30,9 @@ pub struct StepMetrics {
     pub data_wait_s: f64,
     /// When the step ended, in seconds since 1970.
     pub time: f64,
+    /// In the first step of a run from pretrained weights: before its update.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub initial_val_loss: Option<f64>,
     /// After this step's update.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub val_loss: Option<f64>,

@@ -11,6 +11,7 @@ use recipec_plan::schema::ImageProcessor;
 use recipec_plan::{Code, Problem, Result};
 use recipec_store::{files, layout};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 const TRAINING_SAMPLES: usize = 4;
 const ANSWERS: usize = 12;
@@ -22,8 +23,17 @@ const MOST_BYTES: u64 = 64 << 20;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Answer {
     pub place: String,
+    /// The record's own.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub id: Value,
+    /// The last thing asked, or the source.
+    #[serde(default)]
+    pub question: String,
     pub expected: String,
     pub given: String,
+    /// Whether `given` ran out of room before it ended.
+    #[serde(default, rename = "cut")]
+    pub is_cut: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]

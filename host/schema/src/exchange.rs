@@ -27,6 +27,10 @@ pub struct Manifest {
     /// The plugins that a recipe may call.
     #[serde(default)]
     pub plugins: Vec<String>,
+    /// A built-in recipe whose inputs and parameters it takes over. It is called like a plugin, with
+    /// defaults for its parameters as the options, and answers with its draft.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub extends: Option<String>,
     /// A JSON Schema of the object of parameters, without `$ref`.
     #[serde(default)]
     pub parameters: Value,
@@ -219,6 +223,11 @@ pub struct TokenizerHandle {
     pub added: BTreeMap<String, u32>,
     #[serde(default)]
     pub has_chat_template: bool,
+    /// That template, and the special tokens that it names.
+    #[serde(default)]
+    pub chat_template: Option<String>,
+    #[serde(default)]
+    pub template_tokens: Vec<String>,
     /// For a table, the tokens of one row.
     #[serde(default)]
     pub row_len: Option<usize>,
@@ -233,6 +242,10 @@ pub struct TokenizerHandle {
 pub struct Draft {
     /// Small generated files for inputs that the user left unbound.
     pub inline: BTreeMap<String, Vec<InlineFile>>,
+    /// Data that the recipe has made of a bound input, to be read in its place. The host saves each
+    /// file beside the plan.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub derived: BTreeMap<String, Vec<InlineFile>>,
     pub model: Model,
     pub data: Data,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -248,6 +261,7 @@ impl Draft {
     pub fn new(model: Model, data: Data) -> Self {
         Self {
             inline: BTreeMap::new(),
+            derived: BTreeMap::new(),
             model,
             data,
             objective: None,

@@ -10,11 +10,14 @@ use recipec_schema::Result;
 use crate::files::{self, IoContext, Lease};
 
 pub const CHECKPOINTS: &str = "checkpoints";
+/// Beside a plan: the data that its recipe has made.
+pub const DERIVED: &str = "derived-data";
 pub const METRICS: &str = "metrics.jsonl";
 pub const PLAN: &str = "plan.json";
 pub const REFERENCE: &str = "reference.json";
 pub const REPORT: &str = "report.html";
 pub const SAMPLES: &str = "samples.json";
+pub const SETTINGS: &str = "settings.yaml";
 pub const TENSORBOARD: &str = "tensorboard";
 /// A checkpoint that holds a file of this name is never removed.
 const KEEP: &str = "keep";
@@ -112,5 +115,8 @@ pub fn names_below(root: &Path, enter: impl Fn(&str) -> Result<()>) -> Result<Ve
 
 fn is_passed_over(path: &Path) -> bool {
     let name = files::name_of(path);
-    name.starts_with('.') || is_run(path) || (name.ends_with(".json") && starts_as_plan(path))
+    name.starts_with('.')
+        || name == DERIVED
+        || is_run(path)
+        || (name.ends_with(".json") && starts_as_plan(path))
 }

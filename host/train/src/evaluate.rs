@@ -15,7 +15,7 @@ use crate::reference::Reference;
 use crate::scoring::{Scorer, Scoring};
 use crate::starting_weights::StartingWeights;
 use crate::trained::on_one_device;
-use crate::{Decoding, Generator, Sampling, Trained};
+use crate::{Decoding, Generator, Sampling, Stop, Stored, Trained};
 
 struct Alone<'a> {
     backend: &'a Backend,
@@ -58,8 +58,7 @@ impl Trained {
         copies: &[Binding],
         environment: Environment,
     ) -> Result<Metrics> {
-        let Self { plan, folder, backend, network, weights, .. } = self;
-        drop(weights);
+        let Self { stored: Stored { plan, folder, .. }, backend, network } = self;
         let alone = |network| Alone { backend: &backend, network, team: Team::alone() };
         let trained = alone(network);
         let scoring = Scoring { scorer: &trained, dataset, settings: &plan.train };
@@ -76,7 +75,7 @@ impl Trained {
         drop(trained);
         let mut reference = Reference::default();
         if let Some(source) = source {
-            let starting = alone(on_one_device(&plan.model, &source, &backend)?.1);
+            let starting = alone(on_one_device(&plan.model, &source, &backend)?);
             let scoring = Scoring { scorer: &starting, dataset, settings: &plan.train };
             scores.batches().try_for_each(|batch| reference.add(scoring, batch))?;
         }
@@ -85,13 +84,14 @@ impl Trained {
 }
 
 impl Generator<'_> {
-    /// Without `beams`, answers are greedy and translations take the usual beam search.
+    /// Without `beams`, answers are greedy and translations take the usual beam search. Without
+    /// `max_tokens`, an answer has little more room than the expected one.
     pub fn answer(
         &self,
         dataset: &Dataset,
         part: HeldOut,
         limit: u64,
-        beams: Option<usize>,
+        (beams, max_tokens): (Option<usize>, Option<usize>),
     ) -> Result<Vec<Answer>> {
         const GREEDY: Sampling = Sampling { temperature: 0.0, top_k: None, top_p: None, seed: 0 };
         let decoding =
@@ -101,16 +101,20 @@ impl Generator<'_> {
             let (question, mut given) = (question?, String::new());
             // Room enough to tell an answer that ends in the right place from one that runs on. A
             // translation is scored, so its room must not come from the reference.
-            let max_tokens = match question.prompt.source.len() {
+            let room = match question.prompt.source.len() {
                 0 => dataset.codec().encode(&question.expected)?.len() + 16,
                 source => 3 * source + 16,
             };
-            self.generate(question.prompt, max_tokens, &decoding, |text| {
+            let max_tokens = max_tokens.unwrap_or(room);
+            let (_, stop) = self.generate(question.prompt, max_tokens, &decoding, |text| {
                 given.push_str(text);
                 Ok(())
             })?;
             answers.push(Answer {
                 place: question.place,
+                id: question.id,
+                question: question.text,
+                is_cut: stop == Stop::Length,
                 expected: question.expected,
                 given: given.trim().to_owned(),
             });

@@ -1,8 +1,10 @@
 //! Opens a device for computing, and makes sure that it computes correctly.
 
-use candle_core::{DType, Device};
+use std::time::Instant;
+
+use candle_core::{DType, Device, Tensor};
 use recipec_ops::comparison::{self, Finding, Form};
-use recipec_ops::{Backend, Need};
+use recipec_ops::{Backend, Need, Op};
 use recipec_plan::schema::Precision;
 use recipec_plan::{Code, Plan, Problem, Problems, Result, lower};
 
@@ -36,6 +38,30 @@ impl Hardware {
         let unit = Machine::survey().unit_of(&self.devices, &Place::alone(), problems)?;
         unit.open_checked(plan, self.kernels, problems)
     }
+}
+
+/// What a run would take here.
+pub enum LocalDevice {
+    /// With the FLOP/s of a matrix product that has just been timed.
+    Cpu(f64),
+    /// By its name.
+    Gpu(String),
+}
+
+pub fn local_device() -> Result<LocalDevice> {
+    const SIDE: usize = 768;
+    if let Some(gpu) = Machine::survey().gpus.iter().flatten().next() {
+        return Ok(LocalDevice::Gpu(gpu.name.clone()));
+    }
+    let backend = Backend::tuned_cpu(DType::F32);
+    let matrix = compute(|| Tensor::ones((SIDE, SIDE), DType::F32, &Device::Cpu))?;
+    let mut seconds = f64::INFINITY;
+    for _ in 0..4 {
+        let start = Instant::now();
+        compute(|| backend.kernels(Op::Optimizer).multiply([&matrix; 2], [false, true]))?;
+        seconds = seconds.min(start.elapsed().as_secs_f64());
+    }
+    Ok(LocalDevice::Cpu(2.0 * (SIDE as f64).powi(3) / seconds))
 }
 
 impl Unit {

@@ -7,7 +7,7 @@ use recipec_data::{Prepared, read_plan};
 use recipec_plan::{Code, Plan, Problem, Problems, Result, identity};
 use recipec_report::Journal;
 use recipec_store::files::{self, IoContext, OpenFolder};
-use recipec_store::layout::{self, CHECKPOINTS, METRICS, PLAN, TENSORBOARD, saved_steps};
+use recipec_store::layout::{self, CHECKPOINTS, DERIVED, METRICS, PLAN, TENSORBOARD, saved_steps};
 
 use crate::position::Position;
 use crate::rehearsal::rehearse_saving;
@@ -52,7 +52,8 @@ impl RunFolder {
     /// Takes a new or empty folder, or one that holds this same run.
     pub fn claim(path: &Path, plan: &Plan) -> Result<Self> {
         if path.exists() && !layout::is_run(path) {
-            let is_foreign = |name: String| name != PLAN && !name.starts_with('.');
+            let is_foreign =
+                |name: String| ![PLAN, DERIVED].contains(&&*name) && !name.starts_with('.');
             if !path.is_dir()
                 || files::children(path)?.iter().any(|child| is_foreign(files::name_of(child)))
             {

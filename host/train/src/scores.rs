@@ -1,7 +1,26 @@
-//! BLEU and chrF of a corpus, from 0 to 100, with sacreBLEU's default settings.
+//! Scores of answers. BLEU and chrF are of a corpus, from 0 to 100, with sacreBLEU's default settings.
 
 use std::collections::HashMap;
 use std::hash::Hash;
+
+/// Its words in lower case, without punctuation. The signs and points of numbers stay.
+fn normalized(text: &str) -> Vec<String> {
+    const PUNCTUATION: &str = ".,;:!?'\"`*_()[]{}-–—…‘’“”„«»¿¡、。，；：！？（）「」『』";
+    let text = text.to_lowercase();
+    let is_numeric = |at: usize| text[at..].chars().nth(1).is_some_and(|next| next.is_numeric());
+    let kept = text.char_indices().filter_map(|(at, letter)| match letter {
+        '.' | ',' | ':' | '-' if is_numeric(at) => Some(letter),
+        '\'' | '’' => None,
+        _ => Some(if PUNCTUATION.contains(letter) { ' ' } else { letter }),
+    });
+    String::from_iter(kept).split_whitespace().map(str::to_owned).collect()
+}
+
+/// Whether they are equal but for case, punctuation and spacing.
+pub fn is_alike(given: &str, expected: &str) -> bool {
+    let words = normalized(expected);
+    given == expected || (!words.is_empty() && normalized(given) == words)
+}
 
 /// Python splits at four more characters than Unicode calls white space.
 fn is_space(character: char) -> bool {

@@ -11,6 +11,7 @@ use recipec_plan::schema::{Model, Part, Pretrained};
 use recipec_plan::{Code, Plan, Problem, Result, lower};
 use recipec_store::inputs::{Binding, Inputs, Pinned};
 use recipec_store::{Environment, layout};
+use recipec_weights::peft::StoredAdapter;
 use recipec_weights::tensor_file::{TensorFile, damaged};
 use recipec_weights::{FourBitMatrix, Reader};
 
@@ -69,6 +70,7 @@ pub(crate) struct StartingWeights {
     specs: HashMap<String, ParameterSpec>,
     seed: u64,
     saved: Option<TensorFile>,
+    adapter: Option<StoredAdapter>,
     pretrained: Vec<(Vec<Part>, Pinned, Origin)>,
 }
 
@@ -109,8 +111,13 @@ impl StartingWeights {
             model.pretrained.iter().collect()
         };
         let pretrained = needed.into_iter().map(open).collect::<Result<_>>()?;
+        // All that an adapter holds is trained, and so is in a checkpoint.
+        let adapter = match saved {
+            Some(_) => None,
+            None => StoredAdapter::open(model, &specs, inputs, environment)?,
+        };
         let specs = specs.into_iter().map(|spec| (spec.name.clone(), spec)).collect();
-        Ok(Self { model: model.clone(), specs, seed, saved, pretrained })
+        Ok(Self { model: model.clone(), specs, seed, saved, adapter, pretrained })
     }
 
     /// With the checkpoint's plan. `copies` say where its frozen pretrained weights have moved.
@@ -139,19 +146,28 @@ impl StartingWeights {
         environment: Environment,
     ) -> Result<Self> {
         let mut sources = plan.inputs.clone();
-        sources.retain(|input, _| plan.model.pretrained.iter().any(|it| it.input == *input));
+        let adapter = plan.model.lora.as_ref().and_then(|lora| lora.adapter.as_ref());
+        sources.retain(|input, _| {
+            adapter == Some(input) || plan.model.pretrained.iter().any(|it| it.input == *input)
+        });
         let inputs = Inputs::verify(&sources, folder, copies, environment)?;
         Self::open(&plan.model, plan.train.seed, &inputs, None, environment)
     }
 
+    /// The two halves of a weight's adapter, if it has one.
+    pub fn adapter_of(&self, spec: &ParameterSpec) -> Result<Option<[Tensor; 2]>> {
+        match spec.adapter_names().map(|names| names.map(|name| self.specs.get(&name))) {
+            Some([Some(down), Some(up)]) => Ok(Some([self.load(down)?, self.load(up)?])),
+            _ => Ok(None),
+        }
+    }
+
     /// A weight in f32, with its adapter, if it has one, added in.
-    fn merged(&self, spec: &ParameterSpec) -> Result<Tensor> {
+    pub fn merged(&self, spec: &ParameterSpec) -> Result<Tensor> {
         let weight = dense(spec, self.load(spec)?)?;
-        let halves = spec.adapter_names().map(|names| names.map(|name| self.specs.get(&name)));
-        let (Some(lora), Some([Some(down), Some(up)])) = (&self.model.lora, halves) else {
+        let Some((lora, [down, up])) = self.model.lora.as_ref().zip(self.adapter_of(spec)?) else {
             return Ok(weight);
         };
-        let (down, up) = (self.load(down)?, self.load(up)?);
         compute(|| weight + (up.matmul(&down)? * lora.scale())?)
     }
 
@@ -159,6 +175,9 @@ impl StartingWeights {
     pub fn load(&self, spec: &ParameterSpec) -> Result<Tensor> {
         if let Some(saved) = self.saved.as_ref().filter(|_| spec.is_saved(&self.model)) {
             return tensor_of(saved.load(&spec.name, &spec.shape)?, &spec.shape);
+        }
+        if let Some(numbers) = self.adapter.as_ref().map_or(Ok(None), |it| it.load(spec))? {
+            return tensor_of(numbers, &spec.shape);
         }
         let source = self.pretrained.iter().find(|(parts, ..)| parts.contains(&spec.part));
         let Some((_, pinned, origin)) =

@@ -244,7 +244,8 @@ impl Trainer {
         };
         let Prepared { plan, dataset, .. } = prepared;
         let generator = Generator::new(plan, dataset.codec(), Box::new(next_logits))?;
-        let answers = generator.answer(dataset, HeldOut::Validation, plan.eval.answers, None)?;
+        let answers =
+            generator.answer(dataset, HeldOut::Validation, plan.eval.answers, (None, None))?;
         team.any(false).map(|_| answers)
     }
 

@@ -10,6 +10,7 @@ mod fitting;
 mod four_bit;
 mod joining;
 mod listing;
+pub mod peft;
 mod pickle;
 mod places;
 mod quantized;

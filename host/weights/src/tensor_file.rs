@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use float8::F8E4M3;
 use half::{bf16, f16};
-use recipec_plan::{Code, Problem, Problems, Result};
+use recipec_plan::{Code, Problem, Problems, Result, schema};
 use recipec_store::files::IoContext;
 use recipec_store::inputs::Folder;
 use safetensors::Dtype;
@@ -21,7 +21,7 @@ const MAX_HEADER_BYTES: u64 = 100 << 20;
 
 /// A tensor of another file, to be copied byte for byte.
 pub struct Verbatim<'a> {
-    pub(crate) name: &'a str,
+    pub name: &'a str,
     pub(crate) file: &'a TensorFile,
     pub(crate) info: &'a TensorInfo,
 }
@@ -39,6 +39,20 @@ impl Entry {
         Self { name, shape, dtype: Dtype::F32 }
     }
 
+    /// Its pieces are rounded with [`Piece::rounded`].
+    pub fn rounded(self, dtype: schema::Dtype) -> Self {
+        let dtype = match dtype {
+            schema::Dtype::F32 => Dtype::F32,
+            schema::Dtype::Bf16 => Dtype::BF16,
+            schema::Dtype::F16 => Dtype::F16,
+        };
+        Self { dtype, ..self }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        (self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8) as u64
+    }
+
     pub fn of_words(name: String, len: usize) -> Self {
         Self { name, shape: vec![len], dtype: Dtype::U32 }
     }
@@ -48,6 +62,27 @@ impl Entry {
 pub enum Piece {
     Numbers(Vec<f32>),
     Words(Vec<u32>),
+    /// The bits of 16-bit floats.
+    Halves(Vec<u16>),
+}
+
+impl Piece {
+    /// `None` if a number is too large for the type.
+    pub fn rounded(numbers: Vec<f32>, dtype: schema::Dtype) -> Option<Self> {
+        let round: fn(f32) -> (u16, bool) = match dtype {
+            schema::Dtype::F32 => return Some(Self::Numbers(numbers)),
+            schema::Dtype::Bf16 => |x| (bf16::from_f32(x).to_bits(), bf16::from_f32(x).is_finite()),
+            schema::Dtype::F16 => |x| (f16::from_f32(x).to_bits(), f16::from_f32(x).is_finite()),
+        };
+        let half = |x: f32| Some(round(x)).filter(|it| it.1 || !x.is_finite()).map(|it| it.0);
+        numbers.into_iter().map(half).collect::<Option<_>>().map(Self::Halves)
+    }
+}
+
+impl Verbatim<'_> {
+    pub fn bytes(&self) -> u64 {
+        (self.info.data_offsets.1 - self.info.data_offsets.0) as u64
+    }
 }
 
 /// Writes tensors that come in pieces, in the order of `entries`, and then the `verbatim` ones. Equal
@@ -81,6 +116,7 @@ pub fn write(
         let written = match piece? {
             Piece::Numbers(numbers) => write_each(&mut file, &numbers, f32::to_le_bytes),
             Piece::Words(words) => write_each(&mut file, &words, u32::to_le_bytes),
+            Piece::Halves(halves) => write_each(&mut file, &halves, u16::to_le_bytes),
         };
         written.or_cannot("write", path)?;
     }

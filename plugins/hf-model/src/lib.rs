@@ -74,10 +74,9 @@ fn no_config(source: &BoundSource) -> Problem {
     let is_adapter = matches!(recipec_sdk::read_object(source, "adapter_config.json"), Ok(Some(_)));
     let (message, hint) = match &*source.kind {
         "file" => ("this is one file, not a model", "bind the folder that holds it"),
-        _ if is_adapter => (
-            "this is an adapter, not a model",
-            "bind the run that trained it, or a model that it is merged into",
-        ),
+        _ if is_adapter => {
+            ("this is an adapter, not a model", "bind it as `adapter`, and its base as `model`")
+        }
         _ => ("there is no config.json", "bind a model's folder, hf:ORG/REPO or an earlier run"),
     };
     Problem::error(Code::MissingInput, message).at(&source.input).hint(hint)

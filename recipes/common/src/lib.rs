@@ -1,6 +1,8 @@
 //! What the built-in recipes share: parameters, fresh blocks, templates and embedded samples.
 
+mod format;
 mod fresh;
+mod peft;
 mod pretraining;
 mod settings;
 pub mod shapes;
@@ -10,6 +12,7 @@ mod teaching;
 pub mod templates;
 mod tuning;
 
+pub use format::Format;
 pub use fresh::{Shape, Sizes, Style};
 pub use pretraining::{Preset, Size, on_text, require_known_family, text_tokenizer};
 pub use settings::{Pace, conversations, embed, held_out, usual_draft};

@@ -5,7 +5,7 @@ use recipec_sdk::{Code, Draft, Problem, RecipeContext, Result, TokenizerHandle};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::{Pace, Shape, embed, held_out, sums, usual_draft};
+use crate::{Format, Pace, Shape, embed, held_out, sums, usual_draft};
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -54,19 +54,18 @@ pub fn require_known_family(context: &mut RecipeContext) -> Result<()> {
 }
 
 /// That of the `tokenizer` input, else the model's, else the teacher's, else bytes.
-pub fn text_tokenizer(context: &mut RecipeContext) -> Result<TokenizerHandle> {
+pub fn text_tokenizer(context: &mut RecipeContext, format: &mut Format) -> Result<TokenizerHandle> {
     require_known_family(context)?;
-    let Some(input) =
-        ["tokenizer", "model", "teacher"].into_iter().find_map(|input| context.bound(input))
-    else {
-        return context.tokenizer("bytes", &[]);
-    };
-    let (tokenizer, model) =
-        (context.tokenizer("hf-tokenizer", &context.input(&input))?, context.input("model"));
+    let (chosen, model) = (context.input("tokenizer"), context.input("model"));
+    let usual = if model.is_empty() { context.input("teacher") } else { model.clone() };
+    let tokenizer = format.tokenizer(context, &usual, &[])?;
     // A model that lacks a tokenizer of its own has none to differ from.
-    let own =
-        (!model.is_empty()).then(|| RecipeContext::default().tokenizer("hf-tokenizer", &model));
-    if matches!(own, Some(Ok(own)) if own.id != tokenizer.id) {
+    let id_of =
+        |sources| RecipeContext::default().tokenizer("hf-tokenizer", sources).map(|it| it.id);
+    if !chosen.is_empty()
+        && !model.is_empty()
+        && id_of(&model).is_ok_and(|own| id_of(&chosen).ok() != Some(own))
+    {
         let problem = Problem::warning(Code::BadTokenizer, "this is not the model's own tokenizer");
         context
             .report(problem.at("tokenizer").hint("unless it keeps the model's ids, leave it out"));

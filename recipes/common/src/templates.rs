@@ -9,6 +9,8 @@ pub enum Template {
     Plain,
     V1,
     Molmo,
+    Chatml,
+    Alpaca,
 }
 
 /// The picture, the caption and a line end. The question is left out.
@@ -48,12 +50,40 @@ const MOLMO: &str = r#"
 {%- endfor -%}
 {%- if add_generation_prompt -%}{{- " Assistant:" -}}{%- endif -%}"#;
 
+/// Pictures lead their turn.
+const CHATML: &str = r#"
+{%- for turn in messages -%}
+  {{- "<|im_start|>" ~ turn.role ~ "\n" -}}
+  {%- for part in turn.content if part.type == "image" -%}{{- "IMAGE\n" -}}{%- endfor -%}
+  {{- turn.content | selectattr("type", "equalto", "text") | map(attribute="text") | join("") -}}
+  {{- "<|im_end|>\n" -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{- "<|im_start|>assistant\n" -}}{%- endif -%}"#;
+pub(crate) const CHATML_TOKENS: [&str; 2] = ["<|im_start|>", "<|im_end|>"];
+
+/// Stanford Alpaca's prompt for an instruction alone. A system message replaces its opening.
+const ALPACA: &str = r####"
+{%- if messages[0].role != "system" -%}
+  {{- "Below is an instruction that describes a task. " -}}
+  {{- "Write a response that appropriately completes the request.\n\n" -}}
+{%- endif -%}
+{%- for turn in messages -%}
+  {{- {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}[turn.role] -}}
+  {%- for part in turn.content if part.type == "image" -%}{{- "IMAGE\n" -}}{%- endfor -%}
+  {{- turn.content | selectattr("type", "equalto", "text") | map(attribute="text") | join("") | trim -}}
+  {{- eos_token if turn.role == "assistant" else "" -}}
+  {{- "\n\n" if turn.role != "assistant" or not loop.last else "" -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{- "### Response:\n" -}}{%- endif -%}"####;
+
 pub fn choose(template: Template, image_token: &str, reader: &mut Conversations) {
     let (text, end_of_turn) = match template {
         Template::Model => return,
         Template::Plain => (PLAIN, Some("\n".to_owned())),
         Template::V1 => (V1, None),
         Template::Molmo => (MOLMO, None),
+        Template::Chatml => (CHATML, None),
+        Template::Alpaca => (ALPACA, None),
     };
     reader.template = Some(text.trim().replace("IMAGE", image_token));
     reader.end_of_turn = end_of_turn;

@@ -5,6 +5,8 @@ use recipec_sdk::{Code, Problem, RecipeContext, Result};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::peft::bound_adapter;
+
 /// Our names for projections, beside those that peft's users know.
 const PROJECTIONS: [[&str; 2]; 9] = [
     ["query_key_value", "qkv_proj"],
@@ -46,7 +48,12 @@ pub enum Quantization {
 
 impl Tuning {
     /// `usually_frozen` are frozen as far as they are pretrained.
-    pub fn apply(&self, context: &mut RecipeContext, model: &mut Model, usually_frozen: &[Part]) {
+    pub fn apply(
+        &self,
+        context: &mut RecipeContext,
+        model: &mut Model,
+        usually_frozen: &[Part],
+    ) -> Result<()> {
         let pretrained: Vec<_> =
             model.pretrained.iter().flat_map(|weights| weights.parts.clone()).collect();
         let language: Vec<_> = model
@@ -65,11 +72,23 @@ impl Tuning {
             Some(targets) => targets.iter().flat_map(patterns).collect(),
             None => language.iter().map(|part| part.name().to_owned()).collect(),
         };
-        model.lora = self
+        let continued = bound_adapter(context)?;
+        if continued.is_some() {
+            let own = [
+                ("lora_rank", self.lora_rank.is_some()),
+                ("lora_alpha", self.lora_alpha.is_some()),
+                ("lora_targets", self.lora_targets.is_some()),
+            ];
+            context.refuse_unused(&own, "the `adapter` has its own");
+        }
+        let fresh = self
             .lora_rank
             .filter(|&rank| rank > 0)
             .map(|rank| Lora::new(rank, self.lora_alpha.unwrap_or(2.0 * rank as f64), targets));
-        model.lora.iter_mut().for_each(|lora| lora.dropout = self.lora_dropout.unwrap_or(0.0));
+        model.lora = continued.or(fresh);
+        if let Some(lora) = &mut model.lora {
+            lora.dropout = self.lora_dropout.unwrap_or(lora.dropout);
+        }
         let is_usual = model.lora.is_some() && model.is_stored_in_four_bits();
         model.quantize = self
             .quantize
@@ -103,6 +122,7 @@ impl Tuning {
             Some(patterns) => patterns.iter().map(own_name).collect(),
             None => frozen.map(|part| part.name().to_owned()).collect(),
         };
+        Ok(())
     }
 }
 

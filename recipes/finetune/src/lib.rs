@@ -1,9 +1,9 @@
 //! The `finetune` recipe: teaches a language model to answer, whole or through LoRA adapters.
 
-use recipec_recipe_common::templates::{self, Template};
+use recipec_recipe_common::templates::Template;
 use recipec_recipe_common::{
-    MAX, Pace, Size, Sizes, Style, Teaching, Tuning, conversations, embed, pretrained_decoder,
-    set_balance, sums, text_tokenizer, usual_draft,
+    Format, MAX, Pace, Size, Sizes, Style, Teaching, Tuning, conversations, embed,
+    pretrained_decoder, set_balance, sums, text_tokenizer, usual_draft,
 };
 use recipec_sdk::schema::{Conversations, Decoder, Model, Positions};
 use recipec_sdk::{Code, Draft, Problem, RecipeContext, Result};
@@ -16,6 +16,9 @@ recipec_sdk::recipe! {
     inputs: {
         "data": "Records with `messages`, `conversations` or `instruction`; a sample if unbound",
         "model": "A pretrained language model or an earlier run; a fresh one if unbound",
+        "adapter": "A peft adapter of `model`, to go on training",
+        "template": "A Jinja file, or a model whose chat template to take",
+        "tokenizer": "A tokenizer in place of the model's own",
         "teacher": "A language model or an earlier run to distil from",
         "validation": "Validation data, in place of 5% of `data`",
         "test": "Test data, measured after the last step",
@@ -29,6 +32,8 @@ recipec_sdk::recipe! {
 pub struct Parameters {
     /// The model's own chat template, or `v1` if it has none; `molmo` is the shortest.
     pub template: Option<Template>,
+    /// Tokens to add to the tokenizer. Their rows train, under LoRA too.
+    pub special_tokens: Option<Vec<String>>,
     /// Whether a sample is as many conversations as fit in `seq_len`; not unless set.
     pub packing: Option<bool>,
     /// The most tokens in one sample; 2048 unless set.
@@ -54,7 +59,13 @@ pub struct Parameters {
 pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     let preset = set.size.unwrap_or(Size::usual(context, "data")).preset();
     let is_pretrained = context.bound("model").is_some();
-    let tokenizer = text_tokenizer(context)?;
+    if !is_pretrained && context.bound("data").is_some() {
+        let message = "no `model` is bound, so this starts from random weights";
+        let hint = "bind the model to improve, with `--input model=SOURCE`";
+        context.report(Problem::warning(Code::MissingInput, message).hint(hint));
+    }
+    let mut format = Format::of(context, set.template, set.special_tokens.as_deref())?;
+    let tokenizer = text_tokenizer(context, &mut format)?;
     let mut model = if is_pretrained {
         set.sizes.refuse(context, &[("size", set.size.is_some())]);
         pretrained_decoder(context, "model", tokenizer.vocab_size, set.dropout)?
@@ -65,7 +76,8 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
         Model::new(decoder)
     };
     set_balance(context, &mut model, set.balance);
-    set.tuning.apply(context, &mut model, &[]);
+    set.tuning.apply(context, &mut model, &[])?;
+    format.train_new_rows(context, &mut model);
     model.export = context.export("hf-model", &model, &tokenizer, None)?;
 
     let objective = set.teaching.objective(context, &tokenizer)?;
@@ -80,9 +92,9 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
             Code::InvalidValue,
             "`plain` leaves the question out, and suits only captions",
         );
-        context.report(problem.at("template").hint("use `model`, `v1` or `molmo`"));
+        context.report(problem.at("template").hint("use another, such as `model` or `chatml`"));
     }
-    templates::choose(set.template.unwrap_or(usual_template), "<image>", &mut reader);
+    format.choose(usual_template, "<image>", &mut reader);
     reader.packing = set.packing.unwrap_or(false);
 
     let (global_batch, micro_batch) = if reader.packing { (4, 1) } else { (16, 4) };

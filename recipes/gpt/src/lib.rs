@@ -3,7 +3,9 @@
 mod model;
 mod parameters;
 
-use recipec_recipe_common::{Size, on_text, pretrained_decoder, set_balance, text_tokenizer};
+use recipec_recipe_common::{
+    Format, Size, on_text, pretrained_decoder, set_balance, text_tokenizer,
+};
 use recipec_sdk::{Draft, RecipeContext, Result};
 
 pub use crate::parameters::Parameters;
@@ -15,6 +17,7 @@ recipec_sdk::recipe! {
         "data": "Text files, JSON Lines or Megatron files; an embedded sample if unbound",
         "tokenizer": "tokenizer.json, a .model, or vocab.json and merges.txt; bytes if unbound",
         "model": "A pretrained language model or an earlier run to continue, with its tokenizer",
+        "adapter": "A peft adapter of `model`, to go on training",
         "teacher": "A language model or an earlier run to distil from",
         "validation": "Validation data, in place of 5% of `data`",
         "test": "Test data, measured after the last step",
@@ -27,7 +30,8 @@ recipec_sdk::recipe! {
 /// The recipe's draft, for another recipe to edit.
 pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     let preset = set.size.unwrap_or(Size::usual(context, "data")).preset();
-    let tokenizer = text_tokenizer(context)?;
+    let mut format = Format::of(context, None, set.special_tokens.as_deref())?;
+    let tokenizer = text_tokenizer(context, &mut format)?;
     let mut model = if context.bound("model").is_some() {
         set.sizes.refuse(context, &set.of_a_fresh_model());
         pretrained_decoder(context, "model", tokenizer.vocab_size, set.dropout)?
@@ -35,7 +39,8 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
         model::fresh(context, &set, &preset, tokenizer.vocab_size)
     };
     set_balance(context, &mut model, set.balance);
-    set.tuning.apply(context, &mut model, &[]);
+    set.tuning.apply(context, &mut model, &[])?;
+    format.train_new_rows(context, &mut model);
     let objective = set.teaching.objective(context, &tokenizer)?;
     let mut draft = on_text(context, model, tokenizer, set.seq_len, &preset)?;
     draft.objective = objective;

@@ -22,6 +22,8 @@ pub struct Parameters {
     /// The weight of the experts' balancing loss; as `model` says unless set.
     #[schemars(range(min = 0, max = 1000))]
     pub(crate) balance: Option<f64>,
+    /// Tokens to add to the tokenizer. Their rows train, under LoRA too.
+    pub(crate) special_tokens: Option<Vec<String>>,
     #[serde(flatten)]
     pub(crate) tuning: Tuning,
     #[serde(flatten)]

@@ -3,8 +3,8 @@
 mod model;
 mod parameters;
 
-use recipec_recipe_common::templates::{self, Template};
-use recipec_recipe_common::{Pace, conversations, embed, set_balance, shapes, usual_draft};
+use recipec_recipe_common::templates::Template;
+use recipec_recipe_common::{Format, Pace, conversations, embed, set_balance, shapes, usual_draft};
 use recipec_sdk::schema::{Conversations, Part};
 use recipec_sdk::{Draft, RecipeContext, Result};
 
@@ -18,6 +18,9 @@ recipec_sdk::recipe! {
         "data": "Conversations: JSON, JSON Lines, shards or an Energon folder; shapes if unbound",
         "images": "The folder of the pictures that records name",
         "model": "A whole vision-language model, or an earlier run",
+        "adapter": "A peft adapter of `model`, to go on training",
+        "template": "A Jinja file, or a model whose chat template to take",
+        "tokenizer": "A tokenizer in place of the model's own",
         "vision": "A CLIP or SigLIP tower, or a model that has one; fresh if unbound",
         "language": "A language model, or a model that has one; fresh if unbound",
         "validation": "Validation data, in place of 5% of `data`",
@@ -30,12 +33,16 @@ recipec_sdk::recipe! {
 
 /// The recipe's draft, for another recipe to edit.
 pub fn build(context: &mut RecipeContext, parameters: Parameters) -> Result<Draft> {
-    let Assembled { mut model, tokenizer, processor } = model::assemble(context, &parameters)?;
+    let mut format =
+        Format::of(context, parameters.template, parameters.special_tokens.as_deref())?;
+    let Assembled { mut model, tokenizer, processor } =
+        model::assemble(context, &parameters, &mut format)?;
     let stage = parameters.stage.unwrap_or(if context.bound("model").is_some() { 2 } else { 1 });
     let is_fresh = !model.pretrained.iter().any(|weights| weights.parts.contains(&Part::Decoder));
     let frozen: &[Part] = if stage == 1 { &[Part::Vision, Part::Decoder] } else { &[Part::Vision] };
     set_balance(context, &mut model, parameters.balance);
-    parameters.tuning.apply(context, &mut model, frozen);
+    parameters.tuning.apply(context, &mut model, frozen)?;
+    format.train_new_rows(context, &mut model);
     // peft saves modules, and this row is in none.
     let has_line_end = model.connector.as_ref().is_some_and(|connector| connector.line_end);
     if has_line_end && model.lora.is_some() && parameters.tuning.freeze.is_none() {
@@ -55,7 +62,7 @@ pub fn build(context: &mut RecipeContext, parameters: Parameters) -> Result<Draf
         false => Template::V1,
     };
     let marker = processor.marker.as_ref().unwrap_or(&processor.token);
-    templates::choose(parameters.template.unwrap_or(usual_template), marker, &mut reader);
+    format.choose(usual_template, marker, &mut reader);
     reader.packing = parameters.packing.unwrap_or(false);
 
     // The settings of a pretrained model are LLaVA-1.5's.

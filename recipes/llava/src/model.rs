@@ -1,5 +1,6 @@
 //! Loads a whole model, or joins an image encoder and a language model with a new connector.
 
+use recipec_recipe_common::Format;
 use recipec_recipe_common::sight::Size;
 use recipec_sdk::schema::{Activation, Connector, Decoder, Model, Part, Pretrained, Vision};
 use recipec_sdk::{
@@ -15,7 +16,11 @@ pub struct Assembled {
     pub processor: ProcessorHandle,
 }
 
-pub fn assemble(context: &mut RecipeContext, set: &Parameters) -> Result<Assembled> {
+pub fn assemble(
+    context: &mut RecipeContext,
+    set: &Parameters,
+    format: &mut Format,
+) -> Result<Assembled> {
     let [whole, mut eyes, mut language] =
         ["model", "vision", "language"].map(|input| context.input(input));
     if !whole.is_empty() {
@@ -54,9 +59,7 @@ pub fn assemble(context: &mut RecipeContext, set: &Parameters) -> Result<Assembl
     };
     let vision = vision.unwrap_or_else(|| size.vision(context));
     let processor = processor(context, set, &eyes, &vision, whole.is_empty())?;
-    let plugin = if language.is_empty() { "bytes" } else { "hf-tokenizer" };
-    let tokenizer = context.tokenizer_with_tokens(plugin, &language, &[&processor.token])?;
-
+    let tokenizer = format.tokenizer(context, &language, &[&processor.token])?;
     let mut decoder = match decoder {
         Some(decoder) => decoder,
         None => size.decoder(context, &set.sizes, tokenizer.vocab_size),

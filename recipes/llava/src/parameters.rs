@@ -16,6 +16,8 @@ pub struct Parameters {
     pub tuning: Tuning,
     /// `plain` to align a new connector; else the model's own, or `v1` if it has none.
     pub template: Option<Template>,
+    /// Tokens to add to the tokenizer. Their rows train, under LoRA too.
+    pub special_tokens: Option<Vec<String>>,
     /// Whether an Idefics3 or SmolVLM model cuts pictures into tiles; as its processor says unless set.
     pub tiling: Option<bool>,
     /// The most pixels that a picture, or its grid of tiles, is given; as its processor says unless set.

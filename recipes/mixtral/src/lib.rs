@@ -1,7 +1,7 @@
 //! The `mixtral` recipe: pretrains a decoder whose MLPs are routed experts.
 
 use recipec_recipe_common::{
-    MAX, Size, Sizes, Style, Tuning, on_text, pretrained_decoder, text_tokenizer,
+    Format, MAX, Size, Sizes, Style, Tuning, on_text, pretrained_decoder, text_tokenizer,
 };
 use recipec_sdk::schema::{Decoder, Experts, Model, Positions};
 use recipec_sdk::{Code, Draft, Problem, RecipeContext, Result};
@@ -15,6 +15,7 @@ recipec_sdk::recipe! {
         "data": "Text files, JSON Lines or Megatron files; an embedded sample if unbound",
         "tokenizer": "tokenizer.json, a .model, or vocab.json and merges.txt; bytes if unbound",
         "model": "A pretrained Mixtral or an earlier run to continue, with its tokenizer",
+        "adapter": "A peft adapter of `model`, to go on training",
         "validation": "Validation data, in place of 5% of `data`",
         "test": "Test data, measured after the last step",
     },
@@ -53,7 +54,7 @@ pub struct Parameters {
 /// The recipe's draft, for another recipe to edit.
 pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     let preset = set.size.unwrap_or(Size::usual(context, "data")).preset();
-    let tokenizer = text_tokenizer(context)?;
+    let tokenizer = text_tokenizer(context, &mut Format::default())?;
     let mut model = if context.bound("model").is_some() {
         set.sizes
             .refuse(context, &[("size", set.size.is_some()), ("experts", set.experts.is_some())]);
@@ -78,6 +79,6 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
         experts.balance = set.balance.unwrap_or(experts.balance);
         experts.renormalize = set.renormalize.unwrap_or(experts.renormalize);
     }
-    set.tuning.apply(context, &mut model, &[]);
+    set.tuning.apply(context, &mut model, &[])?;
     on_text(context, model, tokenizer, set.seq_len, &preset)
 }

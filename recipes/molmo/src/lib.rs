@@ -71,7 +71,7 @@ pub fn build(context: &mut RecipeContext, mut set: Parameters) -> Result<Draft> 
         model.decoder.set_dropout(dropout);
     }
     let has_lora = set.tuning.lora_rank.is_some_and(|rank| rank > 0);
-    set.tuning.apply(context, &mut model, if has_lora { &[Part::Vision] } else { &[] });
+    set.tuning.apply(context, &mut model, if has_lora { &[Part::Vision] } else { &[] })?;
     if let Some(export) = model.export.as_mut().filter(|_| set.max_crops.is_some()) {
         export.copies.remove("preprocessor_config.json");
     }

@@ -5,7 +5,7 @@ mod parameters;
 use recipec_recipe_common::templates::Template;
 use recipec_recipe_common::{embed, sums};
 use recipec_sdk::schema::Objective;
-use recipec_sdk::{Code, Draft, Problem, RecipeContext, Result};
+use recipec_sdk::{Draft, RecipeContext, Result};
 
 pub use crate::parameters::Parameters;
 
@@ -16,6 +16,9 @@ recipec_sdk::recipe! {
         "data": "Records with `chosen` and `rejected`, or for KTO a `label`; a sample if unbound",
         "images": "The folder of the pictures that records name",
         "model": "A pretrained model or an earlier run; a fresh one if unbound",
+        "adapter": "A peft adapter of `model`, to go on training",
+        "template": "A Jinja file, or a model whose chat template to take",
+        "tokenizer": "A tokenizer in place of the model's own",
         "validation": "Validation data, in place of 5% of `data`",
         "test": "Test data, measured after the last step",
     },
@@ -34,12 +37,14 @@ fn sees(context: &RecipeContext) -> bool {
 /// What would learn the chosen answers alone.
 fn supervised(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     let Parameters { seq_len, balance, tuning, tiling, max_pixels, size, sizes, .. } = set;
+    let special_tokens = set.special_tokens;
     let template = set.template.filter(|template| !matches!(template, Template::Plain));
     let dropout = Some(set.dropout.unwrap_or(0.0));
     if sees(context) {
         context.refuse_unused(&[("size", size.is_some())], "the model is pretrained");
         let set = recipec_recipe_llava::Parameters {
             template,
+            special_tokens,
             seq_len,
             dropout,
             balance,
@@ -55,6 +60,7 @@ fn supervised(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
     context.refuse_unused(&unused, "the model reads no pictures here");
     let set = recipec_recipe_finetune::Parameters {
         template,
+        special_tokens,
         seq_len,
         dropout,
         balance,
@@ -77,12 +83,6 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
         draft.train.global_batch = 16;
         draft.train.micro_batch = 2;
         draft.optimizer.lr = if draft.model.lora.is_some() { 1e-5 } else { 1e-6 };
-    } else if context.bound("data").is_some() {
-        let problem = Problem::warning(
-            Code::MissingInput,
-            "no `model` is bound, so this starts from random weights",
-        );
-        context.report(problem.hint("bind the model to improve, with `--input model=SOURCE`"));
     }
     if context.bound("data").is_none() {
         embed(&mut draft, "data", "sums.jsonl", sums::preferences());

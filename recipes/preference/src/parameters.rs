@@ -25,6 +25,8 @@ pub struct Parameters {
     undesirable_weight: Option<f64>,
     /// The model's own, or `v1` if it has none; `plain` continues a `prompt` without any, as TRL does.
     pub(crate) template: Option<Template>,
+    /// Tokens to add to the tokenizer. Their rows train, under LoRA too.
+    pub(crate) special_tokens: Option<Vec<String>>,
     /// The most tokens in a prompt with one answer; 2048 unless set.
     #[schemars(range(min = 1, max = MAX))]
     pub(crate) seq_len: Option<usize>,

@@ -21,6 +21,7 @@ recipec_sdk::recipe! {
         "source_tokenizer": "tokenizer.json or a .model; the model's, or else trained, if unbound",
         "target_tokenizer": "Likewise; the source's if only that is bound",
         "model": "A T5 model or an earlier run to continue, with its tokenizer",
+        "adapter": "A peft adapter of `model`, to go on training",
         "validation_source": "Validation sources, in place of 5% of the pairs",
         "validation_target": "Their translations",
         "test_source": "Test sources, measured after the last step",
@@ -56,7 +57,7 @@ pub fn build(context: &mut RecipeContext, set: Parameters) -> Result<Draft> {
         model.decoder.set_dropout(dropout);
         model.encoder.iter_mut().for_each(|encoder| encoder.set_dropout(dropout));
     }
-    set.tuning.apply(context, &mut model, &[]);
+    set.tuning.apply(context, &mut model, &[])?;
     let [source, target] = tokenizers;
     model.export =
         context.export("hf-model", &model, &target, None)?.filter(|_| source.id == target.id);

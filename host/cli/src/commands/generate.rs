@@ -1,141 +1,242 @@
 //! `generate`.
 
+use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
-use recipec_data::text;
+use recipec_compiler::pictures_folder;
+use recipec_data::{Before, Prompt, Prompts, Sample, text};
 use recipec_plan::schema::Reader;
-use recipec_plan::{Code, Problem, Result, cells};
-use recipec_store::files;
-use recipec_train::{Decoding, Generator, Sampling, Stop};
-use serde_json::json;
+use recipec_plan::{Code, Problem, Problems, Result};
+use recipec_store::files::{self, IoContext};
+use recipec_store::inputs::{Binding, LinkPolicy};
+use recipec_store::{Cache, Environment};
+use recipec_train::{Decoding, Generator, Sampling, Stop, Stored, Trained};
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
 
+use super::pretrained::Material;
+use super::rows::write_rows;
+use super::trained::open;
 use crate::arguments::Generate;
 use crate::console::Console;
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
+const STANDARD_INPUT: &str = "standard input";
+
+enum Asked {
+    One(String),
+    Lines(Vec<String>),
+    Records(Prompts),
+    Chat,
+}
+
+fn unused(what: &str, why: &str) -> Problems {
+    Problem::error(Code::NoEffect, format!("`{what}` has no effect: {why}"))
+        .hint("leave it out")
+        .into()
+}
 
 pub fn generate(arguments: &Generate, console: &Console) -> Result<()> {
-    let prompts = match &arguments.prompts {
-        Some(path) => read_prompts(path)?,
-        None => vec![arguments.prompt.clone()],
-    };
+    let subject = &arguments.subject;
     let read = |path: &PathBuf| {
         Ok((path.display().to_string(), files::read_limited(path, MAX_FILE_BYTES)?))
     };
     let pictures = arguments.images.iter().map(read).collect::<Result<Vec<_>>>()?;
-    let trained = super::trained::load(
-        &arguments.checkpoint,
-        &arguments.checkpoint.inputs,
-        Some(&arguments.engine.hardware()),
-        console,
-    )?;
-    let generator = trained.generator()?;
-    let sampling = |usual_temperature, index| Sampling {
-        temperature: if arguments.greedy {
-            0.0
-        } else {
-            arguments.temperature.unwrap_or(usual_temperature)
-        },
-        top_k: arguments.top_k.map(Into::into),
-        top_p: arguments.top_p,
-        seed: arguments.seed.unwrap_or(0).wrapping_add(index),
-    };
-    if let Some(count) = arguments.rows {
-        return write_rows(&generator, count, &sampling(1.0, 0), console);
+    let (images, inputs): (Vec<_>, Vec<_>) =
+        subject.checkpoint.inputs.iter().cloned().partition(|it| it.name == "images");
+    let chats = arguments.chat || arguments.system.is_some();
+    let has_records = |path: &PathBuf| Material::of(path, &[]) == Material::Conversations;
+    let needs_template = chats || arguments.prompts.as_ref().is_some_and(has_records);
+    let material = if needs_template { Material::Conversations } else { Material::Either };
+    let stored = open((subject, &inputs), material, &arguments.sandboxing, console)?;
+    if chats && stored.chat.is_none() {
+        let flag = if arguments.chat { "--chat" } else { "--system" };
+        return Err(unused(flag, "this model was not trained on conversations"));
     }
-    if let Reader::Table(_) = trained.plan.data.reader {
+    let asked = read_asked(arguments, &stored, &images, console)?;
+    match asked {
+        Asked::Records(_) if !pictures.is_empty() => {
+            Err(unused("--image", "records name their own"))
+        }
+        Asked::Records(_) => Ok(()),
+        _ if !images.is_empty() => Err(unused("images", "only records name pictures in a folder")),
+        _ => Ok(()),
+    }?;
+
+    let trained = console
+        .reporting(|problems| Trained::load(stored, &subject.engine.hardware(), problems))?;
+    let before = Before { system: arguments.system.clone(), exchanges: Vec::new() };
+    let mut writer =
+        Writer { arguments, console, generator: trained.generator()?, pictures, before, count: 0 };
+    if let Some(count) = arguments.rows {
+        return write_rows(&writer.generator, count, &writer.sampling(1.0), console);
+    }
+    if let Reader::Table(_) = trained.stored.plan.data.reader {
         let problem =
             Problem::error(Code::Conflict, "this model writes the rows of a table, not text");
         return Err(problem.hint("ask for some with `--rows N`").into());
     }
-    let Generate { greedy, temperature, top_k, top_p, seed, .. } = arguments;
-    let is_sampled =
-        *greedy || temperature.or(*top_p).is_some() || top_k.is_some() || seed.is_some();
-    let beams = arguments.beams.or(generator.usual_beams().filter(|_| !is_sampled));
-    let is_answer = generator.replies();
-    // Translations keep to the lines of their sources.
-    let is_by_line = generator.usual_beams().is_some();
-    let mut index = 0;
-    for prompt in &prompts {
-        if prompt.trim().is_empty() && arguments.prompts.is_some() {
-            if is_by_line {
-                console.result(
-                    "",
-                    &json!({ "prompt": prompt, "text": "", "tokens": 0, "ending": Stop::EndToken }),
-                )?;
-            }
-            continue;
+    match asked {
+        Asked::One(prompt) => writer.reply_to(&prompt).map(drop),
+        Asked::Lines(prompts) => prompts.iter().try_for_each(|prompt| writer.reply_to_line(prompt)),
+        Asked::Records(records) => writer.answer_all(&records, &trained.stored),
+        Asked::Chat => writer.chat(),
+    }
+}
+
+fn read_asked(
+    arguments: &Generate,
+    stored: &Stored,
+    images: &[Binding],
+    console: &Console,
+) -> Result<Asked> {
+    let Some(named) = &arguments.prompts else {
+        return Ok(if arguments.chat { Asked::Chat } else { Asked::One(arguments.prompt.clone()) });
+    };
+    let (source, name) = match named == "-" {
+        true => (Path::new("/dev/stdin"), Path::new(STANDARD_INPUT)),
+        false => (&**named, &**named),
+    };
+    // A pipe can be read only once.
+    let spooled = (!source.is_file() || named == "-").then(|| -> Result<_> {
+        let bytes = files::read_limited(source, MAX_FILE_BYTES)?;
+        NamedTempFile::new()
+            .and_then(|mut file| file.write_all(&bytes).map(|()| file))
+            .or_cannot("copy", name)
+    });
+    let spooled = spooled.transpose()?;
+    let path = spooled.as_ref().map_or(source, NamedTempFile::path);
+
+    let links = LinkPolicy::allowing(&arguments.subject.links.allow_read)?;
+    let folder = pictures_folder(&stored.plan, &stored.folder, images, &links)?;
+    let environment = Environment { cache: &Cache::from_environment()?, progress: console };
+    match Prompts::read((path, name), &stored.plan, folder, environment)? {
+        Some(records) => Ok(Asked::Records(records)),
+        None => read_lines(path, name).map(Asked::Lines),
+    }
+}
+
+fn read_lines(path: &Path, name: &Path) -> Result<Vec<String>> {
+    let text = text::decode(&files::read_limited(path, MAX_FILE_BYTES)?).ok_or_else(|| {
+        Problem::error(Code::BadEncoding, "the prompts are not UTF-8")
+            .at(name.display())
+            .hint("save them as UTF-8")
+    })?;
+    if text.trim().is_empty() {
+        let problem =
+            Problem::error(Code::EmptyData, "the file holds no prompt").at(name.display());
+        return Err(problem.hint("write one on each line").into());
+    }
+    Ok(text.replace("\r\n", "\n").trim_end().split(['\n', '\r']).map(str::to_owned).collect())
+}
+
+struct Writer<'a> {
+    arguments: &'a Generate,
+    console: &'a Console,
+    generator: Generator<'a>,
+    pictures: Vec<(String, Vec<u8>)>,
+    before: Before,
+    /// The texts so far. Each has a seed of its own.
+    count: u64,
+}
+
+impl Writer<'_> {
+    fn sampling(&self, usual_temperature: f64) -> Sampling {
+        let Generate { greedy, temperature, top_k, top_p, seed, .. } = *self.arguments;
+        Sampling {
+            temperature: if greedy { 0.0 } else { temperature.unwrap_or(usual_temperature) },
+            top_k: top_k.map(Into::into),
+            top_p,
+            seed: seed.unwrap_or(0).wrapping_add(self.count),
         }
-        let decoding = beams.map_or(Decoding::Sampled(sampling(0.8, index)), Decoding::Beams);
-        let start = console.reporting(|problems| generator.prompt(prompt, &pictures, problems))?;
+    }
+
+    fn decoding(&self) -> Decoding {
+        let Generate { greedy, temperature, top_k, top_p, seed, beams, .. } = *self.arguments;
+        let is_sampled =
+            greedy || temperature.or(top_p).is_some() || top_k.is_some() || seed.is_some();
+        let beams = beams.or(self.generator.usual_beams().filter(|_| !is_sampled));
+        beams.map_or(Decoding::Sampled(self.sampling(0.8)), Decoding::Beams)
+    }
+
+    /// Translations keep to the lines of their sources.
+    fn is_by_line(&self) -> bool {
+        self.generator.usual_beams().is_some()
+    }
+
+    /// `fields` say what was asked. `lead` is shown in front of the text.
+    fn write(&mut self, start: Sample, lead: &str, mut fields: Value) -> Result<String> {
+        let console = self.console;
         let stream = |text: &str| if console.json { Ok(()) } else { console.write(text) };
-        stream(if index > 0 && !is_by_line { "\n" } else { "" })?;
-        stream(if is_answer { "" } else { prompt })?;
-        let mut text = String::new();
-        let (tokens, stop) =
-            generator.generate(start, arguments.max_tokens, &decoding, |piece| {
+        let is_apart = self.count > 0 && !self.is_by_line() && !self.arguments.chat;
+        stream(if is_apart { "\n" } else { "" }).and_then(|()| stream(lead))?;
+        let (is_answer, mut text) = (self.generator.replies(), String::new());
+        let (tokens, stop) = self.generator.generate(
+            start,
+            self.arguments.max_tokens,
+            &self.decoding(),
+            |piece| {
                 // The space after "ASSISTANT:" belongs to the template.
                 let piece = if is_answer && text.is_empty() { piece.trim_start() } else { piece };
                 text.push_str(piece);
                 stream(piece)
-            })?;
-        console.result(
-            "",
-            &json!({ "prompt": prompt, "text": text, "tokens": tokens, "ending": stop }),
+            },
         )?;
-        index += 1;
+        (fields["text"], fields["tokens"], fields["ending"]) =
+            (json!(text), json!(tokens), json!(stop));
+        self.count += 1;
+        console.result("", &fields).map(|()| text)
     }
-    Ok(())
-}
 
-/// As CSV, or with `--json` as an object for each row.
-fn write_rows(
-    generator: &Generator,
-    count: u64,
-    sampling: &Sampling,
-    console: &Console,
-) -> Result<()> {
-    let mut header = None;
-    generator.rows(count, sampling, |cells| {
-        let is_header = header.is_none();
-        let names = header.get_or_insert_with(|| cells.to_vec());
-        if is_header && console.json {
-            return Ok(());
+    fn reply_to(&mut self, prompt: &str) -> Result<String> {
+        let start = self.console.reporting(|problems| {
+            self.generator.prompt((&self.before, prompt), &self.pictures, problems)
+        })?;
+        self.write(
+            start,
+            if self.generator.replies() { "" } else { prompt },
+            json!({ "prompt": prompt }),
+        )
+    }
+
+    fn reply_to_line(&mut self, prompt: &str) -> Result<()> {
+        let blank = json!({ "prompt": prompt, "text": "", "tokens": 0, "ending": Stop::EndToken });
+        match prompt.trim().is_empty() {
+            true if self.is_by_line() => self.console.result("", &blank),
+            true => Ok(()),
+            false => self.reply_to(prompt).map(drop),
         }
-        let line = Vec::from_iter(cells.iter().map(|cell| csv_cell(cell))).join(",");
-        let object = names.iter().cloned().zip(cells.iter().cloned()).collect();
-        // A line without any text would be taken for no row.
-        console.result(if line.is_empty() { "\"\"" } else { &line }, &object)
-    })
-}
-
-/// An apostrophe keeps a spreadsheet from running text as a formula.
-fn csv_cell(cell: &str) -> String {
-    let is_amount = |comma| cells::number(&cells::Signed::of(cell).bare(comma), comma).is_some();
-    let is_formula = cell.starts_with(['=', '+', '-', '@', '\t', '\r'])
-        && cell != "-"
-        && ![false, true].into_iter().any(is_amount);
-    let text = format!("{}{cell}", if is_formula { "'" } else { "" });
-    if text.contains([',', ';', '"', '\t', '\n', '\r']) {
-        format!("\"{}\"", text.replace('"', "\"\""))
-    } else {
-        text
     }
-}
 
-fn read_prompts(path: &Path) -> Result<Vec<String>> {
-    let path = if path == "-" { Path::new("/dev/stdin") } else { path };
-    let text = text::decode(&files::read_limited(path, MAX_FILE_BYTES)?).ok_or_else(|| {
-        Problem::error(Code::BadEncoding, "the prompts are not UTF-8")
-            .at(path.display())
-            .hint("save them as UTF-8")
-    })?;
-    let prompts: Vec<_> =
-        text.replace("\r\n", "\n").trim_end().split(['\n', '\r']).map(str::to_owned).collect();
-    if text.trim().is_empty() {
-        let problem =
-            Problem::error(Code::EmptyData, "the file holds no prompt").at(path.display());
-        return Err(problem.hint("write one on each line").into());
+    fn answer_all(&mut self, records: &Prompts, stored: &Stored) -> Result<()> {
+        let system = self.arguments.system.as_deref();
+        let each =
+            || stored.chat.iter().flat_map(|chat| records.each((chat, &stored.codec), system));
+        // A bad record is not to end the work half way.
+        let mut faults = Problems::default();
+        for prompt in each() {
+            let Some(Prompt { sample, place, .. }) = faults.recover(prompt) else { continue };
+            faults.extend(self.generator.require_answerable(&sample).err().map(|it| it.at(place)));
+        }
+        faults.stop_on_error()?;
+        each().try_for_each(|prompt| {
+            let Prompt { id, text, sample, .. } = prompt?;
+            let lead = if id.is_null() { String::new() } else { format!("{id}: ") };
+            self.write(sample, &lead, json!({ "id": id, "prompt": text })).map(drop)
+        })
     }
-    Ok(prompts)
+
+    fn chat(&mut self) -> Result<()> {
+        let invite = || _ = io::stdin().is_terminal().then(|| io::stderr().write_all(b"> "));
+        invite();
+        for line in io::stdin().lines() {
+            let line = line.or_cannot("read", Path::new(STANDARD_INPUT))?;
+            if !line.trim().is_empty() {
+                let answer = self.reply_to(&line)?;
+                self.before.exchanges.push([line, answer]);
+            }
+            invite();
+        }
+        Ok(())
+    }
 }

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use recipec_compiler::Arguments;
 use recipec_data::text::Layout;
 use recipec_data::{Prepared, read_plan};
+use recipec_plan::overrides::Setting;
 use recipec_plan::wording::nearest;
 use recipec_plan::{Code, Plan, Problem, Result};
-use recipec_store::inputs::{LinkPolicy, not_found};
+use recipec_store::inputs::{Binding, LinkPolicy, not_found};
 use recipec_store::{Cache, Environment, files, layout};
 use recipec_train::inherited_inputs;
 use recipec_train::open_pickle;
@@ -17,10 +18,27 @@ use crate::arguments::Choices;
 use crate::builtins;
 use crate::console::Console;
 use crate::sandboxing::Sandboxing;
+use crate::settings_file::{SettingsFile, is_settings_file};
 
 /// The plan of the run in `folder`, which the same command resumes.
 pub(super) fn resumed(folder: &Path) -> Option<Plan> {
     layout::is_run(folder).then(|| read_plan(&folder.join(layout::PLAN)).ok())?
+}
+
+/// The recipe, and all that is given to it by flags and by any settings file.
+pub(super) fn expanded(
+    target: &Path,
+    Choices { inputs, settings, .. }: &Choices,
+    console: &Console,
+) -> Result<(PathBuf, Vec<Binding>, Vec<Setting>)> {
+    if !is_settings_file(target) {
+        return Ok((target.to_owned(), inputs.clone(), settings.clone()));
+    }
+    let all = SettingsFile::read(target)?.overridden(inputs, settings)?;
+    let flagged = inputs.iter().map(|it| format!("inputs.{}", it.name));
+    let flagged = flagged.chain(settings.iter().map(|it| it.key.clone())).collect();
+    console.origins().file = Some((all.file, flagged));
+    Ok((all.recipe, all.inputs, all.settings))
 }
 
 pub(super) fn compile(
@@ -31,18 +49,20 @@ pub(super) fn compile(
     resumed: Option<&Plan>,
     console: &Console,
 ) -> Result<Prepared> {
-    let recipe = find_recipe(recipe, sandboxing, console)?;
+    let (recipe, inputs, settings) = expanded(recipe, choices, console)?;
+    let recipe = find_recipe(&recipe, sandboxing, console)?;
     let plugins = sandboxing.plugins()?;
-    console.origins().settings.clone_from(&choices.settings);
+    console.origins().settings.clone_from(&settings);
     // A run resumes only on the content that it pins, wherever that lies.
     let links = match resumed {
         Some(_) => LinkPolicy::anywhere(),
         None => LinkPolicy::allowing(&choices.links.allow_read)?,
     };
     let arguments = Arguments {
-        inputs: &choices.inputs,
-        settings: &choices.settings,
+        inputs: &inputs,
+        settings: &settings,
         folder,
+        built_in: &builtins::recipes(),
         limits: sandboxing.limits(),
         links: &links,
         resumed,

@@ -10,6 +10,7 @@ use recipec_store::layout;
 use crate::builtins;
 use crate::console::Console;
 use crate::sandboxing::Sandboxing;
+use crate::settings_file::is_settings_file;
 
 /// The built-in that `path` names, unless a file does.
 fn builtin_named(path: &Path) -> Option<Component> {
@@ -21,6 +22,7 @@ fn builtin_named(path: &Path) -> Option<Component> {
 
 pub(super) fn is_recipe(path: &Path) -> bool {
     (builtin_named(path).is_some() && !layout::is_run(path))
+        || is_settings_file(path)
         || path.extension().is_some_and(|ending| ending == "wasm")
         || (path.is_file()
             && recipec_store::files::read_start(path, 4).is_ok_and(|head| head == b"\0asm"))

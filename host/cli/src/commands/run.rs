@@ -12,11 +12,12 @@ use recipec_train::{Ending, Outcome, Place, ProfileRow, RunOptions, check_fit};
 use serde_json::json;
 
 use super::answers::describe_answers;
-use super::preparing::{compile, resumed, verify};
+use super::preparing::{compile, expanded, resumed, verify};
 use super::recipe_name::is_recipe;
 use super::summary::summary;
 use crate::arguments::Run;
 use crate::console::Console;
+use crate::settings_file::keep_in_run;
 use crate::signals::{self, INTERRUPTED};
 use crate::supervisor;
 use crate::training_display::{TrainingDisplay, shown_loss, shown_rewards};
@@ -67,7 +68,14 @@ pub fn run(arguments: &Run, console: &'static Console) -> Result<ExitCode> {
         },
         place,
     };
-    let outcome = recipec_train::run(&prepared, &options, &TrainingDisplay::new(console))?;
+    let (recipe, _, flags) = expanded(&arguments.target, &arguments.choices, console)?;
+    let keep_settings = || {
+        let component = Some(&*recipe).filter(|_| is_recipe(&arguments.target));
+        let plan = (&prepared.plan, &prepared.inputs);
+        if options.place.rank == 0 { keep_in_run(&out, plan, component, &flags) } else { Ok(()) }
+    };
+    let outcome =
+        recipec_train::run(&prepared, &options, &TrainingDisplay::new(console, &keep_settings))?;
     let status = if outcome.ending == Ending::Interrupted { INTERRUPTED } else { 0 };
     if options.place.rank == 0 {
         console.exit_status_if_unread.store(status, Ordering::Relaxed);
@@ -151,13 +159,13 @@ fn describe(outcome: &Outcome) -> String {
     let mut losses = String::new();
     if let Some(metrics) = metrics {
         losses += &format!(", loss {}", shown_loss(metrics.loss));
-        for (name, part, loss) in
-            [("validation", "val_", metrics.val_loss), ("test", "test_", metrics.test_loss)]
-        {
-            losses.extend(loss.map(|loss| {
-                format!(", {name} loss {}{}", shown_loss(loss), shown_rewards(&metrics.named, part))
-            }));
-        }
+        let shown = |name: &str, part: &str, loss: Option<f64>, before: Option<f64>| {
+            let before = before.map(|loss| format!(" ({} before)", shown_loss(loss)));
+            let rest = before.unwrap_or_default() + &shown_rewards(&metrics.named, part);
+            loss.map(|loss| format!(", {name} loss {}{rest}", shown_loss(loss)))
+        };
+        losses.extend(shown("validation", "val_", metrics.val_loss, outcome.initial_val_loss));
+        losses.extend(shown("test", "test_", metrics.test_loss, None));
     }
     format!("{already}{verb} at step {step} of {total_steps}{losses}\ncheckpoint: {checkpoint}")
 }

@@ -1,4 +1,4 @@
-//! Finds where the user wrote what a problem is about: in a `--set`, or in the plan's file.
+//! Finds where the user wrote what a problem is about: in a `--set`, a settings file or the plan.
 
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
@@ -11,6 +11,8 @@ use recipec_plan::wording::printable;
 use recipec_store::files;
 use serde_json::value::RawValue;
 
+use crate::yaml::YamlFile;
+
 /// Larger plans are nearly all vocabulary, and would be read again for each problem.
 const MOST_PLAN_BYTES: u64 = 32 << 20;
 const MOST_MARKED_BYTES: usize = 70;
@@ -20,6 +22,8 @@ const MOST_QUOTED_PROBLEMS: usize = 20;
 #[derive(Default)]
 pub struct Origins {
     pub settings: Vec<Setting>,
+    /// With the keys that flags set in its place.
+    pub file: Option<(YamlFile, Vec<String>)>,
     plan: Option<PathBuf>,
     plan_text: OnceCell<Option<String>>,
     searches: Cell<usize>,
@@ -85,7 +89,12 @@ impl Origins {
         let mut quotes = Vec::new();
         self.searches.set(self.searches.get() + 1);
         for (field, label) in fields {
-            let Some(Setting { key, text }) = self.setting_of(field) else {
+            let setting = self.setting_of(field);
+            if let Some(quote) = self.in_file(setting.map_or(field, |it| &it.key), label) {
+                quotes.push(quote);
+                continue;
+            }
+            let Some(Setting { key, text }) = setting else {
                 quotes.extend(self.in_plan(field, label));
                 continue;
             };
@@ -111,6 +120,20 @@ impl Origins {
         last(&|key| key == field || is_inside(field, key))
             .or_else(|| last(&|key| field.rsplit('.').next() == Some(key)))
             .or_else(|| last(&|key| field.contains('.') && is_inside(key, field)))
+    }
+
+    fn in_file(&self, key: &str, label: Option<&str>) -> Option<Quote> {
+        let (file, flagged) =
+            self.file.as_ref().filter(|_| self.searches.get() <= MOST_QUOTED_PROBLEMS)?;
+        let is_set = key.starts_with("inputs.") || self.settings.iter().any(|it| it.key == key);
+        let line = file.line_of(key).filter(|_| is_set && !flagged.iter().any(|it| it == key))?;
+        let place = Some((file.path.display().to_string(), line));
+        let mut quote = Quote { place, text: String::new(), marks: Vec::new() };
+        quote.mark(
+            file.text.lines().nth(line - 1)?.trim(),
+            label.map(|at| if at == key { "" } else { at }),
+        );
+        Some(quote)
     }
 
     fn in_plan(&self, field: &str, label: Option<&str>) -> Option<Quote> {

@@ -17,7 +17,7 @@ use recipec_store::files::{self, IoContext};
 use recipec_store::inputs::Pinned;
 
 /// Raise it whenever the same input would give other cache files.
-const CACHE_VERSION: u32 = 5;
+const CACHE_VERSION: u32 = 6;
 
 pub(super) struct Index {
     pub key: String,
@@ -40,6 +40,7 @@ impl Index {
             data.encoding,
             data.delimiter,
             data.rules,
+            data.max_records,
             part,
             reader.caption_prompt,
             reader.sees,

@@ -38,11 +38,13 @@ pub(super) struct Writer<'a> {
     records: BufWriter<File>,
     ends: BufWriter<File>,
     bytes: u64,
+    /// Good or bad.
+    training_records: u64,
     summary: Summary,
 }
 
 /// Parquet gives each object the fields of all its like, such as every tool's arguments.
-fn drop_nulls(value: &mut Value) {
+pub(super) fn drop_nulls(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(drop_nulls),
         Value::Object(fields) => {
@@ -58,7 +60,16 @@ impl<'a> Writer<'a> {
         let create =
             |name| File::create(entry.join(name)).map(BufWriter::new).or_cannot("write", entry);
         let (records, ends) = (create("records")?, create("ends")?);
-        Ok(Self { entry, reader, reading, records, ends, bytes: 0, summary: Summary::default() })
+        Ok(Self {
+            entry,
+            reader,
+            reading,
+            records,
+            ends,
+            bytes: 0,
+            training_records: 0,
+            summary: Summary::default(),
+        })
     }
 
     /// `bound` is the part that the source is bound for.
@@ -180,6 +191,14 @@ impl<'a> Writer<'a> {
 
     fn push(&mut self, read: Result<Read, Problem>, place: String, part: usize) -> Result<()> {
         self.summary.faults.found += 1;
+        self.training_records += u64::from(part == 0);
+        if part == 0
+            && self.reading.data.max_records.is_some_and(|most| self.training_records > most)
+        {
+            let note = Problem::note(Code::NoEffect, "a record lies beyond `data.max_records`");
+            self.summary.faults.add(note.at(place));
+            return Ok(());
+        }
         let (conversation, unread) = match read {
             Ok(read) => read,
             Err(fault) => {

@@ -6,6 +6,7 @@ mod first_rules;
 mod index;
 mod indexing;
 mod pictures;
+mod prompts;
 mod record;
 mod scan;
 mod set;
@@ -17,7 +18,8 @@ use recipec_plan::{Code, Problem};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-pub use self::chat::Chat;
+pub use self::chat::{Before, Chat};
+pub use self::prompts::{Prompt, Prompts};
 pub(crate) use self::set::Conversations;
 pub(crate) use self::webdataset::is_shard;
 
@@ -29,6 +31,9 @@ const MARKER: &str = "<image>";
 struct Conversation {
     /// The file and line, or the shard and key.
     place: String,
+    /// The record's own, which goes with its answers.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    id: Value,
     turns: Vec<Turn>,
     pictures: Vec<Picture>,
     tools: Vec<Value>,
@@ -122,12 +127,17 @@ impl Conversation {
         let pictures = self.pictures.iter().take(picture_count(&turns)).cloned().collect();
         Self {
             place: self.place.clone(),
+            id: self.id.clone(),
             turns,
             pictures,
             tools: self.tools.clone(),
             variables: self.variables.clone(),
             judgement: None,
         }
+    }
+
+    fn last_question(&self) -> String {
+        self.turns.iter().rfind(|turn| turn.role == Role::User).map(Turn::text).unwrap_or_default()
     }
 
     /// Itself, and the rejected one if it is a pair.
@@ -176,6 +186,11 @@ impl Turn {
             name: String::new(),
             call_id: String::new(),
         }
+    }
+
+    /// For an answer that is still to come.
+    fn stand_in() -> Self {
+        Self::of_text(Role::Assistant, "This one")
     }
 
     /// Text joins the text before it.

@@ -43,22 +43,28 @@ impl Pictures {
         let mut names = BTreeSet::new();
         for index in indexes {
             for record in 0..index.len() {
-                names.extend(index.get(record)?.pictures.iter().filter_map(
-                    |picture| match picture {
-                        Picture::File(name) => Self::relative(folder, name),
-                        Picture::Member { .. } | Picture::Base64(_) => None,
-                    },
-                ));
+                names.extend(Self::named_by(&index.get(record)?, folder));
             }
         }
-        Ok(names.into_iter().filter(|name| folder.join(name).is_file()).collect())
+        Ok(Self::present(names, folder))
+    }
+
+    pub fn named_by(record: &Conversation, folder: &Path) -> impl Iterator<Item = String> {
+        record.pictures.iter().filter_map(|picture| match picture {
+            Picture::File(name) => Self::relative(folder, name),
+            Picture::Member { .. } | Picture::Base64(_) => None,
+        })
+    }
+
+    pub fn present(names: BTreeSet<String>, folder: &Path) -> Vec<String> {
+        names.into_iter().filter(|name| folder.join(name).is_file()).collect()
     }
 
     /// Each picture's name for messages, and its file's content.
     pub fn load(
         &self,
         conversation: &Conversation,
-        index: &Index,
+        index: Option<&Index>,
     ) -> Result<Vec<(String, Vec<u8>)>, Problem> {
         let load = |picture: &Picture| match picture {
             Picture::File(name) => {
@@ -67,6 +73,8 @@ impl Pictures {
                 Ok((name.clone(), bytes.map_err(unreadable)?))
             }
             Picture::Member { shard, offset, len } => {
+                let index =
+                    index.ok_or_else(|| fault("a picture has no shard", "name its file"))?;
                 let source = &index.source;
                 let file = if source.files().is_empty() {
                     files::name_of(&index.root)

@@ -96,7 +96,7 @@ impl Scan {
             tried as u64,
         );
         let try_out = |conversation: &Conversation| {
-            let files = pictures.load(conversation, index)?;
+            let files = pictures.load(conversation, Some(index))?;
             let (_, tilings) = chat.decode(&files)?;
             let samples =
                 samples_of(chat, reading.codec, conversation, &tilings, tried == index.len())?;

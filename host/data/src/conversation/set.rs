@@ -55,6 +55,7 @@ impl Conversations {
             caption_prompt: &reader.caption_prompt,
             sees,
             preference: chat.loss(),
+            only_asks: false,
         };
         let (mut roles, mut indexes) = (Vec::new(), Vec::new());
         for (part, input) in parts.into_iter().enumerate() {
@@ -103,7 +104,7 @@ impl Conversations {
 
         let mut all =
             Self { chat, pictures, indexes, pools: Default::default(), blend: Vec::new() };
-        let (mut is_clean, mut trains_on_pictures) = (true, false);
+        let (mut is_clean, mut trains_on_pictures, mut sources) = (true, false, Vec::new());
         for (source, part) in roles.into_iter().enumerate() {
             let index = &all.indexes[source];
             let key = cache_key(&format!("{} {settings}", index.key));
@@ -121,7 +122,11 @@ impl Conversations {
             trains_on_pictures |=
                 part == 0 && (scan.has_pictures || scan.pieces.len() < index.len());
             problems.extend(found);
+            let first = all.pools[0].len() as u64;
             all.divide((source, part), scan, split, parts, reading);
+            if part == 0 {
+                sources.push(first..all.pools[0].len() as u64);
+            }
         }
         // Side by side, a pair's answers would be each other's mismatched ones.
         all.pools[1..]
@@ -138,10 +143,36 @@ impl Conversations {
                     .hint("bind it alone, without `packing`"),
             );
         }
+        if let Some(weights) = plan.data.weights.as_ref().filter(|_| is_clean && parts[0].is_some())
+        {
+            problems.recover(all.blend_by(weights, sources, reader.packing))?;
+        }
         if is_clean && parts[0].is_some() && plan.model.vision.is_some() && !trains_on_pictures {
             problems.push(without_pictures(plan));
         }
         is_clean.then_some(all)
+    }
+
+    /// `sources` are the places of each training source's samples.
+    fn blend_by(
+        &mut self,
+        weights: &[f64],
+        sources: Vec<Range<u64>>,
+        is_packed: bool,
+    ) -> Result<()> {
+        let refusal = |code, message: String, hint: &str| {
+            Err(Problem::error(code, message).at("data.weights").hint(hint).into())
+        };
+        if is_packed || !self.blend.is_empty() {
+            let message = "weights cannot hold beside `packing`, or a metadataset's own";
+            return refusal(Code::Conflict, message.to_owned(), "leave one of them out");
+        }
+        if let Some(empty) = sources.iter().position(Range::is_empty) {
+            let message = format!("source {} of the blend has no training record", empty + 1);
+            return refusal(Code::EmptyData, message, "add data to it, or leave it out");
+        }
+        self.blend = sources.into_iter().zip(weights.iter().copied()).collect();
+        Ok(())
     }
 
     /// A folder may have splits of its own. They serve where no input is bound for that part.
@@ -207,8 +238,10 @@ impl Conversations {
         let turn = piece.turn.filter(|_| conversation.judgement.is_none());
         let conversation =
             turn.map(|turn| conversation.up_to(turn as usize + 1)).unwrap_or(conversation);
-        let made =
-            self.pictures.load(&conversation, index).and_then(|files| make(&conversation, &files));
+        let made = self
+            .pictures
+            .load(&conversation, Some(index))
+            .and_then(|files| make(&conversation, &files));
         Ok(made.map_err(|fault| fault.at(&conversation.place))?)
     }
 }
@@ -260,6 +293,8 @@ impl RecordSet for Conversations {
                 let files = &files[..picture_count(&conversation.turns[..last])];
                 Ok(Question {
                     place: conversation.place.clone(),
+                    id: conversation.id.clone(),
+                    text: conversation.last_question(),
                     prompt: self.chat.question(codec, conversation.up_to(last), files)?,
                     expected: self.chat.expected(codec, conversation, last)?,
                 })

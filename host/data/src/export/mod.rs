@@ -8,7 +8,7 @@ use recipec_plan::schema::{Part, Pretrained};
 use recipec_plan::{Plan, Result};
 
 pub use self::code::{CarriedCode, carried_code, foreign_code, remove_code};
-pub use self::source::source_settings;
+pub use self::source::{source_dtype, source_settings};
 pub use self::tokenizer::{serving_files, turn_end};
 use crate::{Chat, TextCodec};
 

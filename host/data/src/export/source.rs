@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use recipec_plan::schema::SourceSettings;
+use recipec_plan::schema::{Dtype, SourceSettings};
 use recipec_plan::{Code, Problem, Result};
 use serde_json::{Map, Value};
 
@@ -90,6 +90,17 @@ impl<'a> Files<'a> {
         Ok(config)
     }
 
+    /// A quantized model's weights are decoded, and bf16 holds them.
+    fn dtype(&self) -> Result<Option<Dtype>> {
+        let config = Value::Object(self.object("config.json")?);
+        if config["quantization_config"].is_object() {
+            return Ok(Some(Dtype::Bf16));
+        }
+        let places = [&config, &config["text_config"]].into_iter();
+        let name = places.flat_map(|it| [&it["dtype"], &it["torch_dtype"]]).find_map(Value::as_str);
+        Ok(Dtype::ALL.into_iter().find(|dtype| name == Some(dtype.torch_name())))
+    }
+
     fn add_tokenizer(&self, settings: &mut SourceSettings) -> Result<()> {
         let mut config = self.object("tokenizer_config.json")?;
         for entry in config.get("chat_template").and_then(Value::as_array).into_iter().flatten() {
@@ -152,4 +163,16 @@ pub fn source_settings(
         }
     }
     Ok((!sources.is_empty()).then_some(settings))
+}
+
+/// The type of a pretrained model's weights, as its config states it.
+pub fn source_dtype(model: &Location, links: &LinkPolicy) -> Result<Option<Dtype>> {
+    match model {
+        Location::Checkpoint(folder, _) => {
+            let plan = read_plan(&folder.path().join(layout::PLAN))?;
+            Ok(plan.source_settings.and_then(|settings| settings.dtype))
+        }
+        Location::Folder(folder) => Files::of(folder, links)?.dtype(),
+        Location::File(_) | Location::Megatron(_) => Ok(None),
+    }
 }

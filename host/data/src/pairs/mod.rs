@@ -180,11 +180,10 @@ impl RecordSet for Pairs {
             let lines = Vec::from_iter(of_file.iter().map(|pair| u64::from(pair.1)));
             let question = |(&line, expected): (&u64, String)| {
                 let place = format!("{}:{}", files::name_of(&source.path()), line + 1);
-                Ok(Question {
-                    place,
-                    prompt: self.sources.start_with(self.source(source, line)?),
-                    expected,
-                })
+                let ids = self.source(source, line)?;
+                let text = self.sources.codec().decode(&ids)?;
+                let prompt = self.sources.start_with(ids);
+                Ok(Question { place, id: Default::default(), text, prompt, expected })
             };
             match target.texts(codec, &lines) {
                 Ok(texts) => questions.extend(lines.iter().zip(texts).map(question)),

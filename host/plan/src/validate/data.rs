@@ -8,13 +8,18 @@ use crate::{Code, Plan, Problem, Problems};
 fn check_reader(plan: &Plan, problems: &mut Problems) {
     let (fields, mut usual) = (&plan.data.fields, Fields::default());
     let unused = match plan.data.reader {
+        Reader::Text { .. } | Reader::Pairs(_) | Reader::Table(_)
+            if plan.data.max_records.is_some() =>
+        {
+            Some("data.max_records")
+        }
         Reader::Pairs(_) if plan.data.delimiter.is_some() => Some("data.delimiter"),
         Reader::Text { .. } | Reader::Table(_) if plan.eval.answers > 0 => Some("eval.answers"),
         Reader::Text { .. } => {
             usual.text.clone_from(&fields.text);
             (*fields != usual).then_some("data.fields")
         }
-        _ if plan.data.weights.is_some() => Some("data.weights"),
+        Reader::Pairs(_) | Reader::Table(_) if plan.data.weights.is_some() => Some("data.weights"),
         Reader::Conversations(_)
             if plan.preference().is_none()
                 && fields.rejected.as_ref().or(fields.label.as_ref()).is_some() =>
@@ -30,7 +35,7 @@ fn check_reader(plan: &Plan, problems: &mut Problems) {
         problems.push(
             problem
                 .at(at)
-                .hint("`data.fields.text` and `data.weights` are for text, `rejected` and `label` for preferences, the other fields for conversations, and `eval.answers` for conversations and pairs"),
+                .hint("`data.fields.text` is for text, `data.weights` for text and conversations, `rejected` and `label` for preferences, the other fields and `data.max_records` for conversations, and `eval.answers` for conversations and pairs"),
         );
     }
     let Some(input) = plan.data.reader.conversations().and_then(|reader| reader.images.as_ref())

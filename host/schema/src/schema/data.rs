@@ -28,10 +28,14 @@ pub struct Data {
     /// Whether a held-out file may be trained on too, as to see that a model can learn it by heart.
     #[serde(default)]
     pub allow_overlap: bool,
-    /// Blends text: each source of the training input is drawn from in proportion to its weight.
+    /// Blends text or conversations: each source of the training input is drawn from in proportion to its weight.
     /// Null pools the sources.
     #[serde(default)]
     pub weights: Option<Vec<f64>>,
+    /// Takes only the first so many conversations of each training source; null takes all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub max_records: Option<u64>,
     /// Tokens in one sample. A longer conversation, source or target loses its end.
     #[schemars(range(min = 1, max = MAX_SIZE))]
     pub seq_len: usize,
@@ -87,6 +91,7 @@ impl Data {
             split: default_split(),
             allow_overlap: false,
             weights: None,
+            max_records: None,
             seq_len,
             fields: Fields::default(),
             encoding: default_encoding(),

@@ -36,8 +36,11 @@ pub enum Source {
         digest: String,
     },
     Hub {
-        /// A Hugging Face repository, as `ORG/REPO`.
+        /// A Hugging Face repository, as `ORG/REPO` or `datasets/ORG/NAME`.
         repository: String,
+        /// What chose a data set's files, as `,subset=NAME,split=NAME`.
+        #[serde(default, skip_serializing_if = "String::is_empty")]
+        selection: String,
         /// The revision, resolved to a commit.
         commit: String,
         /// The files that are used.

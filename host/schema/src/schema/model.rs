@@ -160,13 +160,17 @@ pub struct Lora {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
     pub dropout: f64,
+    /// An input that holds a peft adapter to start from. `build` then writes `targets` and adds to
+    /// `modules_to_save`, from its tensors.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub adapter: Option<String>,
 }
 
 impl Lora {
     pub const ALL_LINEAR: &str = "all-linear";
 
     pub fn new(rank: usize, alpha: f64, targets: Vec<String>) -> Self {
-        Self { rank, alpha, targets, modules_to_save: Vec::new(), dropout: 0.0 }
+        Self { rank, alpha, targets, modules_to_save: Vec::new(), dropout: 0.0, adapter: None }
     }
 
     pub fn scale(&self) -> f64 {

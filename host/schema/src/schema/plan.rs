@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -151,7 +151,10 @@ pub struct Provenance {
     /// The recipe parameters that the user set.
     #[serde(default)]
     pub parameters: BTreeMap<String, Value>,
-    /// The digest of each plugin component that the recipe called.
+    /// The plan's fields that the user set.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub overridden: BTreeSet<String>,
+    /// The digest of each plugin component that the recipe called, and of any recipe that it extends.
     #[serde(default)]
     pub plugins: BTreeMap<String, String>,
 }

@@ -21,10 +21,36 @@ use crate::files::{self, IoContext};
 use crate::progress::Task;
 use crate::{Progress, digest, layout};
 
+const DATA_SETS: &str = "datasets/";
+
+/// The part of a data set that the user has named.
+#[derive(Clone, Copy, Default)]
+pub struct Selection<'a> {
+    pub subset: Option<&'a str>,
+    pub split: Option<&'a str>,
+}
+
+impl<'a> Selection<'a> {
+    fn parse(text: &'a str) -> Option<Self> {
+        let mut selection = Self::default();
+        for choice in text.split(',').skip(1) {
+            let earlier = match choice.split_once('=')? {
+                ("subset", name) => selection.subset.replace(name),
+                ("split", name) => selection.split.replace(name),
+                _ => return None,
+            };
+            earlier.is_none().then_some(())?;
+        }
+        Some(selection)
+    }
+}
+
 #[derive(Debug)]
 pub struct Repository {
     pub(crate) name: String,
     pub(crate) commit: String,
+    /// What follows a data set's name, as written.
+    pub(crate) selection: String,
     /// Or why neither the cache nor the hub has it.
     tree: OnceLock<Result<Tree>>,
 }
@@ -41,18 +67,26 @@ fn is_plain(name: &str) -> bool {
 }
 
 impl Repository {
-    /// Resolves `ORG/REPO[@REVISION]` to a commit. A commit needs no request.
+    /// Resolves `[datasets/]ORG/REPO[@REVISION]` to a commit. A commit needs no request.
     pub(crate) fn find(spec: &str) -> Result<Self> {
-        let (name, revision) = spec.split_once('@').unwrap_or((spec, "main"));
+        let (named, selection) = spec.split_at(spec.find(',').unwrap_or(spec.len()));
+        let (name, revision) = named.split_once('@').unwrap_or((named, "main"));
         let malformed = || {
             Problem::error(Code::Hub, format!("`hf:{spec}` names no repository"))
-                .hint("write hf:ORG/REPO or hf:ORG/REPO@REVISION")
+                .hint("write hf:ORG/REPO[@REVISION], or hf:datasets/ORG/NAME[@REVISION][,subset=NAME][,split=NAME]")
         };
-        if !is_plain(name) || name.matches('/').count() > 1 || !is_plain(revision) {
+        let own = name.strip_prefix(DATA_SETS);
+        let is_selected = selection.is_empty() || own.and(Selection::parse(selection)).is_some();
+        let is_named = is_plain(name) && own.unwrap_or(name).matches('/').count() <= 1;
+        if !(is_named && is_plain(revision) && is_selected) {
             return Err(malformed().into());
         }
-        let mut repository =
-            Self { name: name.into(), commit: revision.into(), tree: OnceLock::new() };
+        let mut repository = Self {
+            name: name.into(),
+            commit: revision.into(),
+            selection: selection.into(),
+            tree: OnceLock::new(),
+        };
         let is_commit = |text: &str| text.len() == 40 && is_hex(text);
         if is_commit(revision) {
             return Ok(repository);
@@ -81,8 +115,18 @@ impl Repository {
         Ok(repository)
     }
 
+    /// Present for a data set.
+    pub fn selection(&self) -> Option<Selection<'_>> {
+        Selection::parse(&self.selection).filter(|_| self.name.starts_with(DATA_SETS))
+    }
+
+    /// With its kind in front.
+    fn full_name(&self) -> String {
+        format!("{}{}", if self.selection().is_some() { "" } else { "models/" }, self.name)
+    }
+
     fn api(&self, path: &str) -> String {
-        format!("{}/api/models/{}/{path}", settings::endpoint(), self.name)
+        format!("{}/api/{}/{path}", settings::endpoint(), self.full_name())
     }
 
     /// Where the cache `can_stand_in`, a failure is not waited out.
@@ -91,7 +135,7 @@ impl Repository {
     }
 
     fn folder_name(&self) -> String {
-        format!("models--{}", self.name.replace('/', "--"))
+        self.full_name().replace('/', "--")
     }
 
     fn root(&self) -> PathBuf {
@@ -123,7 +167,7 @@ impl Repository {
     }
 
     /// Every file's path; offline, or if the hub cannot list them, those in the cache.
-    pub(crate) fn files(&self) -> Result<Vec<String>> {
+    pub fn files(&self) -> Result<Vec<String>> {
         if self.snapshot().is_dir() && (settings::is_offline() || self.tree().is_err()) {
             return layout::names_below(&self.snapshot(), |_| Ok(()));
         }

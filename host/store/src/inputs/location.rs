@@ -75,8 +75,8 @@ impl Location {
     /// What to `find` a source by, for a plan in `folder`. An inline one has no place.
     pub fn recorded(source: &Source, folder: &Path) -> Option<PathBuf> {
         match source {
-            Source::Hub { repository, commit, .. } => {
-                Some(format!("hf:{repository}@{commit}").into())
+            Source::Hub { repository, commit, selection, .. } => {
+                Some(format!("hf:{repository}@{commit}{selection}").into())
             }
             other => other.clone().path_mut().map(|path| folder.join(path)),
         }

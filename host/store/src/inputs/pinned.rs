@@ -65,7 +65,13 @@ impl Pinned {
             Location::Folder(Folder::Hub(hub)) => {
                 let repository = hub.name.clone();
                 let commit = hub.commit.clone();
-                Source::Hub { repository, commit, digest, files: used }
+                Source::Hub {
+                    repository,
+                    selection: hub.selection.clone(),
+                    commit,
+                    digest,
+                    files: used,
+                }
             }
             Location::Folder(_) | Location::Checkpoint(..) => {
                 Source::Folder { path, digest, files: used }

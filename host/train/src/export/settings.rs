@@ -1,7 +1,7 @@
 //! An export's settings: for the tokenizer, the processor and generation, and an adapter's base.
 
 use recipec_data::export::{serving_files, stop_ids, turn_end};
-use recipec_plan::schema::{Pretrained, Source};
+use recipec_plan::schema::{Dtype, Pretrained, Source};
 use recipec_plan::{Result, json};
 use recipec_store::files;
 use serde_json::{Value, json};
@@ -9,18 +9,29 @@ use serde_json::{Value, json};
 use super::source::place_of;
 use super::{CONFIG, Exporter, Files};
 
+/// In the configs of its parts too.
+fn state_dtype(config: &mut Value, dtype: Dtype) {
+    for (key, value) in config.as_object_mut().into_iter().flatten() {
+        match &**key {
+            "dtype" | "torch_dtype" => *value = dtype.torch_name().into(),
+            _ => state_dtype(value, dtype),
+        }
+    }
+}
+
 impl Exporter<'_> {
     /// All but the weights.
-    pub(super) fn small_files(&self) -> Result<Files> {
+    pub(super) fn small_files(&self, dtype: Dtype) -> Result<Files> {
         let plan = &self.plan;
-        let codec = &self.trained.codec;
-        let chat = self.trained.chat.as_ref();
+        let codec = &self.stored.codec;
+        let chat = self.stored.chat.as_ref();
         let mut documents = self.export.files.clone();
         if let Some(processor) = plan.processor()? {
             documents.entry("preprocessor_config.json".into()).or_insert(json!(processor.config));
         }
         documents.entry("generation_config.json".into()).or_insert(self.generation_config()?);
         if let Some(config) = documents.get_mut(CONFIG).filter(|config| config.is_object()) {
+            state_dtype(config, dtype);
             let pairs = plan.data.reader.pairs();
             if let Some(pairs) =
                 pairs.filter(|it| !it.prefix.is_empty() || !config["prefix"].is_null())
@@ -47,9 +58,9 @@ impl Exporter<'_> {
     }
 
     fn generation_config(&self) -> Result<Value> {
-        let (plan, codec) = (&self.plan, &self.trained.codec);
+        let (plan, codec) = (&self.plan, &self.stored.codec);
         let mut config = Value::Object(plan.source_settings.clone().unwrap_or_default().generation);
-        config["eos_token_id"] = stop_ids(plan, codec, self.trained.chat.as_ref())?.into();
+        config["eos_token_id"] = stop_ids(plan, codec, self.stored.chat.as_ref())?.into();
         let special = codec.spec().special;
         for (key, id) in [("bos_token_id", special.bos), ("pad_token_id", special.pad)] {
             if config[key].is_null() && id.is_some() {
@@ -77,7 +88,7 @@ impl Exporter<'_> {
                 config["revision"] = json!(commit);
             }
             _ => {
-                let place = place_of(base, &self.plan, &self.trained.folder, self.copies);
+                let place = place_of(base, &self.plan, &self.stored.folder, self.copies);
                 let place = place.map(|place| files::resolved(&place)).transpose()?;
                 config["base_model_name_or_path"] = json!(place.map(|it| it.display().to_string()));
             }

@@ -5,7 +5,7 @@ mod rows;
 mod sampling;
 
 use recipec_data::export::stop_ids;
-use recipec_data::{Chat, Detokenizer, Sample, SourceCodec, TextCodec};
+use recipec_data::{Before, Chat, Detokenizer, Sample, SourceCodec, TextCodec};
 use recipec_model::KvCache;
 use recipec_plan::schema::{Positions, Reader};
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
@@ -82,41 +82,43 @@ impl<'a> Generator<'a> {
         Ok(logits)
     }
 
+    fn too_long(&self, tokens: usize) -> String {
+        format!("the prompt has {tokens} tokens, and the model sees {}", self.context)
+    }
+
+    pub fn require_answerable(&self, question: &Sample) -> Result<(), Problem> {
+        match question.tokens.len() {
+            0 => {
+                Err(Problem::error(Code::InvalidValue, "the template makes nothing of this prompt")
+                    .hint("add an `--image`"))
+            }
+            tokens if tokens > self.context => {
+                Err(Problem::error(Code::SequenceTooLong, self.too_long(tokens))
+                    .hint("use fewer pictures or words"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// What `generate` continues: a source to translate, a question in the model's template, or else the text as it is.
     /// `pictures` are names and file contents. An empty text starts a new document.
     pub fn prompt(
         &self,
-        text: &str,
+        (before, text): (&Before, &str),
         pictures: &[(String, Vec<u8>)],
         problems: &mut Problems,
     ) -> Result<Sample> {
-        let too_long = |tokens: usize| {
-            format!("the prompt has {tokens} tokens, and the model sees {}", self.context)
-        };
         if let Some(chat) = &self.chat {
-            let prompt = chat.prompt(self.codec, text, pictures)?;
+            let prompt = chat.prompt(self.codec, (before, text), pictures)?;
             if !text.is_empty()
-                && chat.prompt(self.codec, &format!("{text} else"), pictures)?.tokens
+                && chat.prompt(self.codec, (before, &format!("{text} else")), pictures)?.tokens
                     == prompt.tokens
             {
                 let message =
                     "this model's template leaves the question out, so it only describes pictures";
                 problems.push(Problem::warning(Code::NoEffect, message).at("--prompt"));
             }
-            return match prompt.tokens.len() {
-                0 => Err(Problem::error(
-                    Code::InvalidValue,
-                    "the template makes nothing of this prompt",
-                )
-                .hint("add an `--image`")
-                .into()),
-                tokens if tokens > self.context => {
-                    Err(Problem::error(Code::SequenceTooLong, too_long(tokens))
-                        .hint("use fewer pictures or words")
-                        .into())
-                }
-                _ => Ok(prompt),
-            };
+            return Ok(self.require_answerable(&prompt).map(|()| prompt)?);
         }
         if !pictures.is_empty() {
             return Err(Problem::error(Code::Conflict, "this model has no image encoder")
@@ -140,7 +142,7 @@ impl<'a> Generator<'a> {
         if ids.len() > self.context {
             problems.push(Problem::warning(
                 Code::SequenceTooLong,
-                too_long(ids.len()) + ": its start is left out",
+                self.too_long(ids.len()) + ": its start is left out",
             ));
             ids.drain(..ids.len() - self.context);
         }

@@ -26,6 +26,17 @@ impl Run<'_> {
         Ok(losses)
     }
 
+    /// Where a run is about to start from pretrained weights. It has no part in choosing the best.
+    pub(super) fn initial_val_loss(&self) -> Result<Result<Option<f64>>> {
+        let plan = &self.prepared.plan;
+        if self.position.step > 0 || plan.model.pretrained.is_empty() {
+            return Ok(Ok(None));
+        }
+        let dataset = &self.prepared.dataset;
+        let metrics = self.trainer.measure(dataset, HeldOut::Validation, plan.eval.max_samples)?;
+        Ok(metrics.map(|metrics| metrics.get(LOSS).copied().filter(|loss| loss.is_finite())))
+    }
+
     fn held_out_losses(&mut self) -> Result<Result<Measured>> {
         let settings = &self.prepared.plan.eval;
         let step = self.position.step;

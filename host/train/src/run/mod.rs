@@ -100,6 +100,7 @@ impl Run<'_> {
             read_metrics(self.options.out)?.find(|metrics| metrics.step == resumed_at)
         };
         let step = self.position.step;
+        let first = self.folder.as_ref().and_then(|it| read_metrics(it.path()).ok()?.next());
         Ok(Outcome {
             ending: self.ending(),
             resumed_at,
@@ -107,6 +108,7 @@ impl Run<'_> {
             total_steps: self.total_steps.max(step),
             checkpoint: self.checkpoint_name(step).display().to_string(),
             metrics,
+            initial_val_loss: first.and_then(|first| first.initial_val_loss),
             answers,
             profile: self.profile.iter().flat_map(Profile::rows).collect(),
         })
@@ -140,6 +142,10 @@ impl Run<'_> {
     }
 
     fn take_steps(&mut self, journal: &mut Option<Journal>) -> Result<Option<StepMetrics>> {
+        let initial_val_loss = match self.initial_val_loss()? {
+            Ok(loss) => loss,
+            Err(shortage) => return self.save_and_fail(journal, shortage),
+        };
         let resumed_at = self.position.step;
         let last_step = self.last_step();
         self.observer.started(&Start {
@@ -154,12 +160,13 @@ impl Run<'_> {
         let deals = self.deals().take((last_step - resumed_at) as usize);
         let shares = deals.flat_map(|(batch, deal)| deal.micro_batches(batch.start));
         let batches = shares.map(move |numbers| samples.batch(numbers));
-        std::thread::scope(|scope| self.train(prefetch(scope, batches), journal))
+        std::thread::scope(|scope| self.train(prefetch(scope, batches), initial_val_loss, journal))
     }
 
     fn train(
         &mut self,
         mut micro_batches: impl Iterator<Item = Result<Vec<Sample>>>,
+        mut initial_val_loss: Option<f64>,
         journal: &mut Option<Journal>,
     ) -> Result<Option<StepMetrics>> {
         let plan = &self.prepared.plan;
@@ -173,6 +180,7 @@ impl Run<'_> {
                 Ok(metrics) => metrics,
                 Err(shortage) => return self.save_and_fail(journal, shortage),
             };
+            metrics.initial_val_loss = initial_val_loss.take();
             let measured = self.measure_what_is_due()?;
             metrics.add_held_out(measured.clone().unwrap_or_default());
             journal.iter_mut().try_for_each(|journal| journal.append(&metrics))?;
@@ -257,6 +265,7 @@ impl Run<'_> {
             flops_per_s: gradient.flops / seconds,
             data_wait_s,
             time: recipec_report::now(),
+            initial_val_loss: None,
             val_loss: None,
             test_loss: None,
             named: gradient.metrics,

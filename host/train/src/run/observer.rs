@@ -53,6 +53,9 @@ pub struct Outcome {
     pub checkpoint: String,
     /// The last step's metrics, unless their file is lost.
     pub metrics: Option<StepMetrics>,
+    /// Before the first step, if the run began with pretrained weights.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub initial_val_loss: Option<f64>,
     /// What `eval.answers` asks for, once the run is complete.
     #[serde(skip)]
     pub answers: Vec<Answer>,

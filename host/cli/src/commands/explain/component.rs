@@ -13,8 +13,9 @@ use crate::console::Console;
 
 pub fn explain_component(component: &Component, limits: Limits, console: &Console) -> Result<()> {
     let cache = Cache::from_environment()?;
-    let (role, manifest) =
-        console.reporting(|problems| read_manifest(component, &cache, limits, problems))?;
+    let (role, manifest) = console.reporting(|problems| {
+        read_manifest((component, &builtins::recipes()), &cache, limits, problems)
+    })?;
     let digest = digest::of_bytes(&component.bytes);
     let mut lines = vec![one_line(&format!("{}: {}", manifest.name, manifest.summary))];
     match role {
@@ -62,6 +63,7 @@ fn requests(manifest: &Manifest) -> Vec<String> {
         true => name.clone(),
         false => format!("{name} (add it with `--plugin`)"),
     };
+    lines.extend(manifest.extends.iter().map(|base| format!("  extends: {base}")));
     lines.push(format!("  plugins: {}", list(manifest.plugins.iter().map(plugin).collect())));
     lines
 }

@@ -105,8 +105,8 @@ pub(super) fn lengths(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared
     page.field("data", data);
 }
 
-/// Returns the run's steps.
-pub(super) fn run(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) -> u64 {
+/// Returns the run's steps and FLOPs.
+pub(super) fn run(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) -> (u64, f64) {
     let steps = total_steps(&plan.train, dataset.samples_per_epoch());
     let epochs = dataset.samples_in_run(&plan.train) as f64 / dataset.samples_per_epoch() as f64;
     let rates = Arithmetic::of(plan);
@@ -127,7 +127,7 @@ pub(super) fn run(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) ->
     page.field("epochs", epochs);
     page.field("tokens", tokens.round() as u64);
     page.field("flops", flops);
-    steps
+    (steps, flops)
 }
 
 pub(super) fn sample(page: &mut Page, Prepared { plan, dataset, .. }: &Prepared) -> Result<()> {

@@ -3,16 +3,16 @@
 mod component;
 mod cost;
 mod data;
+mod duration;
 mod model;
 mod page;
-
-use std::path::Path;
 
 use recipec_data::Prepared;
 use recipec_data::export::carried_code;
 use recipec_plan::estimate::{Disk, Graphs};
 use recipec_plan::wording::nearest;
 use recipec_plan::{Code, Plan, Problem, Result};
+use recipec_store::files::IoContext;
 use recipec_store::layout;
 use serde_json::json;
 
@@ -23,30 +23,32 @@ use super::recipe_name::{find_recipe, is_recipe};
 use crate::arguments::{Choices, Explain};
 use crate::builtins;
 use crate::console::Console;
+use crate::settings_file::is_settings_file;
 
 const EXPLANATIONS: &str = include_str!("../../explanations.md");
 
 pub fn explain(arguments: &Explain, console: &Console) -> Result<()> {
-    let Explain { subject, choices: choices @ Choices { inputs, settings, .. }, sandboxing } =
+    let Explain { subject, choices: choices @ Choices { inputs, settings, .. }, sandboxing, gpu } =
         arguments;
     let name = subject.display().to_string();
-    let is_bare = inputs.is_empty() && settings.is_empty();
+    let is_bare =
+        inputs.is_empty() && settings.is_empty() && gpu.is_none() && !is_settings_file(subject);
     let is_model =
         name.starts_with("hf:") || (subject.is_dir() && !subject.join(layout::PLAN).exists());
     if is_recipe(subject) && is_bare {
         explain_component(&find_recipe(subject, sandboxing, console)?, sandboxing.limits(), console)
     } else if is_recipe(subject) {
-        explain_plan(
-            &compile(subject, choices, sandboxing, Path::new("."), None, console)?,
-            console,
-        )
+        // No plan is kept, and so none of the data that a recipe may make for it.
+        let folder = tempfile::tempdir().or_cannot("write", &std::env::temp_dir())?;
+        let prepared = compile(subject, choices, sandboxing, folder.path(), None, console)?;
+        explain_plan(&prepared, gpu.as_deref(), console)
     } else if let Some(code) = Code::named(&name).filter(|_| is_bare && !subject.is_file()) {
         explain_code(code, console)
     } else if is_model {
         model::explain_model(arguments, console)
     } else if subject.exists() {
         sandboxing.require_unused()?;
-        explain_plan(&verify(subject, choices, console)?, console)
+        explain_plan(&verify(subject, choices, console)?, gpu.as_deref(), console)
     } else {
         let recipes = builtins::recipes();
         let known = Code::ALL
@@ -71,13 +73,14 @@ fn explain_code(code: Code, console: &Console) -> Result<()> {
     console.result(&format!("{}: {meaning}\n\n{text}", code.name()), &value)
 }
 
-fn explain_plan(prepared: &Prepared, console: &Console) -> Result<()> {
+fn explain_plan(prepared: &Prepared, gpu: Option<&str>, console: &Console) -> Result<()> {
     let Prepared { plan, dataset, .. } = prepared;
     let mut page = Page::default();
     let graphs = Graphs::of(plan);
     cost::parameters(&mut page, &plan.model, &graphs);
     data::lengths(&mut page, prepared);
-    let steps = data::run(&mut page, prepared);
+    let (steps, flops) = data::run(&mut page, prepared);
+    duration::duration(&mut page, ("the run", flops), (&plan.train, &plan.parallel), gpu)?;
     cost::memory(
         &mut page,
         &graphs,

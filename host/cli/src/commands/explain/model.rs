@@ -1,31 +1,32 @@
 //! Costs a stored model from its config alone.
 
-use std::path::Path;
-
-use recipec_compiler::{Arguments, stored_model};
 use recipec_plan::estimate::{Disk, Flops, Graphs, Load};
 use recipec_plan::overrides::{self, Setting};
 use recipec_plan::schema::{DeviceCount, Lora, Model, Optimizer, Parallel, Part, Quantize, Train};
-use recipec_plan::wording::listed;
+use recipec_plan::wording::{counted, suggestion};
 use recipec_plan::{Code, Problem, Problems, Result, json, json_schema, lower};
-use recipec_store::Cache;
-use recipec_store::inputs::{Binding, LinkPolicy};
 use serde::Deserialize;
 use serde_json::json;
 
+use super::duration::duration;
 use super::{Page, cost};
 use crate::arguments::Explain;
+use crate::commands::pretrained::describe;
 use crate::console::Console;
 
-const PLUGIN: &str = "hf-model";
 const USUAL_SEQ_LEN: usize = 2048;
-const SETTINGS: [&str; 12] = [
+const USUAL_SAMPLES: u64 = 1000;
+const SETTINGS: [&str; 16] = [
     "seq_len",
+    "stage",
+    "freeze",
     "lora_rank",
     "lora_dropout",
     "lora_targets",
     "quantize",
     "optimizer.kind",
+    "train.steps",
+    "train.global_batch",
     "train.micro_batch",
     "train.recompute",
     "train.precision",
@@ -37,6 +38,8 @@ const SETTINGS: [&str; 12] = [
 #[derive(Deserialize)]
 struct Assumed {
     seq_len: Option<usize>,
+    stage: Option<u32>,
+    freeze: Option<Vec<String>>,
     lora_rank: Option<usize>,
     lora_dropout: Option<f64>,
     lora_targets: Option<String>,
@@ -52,12 +55,14 @@ fn assumed(settings: &[Setting], problems: &mut Problems) -> Result<Assumed> {
         let problem =
             Problem::error(Code::NoEffect, format!("`{key}` has no part in costing a model"))
                 .at(key);
-        problems.push(problem.hint(format!("the settings are {}", listed(SETTINGS))));
+        problems.push(problem.hint(format!("the settings are {}", SETTINGS.join(", "))));
     }
     problems.stop_on_error()?;
     let size = |least: u32| json!({ "type": "integer", "minimum": least, "maximum": 1 << 24 });
     let properties = json!({
         "seq_len": size(1),
+        "stage": { "type": "integer", "minimum": 1, "maximum": 2 },
+        "freeze": { "type": "array", "items": { "type": "string" } },
         "lora_rank": size(0),
         "lora_dropout": { "type": "number", "minimum": 0, "exclusiveMaximum": 1 },
         "lora_targets": { "type": "string", "enum": [Lora::ALL_LINEAR] },
@@ -78,7 +83,9 @@ fn assumed(settings: &[Setting], problems: &mut Problems) -> Result<Assumed> {
     let mut assumed: Assumed = problems.require(serde_json::from_value(all).ok())?;
     let devices =
         if let DeviceCount::Exactly(count) = assumed.parallel.devices { count } else { 1 };
-    assumed.train.global_batch = assumed.train.micro_batch * devices;
+    if !settings.iter().any(|setting| setting.key == "train.global_batch") {
+        assumed.train.global_batch = assumed.train.micro_batch * devices;
+    }
     Ok(assumed)
 }
 
@@ -111,8 +118,34 @@ fn adapt(model: &mut Model, assumed: &Assumed) -> Result<()> {
     Ok(())
 }
 
+/// As `llava` does it, whose stages both leave the tower alone. `molmo` trains all.
+fn freeze(model: &mut Model, assumed: &Assumed) -> Result<()> {
+    let has_stages = model.connector.as_ref().is_some_and(|connector| !connector.marks_padding);
+    if assumed.stage.is_some() && !has_stages {
+        let problem = Problem::error(Code::NoEffect, "only what `llava` trains has stages");
+        return Err(problem.at("stage").hint("leave it out").into());
+    }
+    let usual = [(has_stages, Part::Vision), (assumed.stage == Some(1), Part::Decoder)];
+    model.frozen.extend(usual.iter().filter(|it| it.0).map(|it| it.1.name().to_owned()));
+    let Some(patterns) = &assumed.freeze else { return Ok(()) };
+    let own_name =
+        |name: &String| if name == "language" { "decoder".to_owned() } else { name.clone() };
+    model.frozen = patterns.iter().map(own_name).collect();
+    let specs = lower(model).parameters;
+    let unmatched =
+        model.frozen.iter().find(|pattern| !specs.iter().any(|spec| spec.matches(pattern)));
+    unmatched.map_or(Ok(()), |pattern| {
+        let problem =
+            Problem::error(Code::UnknownReference, format!("no parameter matches `{pattern}`"));
+        Err(problem
+            .at("freeze")
+            .hint(suggestion(pattern, specs.iter().map(|spec| &spec.name)))
+            .into())
+    })
+}
+
 pub(super) fn explain_model(
-    Explain { subject, choices, sandboxing }: &Explain,
+    Explain { subject, choices, sandboxing, gpu }: &Explain,
     console: &Console,
 ) -> Result<()> {
     console.origins().settings.clone_from(&choices.settings);
@@ -124,21 +157,8 @@ pub(super) fn explain_model(
             .into());
     }
     let assumed = console.reporting(|problems| assumed(&choices.settings, problems))?;
-    let inputs = [Binding { name: "model".to_owned(), source: subject.clone() }];
-    let arguments = Arguments {
-        inputs: &inputs,
-        settings: &[],
-        folder: Path::new("."),
-        limits: sandboxing.limits(),
-        links: &LinkPolicy::allowing(&choices.links.allow_read)?,
-        resumed: None,
-    };
-    let plugin = sandboxing.plugins()?.into_iter().find(|plugin| plugin.name == PLUGIN);
-    let plugin = plugin.expect("it is built in");
-    let cache = Cache::from_environment()?;
-    let mut model =
-        console.reporting(|problems| stored_model(plugin, &arguments, &cache, problems))?;
-    adapt(&mut model, &assumed)?;
+    let mut model = describe(subject, &choices.links, sandboxing, console)?;
+    adapt(&mut model, &assumed).and_then(|()| freeze(&mut model, &assumed))?;
     let Assumed { seq_len, train, optimizer, parallel, .. } = assumed;
     let longest = model.decoder.positions.max_len().unwrap_or(USUAL_SEQ_LEN);
     let tokens = seq_len.unwrap_or(longest.min(USUAL_SEQ_LEN)) as u64;
@@ -161,6 +181,10 @@ pub(super) fn explain_model(
     };
     page.text(format!("{tokens} tokens{extra}, {flops:.2e} FLOPs"));
     page.field("flops_per_sample", flops);
+    let samples =
+        train.steps.map_or(USUAL_SAMPLES, |steps| steps.saturating_mul(train.global_batch as u64));
+    let all = (&*counted(samples, "such sample"), flops * samples as f64);
+    duration(&mut page, all, (&train, &parallel), gpu.as_deref())?;
     cost::memory(&mut page, &graphs, (&train, &optimizer, &parallel), &|samples| {
         sample.times(samples as u64)
     })?;

@@ -1,5 +1,6 @@
 //! From a conversation to ids, labels and tiles.
 
+mod asking;
 mod brackets;
 mod control;
 mod dialogue;
@@ -13,12 +14,13 @@ use image::RgbImage;
 use recipec_plan::schema::{Conversations, ImageProcessor, Preference};
 use recipec_plan::{Code, PictureLayout, Plan, Problem, Problems, Result};
 
+pub use self::asking::Before;
 use self::brackets::Brackets;
 use self::control::ControlTokens;
 use self::dialogue::Ending;
 use self::served::Serving;
 use super::template::Template;
-use super::{Conversation, Role, Turn, fault, mark_pictures, picture_count};
+use super::{Conversation, Role, Turn, fault};
 use crate::picture::Tiling;
 use crate::{Sample, TextCodec};
 
@@ -190,31 +192,6 @@ impl Chat {
         ids.retain(|&id| codec.spec().added_tokens.iter().any(|token| token.id == id));
         ids.dedup();
         Ok(ids)
-    }
-
-    /// The start of an answer to `question`. Pictures come first, unless `<image>` marks them.
-    pub fn prompt(
-        &self,
-        codec: &TextCodec,
-        question: &str,
-        files: &[(String, Vec<u8>)],
-    ) -> Result<Sample> {
-        let is_bare = question.is_empty() && !files.is_empty();
-        let question = if is_bare { &self.reader.caption_prompt } else { question };
-        let read = if self.processor.is_some() { Turn::new } else { Turn::of_text };
-        let mut turns = vec![read(Role::User, question)];
-        mark_pictures(&mut turns, files.len());
-        if picture_count(&turns) != files.len() {
-            let message = format!(
-                "the prompt marks {} pictures, and {} are given",
-                picture_count(&turns),
-                files.len()
-            );
-            return Err(Problem::error(Code::Conflict, message)
-                .hint("write one `<image>` for each `--image`, or none")
-                .into());
-        }
-        Ok(self.question(codec, turns.into(), files)?)
     }
 
     pub(super) fn question(

@@ -96,3 +96,13 @@ pub(super) fn finish(
         None => Ok(()),
     }
 }
+
+/// Takes off the last answer, which the model is to give itself.
+pub(super) fn finish_question(conversation: &mut Conversation, sees: bool) -> Result<()> {
+    while conversation.turns.pop_if(|turn| turn.role == Role::Assistant).is_some() {}
+    if conversation.turns.iter().all(|turn| turn.role != Role::User) {
+        return Err(fault("the conversation has no question", "give it a user's message"));
+    }
+    conversation.turns.push(Turn::stand_in());
+    finish(conversation, sees, &mut Vec::new()).map(|()| _ = conversation.turns.pop())
+}

@@ -34,6 +34,8 @@ pub(super) struct Reader<'a> {
     /// Whether the model reads pictures. For one that does not, `<image>` is text.
     pub sees: bool,
     pub preference: Option<PreferenceLoss>,
+    /// Whether the record is to be answered. It then needs no answer, and loses any last one.
+    pub only_asks: bool,
 }
 
 /// A conversation, and the names of what its record holds besides.
@@ -81,7 +83,7 @@ impl Reader<'_> {
         judged: Option<Value>,
     ) -> Result<Read> {
         let Fields { image, caption, context, answers, .. } = self.fields;
-        let keys = record.keys();
+        let (keys, id) = (record.keys(), record.get(&["id"]).clone());
         let [image, caption, context, answers] = [image, caption, context, answers]
             .map(|places| places.as_ref().map(|places| record.take_at(places)));
         let answers = judged.clone().or(answers);
@@ -113,6 +115,8 @@ impl Reader<'_> {
         if has_messages {
             self.messages(record.take(&MESSAGES), &mut turns, &mut inline)?;
             judged.map_or(Ok(()), |answer| self.answer(answer, &mut turns, &mut inline))?;
+        } else if self.only_asks && (is_caption || !(asks || is_mapped || pictures.is_empty())) {
+            turns.push(self.turn(Role::User, self.caption_prompt));
         } else if is_caption {
             let captions = caption.unwrap_or_else(|| record.take(&CAPTION));
             let caption = text(first_of(captions, "captions after the first", &mut unread))?;
@@ -165,13 +169,17 @@ impl Reader<'_> {
         let tools = tools::tools(record.take(&["tools", "functions"]))?;
         let mut conversation = Conversation {
             place: String::new(),
+            id,
             turns,
             pictures,
             tools,
             variables,
             judgement: None,
         };
-        checks::finish(&mut conversation, self.sees, &mut unread)?;
+        match self.only_asks {
+            true => checks::finish_question(&mut conversation, self.sees)?,
+            false => checks::finish(&mut conversation, self.sees, &mut unread)?,
+        }
         unread.extend(record.rest());
         Ok((conversation, unread))
     }
@@ -276,7 +284,7 @@ impl Reader<'_> {
         // SQuAD gives an answer's text beside its place.
         let answer = answer.get("text").cloned().unwrap_or(answer);
         let answer = text(first_of(answer, "answers after the first", unread))?;
-        if answer.trim().is_empty() {
+        if answer.trim().is_empty() && !self.only_asks {
             return Err(fault(
                 "an instruction has no response",
                 "give it an `output`, `response`, `completion` or `answer`",
