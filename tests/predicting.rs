@@ -107,6 +107,9 @@ fn records_are_answered_in_order_without_their_gold_answers() {
         &format!("generate {LLAMA} --recipe gpt --prompts asked.jsonl"),
         &["takes text, not records"],
     );
+    let piped = scratch
+        .run_after("exec <asked.jsonl", &format!("generate {LLAMA} --recipe gpt --prompts -"));
+    assert!(piped.stdout.is_empty() && piped.stderr.contains("takes text, not records"));
 }
 
 #[test]

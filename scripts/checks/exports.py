@@ -21,6 +21,7 @@ from served import Served
 IMAGES = FAMILIES / "images"
 PAIRS = [FAMILIES / "t5" / "expected" / f"pairs.{end}" for end in ("src", "tgt")]
 TEXTS = ["What is", "the other", "No. 12,\n"]
+ANSWER_TOKENS = 40
 # Enough that some answers end, and too few for every answer to be learned.
 TRAINING = {
     "train.steps": 60,
@@ -90,13 +91,17 @@ class Comparison:
     def last_answers(self, records: Sequence[Record]) -> None:
         """These follow system messages, tools and earlier turns."""
         # A template may make several samples of one conversation.
-        (result,) = self.recipec("eval", self.run, "--answers", 10 * len(records))
+        asked = ["--answers", 10 * len(records), "--max-tokens", ANSWER_TOKENS]
+        (result,) = self.recipec("eval", self.run, *asked)
         for answer in result["answers"]:
             record = records[int(re.findall(r":(\d+)", answer["place"])[0]) - 1]
             turn = [message["content"] for message in record["messages"]].index(answer["expected"])
             inputs = self.served.prompt(record, turn, IMAGES, typed=False)
-            room = len(self.served.tokenizer.tokenize(answer["expected"])) + 16
-            self.same(answer["place"], answer["given"], self.served.greedy(inputs, room)[0].strip())
+            self.same(
+                answer["place"],
+                answer["given"],
+                self.served.greedy(inputs, ANSWER_TOKENS)[0].strip(),
+            )
 
     def loss(self) -> None:
         if self.served.model.config.is_encoder_decoder:

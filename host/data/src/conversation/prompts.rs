@@ -37,18 +37,23 @@ impl Prompts {
         environment: Environment,
     ) -> Result<Option<Self>> {
         let own_name = files::name_of(name);
-        let is_named_so = Layout::of_name(&own_name).is_some_and(|it| it != Layout::Plain);
-        let Some(reader) = plan.data.reader.conversations() else {
-            let problem =
-                Problem::error(Code::UnsupportedInput, "this model takes text, not records");
-            let problem =
-                problem.at(name.display()).hint("give it a .txt file with a prompt on each line");
-            return if is_named_so { Err(problem.into()) } else { Ok(None) };
+        let file = TextFile::open(path, &own_name, TextSettings::of(&plan.data)?, |_| {});
+        let holds_records = file.as_ref().is_ok_and(|file| file.starts_with_record);
+        let reader = plan.data.reader.conversations();
+        // A model that continues text may be meant to continue JSON.
+        let is_text = match Layout::of_name(&own_name) {
+            Some(Layout::Plain) => reader.is_none() || !holds_records,
+            Some(_) => false,
+            None => !holds_records,
         };
-        let file = TextFile::open(path, &own_name, TextSettings::of(&plan.data)?, |_| {})?;
-        if !is_named_so && !file.starts_with_record {
+        if is_text {
             return Ok(None);
         }
+        let reader = reader.ok_or_else(|| {
+            Problem::error(Code::UnsupportedInput, "this model takes text, not records")
+                .at(name.display())
+                .hint("give it a .txt file with a prompt on each line")
+        })?;
 
         let reader = Reader {
             fields: &plan.data.fields,
@@ -57,7 +62,7 @@ impl Prompts {
             preference: None,
             only_asks: true,
         };
-        let (mut records, mut faults) = (Records::new(file)?, Problems::default());
+        let (mut records, mut faults) = (Records::new(file?)?, Problems::default());
         let mut conversations = Vec::new();
         while let Some(record) = records.next_record()? {
             let place = format!("{}:{} (record {})", name.display(), record.line, record.number);
