@@ -48,6 +48,7 @@ fn with_data() -> Scratch {
     let info = json!({
         "mine": { "file_name": "chats.jsonl", "formatting": "sharegpt", "columns": columns },
         "remote": { "hf_hub_url": "org/name", "subset": "en", "split": "train_sft" },
+        "elsewhere": { "ms_hub_url": "org/name" },
         "odd": { "file_name": "chats.jsonl", "columns": { "prompt": "frage" } },
     });
     scratch.write("data/dataset_info.json", info.to_string());
@@ -130,6 +131,12 @@ fn nothing_is_written_until_each_unsupported_key_is_dropped() {
         (AXOLOTL.replace("[:30]", "[:5%]"), "datasets.split", ""),
         (AXOLOTL.replace("chatml", "gemma3"), "chat_template", ":6"),
         (format!("{LLAMA_FACTORY}train_on_prompt: true"), "train_on_prompt", ":10"),
+        (
+            AXOLOTL.replace("datasets:", "datasets:\n  - type: chat_template").replace("[:30]", ""),
+            "datasets.path",
+            "",
+        ),
+        (LLAMA_FACTORY.replace("mine", "mine,elsewhere"), "dataset.file_name", ":3"),
         (LLAMA_FACTORY.replace("mine", "odd"), "dataset.columns.prompt", ":3"),
     ] {
         scratch.write("peer.yml", config);

@@ -63,7 +63,10 @@ pub(super) fn bind_all(config: &mut Config, to: &mut Translation) -> Format {
 
 /// Returns the N of a split such as `train[:N]`.
 fn bind(entry: &mut Config, to: &mut Translation, input: &str) -> Option<u64> {
-    let path = entry.text("path")?;
+    let Some(path) = entry.text("path") else {
+        entry.refuse("path", "a data set has none");
+        return None;
+    };
     let split = entry.text("split").unwrap_or("train".to_owned());
     let (split, slice) =
         split.split_once('[').map_or((&*split, None), |(name, rest)| (name, Some(rest)));

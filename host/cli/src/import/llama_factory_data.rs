@@ -92,6 +92,8 @@ fn bind(entry: &mut Config, to: &mut Translation, input: &str, folder: &str) {
         to.bind(input, hub_data(input, &name, [None, subset], &split));
     } else if let Some(file) = entry.text("file_name") {
         to.bind(input, Path::new(folder).join(file).display().to_string());
+    } else {
+        entry.refuse("file_name", "a data set is neither a file nor on Hugging Face's hub");
     }
 }
 
