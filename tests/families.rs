@@ -385,10 +385,10 @@ fn generation_after_pictures_equals_reading_the_whole() {
         });
         let network = Network::new(&prepared.plan.model, trainer.unwrap().weights()).unwrap();
         let logits = |pieces: &[Sample]| {
-            let mut cache = KvCache::default();
-            let each = pieces
-                .iter()
-                .map(|piece| network.next_logits(&backend, &Resident, piece, &mut cache));
+            let mut cache = KvCache::new(&[1]);
+            let each = pieces.iter().map(|piece| {
+                network.next_logits(&backend, &Resident, (&[0], vec![piece.clone()]), &mut cache)
+            });
             let last = Vec::from_iter(each).pop().unwrap().unwrap();
             HashMap::from([("logits".to_owned(), Tensor::new(last, &Device::Cpu).unwrap())])
         };

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use crate::families::NEWER;
 use crate::support::{SMALL, Scratch, parse};
 
 #[test]
@@ -44,4 +45,24 @@ fn a_file_of_prompts_gives_a_result_for_each() {
     let prompts: Vec<_> = output.stdout.lines().map(|line| parse(line)["prompt"].clone()).collect();
     assert_eq!(prompts, ["The fox", "The owl"]);
     scratch.fails("generate fixtures", &["error[bad-checkpoint]"]);
+}
+
+#[test]
+fn batches_change_no_text() {
+    let scratch = Scratch::new();
+    scratch
+        .write("prompts.txt", "the\n\nthe sea at dawn is wide\nwhy\nat dawn the sea\nso so so\n");
+    let families = ["llama", "t5", "gpt2"].into_iter().chain(NEWER);
+    for (family, choice) in families.zip(["--seed 3", "--beams 3", "--greedy"].iter().cycle()) {
+        let line = format!(
+            "generate fixtures/families/{family} --prompts prompts.txt --max-tokens 40 --json {choice}"
+        );
+        let [alone, some, all] = ["--batch 1", "--batch 2", ""]
+            .map(|batch| scratch.ok(&format!("{line} {batch}")).stdout);
+        assert!(
+            alone.lines().count() >= 5 && some == alone && all == alone,
+            "{family}:\n{alone}\n{all}"
+        );
+    }
+    scratch.fails("generate fixtures/families/llama --batch 2", &["error[no-effect]"]);
 }

@@ -155,13 +155,18 @@ fn cached_logits_match_pytorch() {
         let expected =
             fixture.tensors["logits"].narrow(0, PROMPT - 1, tokens.len() - PROMPT + 1).unwrap();
         for (_, backend) in cpu_backends() {
-            let mut cache = KvCache::default();
+            let mut cache = KvCache::new(&[1]);
             let pieces = [&tokens[..PROMPT]]
                 .into_iter()
                 .chain(tokens[PROMPT..].chunks(1))
                 .map(|piece| Sample::of_tokens(piece.to_vec()));
             let logits: Vec<_> = pieces
-                .map(|piece| network.next_logits(&backend, &Resident, &piece, &mut cache).unwrap())
+                .map(|piece| {
+                    network
+                        .next_logits(&backend, &Resident, (&[0], vec![piece]), &mut cache)
+                        .unwrap()
+                        .remove(0)
+                })
                 .collect();
             let named = |tensor| HashMap::from([("logits".to_owned(), tensor)]);
             assert_tensors_match(

@@ -37,7 +37,9 @@ fn t5s_ids_and_searches_match_transformers() {
                 expected["samples"][index]
             );
             let prompt = question.unwrap().prompt;
-            let [greedy, beam] = [1, 4].map(|width| generator.search(&prompt, 12, width).unwrap());
+            let [greedy, beam] = [1, 4].map(|width| {
+                generator.search(vec![(prompt.clone(), 12)], width).unwrap().remove(0)
+            });
             assert_eq!(
                 json!({ "greedy": greedy, "beam": beam }),
                 expected["beams"][index],

@@ -299,18 +299,22 @@ fn check_cache(prepared: &Prepared, tokens: &[u32]) {
         initial_value(spec, 0).map(|value| Parameter { value, grad: None })
     });
     let network = Network::new(model, &weights.unwrap()).unwrap();
-    let [whole, in_pieces] = [tokens.len(), 3].map(|size| {
-        let (backend, mut cache) = (cpu_backends()[0].1.clone(), KvCache::default());
-        let mut logits = Vec::new();
-        for piece in tokens.chunks(size) {
-            logits = network
-                .next_logits(&backend, &Resident, &Sample::of_tokens(piece.to_vec()), &mut cache)
-                .unwrap();
-        }
-        HashMap::from([(
-            "logits".to_owned(),
-            candle_core::Tensor::new(logits, &candle_core::Device::Cpu).unwrap(),
-        )])
+    let backend = cpu_backends()[0].1.clone();
+    let read = |sequences: &[usize], pieces: &[&[u32]], cache: &mut KvCache| {
+        let pieces = pieces.iter().map(|piece| Sample::of_tokens(piece.to_vec())).collect();
+        network.next_logits(&backend, &Resident, (sequences, pieces), cache).unwrap().pop().unwrap()
+    };
+    let whole = read(&[0], &[tokens], &mut KvCache::new(&[1]));
+    // Beside another sequence, which is ahead of it, and changing places with it.
+    let (mut cache, mut in_pieces) = (KvCache::new(&[1, 1]), Vec::new());
+    read(&[0], &[&tokens[1..]], &mut cache);
+    for (number, piece) in tokens.chunks(3).enumerate() {
+        in_pieces = read(&[number % 2, 1 - number % 2], &[&piece[..1], piece], &mut cache);
+        cache.select(&backend, &[1, 0]).unwrap();
+    }
+    let [whole, in_pieces] = [whole, in_pieces].map(|logits| {
+        let logits = candle_core::Tensor::new(logits, &candle_core::Device::Cpu).unwrap();
+        HashMap::from([("logits".to_owned(), logits)])
     });
     assert_tensors_match(&in_pieces, &whole, "cached");
 }

@@ -268,6 +268,9 @@ pub struct Subject {
     /// The recipe that would train a pretrained model [default: by the model and the data]
     #[arg(long, value_name = "RECIPE")]
     pub recipe: Option<PathBuf>,
+    /// Answer N prompts at once [default: up to 64, as their cache fits in about 2 GiB]
+    #[arg(long, value_name = "N")]
+    pub batch: Option<NonZeroUsize>,
     #[command(flatten)]
     pub links: Links,
     #[command(flatten)]

@@ -35,8 +35,10 @@ pub(crate) struct Batch<'a> {
     source_rows: Vec<Range<usize>>,
     pub tiles: Tiles,
     pictures: PictureRows,
-    /// Where multi-axis positions go on from.
-    first_time: u32,
+    /// Where each sample's multi-axis positions go on from.
+    first_times: Vec<u32>,
+    /// Each sample's sequence in the cache, if there is one.
+    pub continued: &'a [usize],
     predicting: Vec<u32>,
     pub recompute: bool,
 }
@@ -67,27 +69,40 @@ impl<'a> Batch<'a> {
                 .map(|layout| PictureRows::new(layout, &tiles, samples))
                 .unwrap_or_default(),
             tiles,
-            first_time: 0,
+            first_times: vec![0; samples.len()],
+            continued: &[],
             predicting,
             recompute: training.is_some_and(|training| training.recompute),
         }
     }
 
-    /// The tokens that follow those in `cache`.
-    pub fn continuing(graph: &Graph, piece: &'a Sample, cache: &KvCache) -> Self {
-        let length = piece.tokens.len();
+    /// The pieces that follow these `sequences` of the cache.
+    pub fn continuing(
+        graph: &Graph,
+        (sequences, pieces): (&'a [usize], &'a [Sample]),
+        cache: &KvCache,
+    ) -> Self {
+        let tracks = || sequences.iter().map(|&number| &cache.tracks[number]);
+        let lengths = Vec::from_iter(pieces.iter().map(|piece| piece.tokens.len()));
+        let cached = tracks().map(|track| track.room.start..track.room.start + track.tokens);
+        let lasts = ranges(&lengths).map(|rows| rows.end as u32 - 1).collect();
         Self {
-            tokens: Sequences::continuing(cache.tokens, length),
-            source_rows: ranges(&[cache.source_len]).collect(),
-            first_time: cache.next_time,
-            ..Self::new(graph, std::slice::from_ref(piece), vec![length as u32 - 1], None)
+            tokens: Sequences::continuing(&lengths, &Vec::from_iter(cached)),
+            source_rows: tracks().map(|track| track.source.clone()).collect(),
+            first_times: tracks().map(|track| track.next_time).collect(),
+            continued: sequences,
+            ..Self::new(graph, pieces, lasts, None)
         }
     }
 
-    /// Where multi-axis positions go on from, after the one sequence that it has.
-    pub fn next_time(&self) -> u32 {
-        let axes = self.pictures.coordinates(&self.tokens, self.first_time);
-        axes.into_iter().flatten().max().map_or(self.first_time, |last| last + 1)
+    /// Where each sample's multi-axis positions go on from, after it.
+    pub fn next_times(&self) -> Vec<u32> {
+        let axes = self.pictures.coordinates(&self.tokens, &self.first_times);
+        let next = |rows: &SequenceRows| {
+            let own = axes.iter().flat_map(|axis| &axis[rows.queries.clone()]);
+            own.max().map_or(0, |last| last + 1)
+        };
+        self.tokens.each.iter().map(next).collect()
     }
 
     fn sequences(&self, rows: Rows) -> &Sequences {
@@ -149,7 +164,7 @@ impl<'a> Batch<'a> {
                 let [lines, columns] = self.tiles.coordinates();
                 [vec![0; positions.len()], lines, columns]
             }
-            _ => self.pictures.coordinates(&self.tokens, self.first_time),
+            _ => self.pictures.coordinates(&self.tokens, &self.first_times),
         };
         let number = |axis: &Axis| match axis {
             Axis::Time => 0,

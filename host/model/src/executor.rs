@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use candle_core::{Error, Result, Tensor};
 use recipec_graph::{AttentionSettings, Graph, Op, Rows, Stage, Step, ValueId};
-use recipec_ops::{AttentionShape, Dropout, Layer, RecurrenceShape, Rotation, Tape, Var};
+use recipec_ops::{AttentionShape, Dropout, RecurrenceShape, Rotation, Tape, Var};
 use recipec_plan::random::Key;
 
 use crate::batch::Batch;
-use crate::cache::KvCache;
+use crate::cache::{KvCache, Track};
 use crate::experts::RouterCounts;
 use crate::modules::Module;
 use crate::visits::{Host, Visit};
@@ -32,13 +32,6 @@ pub(crate) struct Executor<'a> {
 
 fn take(mut values: Values, id: ValueId) -> Result<Var> {
     values.remove(&id).ok_or_else(|| Error::msg("the batch lacks what the model reads"))
-}
-
-/// `all` are the rows of `x`, after those that the cache had kept.
-fn convolve_cached<'a>(tape: &mut Tape<'a>, x: &Var, layer: &'a Layer, all: Tensor) -> Result<Var> {
-    let (rows, new) = (all.dim(0)?, x.value().dim(0)?);
-    let mixed = tape.convolve(&Var::constant(all), layer, (0..rows as u32).collect())?;
-    mixed.value().narrow(0, rows - new, new).map(Var::constant)
 }
 
 impl<'a> Executor<'a> {
@@ -205,20 +198,34 @@ impl<'a> Executor<'a> {
                 tape.scale_rows(x, batch.tokens.positions.iter().map(factor).collect())?
             }
             (Op::Convolution { taps }, Module::Layer(layer), [x]) => match cache {
-                Some(cache) => convolve_cached(
-                    tape,
-                    x,
-                    layer,
-                    cache.after_recent(tape.backend(), id, x.value(), taps - 1)?,
-                )?,
+                Some(cache) => self.each_cached(tape, &[x], cache, |tape, own, track| {
+                    let new = own[0].value();
+                    let all = track.after_recent(tape.backend(), id, new, taps - 1)?;
+                    let (rows, new) = (all.dim(0)?, new.dim(0)?);
+                    let mixed =
+                        tape.convolve(&Var::constant(all), layer, (0..rows as u32).collect())?;
+                    mixed.value().narrow(0, rows - new, new)
+                })?,
                 None => tape.convolve(x, layer, batch.tokens.positions.clone())?,
             },
-            (&Op::Recurrence(settings), Module::Recurrence(parameters), inputs) => {
-                let sequences = batch.tokens.each.iter().map(|rows| rows.queries.clone()).collect();
-                let shape = RecurrenceShape { settings, sequences };
-                let state = cache.map(|cache| cache.state(tape.backend(), id, shape.state_dims()));
-                tape.recurrence(inputs, parameters, shape, state.transpose()?.as_ref())?
-            }
+            (&Op::Recurrence(settings), Module::Recurrence(parameters), inputs) => match cache {
+                Some(cache) => self.each_cached(tape, inputs, cache, |tape, own, track| {
+                    let sequences = std::iter::once(0..own[0].value().dim(0)?).collect();
+                    let shape = RecurrenceShape { settings, sequences };
+                    let state = track.state(tape.backend(), id, shape.state_dims())?;
+                    Ok(tape.recurrence(own, parameters, shape, Some(&state))?.value().clone())
+                })?,
+                None => {
+                    let sequences =
+                        batch.tokens.each.iter().map(|rows| rows.queries.clone()).collect();
+                    tape.recurrence(
+                        inputs,
+                        parameters,
+                        RecurrenceShape { settings, sequences },
+                        None,
+                    )?
+                }
+            },
             (Op::Dropout { probability, site }, _, &[x]) => {
                 tape.dropout(x.clone(), self.dropout(node.rows, *probability, site))?
             }
@@ -241,6 +248,24 @@ impl<'a> Executor<'a> {
             _ => candle_core::bail!("`{}` was lowered wrongly", node.name),
         };
         Ok(Some(value))
+    }
+
+    /// Has `work` turn each sequence's rows of the `inputs`, and joins the results.
+    fn each_cached(
+        self,
+        tape: &mut Tape<'a>,
+        inputs: &[&Var],
+        cache: &mut KvCache,
+        work: impl Fn(&mut Tape<'a>, &[&Var], &mut Track) -> Result<Tensor>,
+    ) -> Result<Var> {
+        let mut results = Vec::new();
+        for (rows, &number) in self.batch.tokens.each.iter().zip(self.batch.continued) {
+            let part = |x: &&Var| x.value().narrow(0, rows.queries.start, rows.queries.len());
+            let own =
+                inputs.iter().map(|x| part(x).map(Var::constant)).collect::<Result<Vec<_>>>()?;
+            results.push(work(tape, &Vec::from_iter(&own), &mut cache.tracks[number])?);
+        }
+        tape.backend().kernels(recipec_ops::Op::Copy).join_rows(&results).map(Var::constant)
     }
 
     fn dropout(self, rows: Rows, probability: f64, site: &str) -> Option<Dropout> {
@@ -273,7 +298,10 @@ impl<'a> Executor<'a> {
             .as_deref_mut()
             .filter(|_| node.rows == Rows::Tokens)
         {
-            Some(cache) => cache.all_rows(tape.backend(), node.inputs[place], keys, input(place)),
+            Some(cache) => {
+                let places = self.batch.tokens.places();
+                cache.all_rows(tape.backend(), (node.inputs[place], keys), input(place), &places)
+            }
             None => Ok(input(place)),
         };
         let (Some(q), Some(k), Some(v)) = (input(0), with_cached(1)?, with_cached(2)?) else {

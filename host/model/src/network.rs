@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use candle_core::Result;
+use rayon::prelude::*;
 use recipec_data::Sample;
 use recipec_graph::{Graph, RopeTable, Rows, lower};
 use recipec_ops::{Backend, Layer, Rotation, Tape};
@@ -78,47 +79,53 @@ impl Network {
         Ok(Some((result, routers.map(|counts| counts.balance()))))
     }
 
-    /// Appends the tokens of `piece` to the cache, and returns the logits of the token after them.
-    /// Only the first piece has a source, or pictures.
+    /// Appends a piece to each of these `sequences` of the cache, and returns the logits of the
+    /// token after each. Only first pieces have a source, or pictures, and they come apart from later ones.
     pub fn next_logits(
         &self,
         backend: &Backend,
         host: &dyn Host,
-        piece: &Sample,
+        (sequences, mut pieces): (&[usize], Vec<Sample>),
         cache: &mut KvCache,
-    ) -> Result<Vec<f32>> {
-        let whole = self.reread(piece, cache);
-        let piece = whole.as_ref().unwrap_or(piece);
-        cache.source_len += piece.source.len();
-        let batch = Batch::continuing(&self.graph, piece, cache);
+    ) -> Result<Vec<Vec<f32>>> {
+        for (&sequence, piece) in sequences.iter().zip(&mut pieces) {
+            self.reread(sequence, piece, cache);
+        }
+        cache.admit(backend, sequences, &pieces)?;
+        let batch = Batch::continuing(&self.graph, (sequences, &pieces), cache);
         let rotations = self.rotations(&batch);
         let mut tape = Tape::inference(backend);
         let x = self.executor(&batch, &rotations).run(&mut tape, host, Some(cache))?;
-        cache.tokens += piece.tokens.len();
-        cache.next_time = batch.next_time();
+        for ((&sequence, piece), next_time) in sequences.iter().zip(&pieces).zip(batch.next_times())
+        {
+            cache.tracks[sequence].tokens += piece.tokens.len();
+            cache.tracks[sequence].next_time = next_time;
+        }
         let logits = tape.linear(&x, &self.head)?;
         let mut logits = tape.output(&logits)?;
         if let Some(cap) = self.graph.logit_softcap {
-            logits.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
+            logits.par_iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
         }
-        Ok(logits)
+        Ok(logits.par_chunks(self.graph.vocab_size()).map(<[f32]>::to_vec).collect())
     }
 
-    /// When a sequence grows long, LongRoPE turns all its tokens differently. This then empties the
-    /// cache, and returns them all.
-    fn reread(&self, piece: &Sample, cache: &mut KvCache) -> Option<Sample> {
+    /// When a sequence grows long, LongRoPE turns all its tokens differently. This then restarts it,
+    /// with all of them as the piece.
+    fn reread(&self, sequence: usize, piece: &mut Sample, cache: &mut KvCache) {
+        let track = &mut cache.tracks[sequence];
         let ropes = self.ropes.iter().filter(|table| table.rows == Rows::Tokens);
         let limits = ropes.filter_map(|table| Some(table.factors.as_ref()?.long.as_ref()?.beyond));
-        let next_limit = limits.filter(|&limit| limit >= cache.tokens).min()?;
-        let Some(history) = &mut cache.history else {
-            cache.history = Some(piece.clone());
-            return None;
+        let Some(next_limit) = limits.filter(|&limit| limit >= track.tokens).min() else { return };
+        let Some(history) = &mut track.history else {
+            track.history = Some(piece.clone());
+            return;
         };
         history.tokens.extend(&piece.tokens);
-        let whole = (history.tokens.len() > next_limit).then(|| history.clone())?;
-        *cache = KvCache::default();
-        cache.history = Some(whole.clone());
-        Some(whole)
+        if history.tokens.len() > next_limit {
+            *piece = history.clone();
+            cache.restart(sequence);
+            cache.tracks[sequence].history = Some(piece.clone());
+        }
     }
 
     fn rotations(&self, batch: &Batch) -> Vec<Rotation> {

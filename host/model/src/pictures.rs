@@ -103,12 +103,12 @@ impl PictureRows {
             .collect()
     }
 
-    /// Each token's time, line and column, where each sequence goes on from `start`. A picture
+    /// Each token's time, line and column, where each sequence goes on from its start. A picture
     /// takes one moment, and the text after it goes on from its largest number.
-    pub fn coordinates(&self, sequences: &Sequences, start: u32) -> [Vec<u32>; 3] {
+    pub fn coordinates(&self, sequences: &Sequences, starts: &[u32]) -> [Vec<u32>; 3] {
         let mut squares = self.tokens.iter().zip(&self.squares).peekable();
         let mut axes: [Vec<u32>; 3] = Default::default();
-        for sequence in &sequences.each {
+        for (sequence, &start) in sequences.each.iter().zip(starts) {
             let (mut next, mut time, mut last_tile) = (start, start, None);
             for token in sequence.queries.clone() {
                 let square =

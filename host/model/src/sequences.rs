@@ -37,13 +37,25 @@ impl Sequences {
         }
     }
 
-    /// `length` more rows of a sequence whose first `cached` are in a KV cache.
-    pub fn continuing(cached: usize, length: usize) -> Self {
+    /// So many more rows of sequences that each have these rows in a KV cache.
+    pub fn continuing(lengths: &[usize], cached: &[Range<usize>]) -> Self {
+        let rows = |(queries, cached): (Range<usize>, &Range<usize>)| SequenceRows {
+            keys: cached.start..cached.end + queries.len(),
+            queries,
+        };
+        let positions =
+            |(&length, cached): (&usize, &Range<usize>)| (cached.len() as u32..).take(length);
         Self {
-            each: vec![SequenceRows { queries: 0..length, keys: 0..cached + length }],
-            positions: (cached as u32..).take(length).collect(),
+            each: ranges(lengths).zip(cached).map(rows).collect(),
+            positions: lengths.iter().zip(cached).flat_map(positions).collect(),
             keys: None,
         }
+    }
+
+    /// Each row's place among the keys.
+    pub fn places(&self) -> Vec<u32> {
+        let own = |rows: &SequenceRows| rows.keys.end - rows.queries.len()..rows.keys.end;
+        self.each.iter().flat_map(own).map(|place| place as u32).collect()
     }
 
     pub fn rows(&self) -> usize {

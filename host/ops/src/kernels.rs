@@ -34,6 +34,16 @@ pub trait Kernels: Send + Sync {
     fn set_rows(&self, target: &Tensor, first: usize, rows: &Tensor) -> Result<()> {
         target.slice_set(rows, 0, first)
     }
+    /// Overwrites a row of `target` with each of `rows`. No place is named twice.
+    fn put_rows(&self, target: &Tensor, places: &[u32], rows: &Tensor) -> Result<()> {
+        let mut done = 0;
+        for run in places.chunk_by(|a, b| a + 1 == *b) {
+            self.set_rows(target, run[0] as usize, &rows.narrow(0, done, run.len())?)?;
+            done += run.len();
+        }
+        Ok(())
+    }
+
     /// Of at least one matrix of activations.
     fn join_rows(&self, parts: &[Tensor]) -> Result<Tensor> {
         Tensor::cat(parts, 0)
@@ -259,7 +269,7 @@ pub struct AttentionShape {
     /// Under a causal mask: runs of the queries' rows that also see their own later keys. They are
     /// in order, and each is within one sequence.
     pub blocks: Vec<Range<usize>>,
-    /// They cover the rows of the queries, and of the keys, in order.
+    /// They cover the rows of the queries in order, and for a backward pass those of the keys too.
     pub sequences: Vec<SequenceRows>,
     pub dropout: Option<Dropout>,
 }

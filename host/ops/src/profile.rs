@@ -62,6 +62,7 @@ impl Kernels for Timed {
         input(numbers: Vec<f32>, shape: (usize, usize), device: &Device) -> Tensor;
         cast(x: &Tensor, dtype: DType) -> Tensor;
         set_rows(target: &Tensor, first: usize, rows: &Tensor) -> ();
+        put_rows(target: &Tensor, places: &[u32], rows: &Tensor) -> ();
         join_rows(parts: &[Tensor]) -> Tensor;
         slice_columns(x: &Tensor, columns: Range<usize>) -> Tensor;
         join_columns(parts: &[Tensor]) -> Tensor;

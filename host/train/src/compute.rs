@@ -16,7 +16,7 @@ pub(crate) fn compute<T: Send>(work: impl FnOnce() -> candle_core::Result<T> + S
 pub(crate) fn infer<T: Send>(work: impl FnOnce() -> candle_core::Result<T> + Send) -> Result<T> {
     rayon::scope(|_| work()).map_err(|error| match is_out_of_memory(&error) {
         true => out_of_memory(GPU_IS_FULL)
-            .hint("use `--devices cpu`, or a GPU on which `nvidia-smi` shows more free memory")
+            .hint("lower `--batch`, or use `--devices cpu` or a GPU on which `nvidia-smi` shows more free memory")
             .into(),
         false => diagnose(error),
     })

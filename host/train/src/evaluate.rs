@@ -1,6 +1,6 @@
 //! Measuring a model on held-out data: its loss, and its answers.
 
-use recipec_data::{Dataset, HeldOut, Sample};
+use recipec_data::{Dataset, HeldOut, Question, Sample};
 use recipec_model::{Network, Resident};
 use recipec_ops::{Backend, is_out_of_memory};
 use recipec_plan::Result;
@@ -15,7 +15,7 @@ use crate::reference::Reference;
 use crate::scoring::{Scorer, Scoring};
 use crate::starting_weights::StartingWeights;
 use crate::trained::on_one_device;
-use crate::{Decoding, Generator, Sampling, Stop, Stored, Trained};
+use crate::{Decoding, Generator, Progress, Request, Sampling, Stop, Stored, Trained};
 
 struct Alone<'a> {
     backend: &'a Backend,
@@ -96,29 +96,31 @@ impl Generator<'_> {
         const GREEDY: Sampling = Sampling { temperature: 0.0, top_k: None, top_p: None, seed: 0 };
         let decoding =
             beams.or(self.usual_beams()).map_or(Decoding::Sampled(GREEDY), Decoding::Beams);
-        let mut answers = Vec::new();
-        for question in dataset.questions(part, limit) {
-            let (question, mut given) = (question?, String::new());
+        let request = |question: Result<Question>| {
+            let Question { place, id, text, prompt, expected } = question?;
             // Room enough to tell an answer that ends in the right place from one that runs on. A
             // translation is scored, so its room must not come from the reference.
-            let room = match question.prompt.source.len() {
-                0 => dataset.codec().encode(&question.expected)?.len() + 16,
+            let room = match prompt.source.len() {
+                0 => dataset.codec().encode(&expected)?.len() + 16,
                 source => 3 * source + 16,
             };
-            let max_tokens = max_tokens.unwrap_or(room);
-            let (_, stop) = self.generate(question.prompt, max_tokens, &decoding, |text| {
-                given.push_str(text);
-                Ok(())
-            })?;
-            answers.push(Answer {
-                place: question.place,
-                id: question.id,
-                question: question.text,
-                is_cut: stop == Stop::Length,
-                expected: question.expected,
-                given: given.trim().to_owned(),
-            });
-        }
+            let label =
+                Answer { place, id, question: text, is_cut: false, expected, given: String::new() };
+            Ok(Request { label, prompt, max_tokens: max_tokens.unwrap_or(room) })
+        };
+        let (mut answers, mut text) = (Vec::new(), String::new());
+        self.generate(dataset.questions(part, limit).map(request), decoding, |asked, progress| {
+            match progress {
+                Progress::Start => text.clear(),
+                Progress::Text(piece) => text += piece,
+                Progress::End(_, stop) => answers.push(Answer {
+                    is_cut: stop == Stop::Length,
+                    given: text.trim().to_owned(),
+                    ..asked.clone()
+                }),
+            }
+            Ok(())
+        })?;
         Ok(answers)
     }
 }

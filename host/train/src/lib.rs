@@ -37,7 +37,7 @@ mod trainer;
 pub use compute::out_of_memory;
 pub use device_choice::Devices;
 pub use export::{Exporter, Storage};
-pub use generate::{Decoding, Generator, Sampling, Stop};
+pub use generate::{Decoding, Generator, Progress, Request, Sampling, Stop};
 pub use hardware::{Hardware, KernelChoice, LocalDevice, check_kernels, local_device};
 pub use objective::Metrics;
 pub use profile::ProfileRow;

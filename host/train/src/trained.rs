@@ -1,12 +1,12 @@
 //! A model on a device, ready for use.
 
-use recipec_data::Sample;
 use recipec_model::{KvCache, Network, Resident, Weights};
 use recipec_ops::{Backend, Parameter};
 use recipec_plan::schema::Model;
 use recipec_plan::{Problems, Result};
 
 use crate::compute::infer;
+use crate::generate::Predictor;
 use crate::starting_weights::StartingWeights;
 use crate::{Generator, Hardware, Stored};
 
@@ -40,9 +40,14 @@ impl Trained {
     }
 
     pub fn generator(&self) -> Result<Generator<'_>> {
-        let next_logits = |piece: &Sample, cache: &mut KvCache| {
-            infer(|| self.network.next_logits(&self.backend, &Resident, piece, cache))
-        };
-        Generator::new(&self.stored.plan, &self.stored.codec, Box::new(next_logits))
+        let Self { stored, backend, network } = self;
+        let next_logits = Box::new(|sequences: &[usize], pieces, cache: &mut KvCache| {
+            infer(|| network.next_logits(backend, &Resident, (sequences, pieces), cache))
+        });
+        Generator::new(
+            &stored.plan,
+            &stored.codec,
+            Predictor { graph: network.graph(), backend, next_logits },
+        )
     }
 }

@@ -18,9 +18,10 @@ use recipec_store::Environment;
 use crate::Generator;
 use crate::compute::compute;
 use crate::engine::Engine;
+use crate::generate::Predictor;
 use crate::objective::{CrossEntropy, LOSS, Loss, Metrics, Objective, Terms, Totals};
 use crate::optimizer::Step;
-use crate::ranks::Team;
+use crate::ranks::{Team, micro_batch_of};
 use crate::replica::Replica;
 use crate::scoring::{Scorer, Scoring, usable};
 use crate::starting_weights::StartingWeights;
@@ -234,16 +235,19 @@ impl Trainer {
             }
             return Ok(Vec::new());
         }
-        let next_logits = |piece: &Sample, cache: &mut KvCache| {
+        let (backend, network) = (&state.engine.backend, &self.model.network);
+        let next_logits = Box::new(|sequences: &[usize], pieces, cache: &mut KvCache| {
             if state.is_streamed() {
                 team.any(true)?;
             }
-            let work =
-                || self.model.network.next_logits(&state.engine.backend, state, piece, cache);
+            let work = || network.next_logits(backend, state, (sequences, pieces), cache);
             compute(|| state.pass(Pass::Measuring, work)?)
-        };
+        });
         let Prepared { plan, dataset, .. } = prepared;
-        let generator = Generator::new(plan, dataset.codec(), Box::new(next_logits))?;
+        let model = Predictor { graph: network.graph(), backend, next_logits };
+        // The memory estimate has room for a micro-batch.
+        let batch = micro_batch_of(&plan.train, team.seat()[1]);
+        let generator = Generator::new(plan, dataset.codec(), model)?.with_batch(Some(batch));
         let answers =
             generator.answer(dataset, HeldOut::Validation, plan.eval.answers, (None, None))?;
         team.any(false).map(|_| answers)

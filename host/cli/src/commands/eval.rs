@@ -38,6 +38,7 @@ pub fn eval(arguments: &Eval, console: &Console) -> Result<()> {
     let unused = [
         ("`--answers`", arguments.answers.is_some() && !(translates || chats)),
         ("`--beams`", arguments.beams.is_some() && !answers),
+        ("`--batch`", subject.batch.is_some() && !answers),
         ("`--max-tokens`", arguments.max_tokens.is_some() && !answers),
         ("`images`", !chats && data.iter().any(|binding| binding.name == "images")),
     ];
@@ -64,8 +65,12 @@ pub fn eval(arguments: &Eval, console: &Console) -> Result<()> {
     let trained = console
         .reporting(|problems| Trained::load(stored, &subject.engine.hardware(), problems))?;
     let max_tokens = arguments.max_tokens.or((!translates).then_some(USUAL_MAX_TOKENS));
-    let answers =
-        trained.generator()?.answer(&dataset, part, asked, (arguments.beams, max_tokens))?;
+    let answers = trained.generator()?.with_batch(subject.batch.map(Into::into)).answer(
+        &dataset,
+        part,
+        asked,
+        (arguments.beams, max_tokens),
+    )?;
     let mut metrics =
         trained.measure(&dataset, (part, arguments.max_samples), &copies, environment)?;
     dataset.take_late_faults().iter().for_each(|fault| console.problem(fault));

@@ -10,7 +10,7 @@ use recipec_plan::{Code, Problem, Problems, Result};
 use recipec_store::files::{self, IoContext};
 use recipec_store::inputs::{Binding, LinkPolicy};
 use recipec_store::{Cache, Environment};
-use recipec_train::{Decoding, Generator, Sampling, Stop, Stored, Trained};
+use recipec_train::{Decoding, Generator, Progress, Request, Sampling, Stored, Trained};
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
@@ -53,6 +53,9 @@ pub fn generate(arguments: &Generate, console: &Console) -> Result<()> {
         let flag = if arguments.chat { "--chat" } else { "--system" };
         return Err(unused(flag, "this model was not trained on conversations"));
     }
+    if subject.batch.is_some() && arguments.prompts.is_none() {
+        return Err(unused("--batch", "only `--prompts` gives several"));
+    }
     let asked = read_asked(arguments, &stored, &images, console)?;
     match asked {
         Asked::Records(_) if !pictures.is_empty() => {
@@ -66,8 +69,8 @@ pub fn generate(arguments: &Generate, console: &Console) -> Result<()> {
     let trained = console
         .reporting(|problems| Trained::load(stored, &subject.engine.hardware(), problems))?;
     let before = Before { system: arguments.system.clone(), exchanges: Vec::new() };
-    let mut writer =
-        Writer { arguments, console, generator: trained.generator()?, pictures, before, count: 0 };
+    let generator = trained.generator()?.with_batch(subject.batch.map(Into::into));
+    let mut writer = Writer { arguments, console, generator, pictures, before };
     if let Some(count) = arguments.rows {
         return write_rows(&writer.generator, count, &writer.sampling(1.0), console);
     }
@@ -78,7 +81,7 @@ pub fn generate(arguments: &Generate, console: &Console) -> Result<()> {
     }
     match asked {
         Asked::One(prompt) => writer.reply_to(&prompt).map(drop),
-        Asked::Lines(prompts) => prompts.iter().try_for_each(|prompt| writer.reply_to_line(prompt)),
+        Asked::Lines(prompts) => writer.reply_to_lines(&prompts),
         Asked::Records(records) => writer.answer_all(&records, &trained.stored),
         Asked::Chat => writer.chat(),
     }
@@ -136,8 +139,13 @@ struct Writer<'a> {
     generator: Generator<'a>,
     pictures: Vec<(String, Vec<u8>)>,
     before: Before,
-    /// The texts so far. Each has a seed of its own.
-    count: u64,
+}
+
+struct Heading {
+    /// Shown in front of the text.
+    lead: String,
+    /// What was asked.
+    fields: Value,
 }
 
 impl Writer<'_> {
@@ -147,7 +155,7 @@ impl Writer<'_> {
             temperature: if greedy { 0.0 } else { temperature.unwrap_or(usual_temperature) },
             top_k: top_k.map(Into::into),
             top_p,
-            seed: seed.unwrap_or(0).wrapping_add(self.count),
+            seed: seed.unwrap_or(0).wrapping_add(self.before.exchanges.len() as u64),
         }
     }
 
@@ -164,51 +172,63 @@ impl Writer<'_> {
         self.generator.usual_beams().is_some()
     }
 
-    /// `fields` say what was asked. `lead` is shown in front of the text.
-    fn write(&mut self, start: Sample, lead: &str, mut fields: Value) -> Result<String> {
-        let console = self.console;
+    /// Returns the last text.
+    fn write(
+        &self,
+        prompts: impl IntoIterator<Item = Result<(Sample, Heading)>>,
+    ) -> Result<String> {
+        let (console, max_tokens) = (self.console, self.arguments.max_tokens);
         let stream = |text: &str| if console.json { Ok(()) } else { console.write(text) };
-        let is_apart = self.count > 0 && !self.is_by_line() && !self.arguments.chat;
-        stream(if is_apart { "\n" } else { "" }).and_then(|()| stream(lead))?;
-        let (is_answer, mut text) = (self.generator.replies(), String::new());
-        let (tokens, stop) = self.generator.generate(
-            start,
-            self.arguments.max_tokens,
-            &self.decoding(),
-            |piece| {
+        let requests = (prompts.into_iter())
+            .map(|asked| asked.map(|(prompt, label)| Request { label, prompt, max_tokens }));
+        let (mut text, mut gap) = (String::new(), "");
+        self.generator.generate(requests, self.decoding(), |heading, progress| match progress {
+            Progress::Start => {
+                text.clear();
+                stream(gap).and_then(|()| stream(&heading.lead))
+            }
+            Progress::Text(piece) => {
                 // The space after "ASSISTANT:" belongs to the template.
-                let piece = if is_answer && text.is_empty() { piece.trim_start() } else { piece };
+                let is_first = self.generator.replies() && text.is_empty();
+                let piece = if is_first { piece.trim_start() } else { piece };
                 text.push_str(piece);
                 stream(piece)
-            },
-        )?;
-        (fields["text"], fields["tokens"], fields["ending"]) =
-            (json!(text), json!(tokens), json!(stop));
-        self.count += 1;
-        console.result("", &fields).map(|()| text)
+            }
+            Progress::End(tokens, stop) => {
+                gap = if self.is_by_line() { "" } else { "\n" };
+                let mut fields = heading.fields.clone();
+                (fields["text"], fields["tokens"], fields["ending"]) =
+                    (json!(text), json!(tokens), json!(stop));
+                console.result("", &fields)
+            }
+        })?;
+        Ok(text)
     }
 
-    fn reply_to(&mut self, prompt: &str) -> Result<String> {
+    fn start_of(&self, prompt: &str) -> Result<(Sample, Heading)> {
         let start = self.console.reporting(|problems| {
             self.generator.prompt((&self.before, prompt), &self.pictures, problems)
         })?;
-        self.write(
-            start,
-            if self.generator.replies() { "" } else { prompt },
-            json!({ "prompt": prompt }),
-        )
+        let lead = if self.generator.replies() { String::new() } else { prompt.to_owned() };
+        Ok((start, Heading { lead, fields: json!({ "prompt": prompt }) }))
     }
 
-    fn reply_to_line(&mut self, prompt: &str) -> Result<()> {
-        let blank = json!({ "prompt": prompt, "text": "", "tokens": 0, "ending": Stop::EndToken });
-        match prompt.trim().is_empty() {
-            true if self.is_by_line() => self.console.result("", &blank),
-            true => Ok(()),
-            false => self.reply_to(prompt).map(drop),
-        }
+    fn reply_to(&self, prompt: &str) -> Result<String> {
+        self.write([self.start_of(prompt)])
     }
 
-    fn answer_all(&mut self, records: &Prompts, stored: &Stored) -> Result<()> {
+    fn reply_to_lines(&self, prompts: &[String]) -> Result<()> {
+        let start_of = |prompt: &String| match prompt.trim().is_empty() {
+            true => self.is_by_line().then(|| {
+                let fields = json!({ "prompt": prompt });
+                Ok((Sample::default(), Heading { lead: String::new(), fields }))
+            }),
+            false => Some(self.start_of(prompt)),
+        };
+        self.write(prompts.iter().filter_map(start_of)).map(drop)
+    }
+
+    fn answer_all(&self, records: &Prompts, stored: &Stored) -> Result<()> {
         let system = self.arguments.system.as_deref();
         let each =
             || stored.chat.iter().flat_map(|chat| records.each((chat, &stored.codec), system));
@@ -219,11 +239,11 @@ impl Writer<'_> {
             faults.extend(self.generator.require_answerable(&sample).err().map(|it| it.at(place)));
         }
         faults.stop_on_error()?;
-        each().try_for_each(|prompt| {
-            let Prompt { id, text, sample, .. } = prompt?;
+        let start_of = |Prompt { id, text, sample, .. }| {
             let lead = if id.is_null() { String::new() } else { format!("{id}: ") };
-            self.write(sample, &lead, json!({ "id": id, "prompt": text })).map(drop)
-        })
+            (sample, Heading { lead, fields: json!({ "id": id, "prompt": text }) })
+        };
+        self.write(each().map(|prompt| prompt.map(start_of))).map(drop)
     }
 
     fn chat(&mut self) -> Result<()> {

@@ -108,7 +108,10 @@ fn copy(kernels: &dyn Kernels, draw: &mut Draw, dims: [usize; 2]) -> Result<Vec<
     let target = draw.tensor(&[2 * rows + 3, width])?;
     kernels.set_rows(&target, 1, &x)?;
     kernels.zero(&target.narrow(0, rows + 2, rows)?)?;
+    let scattered = draw.tensor(&[2 * rows, width])?;
+    kernels.put_rows(&scattered, &Vec::from_iter((0..rows as u32).map(|row| row + row / 3)), &x)?;
     Ok(vec![
+        scattered,
         kernels.cast(&x, DType::F32)?,
         kernels.cast(&wide, x.dtype())?,
         kernels.join_columns(&[

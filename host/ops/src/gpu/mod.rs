@@ -211,6 +211,12 @@ impl<D: Driver> Kernels for TunedGpu<D> {
         self.driver.copy(&target.narrow(0, first, rows.dim(0)?)?, rows)
     }
 
+    fn put_rows(&self, target: &Tensor, places: &[u32], rows: &Tensor) -> Result<()> {
+        let (dims, places) = (rows.dims2()?, self.table(places)?);
+        let arguments = [output(target), input(rows), input(&places), count(dims.0), int(dims.1)?];
+        self.launch_packs("put_rows", dims, &arguments)
+    }
+
     fn join_rows(&self, parts: &[Tensor]) -> Result<Tensor> {
         let rows = parts.iter().map(|part| part.dim(0)).sum::<Result<usize>>()?;
         let out = self.empty((rows, parts[0].dim(1)?))?;

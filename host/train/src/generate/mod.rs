@@ -1,29 +1,50 @@
 //! Continuing a text, answering a question, translating, and making up rows.
 
+mod batches;
 mod beams;
 mod rows;
 mod sampling;
+mod texts;
 
 use recipec_data::export::stop_ids;
-use recipec_data::{Before, Chat, Detokenizer, Sample, SourceCodec, TextCodec};
+use recipec_data::{Before, Chat, Sample, SourceCodec, TextCodec};
+use recipec_graph::Graph;
 use recipec_model::KvCache;
+use recipec_ops::Backend;
 use recipec_plan::schema::{Positions, Reader};
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
 use serde::Serialize;
 
 pub use self::sampling::Sampling;
+pub use self::texts::Progress;
 
 const USUAL_BEAMS: usize = 4;
 
-/// Appends tokens to the cache, and gives the logits of the token after them.
-type NextLogits<'a> = Box<dyn Fn(&Sample, &mut KvCache) -> Result<Vec<f32>> + 'a>;
+/// As `Network::next_logits`.
+type NextLogits<'a> =
+    Box<dyn Fn(&[usize], Vec<Sample>, &mut KvCache) -> Result<Vec<Vec<f32>>> + 'a>;
+
+pub(crate) struct Predictor<'a> {
+    pub graph: &'a Graph,
+    pub backend: &'a Backend,
+    pub next_logits: NextLogits<'a>,
+}
+
+/// A prompt to continue. One without tokens gets an empty text.
+pub struct Request<T> {
+    /// The caller's own, which comes back with the text.
+    pub label: T,
+    pub prompt: Sample,
+    pub max_tokens: usize,
+}
 
 pub struct Generator<'a> {
     codec: &'a TextCodec,
     chat: Option<Chat>,
     sources: Option<SourceCodec>,
     reader: Reader,
-    next_logits: NextLogits<'a>,
+    model: Predictor<'a>,
+    batch: Option<usize>,
     end_ids: Vec<u32>,
     /// The most tokens that the model sees at once.
     context: usize,
@@ -45,11 +66,7 @@ pub enum Stop {
 }
 
 impl<'a> Generator<'a> {
-    pub(crate) fn new(
-        plan: &Plan,
-        codec: &'a TextCodec,
-        next_logits: NextLogits<'a>,
-    ) -> Result<Self> {
+    pub(crate) fn new(plan: &Plan, codec: &'a TextCodec, model: Predictor<'a>) -> Result<Self> {
         let chat = Chat::of(plan, codec)?;
         let end_ids = stop_ids(plan, codec, chat.as_ref())?;
         let context = match plan.model.decoder.positions {
@@ -58,7 +75,7 @@ impl<'a> Generator<'a> {
         };
         let sources = SourceCodec::of(plan)?;
         let reader = plan.data.reader.clone();
-        Ok(Self { codec, chat, sources, reader, next_logits, end_ids, context })
+        Ok(Self { codec, chat, sources, reader, model, batch: None, end_ids, context })
     }
 
     /// Whether what it writes replies to the prompt, instead of continuing it.
@@ -71,11 +88,17 @@ impl<'a> Generator<'a> {
         self.sources.as_ref().map(|_| USUAL_BEAMS)
     }
 
-    /// The logits of the tokens, without the rows that pad the vocabulary.
-    fn logits(&self, piece: &Sample, cache: &mut KvCache) -> Result<Vec<f32>> {
-        let mut logits = (self.next_logits)(piece, cache)?;
-        logits.truncate(self.codec.spec().vocab_size);
-        if !logits.iter().all(|logit| logit.is_finite()) {
+    /// The logits after a piece of each sequence, without those that pad the vocabulary.
+    fn logits(
+        &self,
+        sequences: &[usize],
+        pieces: Vec<Sample>,
+        cache: &mut KvCache,
+    ) -> Result<Vec<Vec<f32>>> {
+        let mut logits = self.in_passes(sequences, pieces, cache)?;
+        logits.iter_mut().for_each(|row| row.truncate(self.codec.spec().vocab_size));
+        // Without an early exit, the loop is vectorised.
+        if !logits.iter().all(|row| row.iter().fold(true, |all, logit| all & logit.is_finite())) {
             let problem = Problem::error(Code::NonFinite, "the model's output is not finite");
             return Err(problem.hint("its training diverged: use an earlier checkpoint").into());
         }
@@ -147,54 +170,5 @@ impl<'a> Generator<'a> {
             ids.drain(..ids.len() - self.context);
         }
         Ok(Sample::of_tokens(ids))
-    }
-
-    /// Passes the continuation to `emit` as it comes. Returns its number of tokens.
-    pub fn generate(
-        &self,
-        prompt: Sample,
-        max_tokens: usize,
-        decoding: &Decoding,
-        mut emit: impl FnMut(&str) -> Result<()>,
-    ) -> Result<(usize, Stop)> {
-        let mut text = Detokenizer::after(self.codec, &prompt.tokens);
-        let room = self.context + 1 - prompt.tokens.len().min(self.context);
-        let mut found = Vec::new().into_iter();
-        let (sampling, max_tokens) = match *decoding {
-            Decoding::Sampled(sampling) => (Some(sampling), max_tokens),
-            Decoding::Beams(width) => {
-                found = self.search(&prompt, max_tokens.min(room), width)?.into_iter();
-                (None, found.len())
-            }
-        };
-        let (mut window, mut unread) = (prompt.tokens.clone(), prompt);
-        let mut cache = KvCache::default();
-        let mut generated = max_tokens;
-        for count in 0..max_tokens {
-            if window.len() > self.context {
-                if self.replies() {
-                    generated = count;
-                    break;
-                }
-                // Cached keys hold their positions, so the later half is read again from the start.
-                window.drain(..window.len() - self.context.div_ceil(2));
-                cache = KvCache::default();
-                unread = Sample::of_tokens(window.clone());
-            }
-            let id = match sampling {
-                Some(sampling) => sampling.choose(&self.logits(&unread, &mut cache)?, count as u64),
-                None => found.next().unwrap_or_default(),
-            };
-            if self.end_ids.contains(&id) {
-                // An ordinary token may hold the last of the answer, before the line end.
-                let last = if self.codec.is_special(id) { String::new() } else { text.push(id)? };
-                emit(&(last.trim_end().to_owned() + &text.pending()?))?;
-                return Ok((count, Stop::EndToken));
-            }
-            window.push(id);
-            unread = Sample::of_tokens(vec![id]);
-            emit(&text.push(id)?)?;
-        }
-        emit(&text.pending()?).map(|()| (generated, Stop::Length))
     }
 }

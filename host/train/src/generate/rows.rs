@@ -28,12 +28,12 @@ impl Generator<'_> {
         ))?;
 
         let mut window = vec![group_end];
-        let mut cache = KvCache::default();
+        let mut cache = KvCache::new(&[1]);
         let mut draws = 0..;
         let mut group = 1_u64;
         let mut draw = |window: &[u32], cache: &mut KvCache, allowed: &[u32]| -> Result<u32> {
-            let logits =
-                self.logits(&Sample::of_tokens(window[cache.tokens()..].to_vec()), cache)?;
+            let piece = Sample::of_tokens(window[cache.tokens(0)..].to_vec());
+            let logits = self.logits(&[0], vec![piece], cache)?.remove(0);
             let logits: Vec<_> = allowed.iter().map(|&id| logits[id as usize]).collect();
             Ok(allowed[sampling.choose(&logits, draws.next().unwrap_or_default()) as usize])
         };
@@ -42,7 +42,7 @@ impl Generator<'_> {
                 // Cached keys hold their positions, so the later rows are read again from the start.
                 let kept_rows = self.context / table.row_len() / 2;
                 window.drain(..window.len() - 1 - kept_rows * table.row_len());
-                cache = KvCache::default();
+                cache.restart(0);
             }
             let mut cells = Vec::from_iter(key.map(|_| group.to_string()));
             for coder in &coders {
@@ -57,7 +57,7 @@ impl Generator<'_> {
                 window.push(row_end);
             } else {
                 window = vec![group_end];
-                cache = KvCache::default();
+                cache.restart(0);
                 group += 1;
             }
         }

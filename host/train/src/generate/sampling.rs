@@ -14,12 +14,20 @@ pub struct Sampling {
 }
 
 impl Sampling {
+    /// For the text that comes so many after this one.
+    pub fn later(self, texts: usize) -> Self {
+        Self { seed: self.seed.wrapping_add(texts as u64), ..self }
+    }
+
     /// The token for draw number `draw`.
     pub(crate) fn choose(&self, logits: &[f32], draw: u64) -> u32 {
+        if self.temperature == 0.0 {
+            let most = logits.iter().copied().fold(f32::MIN, f32::max);
+            return logits.iter().position(|&logit| logit == most).unwrap_or_default() as u32;
+        }
         let mut ranked: Vec<(u32, f32)> = (0..).zip(logits.iter().copied()).collect();
         let likelier = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
-        let kept = if self.temperature == 0.0 { Some(1) } else { self.top_k };
-        if let Some(kept) = kept.filter(|&kept| kept < ranked.len()) {
+        if let Some(kept) = self.top_k.filter(|&kept| kept < ranked.len()) {
             ranked.select_nth_unstable_by(kept, likelier);
             ranked.truncate(kept);
         }
@@ -27,8 +35,7 @@ impl Sampling {
 
         let mut total = 0.0;
         let add = |&(_, logit): &(u32, f32)| {
-            total +=
-                (f64::from(logit - ranked[0].1) / self.temperature.max(f64::MIN_POSITIVE)).exp();
+            total += (f64::from(logit - ranked[0].1) / self.temperature).exp();
             total
         };
         let sums: Vec<f64> = ranked.iter().map(add).collect();

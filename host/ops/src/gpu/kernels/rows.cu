@@ -68,6 +68,13 @@ KERNEL(gather_rows, 256, real* out, const real* table, const unsigned* ids, coun
   store(out + row * width + column, width - column, load(table + id * width + column, width - column));
 }
 
+KERNEL(put_rows, 256, real* table, const real* x, const unsigned* places, count rows, int width) {
+  const auto [row, column] = place_in_rows(width);
+  if (row >= rows) return;
+  const count place = places[row];
+  store(table + place * width + column, width - column, load(x + row * width + column, width - column));
+}
+
 // `order` lists the rows of `dy` sorted by id, and `starts` says where each id's group begins in it.
 KERNEL(scatter_rows, 256, float* grad, const real* dy, const unsigned* ids, const unsigned* order,
        const unsigned* starts, count groups, int width) {
