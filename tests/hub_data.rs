@@ -25,6 +25,11 @@ configs:
 ---
 # Sums
 ";
+const ODD_CARD: &str = "---
+configs:
+- {config_name: nested, field: rows}
+- {config_name: broken, data_files: [a.jsonl, 'b[.jsonl']}
+---";
 const BUILD: &str = "finetune --set size=tiny --set train.steps=1 --input data=hf:datasets/org/";
 
 fn records(word: &str, count: usize) -> String {
@@ -44,6 +49,7 @@ fn files(repository: &str) -> Vec<(&'static str, String)> {
             ("data/train_sft-00000-of-00001.jsonl", records("a", 30)),
             ("data/validation-00000-of-00001.jsonl", records("b", 5)),
         ],
+        "odd" => vec![("README.md", ODD_CARD.to_owned()), ("a.jsonl", records("a", 9))],
         _ => vec![("loader.py", String::new())],
     }
 }
@@ -112,6 +118,8 @@ fn a_source_gives_one_split_of_one_subset() {
             "listed --input validation=hf:datasets/org/listed,split=train",
             "both held out and trained on",
         ),
+        ("odd,subset=nested", "the option `field`"),
+        ("odd,subset=broken", "malformed pattern"),
         ("scripted", "its own code is never run"),
     ] {
         scratch.fails(&format!("build {BUILD}{rest}"), &[expected]);

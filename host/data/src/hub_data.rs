@@ -10,12 +10,16 @@ use recipec_store::hub::Selection;
 use recipec_store::inputs::Folder;
 use recipec_store::{Silent, files};
 use serde::Deserialize;
+use serde_yaml_ng::Value;
 
 use crate::listing::{DataKind, is_about_data};
 use crate::text;
 
 const CARD: &str = "README.md";
 const MOST_CARD_BYTES: u64 = 16 << 20;
+/// These describe the data, or only change how fast it is read.
+const INERT: [&str; 6] =
+    ["description", "version", "features", "batch_size", "chunksize", "block_size"];
 
 type Splits = BTreeMap<String, Vec<String>>;
 
@@ -32,6 +36,9 @@ struct Subset {
     default: bool,
     data_dir: Option<String>,
     data_files: Option<OneOrMany<Files>>,
+    /// Options of the `datasets` library's readers.
+    #[serde(flatten)]
+    options: BTreeMap<String, Value>,
 }
 
 #[derive(Deserialize)]
@@ -82,7 +89,11 @@ fn split_of_shard(name: &str) -> Option<&str> {
 }
 
 impl Subset {
-    fn splits(&self, names: &[String], kind: DataKind) -> Splits {
+    /// The error is what about the subset cannot be followed.
+    fn splits(&self, names: &[String], kind: DataKind) -> Result<Splits, String> {
+        if let Some(option) = self.options.keys().find(|it| !INERT.contains(&it.as_str())) {
+            return Err(format!("sets the option `{option}`"));
+        }
         let folder = self
             .data_dir
             .as_ref()
@@ -99,7 +110,7 @@ impl Subset {
             data().for_each(|(name, own)| {
                 split_of(own).or(usual).into_iter().for_each(|it| add(it, name))
             });
-            return splits;
+            return Ok(splits);
         };
         let options = MatchOptions {
             require_literal_separator: true,
@@ -111,15 +122,17 @@ impl Subset {
                 Files::Training(pattern) => (PARTS[0], std::slice::from_ref(pattern)),
                 Files::Split { split, path } => (&**split, path.all()),
             };
-            let patterns = Vec::from_iter(
-                patterns.iter().flat_map(|it| Pattern::new(it.trim_start_matches("./"))),
-            );
+            let compile = |it: &String| {
+                Pattern::new(it.trim_start_matches("./"))
+                    .map_err(|_| format!("has the malformed pattern `{it}`"))
+            };
+            let patterns = patterns.iter().map(compile).collect::<Result<Vec<_>, _>>()?;
             let is_meant = |own: &str| patterns.iter().any(|it| it.matches_with(own, options));
             within()
                 .filter(|(name, own)| is_meant(own) && !is_about_data(name))
                 .for_each(|(name, _)| add(split, name));
         }
-        splits
+        Ok(splits)
     }
 }
 
@@ -150,7 +163,11 @@ pub fn files_of_split(
     let subset = subset
         .ok_or_else(|| choose("subset", subsets.iter().map(|it| &it.config_name).collect()))?;
 
-    let mut splits = subset.splits(names, kind);
+    let mut splits = subset.splits(names, kind).map_err(|what| {
+        Problem::error(Code::UnsupportedInput, format!("the data set's card {what}"))
+            .at(&place)
+            .hint("download the files and bind those, with the `data` settings that they need")
+    })?;
     let unreadable = |message: String| {
         let hint = "bind a data set of JSON, CSV, Parquet or text files; its own code is never run";
         Err(Problem::error(Code::UnsupportedInput, message).at(&place).hint(hint).into())

@@ -71,6 +71,7 @@ pub(super) fn translate(config: &mut Config, to: &mut Translation) {
         config.expect(key, &[json!(1)]);
     }
     config.expect("shuffle_merged_datasets", &[json!(true)]);
+    config.expect("dataloader_drop_last", &[json!(false)]);
     to.output(config);
     config.finish(INERT, SWITCHES);
 }

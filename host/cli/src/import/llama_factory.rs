@@ -50,6 +50,7 @@ pub(super) fn translate(config: &mut Config, to: &mut Translation) -> Result<()>
     }
     to.held_out_share(config, "val_size");
     pace(config, to);
+    config.expect("dataloader_drop_last", &[json!(false)]);
     to.output(config);
     config.finish(INERT, SWITCHES);
     Ok(())
