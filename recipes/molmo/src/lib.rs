@@ -3,7 +3,7 @@
 use recipec_recipe_common::sight::Size;
 use recipec_recipe_common::templates::{self, Template};
 use recipec_recipe_common::{
-    MAX, Pace, Rates, Sizes, Tuning, conversations, embed, require_known_family, shapes,
+    Format, MAX, Pace, Rates, Sizes, Tuning, conversations, embed, require_known_family, shapes,
     usual_draft,
 };
 use recipec_sdk::schema::{
@@ -23,6 +23,7 @@ recipec_sdk::recipe! {
         "data": "Conversations: JSON, JSON Lines, shards or an Energon folder; shapes if unbound",
         "images": "The folder of the pictures that records name",
         "model": "A Molmo model or an earlier run; a fresh one if unbound",
+        "tokenizer": "A tokenizer in place of the model's own",
         "validation": "Validation data, in place of 5% of `data`",
         "test": "Test data, measured after the last step",
     },
@@ -61,9 +62,8 @@ pub fn build(context: &mut RecipeContext, mut set: Parameters) -> Result<Draft> 
     let is_pretrained = context.bound("model").is_some();
     let has_data = context.bound("data").is_some();
     require_known_family(context)?;
-    let plugin = if is_pretrained { "hf-tokenizer" } else { "bytes" };
-    let tokenizer =
-        context.tokenizer_with_tokens(plugin, &context.input("model"), &PICTURE_TOKENS)?;
+    let own = context.input("model");
+    let tokenizer = Format::default().tokenizer(context, &own, &PICTURE_TOKENS)?;
     let (mut model, stored) =
         if is_pretrained { pretrained(context, &set)? } else { fresh(context, &set, &tokenizer) };
     let processor = processor(context, &set, stored)?;
