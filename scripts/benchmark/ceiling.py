@@ -1,8 +1,14 @@
-"""Print the best rate that PyTorch reaches on a few large matrix products."""
+"""Print the best rates of a few large matrix products: PyTorch's, and on the CPU NumPy's.
+
+On x86, those are MKL's and OpenBLAS's.
+"""
 
 import argparse
 import json
+import time
+from collections.abc import Callable
 
+import numpy
 import torch
 
 from pytorch_clock import clock
@@ -11,19 +17,27 @@ from pytorch_clock import clock
 SHAPES = [(1024, 768, 3072), (2048, 2048, 2048), (4096, 1024, 4096)]
 # A GPU needs far larger products to be kept busy.
 GPU_SCALE = 4
-REPEATS = 4
+REPEATS = 2
+
+Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]
+PRODUCTS: dict[str, Product] = {
+    "PyTorch": lambda left, right, out: torch.mm(left, right, out=out),
+    "NumPy": lambda left, right, out: numpy.matmul(left.numpy(), right.numpy(), out=out.numpy()),
+}
 
 
-def best_rate(shape: list[int], device: torch.device, dtype: torch.dtype) -> float:
+def best_rate(
+    product: Product, shape: list[int], device: torch.device, dtype: torch.dtype
+) -> float:
     rows, inner, columns = shape
-    left, right, product = (
+    left, right, out = (
         torch.randn(size, device=device, dtype=dtype)
         for size in ((rows, inner), (inner, columns), (rows, columns))
     )
     seconds = []
     for layout in (right, right.T.contiguous().T) * REPEATS:
         start = clock(device)
-        torch.mm(left, layout, out=product)
+        product(left, layout, out)
         seconds.append(clock(device) - start)
     return 2 * rows * inner * columns / min(seconds)
 
@@ -37,8 +51,14 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     dtype = torch.bfloat16 if args.precision == "bf16" else torch.float32
     scale = GPU_SCALE if args.device.type == "cuda" else 1
-    rates = [best_rate([scale * side for side in shape], args.device, dtype) for shape in SHAPES]
-    print(json.dumps({"flops_per_s": max(rates)}))
+    shapes = [[scale * side for side in shape] for shape in SHAPES]
+    names = list(PRODUCTS) if (scale, dtype) == (1, torch.float32) else ["PyTorch"]
+    rates = {}
+    for name in names:
+        rates[name] = max(best_rate(PRODUCTS[name], shape, args.device, dtype) for shape in shapes)
+        # A library's threads spin for a while after their work.
+        time.sleep(0.3)
+    print(json.dumps(rates))
 
 
 if __name__ == "__main__":

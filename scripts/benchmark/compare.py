@@ -6,6 +6,7 @@ Downloads SmolLM2-135M-Instruct, SigLIP-base and t5-small.
 
 # A child's peak RSS starts from its parent's, so this process must import nothing large.
 import argparse
+import os
 import platform
 import re
 import shutil
@@ -24,6 +25,7 @@ import runs
 from inputs import DATA_HELP, needs_real_data
 from processes import Failed, execute
 from sides import (
+    ISA_LIMITS,
     PEERS,
     WARM_UP_STEPS,
     Bench,
@@ -44,7 +46,27 @@ HEADER = (
 )
 
 
-def measure(bench: Bench, peers: Sequence[str], rounds: int) -> dict[str, list[Sample]]:
+class Ceiling:
+    """Each library's best rate so far, in FLOP/s. Other tenants can spoil any one measurement."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.rates: dict[str, float] = {}
+
+    def measure(self) -> None:
+        setup = self.setup
+        command = script_command(
+            "ceiling.py", device=setup.device, precision=setup.precision, threads=setup.threads
+        )
+        (rates,) = runs.records(
+            execute(command, setup.environment("eager")).require_success().stdout
+        )
+        self.rates = {name: max(rate, self.rates.get(name, 0)) for name, rate in rates.items()}
+
+
+def measure(
+    bench: Bench, peers: Sequence[str], rounds: int, ceiling: Ceiling
+) -> dict[str, list[Sample]]:
     order = ["recipec", *peers]
     samples: dict[str, list[Sample]] = {side: [] for side in order}
     for number in range(1, rounds + 1):
@@ -52,38 +74,37 @@ def measure(bench: Bench, peers: Sequence[str], rounds: int) -> dict[str, list[S
             print(f"{bench.name}, round {number} of {rounds}: {side}", file=sys.stderr)
             samples[side].append(bench.measure(side))
             require_same_work(bench.work, samples["recipec"][0], samples[side][-1])
+        ceiling.measure()
         # No side should always be the one that meets a cool or a busy machine.
         order.reverse()
     return samples
 
 
-def gemm_ceiling(setup: Setup, precision: str) -> float:
-    """In FLOP/s."""
-    command = script_command(
-        "pytorch_gemm.py", device=setup.device, precision=precision, threads=setup.threads
-    )
-    ended = execute(command, setup.environment("eager")).require_success()
-    return float(runs.records(ended.stdout)[0]["flops_per_s"])
+def speed_of(rounds: Sequence[Sample]) -> float:
+    return statistics.median(speed for run in rounds for speed in run.tokens_per_s)
+
+
+def ratio_with_spread(ours: Sequence[Sample], theirs: Sequence[Sample]) -> str:
+    each = [speed_of([own]) / speed_of([other]) for own, other in zip(ours, theirs, strict=True)]
+    spread = f" ({min(each):.2f}–{max(each):.2f})" if len(each) > 1 else ""
+    return f"{speed_of(ours) / speed_of(theirs):.2f}{spread}"
 
 
 def table_rows(bench: Bench, samples: dict[str, list[Sample]], ceiling: float) -> Iterator[str]:
-    def speed(side: str) -> float:
-        return statistics.median(speed for run in samples[side] for speed in run.tokens_per_s)
-
     def peak(side: str) -> float:
         return max(run.peak_mib for run in samples[side])
 
-    for side in samples:
-        is_peer, flops = side in PEERS, speed(side) * bench.flops_per_token()
+    for side, rounds in samples.items():
+        is_peer, flops = side in PEERS, speed_of(rounds) * bench.flops_per_token()
         cells = [
             "" if is_peer else f"`{bench.name}`",
-            "" if is_peer else f"{samples[side][0].tokens_per_step:,}",
+            "" if is_peer else f"{rounds[0].tokens_per_step:,}",
             f"PyTorch {side}" if is_peer else side,
-            f"{speed(side):,.0f}",
+            f"{speed_of(rounds):,.0f}",
             f"{flops / 1e9:,.0f}",
             f"{flops / ceiling:.0%}",
             f"{peak(side):,.0f}" if peak(side) else "-",
-            f"{speed('recipec') / speed(side):.2f}" if is_peer else "",
+            ratio_with_spread(samples["recipec"], rounds) if is_peer else "",
             f"{peak('recipec') / peak(side):.2f}" if is_peer and peak(side) else "",
         ]
         yield f"| {' | '.join(cells)} |"
@@ -101,7 +122,8 @@ def conditions(setup: Setup, rounds: int) -> str:
     versions = [subprocess.check_output([setup.recipec, "--version"], text=True).strip()]
     versions += [f"{package} {version(package)}" for package in ("torch", "transformers")]
     return (
-        f"CPU: {cpu_name()}. Threads: {setup.threads}. Precision: {setup.precision}. "
+        f"CPU: {cpu_name()}. Instructions: {setup.isa}. "
+        f"Threads: {setup.threads}. Precision: {setup.precision}. "
         f"Rounds: {rounds}. Versions: {', '.join(versions)}."
     )
 
@@ -147,6 +169,7 @@ def arguments() -> argparse.Namespace:
     option = parser.add_argument
     option("--devices", type=one_device, default="cpu", help="cpu (default), cuda or cuda:N")
     option("--precision", choices=["f32", "bf16"], help="default: bf16 on a GPU, else f32")
+    option("--isa", choices=ISA_LIMITS, default="native", help="hold all sides to it")
     option("--peer", action="append", choices=[*PEERS, "none"], help="repeatable; default: both")
     option("--work", action="append", choices=WORKS, help="repeatable; default: by the device")
     option("--steps", type=beyond_warm_up, help="of each run; default: by the work")
@@ -169,36 +192,43 @@ def arguments() -> argparse.Namespace:
 def main() -> None:
     args = arguments()
     on_gpu = args.devices != "cpu"
-    setup = Setup(args.recipec, args.devices, args.precision, args.threads, lasting_cache())
-    gemm_precision = setup.precision if on_gpu else "f32"
-    ceiling = gemm_ceiling(setup, gemm_precision)
+    setup = Setup(
+        args.recipec, args.devices, args.precision, args.threads, lasting_cache(), isa=args.isa
+    )
+    # A limit in the caller's environment would lower the ceiling.
+    for name in [*ISA_LIMITS["avx2"], "OPENBLAS_L2_SIZE"]:
+        os.environ.pop(name, None)
+    ceiling = Ceiling(setup)
+    ceiling.measure()
 
-    rows: list[str] = []
+    results: list[tuple[Bench, dict[str, list[Sample]]]] = []
     gpu, failed = "", []
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.work:
             work = replace(WORKS[name], steps=args.steps or WORKS[name].steps)
             try:
                 bench = Bench(name, work, setup, Path(args.keep or scratch) / name, args.data)
-                samples = measure(bench, args.peer, args.rounds)
+                samples = measure(bench, args.peer, args.rounds, ceiling)
             except Failed as failure:
                 # The other works take minutes, and are still worth having.
                 print(f"{name}: {failure}", file=sys.stderr)
                 failed.append(name)
                 continue
-            rows += table_rows(bench, samples, ceiling)
+            results.append((bench, samples))
             gpu = f"GPU: {samples['recipec'][0].device}. " if on_gpu else ""
 
     memory = "rise in GPU memory that nvidia-smi saw" if on_gpu else "peak RSS"
+    best = max(ceiling.rates.values())
+    rates = " and ".join(f"{name}'s {rate / 1e9:,.0f}" for name, rate in ceiling.rates.items())
     print(
         HEADER,
-        *rows,
+        *(row for bench, samples in results for row in table_rows(bench, samples, best)),
         "",
-        "Ratios are recipec over PyTorch. Speed is the median of the steps after step "
+        "Ratios are recipec over PyTorch, with the range over the rounds. "
+        "Speed is the median of the steps after step "
         f"{WARM_UP_STEPS} of each round; memory is the highest {memory}.",
-        f"The ceiling is PyTorch's best {gemm_precision} matrix product: "
-        f"{ceiling / 1e9:,.0f} GFLOP/s. Every side is credited with the FLOPs that "
-        "`recipec explain` counts.",
+        f"The ceiling is the best matrix product between the rounds, of {rates} GFLOP/s. "
+        "Every side is credited with the FLOPs that `recipec explain` counts.",
         gpu + conditions(setup, args.rounds),
         sep="\n",
     )

@@ -19,7 +19,7 @@ END = "<|endoftext|>"
 # The `translate` recipe's default.
 BUCKET_BATCHES = 8
 
-DATA_HELP = "the folder with coco/llava.json, coco/images and parallel/newstest2019.{en,de}"
+DATA_HELP = "the folder with coco/, chat/dolly_3000.jsonl and parallel/newstest2019.{en,de}"
 
 
 def needs_real_data(work: Work) -> bool:

@@ -27,7 +27,7 @@ def build_model(work: Work, folder: Path) -> torch.nn.Module:
                 folder / MODEL, dtype=torch.float32
             )
         case Pretrained():
-            model = language_model(work.model)
+            model = language_model(work.model, work.quantize)
             return with_lora(model, work.lora_rank) if work.lora_rank else model
         case Captioning():
             return llava(work)
@@ -84,9 +84,15 @@ def mixtral(work: Mixtral) -> torch.nn.Module:
     return transformers.MixtralForCausalLM(config)
 
 
-def language_model(repository: str) -> torch.nn.Module:
+def language_model(repository: str, quantize: str = "none") -> torch.nn.Module:
+    options = {}
+    if quantize != "none":
+        config = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type=quantize, bnb_4bit_use_double_quant=True
+        )
+        options = {"quantization_config": config, "device_map": "cpu"}
     return transformers.AutoModelForCausalLM.from_pretrained(
-        repository, dtype=torch.float32, attn_implementation=UNMASKED_SDPA
+        repository, dtype=torch.float32, attn_implementation=UNMASKED_SDPA, **options
     )
 
 

@@ -49,7 +49,7 @@ def recipe_of(work: Work, folder: Path) -> tuple[str, Choices, Choices]:
             return "gpt", {"model": folder / inputs.MODEL, "data": corpus}, fields("seq_len")
         case Pretrained():
             bound = {"model": f"hf:{work.model}", "data": corpus}
-            return "gpt", bound, fields("seq_len", "lora_rank")
+            return "gpt", bound, fields("seq_len", "lora_rank", "quantize")
         case Captioning():
             bound = {
                 "vision": f"hf:{work.vision}",
@@ -57,7 +57,7 @@ def recipe_of(work: Work, folder: Path) -> tuple[str, Choices, Choices]:
                 "data": folder / inputs.CONVERSATIONS,
                 "images": folder / inputs.IMAGES,
             }
-            return "llava", bound, {"stage": 2}
+            return "llava", bound, fields("stage")
         case Seeing():
             bound = {
                 "model": folder / inputs.MODEL,

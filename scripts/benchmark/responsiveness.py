@@ -1,10 +1,11 @@
-"""Measure recipec's start-up, its memory by sequence length, its wait for data, and `generate`.
+"""Measure recipec's start-up, memory by length, wait for data, later epochs, and `generate`.
 
 Prints Markdown tables. Run it on an otherwise idle machine.
 Downloads SmolLM2-135M-Instruct and SigLIP-base.
 """
 
 # A child's peak RSS starts from its parent's, so this process must import nothing large.
+import json
 import shutil
 import statistics
 import sys
@@ -12,12 +13,13 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
 import runs
-from compare import common_parser, conditions
+from compare import common_parser, conditions, speed_of
 from inputs import DATA_HELP
 from processes import Failed, execute
 from runs import Record
@@ -30,6 +32,7 @@ BRIEF_TUNING = replace(FULL_TUNING, batch=1, seq_len=64, steps=1)
 # The model goes on counting, and so writes no end token.
 PROMPT = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,"
 NEW_TOKENS = [16, 272]
+QUESTIONS, ANSWER_TOKENS, PEER_BATCHES = 64, 64, [16, 64]
 
 
 @dataclass(frozen=True)
@@ -143,11 +146,69 @@ def generate(trial: Trial) -> Iterator[str]:
     yield f"| SmolLM2 | {own_speed:.1f} | {their_speed:.1f} | {ratio:.2f} | {same} |"
 
 
+def answers(trial: Trial) -> Iterator[str]:
+    """recipec is timed with its loading, and transformers without."""
+    assert trial.data
+    setup, prompts = trial.setup, trial.folder / "prompts.jsonl"
+    records = runs.records((trial.data / "chat/dolly_3000.jsonl").read_text())
+    # Without a context they are of like length, which spares transformers padding.
+    questions = [record["instruction"] for record in records if not record["context"]][:QUESTIONS]
+    lines = (json.dumps({"messages": [{"role": "user", "content": it}]}) for it in questions)
+    prompts.write_text("\n".join(lines))
+
+    def ours(*options: object) -> Record:
+        command = [setup.recipec, "generate", f"hf:{SMOLLM2}", "--prompts", prompts, "--json"]
+        command += ["--greedy", "--devices", "cpu", "--max-tokens", *options]
+        ended = execute(command, setup.environment("recipec")).require_success()
+        return {
+            "seconds": ended.seconds,
+            "texts": [it["text"] for it in runs.records(ended.stdout)],
+        }
+
+    def theirs(batch: int) -> Record:
+        options = {"model": SMOLLM2, "prompts": prompts, "tokens": ANSWER_TOKENS, "batch": batch}
+        command = script_command("pytorch_answer.py", **options, threads=setup.threads)
+        return runs.records(execute(command, setup.environment("eager")).require_success().stdout)[
+            0
+        ]
+
+    sides = {
+        "recipec": partial(ours, ANSWER_TOKENS),
+        "recipec, one at a time": partial(ours, ANSWER_TOKENS, "--batch", 1),
+        **{f"transformers, {size} at a time": partial(theirs, size) for size in PEER_BATCHES},
+    }
+    ours(0)
+    rounds = [{name: side() for name, side in sides.items()} for _ in range(trial.rounds)]
+    seconds = {name: statistics.median(it[name]["seconds"] for it in rounds) for name in sides}
+    yield f"| {QUESTIONS} answers | Seconds | Over recipec's | The same text |\n|---|--:|--:|--:|"
+    for name, result in rounds[0].items():
+        pairs = zip(result["texts"], rounds[0]["recipec"]["texts"], strict=True)
+        same = sum(one.strip() == other.strip() for one, other in pairs)
+        ratio = seconds[name] / seconds["recipec"]
+        yield f"| {name} | {seconds[name]:.1f} | {ratio:.2f} | {same} |"
+
+
+def epochs(trial: Trial) -> Iterator[str]:
+    """Each step is an epoch. The very first also warms up, so an empty cache is a second run's."""
+    work = replace(LLAVA, stage=1, steps=4)
+    speeds = {}
+    for name, limit in {"Without": "0B", "With": "1GB"}.items():
+        variables = {"RECIPEC_CACHE": str(trial.folder / "cache"), "RECIPEC_CACHE_LIMIT": limit}
+        setup = replace(trial.setup, recipec_environment=variables)
+        bench = replace(trial, setup=setup).bench("stage-1", work)
+        speeds[name] = speed_of([bench.measure("recipec") for _ in range(trial.rounds)])
+    yield "| `llava` stage 1 | Tokens/s | Ratio |\n|---|--:|--:|"
+    for name, speed in speeds.items():
+        yield f"| {name} the tower's features | {speed:.0f} | {speed / speeds['Without']:.2f} |"
+
+
 PARTS: dict[str, Callable[[Trial], Iterator[str]]] = {
     "startup": startup,
     "memory": memory,
     "generate": generate,
+    "answers": answers,
     "data-wait": data_wait,
+    "epochs": epochs,
 }
 
 
@@ -155,8 +216,9 @@ def main() -> None:
     parser = common_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     args = parser.parse_args()
-    if "data-wait" in args.only and not args.data:
-        parser.error(f"--data is needed for data-wait: {DATA_HELP}")
+    real = [name for name in args.only if name in ("answers", "data-wait", "epochs")]
+    if real and not args.data:
+        parser.error(f"--data is needed for {' and '.join(real)}: {DATA_HELP}")
 
     setup = Setup(args.recipec, "cpu", "f32", args.threads, lasting_cache())
     for name in args.only:

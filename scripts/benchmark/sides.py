@@ -20,6 +20,17 @@ PEERS = ["eager", "compiled"]
 WARM_UP_STEPS = 1
 # Relative, and wide enough for bf16.
 LOSS_TOLERANCE = 0.01
+# What holds recipec, PyTorch, MKL, oneDNN and OpenBLAS to an older instruction set.
+ISA_LIMITS = {
+    "native": {},
+    "avx2": {
+        "RECIPEC_MAX_ISA": "avx2",
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "OPENBLAS_CORETYPE": "Haswell",
+    },
+}
 
 Execute = Callable[..., Ended]
 
@@ -34,6 +45,7 @@ class Setup:
     cache: Path
     # For recipec alone: PyTorch must keep the libraries that it came with.
     recipec_environment: Mapping[str, str] = field(default_factory=dict)
+    isa: str = "native"
 
     def environment(self, side: str) -> dict[str, str]:
         return {
@@ -41,6 +53,7 @@ class Setup:
             "OMP_NUM_THREADS": str(self.threads),
             "RECIPEC_CACHE": str(self.cache / "recipec"),
             "TORCHINDUCTOR_CACHE_DIR": str(self.cache / "inductor"),
+            **ISA_LIMITS[self.isa],
             **(self.recipec_environment if side == "recipec" else {}),
         }
 

@@ -45,6 +45,7 @@ class Pretrained(RandomTokens):
     model: str
     # 0 trains the model's own weights.
     lora_rank: int = 0
+    quantize: str = "none"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,10 +57,11 @@ class Family(RandomTokens):
 
 @dataclass(frozen=True, kw_only=True)
 class Captioning(Work):
-    """LLaVA's second stage: the tower is frozen, and the rest trains."""
+    """The tower is frozen. In LLaVA's first stage, so is the language model."""
 
     vision: str
     language: str
+    stage: int = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +135,7 @@ WORKS: dict[str, Work] = {
     "smollm2": FULL_TUNING,
     "llava": LLAVA,
     "lora": replace(FULL_TUNING, lora_rank=16),
+    "qlora": replace(FULL_TUNING, lora_rank=16, quantize="nf4"),
     "mixtral": Mixtral(**vars(SMALL), experts=8, top_k=2, balance=0.02),
     "t5": Translation(
         model="google-t5/t5-small", prefix="translate English to German: ", batch=16, steps=6
@@ -152,17 +155,5 @@ WORKS: dict[str, Work] = {
     "qwen3-vl": QWEN3_VL,
     "gpt2-gpu": replace(GPT2, batch=16, steps=60),
 }
-CPU_WORKS = [
-    "small",
-    "gpt2",
-    "smollm2",
-    "llava",
-    "lora",
-    "mixtral",
-    "t5",
-    "qwen3",
-    "gemma3",
-    "qwen3.5",
-    "qwen3-vl",
-]
 GPU_WORKS = ["gpt2-gpu"]
+CPU_WORKS = [name for name in WORKS if name not in ("tiny", *GPU_WORKS)]
