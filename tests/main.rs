@@ -27,6 +27,7 @@ mod importing;
 mod interface;
 mod kernels;
 mod ledger;
+mod less_work;
 mod links;
 mod loading;
 mod losing_nothing;

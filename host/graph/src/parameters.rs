@@ -74,6 +74,13 @@ impl ParameterSpec {
         matches(&self.name, pattern)
     }
 
+    /// Whether only products and lookups read it, and not from four bits.
+    pub fn is_plain_matrix(&self) -> bool {
+        let is_table =
+            ["decoder.embedding.weight", "decoder.head.weight"].contains(&self.name.as_str());
+        (self.is_projection || is_table) && self.nf4.is_none()
+    }
+
     /// What the two halves of its adapter would be called.
     pub fn adapter_names(&self) -> Option<[String; 2]> {
         let layer = self.name.strip_suffix(".weight")?;

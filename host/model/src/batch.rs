@@ -39,6 +39,8 @@ pub(crate) struct Batch<'a> {
     first_times: Vec<u32>,
     /// Each sample's sequence in the cache, if there is one.
     pub continued: &'a [usize],
+    /// Where samples share rows: the row of the tokens for each key.
+    pub key_rows: Option<Vec<u32>>,
     predicting: Vec<u32>,
     pub recompute: bool,
 }
@@ -71,6 +73,7 @@ impl<'a> Batch<'a> {
             tiles,
             first_times: vec![0; samples.len()],
             continued: &[],
+            key_rows: None,
             predicting,
             recompute: training.is_some_and(|training| training.recompute),
         }
@@ -92,6 +95,26 @@ impl<'a> Batch<'a> {
             first_times: tracks().map(|track| track.next_time).collect(),
             continued: sequences,
             ..Self::new(graph, pieces, lasts, None)
+        }
+    }
+
+    /// Has each sample follow so many first tokens of the one before it.
+    pub fn sharing(mut self, shared: &[usize]) -> Self {
+        let axes = self.pictures.coordinates(&self.tokens, &self.first_times);
+        let (mut key_rows, mut borrowed, mut before) = (Vec::new(), Vec::new(), 0);
+        for (number, SequenceRows { queries, .. }) in self.tokens.each.iter().enumerate() {
+            let prompt = before..before + shared[number];
+            let times = axes.iter().flat_map(|axis| &axis[prompt.clone()]);
+            self.first_times[number] = times.max().map_or(0, |last| last + 1);
+            borrowed.push(key_rows.len()..key_rows.len() + prompt.len());
+            key_rows.extend(prompt.chain(queries.clone()).map(|row| row as u32));
+            before = queries.start;
+        }
+        let lengths = Vec::from_iter(self.samples.iter().map(|sample| sample.tokens.len()));
+        Self {
+            tokens: Sequences::continuing(&lengths, &borrowed),
+            key_rows: Some(key_rows),
+            ..self
         }
     }
 

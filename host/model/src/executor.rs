@@ -17,7 +17,7 @@ use crate::experts::RouterCounts;
 use crate::modules::Module;
 use crate::visits::{Host, Visit};
 
-type Values = HashMap<ValueId, Var>;
+pub(crate) type Values = HashMap<ValueId, Var>;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Executor<'a> {
@@ -35,15 +35,26 @@ fn take(mut values: Values, id: ValueId) -> Result<Var> {
 }
 
 impl<'a> Executor<'a> {
-    /// What the head is given.
+    /// What the head is given. `values` are what the stages before `first` leave.
     pub fn run(
         self,
         tape: &mut Tape<'a>,
         host: &'a dyn Host,
-        mut cache: Option<&mut KvCache>,
+        (first, values): (usize, Values),
+        cache: Option<&mut KvCache>,
     ) -> Result<Var> {
-        let mut values = Values::new();
-        for stage in self.graph.stages.iter().filter(|stage| self.batch.count(stage.rows) > 0) {
+        let values = self.run_stages(tape, host, (&self.graph.stages[first..], values), cache)?;
+        take(values, self.graph.output)
+    }
+
+    pub fn run_stages(
+        self,
+        tape: &mut Tape<'a>,
+        host: &'a dyn Host,
+        (stages, mut values): (&'a [Stage], Values),
+        mut cache: Option<&mut KvCache>,
+    ) -> Result<Values> {
+        for stage in stages.iter().filter(|stage| self.batch.count(stage.rows) > 0) {
             if let Some(block) = stage.block {
                 host.prepare(Visit::Forward(block))?;
             }
@@ -63,7 +74,7 @@ impl<'a> Executor<'a> {
                 tape.mark(move || host.prepare(Visit::Backward(block)));
             }
         }
-        take(values, self.graph.output)
+        Ok(values)
     }
 
     fn is_worth_recomputing(self, stage: &Stage, values: &Values) -> bool {
@@ -304,9 +315,13 @@ impl<'a> Executor<'a> {
             }
             None => Ok(input(place)),
         };
-        let (Some(q), Some(k), Some(v)) = (input(0), with_cached(1)?, with_cached(2)?) else {
+        let (Some(q), Some(mut k), Some(mut v)) = (input(0), with_cached(1)?, with_cached(2)?)
+        else {
             return Ok(None);
         };
+        if let Some(rows) = self.batch.key_rows.as_ref().filter(|_| keys == Rows::Tokens) {
+            (k, v) = (tape.select_rows(&k, rows.clone())?, tape.select_rows(&v, rows.clone())?);
+        }
         let shape = AttentionShape {
             heads,
             kv_heads,

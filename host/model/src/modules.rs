@@ -1,6 +1,6 @@
 //! Each node's parameters.
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use recipec_graph::{Node, Op, RopeTable};
 use recipec_ops::{Layer, Parameter};
 
@@ -28,17 +28,17 @@ pub(crate) enum Module {
 }
 
 impl Module {
-    /// `like` has the type and the device of all weights.
+    /// Constants get the type and the device that the model computes with.
     pub fn new(
         node: &Node,
         weights: &Weights,
-        like: &Tensor,
+        (dtype, device): (DType, &Device),
         ropes: &mut Vec<RopeTable>,
     ) -> Result<Self> {
         let own = |ending: &str| weights.parameter(&format!("{}.{ending}", node.name));
         let buffer = |ending: &str| weights.buffer(&format!("{}.{ending}", node.name));
         let constant = |value: Tensor| -> Result<_> {
-            let value = value.to_dtype(like.dtype())?.contiguous()?.to_device(like.device())?;
+            let value = value.to_dtype(dtype)?.contiguous()?.to_device(device)?;
             Ok(Parameter { value, grad: None })
         };
         Ok(match &node.op {
@@ -59,7 +59,7 @@ impl Module {
             Op::Attention { settings, .. } if settings.has_sinks => Self::Sinks(own("sinks")?),
             Op::Recurrence(_) => Self::Recurrence([own("a_log")?, own("dt_bias")?]),
             Op::Repeat { times } => {
-                let one = Tensor::eye(node.width / times, like.dtype(), &Device::Cpu)?;
+                let one = Tensor::eye(node.width / times, dtype, &Device::Cpu)?;
                 Self::Layer(constant(one.repeat((*times, 1))?)?.into())
             }
             Op::Linear | Op::Convolution { .. } => {
@@ -73,7 +73,7 @@ impl Module {
             }
             Op::Norm { has_weight: true, .. } => Self::Layer(weights.layer(&node.name)?),
             Op::Norm { group, .. } => {
-                let value = Tensor::zeros(*group, like.dtype(), like.device())?;
+                let value = Tensor::zeros(*group, dtype, device)?;
                 Self::Layer(Parameter { value, grad: None }.into())
             }
             Op::Rope(table) => {
@@ -85,5 +85,16 @@ impl Module {
             Op::Experts { mlp, .. } => Self::Experts(Experts::new(node, mlp, weights)?),
             _ => Self::Stateless,
         })
+    }
+
+    pub fn has_dropout(&self, node: &Node) -> bool {
+        let probability = match (&node.op, self) {
+            (Op::Dropout { probability, .. }, _) => *probability,
+            (Op::Attention { settings, .. }, _) => settings.dropout,
+            (Op::Experts { mlp, .. }, _) => mlp.dropout,
+            (_, Self::Layer(Layer { adapter: Some(adapter), .. })) => adapter.dropout,
+            _ => 0.0,
+        };
+        probability > 0.0
     }
 }

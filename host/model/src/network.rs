@@ -5,16 +5,19 @@ use std::sync::Arc;
 use candle_core::Result;
 use rayon::prelude::*;
 use recipec_data::Sample;
-use recipec_graph::{Graph, RopeTable, Rows, lower};
+use recipec_graph::{Graph, Node, Op, RopeTable, Rows, ValueId, lower};
 use recipec_ops::{Backend, Layer, Rotation, Tape};
 use recipec_plan::schema::Model;
+use recipec_store::Blobs;
 
 use crate::batch::{Batch, Training};
 use crate::cache::KvCache;
-use crate::executor::Executor;
+use crate::executor::{Executor, Values};
 use crate::experts::{Balance, RouterCounts};
+use crate::frozen_tower::FrozenTower;
 use crate::head::Head;
 use crate::modules::Module;
+use crate::shared_prompts::without_shared_prompts;
 use crate::visits::Host;
 use crate::weights::Weights;
 
@@ -24,6 +27,10 @@ pub struct Network {
     ropes: Vec<RopeTable>,
     /// When tied, it shares the embedding's value and gradient, so the two cannot drift apart.
     head: Layer,
+    tower: Option<FrozenTower>,
+    /// Whether a token's row depends on nothing but the tokens up to it, through attention alone.
+    can_share_prompts: bool,
+    has_dropout: bool,
 }
 
 impl Network {
@@ -33,10 +40,32 @@ impl Network {
             candle_core::bail!("{}", graph.problems);
         }
         let head = weights.parameter(&graph.parameters[graph.head].name)?;
-        let mut ropes = Vec::new();
-        let modules =
-            graph.nodes.iter().map(|node| Module::new(node, weights, &head.value, &mut ropes));
-        Ok(Self { modules: modules.collect::<Result<_>>()?, graph, ropes, head: head.into() })
+        let (mut ropes, like) =
+            (Vec::new(), (weights.dtype().unwrap_or(head.value.dtype()), head.value.device()));
+        let modules = graph.nodes.iter().map(|node| Module::new(node, weights, like, &mut ropes));
+        let modules = modules.collect::<Result<Vec<_>>>()?;
+        let is_plain = |(_, node): (ValueId, &Node)| match &node.op {
+            Op::Convolution { .. } | Op::Recurrence(_) => false,
+            Op::Rope(table) => table.factors.as_ref().is_none_or(|factors| factors.long.is_none()),
+            _ => true,
+        };
+        let can_share_prompts = model.encoder.is_none() && graph.scheduled().all(is_plain);
+        let has_dropout = graph.scheduled().any(|(id, node)| modules[id].has_dropout(node));
+        Ok(Self {
+            modules,
+            graph,
+            ropes,
+            head: head.into(),
+            tower: None,
+            can_share_prompts,
+            has_dropout,
+        })
+    }
+
+    /// For the tuned CPU kernels alone. `open` is called if the model has a frozen image encoder.
+    pub fn remember_features(&mut self, open: impl FnOnce() -> Option<Blobs>) {
+        let is_random = |id: ValueId| self.modules[id].has_dropout(&self.graph.nodes[id]);
+        self.tower = FrozenTower::of(&self.graph, is_random, open);
     }
 
     pub fn graph(&self) -> &Graph {
@@ -53,6 +82,13 @@ impl Network {
         training: Option<Training>,
         objective: impl FnOnce(Head) -> Result<T>,
     ) -> Result<Option<(T, Option<Balance>)>> {
+        // Each sample has its own dropout, and its own balancing loss.
+        let are_apart =
+            training.is_some() && (self.has_dropout || self.graph.routers().next().is_some());
+        let pieces = (self.can_share_prompts && !are_apart)
+            .then(|| without_shared_prompts(samples))
+            .flatten();
+        let samples = pieces.as_ref().map_or(samples, |(pieces, _)| pieces);
         let all_labels = samples.iter().flat_map(|sample| &sample.labels);
         let (supervised, labels): (Vec<u32>, Vec<u32>) =
             (0..).zip(all_labels).filter_map(|(row, label)| Some((row, (*label)?))).unzip();
@@ -60,6 +96,7 @@ impl Network {
             return Ok(None);
         }
         let batch = Batch::new(&self.graph, samples, supervised, training);
+        let batch = pieces.iter().fold(batch, |batch, (_, shared)| batch.sharing(shared));
         let rotations = self.rotations(&batch);
         let routers = self.graph.routers().next().zip(training).map(|(experts, training)| {
             Arc::new(RouterCounts::new(experts, samples, training.token_weight))
@@ -68,7 +105,7 @@ impl Network {
         let mut tape =
             if training.is_some() { Tape::training(backend) } else { Tape::inference(backend) };
         let executor = Executor { routers: routers.as_ref(), ..self.executor(&batch, &rotations) };
-        let input = executor.run(&mut tape, host, None)?;
+        let input = executor.run(&mut tape, host, self.recall(backend, host, samples)?, None)?;
         let result = objective(Head {
             tape,
             input,
@@ -95,7 +132,12 @@ impl Network {
         let batch = Batch::continuing(&self.graph, (sequences, &pieces), cache);
         let rotations = self.rotations(&batch);
         let mut tape = Tape::inference(backend);
-        let x = self.executor(&batch, &rotations).run(&mut tape, host, Some(cache))?;
+        let x = self.executor(&batch, &rotations).run(
+            &mut tape,
+            host,
+            Default::default(),
+            Some(cache),
+        )?;
         for ((&sequence, piece), next_time) in sequences.iter().zip(&pieces).zip(batch.next_times())
         {
             cache.tracks[sequence].tokens += piece.tokens.len();
@@ -126,6 +168,28 @@ impl Network {
             cache.restart(sequence);
             cache.tracks[sequence].history = Some(piece.clone());
         }
+    }
+
+    /// How many stages a pass can skip, and what they leave.
+    fn recall(
+        &self,
+        backend: &Backend,
+        host: &dyn Host,
+        samples: &[Sample],
+    ) -> Result<(usize, Values)> {
+        let Some(tower) = &self.tower else { return Ok(Default::default()) };
+        let compute = |samples: &[Sample]| {
+            let batch = Batch::new(&self.graph, samples, Vec::new(), None);
+            let (rotations, stages) = (self.rotations(&batch), &self.graph.stages[..tower.stages]);
+            self.executor(&batch, &rotations).run_stages(
+                &mut Tape::inference(backend),
+                host,
+                (stages, Values::new()),
+                None,
+            )
+        };
+        let values = tower.outputs((&self.graph, backend), samples, compute)?;
+        Ok(values.map(|values| (tower.stages, values)).unwrap_or_default())
     }
 
     fn rotations(&self, batch: &Batch) -> Vec<Rotation> {

@@ -37,7 +37,7 @@ impl Sequences {
         }
     }
 
-    /// So many more rows of sequences that each have these rows in a KV cache.
+    /// So many more rows of sequences whose earlier rows have these places among the keys.
     pub fn continuing(lengths: &[usize], cached: &[Range<usize>]) -> Self {
         let rows = |(queries, cached): (Range<usize>, &Range<usize>)| SequenceRows {
             keys: cached.start..cached.end + queries.len(),

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use candle_core::{Device, Error, Tensor};
+use candle_core::{DType, Device, Error, Tensor};
 use rayon::prelude::*;
 use recipec_ops::{Adapter, Layer, Parameter};
 use recipec_plan::lower;
@@ -17,6 +17,7 @@ pub struct Weights {
     all: Vec<(ParameterSpec, Parameter)>,
     places: HashMap<String, usize>,
     lora: Option<Lora>,
+    dtype: Option<DType>,
 }
 
 impl Weights {
@@ -32,7 +33,16 @@ impl Weights {
         let all = loaded.collect::<Result<Vec<_>, E>>()?;
         let places =
             all.iter().enumerate().map(|(place, (spec, _))| (spec.name.clone(), place)).collect();
-        Ok(Self { all, places, lora: model.lora.clone() })
+        Ok(Self { all, places, lora: model.lora.clone(), dtype: None })
+    }
+
+    /// States the activations' type, where some weights have another.
+    pub fn computing_in(self, dtype: DType) -> Self {
+        Self { dtype: Some(dtype), ..self }
+    }
+
+    pub(crate) fn dtype(&self) -> Option<DType> {
+        self.dtype
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &(ParameterSpec, Parameter)> {

@@ -73,7 +73,7 @@ impl Backend {
     }
 
     pub fn tuned_cpu(dtype: DType) -> Self {
-        Self::portable(Device::Cpu, dtype).with_tuned(in_precision(TunedCpu, dtype))
+        Self::portable(Device::Cpu, dtype).with_tuned(Arc::new(TunedCpu(dtype)))
     }
 
     pub(crate) fn with_tuned(self, tuned: Arc<dyn Kernels>) -> Self {

@@ -27,6 +27,7 @@ mod tape;
 pub use backend::{Backend, Op, is_out_of_memory};
 pub use collectives::{Collective, Collectives, Pending, faulty_collective};
 use cpu::TunedCpu;
+pub use cpu::{FEW_ROWS, ISA_VARIABLE, Isa};
 pub use dropout::Dropout;
 pub use kernels::{
     AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, ByteAdamState, Factors,

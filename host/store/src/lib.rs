@@ -12,7 +12,7 @@ pub mod inputs;
 pub mod layout;
 mod progress;
 
-pub use cache::{Area, Cache, Usage, cache_key};
+pub use cache::{Area, Blobs, Cache, Usage, cache_key};
 pub use progress::{Amount, Progress, Silent, Task};
 
 /// The machine's side of any work on inputs.

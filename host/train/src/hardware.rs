@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use candle_core::{DType, Device, Tensor};
 use recipec_ops::comparison::{self, Finding, Form};
-use recipec_ops::{Backend, Need, Op};
+use recipec_ops::{Backend, ISA_VARIABLE, Isa, Need, Op};
 use recipec_plan::schema::Precision;
+use recipec_plan::wording::listed;
 use recipec_plan::{Code, Plan, Problem, Problems, Result, lower};
 
 use crate::compute::compute;
@@ -74,6 +75,12 @@ impl Unit {
     }
 
     pub fn open(&self, precision: Precision, kernels: KernelChoice) -> Result<Backend> {
+        Isa::limit().map_err(|text| {
+            let hint = format!("use one of {}", listed(Isa::ALL.map(Isa::name)));
+            Problem::error(Code::InvalidValue, format!("{text:?} is not an instruction set"))
+                .at(ISA_VARIABLE)
+                .hint(hint)
+        })?;
         let dtype = if precision == Precision::Bf16 { DType::BF16 } else { DType::F32 };
         match (self, kernels) {
             (Self::Cpu, KernelChoice::Tuned) => Ok(Backend::tuned_cpu(dtype)),

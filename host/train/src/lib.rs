@@ -4,6 +4,7 @@
 #![doc(hidden)]
 
 mod checkpoint;
+mod compact;
 mod compute;
 mod device_choice;
 mod devices;

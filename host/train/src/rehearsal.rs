@@ -15,6 +15,22 @@ use rustix::io::Errno;
 
 use crate::snapshot::small_files;
 
+fn free_bytes(path: &Path) -> Option<f64> {
+    // Some network file systems report no size at all.
+    let disk = path
+        .ancestors()
+        .find_map(|folder| statvfs(folder).ok())
+        .filter(|disk| disk.f_blocks > 0)?;
+    Some(disk.f_bavail as f64 * disk.f_frsize as f64)
+}
+
+/// What the disk of `path` would have left, if the checkpoints up to step `last` went there too.
+pub(crate) fn spare_disk(Prepared { plan, dataset, .. }: &Prepared, path: &Path, last: u64) -> u64 {
+    let count = Disk::most_at_once(plan, dataset.validates(), 0, [0, last]);
+    let needed = count as f64 * Disk::of(&plan.model, &plan.optimizer).checkpoint();
+    (free_bytes(path).unwrap_or(f64::INFINITY) - needed) as u64
+}
+
 /// Refuses a run to step `last` whose checkpoints the disk of `out` cannot hold.
 pub(crate) fn require_disk(
     Prepared { plan, dataset, .. }: &Prepared,
@@ -25,11 +41,7 @@ pub(crate) fn require_disk(
     let present = saved.iter().filter(|(_, folder)| !layout::is_kept(folder)).count() as u64;
     let done = saved.first().map_or(0, |(step, _)| *step);
     let out = files::resolved(out)?;
-    // Some network file systems report no size at all.
-    let disk =
-        out.ancestors().find_map(|folder| statvfs(folder).ok()).filter(|disk| disk.f_blocks > 0);
-    let Some(disk) = disk.filter(|_| done < last) else { return Ok(()) };
-    let free = disk.f_bavail as f64 * disk.f_frsize as f64;
+    let Some(free) = free_bytes(&out).filter(|_| done < last) else { return Ok(()) };
     let each = Disk::of(&plan.model, &plan.optimizer).checkpoint();
     let more = Disk::most_at_once(plan, dataset.validates(), present, [done, last]) - present;
     if more as f64 * each <= free {

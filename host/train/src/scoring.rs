@@ -113,18 +113,20 @@ impl Scoring<'_> {
     pub fn likelihoods(self, completions: &[Completion]) -> Result<Result<Vec<Likelihood>>> {
         let mut all = Vec::new();
         for round in completions.chunks(COMPLETIONS_AT_ONCE) {
-            let dataset = self.dataset;
+            // The two sides of a pair stay together, as in training, and share their prompt.
+            let is_pair = |a: &Completion, b: &Completion| {
+                b.is_rejected && *a == Completion { is_rejected: false, ..*b }
+            };
+            let (dataset, records) = (self.dataset, Vec::from_iter(round.chunk_by(is_pair)));
             let load = |share: Range<u64>| {
-                round[share.start as usize..share.end as usize]
-                    .par_iter()
-                    .map(|&it| dataset.completion(it))
-                    .collect()
+                let own = records[share.start as usize..share.end as usize].concat();
+                own.into_par_iter().map(|it| dataset.completion(it)).collect()
             };
             let mut own = Vec::new();
             let take = |samples: &[Sample], losses: &[f32]| {
                 own.extend(Likelihood::of(samples, losses).into_iter().map(Likelihood::to_bits))
             };
-            if let Err(shortage) = self.for_each_batch(round.len() as u64, load, take)? {
+            if let Err(shortage) = self.for_each_batch(records.len() as u64, load, take)? {
                 return Ok(Err(shortage));
             }
             all.extend(

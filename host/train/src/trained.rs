@@ -5,6 +5,7 @@ use recipec_ops::{Backend, Parameter};
 use recipec_plan::schema::Model;
 use recipec_plan::{Problems, Result};
 
+use crate::compact::{compacted, takes_compact_weights};
 use crate::compute::infer;
 use crate::generate::Predictor;
 use crate::starting_weights::StartingWeights;
@@ -24,11 +25,14 @@ pub(crate) fn on_one_device(
     let weights = Weights::new(model, |spec| {
         let mut value = source.load(spec)?;
         let dtype = if spec.nf4.is_some() { value.dtype() } else { backend.dtype() };
-        if !spec.is_buffer {
+        if spec.is_plain_matrix() && takes_compact_weights(backend) {
+            value = compacted(backend, value)?;
+        } else if !spec.is_buffer {
             value = infer(|| value.to_dtype(dtype)?.to_device(backend.device()))?;
         }
         Ok::<_, Problems>(Parameter { value, grad: None })
-    })?;
+    })?
+    .computing_in(backend.dtype());
     infer(|| Network::new(model, &weights))
 }
 

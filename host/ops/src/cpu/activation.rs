@@ -6,6 +6,7 @@ use rayon::prelude::*;
 use recipec_graph::ActivationSettings;
 use recipec_plan::schema::Activation;
 
+use super::number::Number;
 use super::rows::{TASK_NUMBERS, for_each_row};
 use super::simd::{exp, vectorised};
 
@@ -38,15 +39,26 @@ pub(super) fn softcap(numbers: &mut [f32], cap: f32) -> Vec<f32> {
     slopes
 }
 
-/// The input and the factor as a limit leaves them, each with its slope. NaN stays NaN.
-#[inline(always)]
-fn limited(x: f32, factor: f32, limit: f32) -> [(f32, f32); 2] {
-    let clamped = if factor.abs() > limit {
-        (limit.copysign(factor) + 1.0, 0.0)
-    } else {
-        (factor + 1.0, 1.0)
-    };
-    [if x > limit { (limit, 0.0) } else { (x, 1.0) }, clamped]
+/// Without a limit it changes nothing, so that one loop serves both cases.
+#[derive(Clone, Copy)]
+struct Limit {
+    bound: f32,
+    shift: f32,
+}
+
+impl Limit {
+    fn of(kind: ActivationSettings) -> Self {
+        Self { bound: kind.limit.unwrap_or(f32::INFINITY), shift: kind.limit.map_or(0.0, |_| 1.0) }
+    }
+
+    /// The input and the factor as it leaves them, each with its slope. NaN stays NaN.
+    #[inline(always)]
+    fn apply(self, x: f32, factor: f32) -> [(f32, f32); 2] {
+        let Self { bound, shift } = self;
+        let (factor, slope) =
+            if factor.abs() > bound { (bound.copysign(factor), 0.0) } else { (factor, 1.0) };
+        [if x > bound { (bound, 0.0) } else { (x, 1.0) }, (factor + shift, slope)]
+    }
 }
 
 /// The value and slope of `x × sigmoid(u)`, where `du` is the slope of `u`.
@@ -101,10 +113,10 @@ macro_rules! with_curve {
     };
 }
 
-pub(super) fn forward(
-    out: &mut [f32],
-    x: &[f32],
-    factor: Option<&[f32]>,
+pub(super) fn forward<T: Number>(
+    out: &mut [T],
+    x: &[T],
+    factor: Option<&[T]>,
     kind: ActivationSettings,
 ) {
     for_each_row(
@@ -113,21 +125,19 @@ pub(super) fn forward(
         #[inline(always)]
         |task, out| {
             let start = task * TASK_NUMBERS;
-            if let Some((limit, factor)) = kind.limit.zip(factor) {
-                let numbers = out.iter_mut().zip(&x[start..]).zip(&factor[start..]);
-                return with_curve!(kind.function, |curve| for ((out, &x), &factor) in numbers {
-                    let [(x, _), (factor, _)] = limited(x, factor, limit);
-                    *out = curve(x).0 * factor;
+            let numbers = out.iter_mut().zip(&x[start..]);
+            let Some(factor) = factor else {
+                return with_curve!(kind.function, |curve| for (out, x) in numbers {
+                    *out = T::rounded(curve(x.wide()).0);
                 });
-            }
-            with_curve!(kind.function, |curve| for (out, &x) in out.iter_mut().zip(&x[start..]) {
-                *out = curve(x).0;
-            });
-            for (out, factor) in
-                out.iter_mut().zip(factor.map_or(&[][..], |factor| &factor[start..]))
+            };
+            let limit = Limit::of(kind);
+            with_curve!(kind.function, |curve| for ((out, x), factor) in
+                numbers.zip(&factor[start..])
             {
-                *out *= factor;
-            }
+                let [(x, _), (factor, _)] = limit.apply(x.wide(), factor.wide());
+                *out = T::rounded(curve(x).0 * factor);
+            });
         },
     );
 }
@@ -159,52 +169,44 @@ pub(super) fn clamp(out: &mut [f32], x: &[f32], dy: Option<&[f32]>, [min, max]: 
     );
 }
 
-pub(super) fn backward(dx: &mut [f32], dy: &[f32], x: &[f32], kind: ActivationSettings) {
+pub(super) fn backward<T: Number>(dx: &mut [T], dy: &[T], x: &[T], kind: ActivationSettings) {
     for_each_row(
         dx,
         TASK_NUMBERS,
         #[inline(always)]
         |task, dx| {
             let inputs = dy[task * TASK_NUMBERS..].iter().zip(&x[task * TASK_NUMBERS..]);
-            with_curve!(kind.function, |curve| for (dx, (dy, &x)) in dx.iter_mut().zip(inputs) {
-                *dx = dy * curve(x).1;
+            with_curve!(kind.function, |curve| for (dx, (dy, x)) in dx.iter_mut().zip(inputs) {
+                *dx = T::rounded(dy.wide() * curve(x.wide()).1);
             });
         },
     );
 }
 
-pub(super) fn backward_gated(
-    dx: &mut [f32],
-    dfactor: &mut [f32],
-    inputs: [&[f32]; 3],
+pub(super) fn backward_gated<T: Number>(
+    dx: &mut [T],
+    dfactor: &mut [T],
+    inputs: [&[T]; 3],
     kind: ActivationSettings,
 ) {
     let tasks = dx.par_chunks_mut(TASK_NUMBERS).zip(dfactor.par_chunks_mut(TASK_NUMBERS));
     tasks.enumerate().for_each(|(task, (dx, dfactor))| {
-        let [dy, x, factor] = inputs.map(|input| &input[task * TASK_NUMBERS..]);
+        let ([dy, x, factor], limit) =
+            (inputs.map(|input| &input[task * TASK_NUMBERS..]), Limit::of(kind));
         vectorised(
             #[inline(always)]
             || {
                 let numbers = dx.iter_mut().zip(dfactor).zip(dy).zip(x).zip(factor);
-                if let Some(limit) = kind.limit {
-                    return with_curve!(kind.function, |curve| for (
-                        (((dx, dfactor), dy), &x),
-                        &factor,
-                    ) in numbers
-                    {
-                        let [(x, passes), (factor, factor_passes)] = limited(x, factor, limit);
+                with_curve!(
+                    kind.function,
+                    |curve| for ((((dx, dfactor), dy), x), factor) in numbers {
+                        let [(x, passes), (factor, factor_passes)] =
+                            limit.apply(x.wide(), factor.wide());
                         let (value, slope) = curve(x);
-                        *dx = dy * slope * factor * passes;
-                        *dfactor = dy * value * factor_passes;
-                    });
-                }
-                with_curve!(kind.function, |curve| for ((((dx, dfactor), dy), &x), factor) in
-                    numbers
-                {
-                    let (value, slope) = curve(x);
-                    *dx = dy * slope * factor;
-                    *dfactor = dy * value;
-                });
+                        *dx = T::rounded(dy.wide() * slope * factor * passes);
+                        *dfactor = T::rounded(dy.wide() * value * factor_passes);
+                    }
+                );
             },
         );
     });

@@ -3,38 +3,40 @@
 
 use std::ops::Range;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use ndarray::{Array2, ArrayView2, ArrayViewMut1, ArrayViewMut2, s};
 use rayon::prelude::*;
 
+use super::TunedCpu;
 use super::activation::softcap;
 use super::blocks::{blocks, head_of, pieces, rows_of};
 use super::matmul::{Store, Threads, matmul};
+use super::number::{Number, narrow_in_place, narrowed_rows};
 use super::rows::add_to;
 use super::simd::{exp, exponentiate, sum_of, vectorised};
-use super::storage::{matrix, matrix_mut, produce, read, write};
+use super::storage::{matrix, matrix_mut, produce, read};
 use crate::dropout::RowMask;
-use crate::{AttentionGradients, AttentionShape, SequenceRows};
+use crate::{AttentionGradients, AttentionShape, Kernels, SequenceRows};
 
 const TILE_ROWS: usize = 64;
 
 /// One query head of one sequence, with its keys and values.
-struct Head<'a> {
+struct Head<'a, T> {
     shape: &'a AttentionShape,
     rows: &'a SequenceRows,
     index: usize,
-    q: ArrayView2<'a, f32>,
-    k: ArrayView2<'a, f32>,
-    v: ArrayView2<'a, f32>,
+    q: ArrayView2<'a, T>,
+    k: ArrayView2<'a, T>,
+    v: ArrayView2<'a, T>,
     /// By distance; empty without a bias.
     bias: &'a [f32],
     sink: Option<f32>,
 }
 
 /// What all heads are taken from.
-struct Inputs<'a> {
+struct Inputs<'a, T> {
     shape: &'a AttentionShape,
-    qkv: [ArrayView2<'a, f32>; 3],
+    qkv: [ArrayView2<'a, T>; 3],
     /// Of each head, by distance.
     biases: Vec<Vec<f32>>,
     sinks: Vec<f32>,
@@ -66,11 +68,11 @@ impl Tile {
     }
 }
 
-fn with_inputs<T>(
+fn with_inputs<T: Number, R>(
     [q, k, v]: [&Tensor; 3],
     shape: &AttentionShape,
-    work: impl FnOnce(&Inputs) -> Result<T>,
-) -> Result<T> {
+    work: impl FnOnce(&Inputs<T>) -> Result<R>,
+) -> Result<R> {
     let numbers = [read(q)?, read(k)?, read(v)?];
     work(&Inputs {
         shape,
@@ -79,13 +81,19 @@ fn with_inputs<T>(
             matrix(&numbers[1], k.dim(1)?)?,
             matrix(&numbers[2], v.dim(1)?)?,
         ],
-        biases: shape.bias.as_ref().map_or(Ok(Vec::new()), |bias| bias.t()?.to_vec2())?,
-        sinks: shape.sinks.as_ref().map_or(Ok(Vec::new()), Tensor::to_vec1)?,
+        biases: shape
+            .bias
+            .as_ref()
+            .map_or(Ok(Vec::new()), |bias| bias.to_dtype(DType::F32)?.t()?.to_vec2())?,
+        sinks: shape
+            .sinks
+            .as_ref()
+            .map_or(Ok(Vec::new()), |sinks| sinks.to_dtype(DType::F32)?.to_vec1())?,
     })
 }
 
-impl<'a> Head<'a> {
-    fn new(inputs: &'a Inputs, sequence: usize, index: usize) -> Self {
+impl<'a, T: Number> Head<'a, T> {
+    fn new(inputs: &'a Inputs<T>, sequence: usize, index: usize) -> Self {
         let (shape, [q, k, v]) = (inputs.shape, inputs.qkv.map(ArrayView2::reborrow));
         let rows = &shape.sequences[sequence];
         let kv_head = index / shape.heads_per_key();
@@ -155,7 +163,7 @@ impl<'a> Head<'a> {
         Softmax { probabilities: scores, sunk, slopes }
     }
 
-    fn forward(&self, tile: &Tile, out: ArrayViewMut2<f32>) {
+    fn forward(&self, tile: &Tile, out: ArrayViewMut2<T>) {
         let mut weights = self.softmax(tile, Threads::One).probabilities;
         vectorised(
             #[inline(always)]
@@ -164,19 +172,26 @@ impl<'a> Head<'a> {
                     if let Some(mask) = self.mask(query) {
                         mask.apply(row, tile.keys.start);
                     }
+                    narrow_in_place::<T>(row);
                 }
             },
         );
         let v = rows_of(self.v, &tile.keys);
-        matmul(out, tile.view(&mut weights).view(), v, Store::Overwrite, Threads::One);
+        matmul(
+            out,
+            narrowed_rows::<T>(&weights, tile.keys.len()),
+            v,
+            Store::Overwrite,
+            Threads::One,
+        );
     }
 
     /// Writes the tile's rows of `dq` and `dsinks`, and adds to `dk`, `dv` and `dbias`.
     fn backward(
         &self,
         tile: &Tile,
-        dy: ArrayView2<f32>,
-        [dq, dk, dv]: [&mut ArrayViewMut2<f32>; 3],
+        dy: ArrayView2<T>,
+        (dq, [dk, dv]): (&mut ArrayViewMut2<T>, [&mut ArrayViewMut2<f32>; 2]),
         dbias: &mut [f32],
         mut dsinks: ArrayViewMut1<f32>,
         threads: Threads,
@@ -198,7 +213,7 @@ impl<'a> Head<'a> {
                     if let Some(mask) = mask {
                         mask.apply(dscores, tile.keys.start);
                     }
-                    let mean = sum_of([weights, dscores], |[weight, dweight]| weight * dweight);
+                    let mean = sum_of([&*weights, dscores], |[weight, dweight]| weight * dweight);
                     for (dscore, weight) in dscores.iter_mut().zip(weights.iter()) {
                         *dscore = weight * (*dscore - mean) * scale;
                     }
@@ -213,11 +228,13 @@ impl<'a> Head<'a> {
                     if let Some(mask) = mask {
                         mask.apply(weights, tile.keys.start);
                     }
+                    narrow_in_place::<T>(weights);
+                    narrow_in_place::<T>(dscores);
                 }
             },
         );
-        let weights = tile.view(&mut weights);
-        let dscores = tile.view(&mut dscores);
+        let weights = narrowed_rows::<T>(&weights, width);
+        let dscores = narrowed_rows::<T>(&dscores, width);
         let queries = s![tile.queries.clone(), ..];
         let keys = s![tile.keys.clone(), ..];
         matmul(dv.slice_mut(keys), weights.t(), dy, Store::Add, threads);
@@ -226,9 +243,9 @@ impl<'a> Head<'a> {
     }
 }
 
-pub(super) fn forward(qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Tensor> {
+pub(super) fn forward<T: Number>(qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Tensor> {
     let width = shape.heads * shape.value_dim;
-    let attend = |inputs: &Inputs, out: &mut [f32]| {
+    let attend = |inputs: &Inputs<T>, out: &mut [T]| {
         let lengths = shape.sequences.iter().map(|rows| rows.queries.len());
         let outputs = blocks(matrix_mut(out, width)?, lengths, shape.heads);
         outputs.into_par_iter().enumerate().for_each(|(task, out)| {
@@ -242,49 +259,46 @@ pub(super) fn forward(qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Tenso
     with_inputs(qkv, shape, |inputs| produce((qkv[0].dim(0)?, width), |out| attend(inputs, out)))
 }
 
-pub(super) fn backward(
+pub(super) fn backward<T: Number>(
     dy: &Tensor,
     qkv: [&Tensor; 3],
     shape: &AttentionShape,
 ) -> Result<AttentionGradients> {
     let [q, k, v] = qkv;
-    let (dk, dv) = (k.zeros_like()?, v.zeros_like()?);
+    let (mut dk, mut dv) = (Array2::zeros(k.dims2()?), Array2::zeros(v.dims2()?));
     let mut dsinks = Array2::zeros((q.dim(0)?, shape.heads));
     let mut dbiases = Vec::new();
-    let mut differentiate = |dq: &mut [f32], dk: &mut [f32], dv: &mut [f32]| {
-        let grads = [
-            matrix_mut(dq, q.dim(1)?)?,
-            matrix_mut(dk, k.dim(1)?)?,
-            matrix_mut(dv, v.dim(1)?)?,
-            dsinks.view_mut(),
-        ];
-        let (numbers, width) = (read(dy)?, dy.dim(1)?);
-        dbiases = with_inputs(qkv, shape, |inputs| {
-            Ok(all_heads_backward(grads, matrix(&numbers, width)?, inputs))
-        })?;
-        Ok(())
+    let (numbers, width) = (read::<T>(dy)?, dy.dim(1)?);
+    let dq = produce(q.shape(), |dq| {
+        let grads = (matrix_mut(dq, q.dim(1)?)?, [dk.view_mut(), dv.view_mut(), dsinks.view_mut()]);
+        with_inputs(qkv, shape, |inputs| {
+            dbiases = all_heads_backward(grads, matrix(&numbers, width)?, inputs);
+            Ok(())
+        })
+    })?;
+    let narrowed = |x: Array2<f32>| {
+        let dims = x.dim();
+        TunedCpu(T::DTYPE).input(x.into_raw_vec_and_offset().0, dims, &Device::Cpu)
     };
-    let dq = produce(q.shape(), |dq| write(&dk, |dk| write(&dv, |dv| differentiate(dq, dk, dv))))?;
-    let of_bias = |_| Tensor::new(dbiases, &Device::Cpu)?.t()?.contiguous();
-    let of_sinks = |_| Tensor::from_iter(dsinks, &Device::Cpu)?.reshape(((), shape.heads));
+    let of_bias = |_| Tensor::new(dbiases, &Device::Cpu)?.t()?.contiguous()?.to_dtype(T::DTYPE);
     Ok(AttentionGradients {
-        qkv: [dq, dk, dv],
+        qkv: [dq, narrowed(dk)?, narrowed(dv)?],
         bias: shape.bias.as_ref().map(of_bias).transpose()?,
-        sinks: shape.sinks.as_ref().map(of_sinks).transpose()?,
+        sinks: shape.sinks.as_ref().map(|_| narrowed(dsinks)).transpose()?,
     })
 }
 
 /// Adds to `dk` and `dv`, and returns the gradient of the biases. One task owns each key head of
 /// each sequence, so its sums have a fixed order.
-fn all_heads_backward(
-    [dq, dk, dv, dsinks]: [ArrayViewMut2<f32>; 4],
-    dy: ArrayView2<f32>,
-    inputs: &Inputs,
+fn all_heads_backward<T: Number>(
+    (dq, [dk, dv, dsinks]): (ArrayViewMut2<T>, [ArrayViewMut2<f32>; 3]),
+    dy: ArrayView2<T>,
+    inputs: &Inputs<T>,
 ) -> Vec<Vec<f32>> {
     let shape = inputs.shape;
     let AttentionShape { kv_heads, head_dim, value_dim, .. } = *shape;
-    let [dq, dsinks] = [dq, dsinks]
-        .map(|x| blocks(x, shape.sequences.iter().map(|rows| rows.queries.len()), kv_heads));
+    let queries = || shape.sequences.iter().map(|rows| rows.queries.len());
+    let (dq, dsinks) = (blocks(dq, queries(), kv_heads), blocks(dsinks, queries(), kv_heads));
     let [dk, dv] =
         [dk, dv].map(|x| blocks(x, shape.sequences.iter().map(|rows| rows.keys.len()), kv_heads));
     let threads = if dq.len() < rayon::current_num_threads() { Threads::All } else { Threads::One };
@@ -297,7 +311,7 @@ fn all_heads_backward(
             let dy = head_of(dy, &head.rows.queries, index, value_dim);
             let mut dbias = vec![0.0; head.bias.len()];
             for tile in head.tiles() {
-                let grads = [&mut dq.view_mut(), &mut dk.view_mut(), &mut dv.view_mut()];
+                let grads = (&mut dq.view_mut(), [&mut dk.view_mut(), &mut dv.view_mut()]);
                 head.backward(&tile, dy, grads, &mut dbias, dsinks.column_mut(member), threads);
             }
             dbias

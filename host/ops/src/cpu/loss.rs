@@ -5,49 +5,50 @@ use rayon::prelude::*;
 
 use super::activation::softcap;
 use super::matmul::{Store, Threads, matmul};
+use super::number::{Number, narrow_in_place, narrowed_rows, with_number};
 use super::simd::{exp, exponentiate, largest, sum_of, vectorised};
 use super::storage::{matrix, matrix_mut, produce, read, write};
 use crate::{HeadLosses, LossShape, Teacher};
 
-pub(super) fn head_loss(
+pub(super) fn head_loss<T: Number, Weight: Number>(
     x: &Tensor,
     weight: &Tensor,
     shape: &LossShape,
     grad: Option<&Tensor>,
 ) -> Result<HeadLosses> {
     let ((rows, width), vocab) = (x.dims2()?, weight.dim(0)?);
-    let (x, weight) = (read(x)?, read(weight)?);
+    let (x, weight) = (read::<T>(x)?, read::<Weight>(weight)?);
     let weight = matrix(&weight, width)?;
     let known = shape.teacher.map_or(0, |teacher| teacher.weight.dims()[0]);
+    let chunk_rows = rows.div_ceil(rows.div_ceil(LossShape::CHUNK_ROWS));
     let mut losses = Vec::with_capacity(rows);
-    let [mut scratch, mut taught] =
-        [vocab, known].map(|len| vec![0.0; rows.min(LossShape::CHUNK_ROWS) * len]);
-
+    let [mut scratch, mut taught] = [vocab, known].map(|len| vec![0.0; chunk_rows * len]);
     let gradient_rows = if shape.weights.is_some() { rows } else { 0 };
-    let dx = produce((gradient_rows, width), |dx| {
-        let mut dx = dx.chunks_mut(LossShape::CHUNK_ROWS * width);
-        let chunks =
-            x.chunks(LossShape::CHUNK_ROWS * width).zip(shape.labels.chunks(LossShape::CHUNK_ROWS));
-        for (x, labels) in chunks {
+    let dx = produce::<T>((gradient_rows, width), |dx| {
+        let mut dx = dx.chunks_mut(chunk_rows * width);
+        for (x, labels) in x.chunks(chunk_rows * width).zip(shape.labels.chunks(chunk_rows)) {
             let (x, first) = (matrix(x, width)?, losses.len());
             let logits = &mut scratch[..labels.len() * vocab];
             matmul(matrix_mut(logits, vocab)?, x, weight.t(), Store::Overwrite, Threads::All);
-            let theirs = teachers_logits(shape.teacher, first, labels.len(), &mut taught)?;
-
+            let theirs = teachers_logits::<T>(shape.teacher, first, labels.len(), &mut taught)?;
             let rows = logits.par_chunks_mut(vocab).zip(labels).zip(theirs).enumerate();
             losses.par_extend(rows.map(|(row, ((logits, &label), theirs))| {
                 let weight = shape.weights.map(|weights| weights.of_row(first + row));
                 vectorised(
                     #[inline(always)]
-                    || row_losses([logits, theirs], label as usize, shape, weight),
+                    || {
+                        let losses = row_losses([logits, theirs], label as usize, shape, weight);
+                        narrow_in_place::<T>(logits);
+                        losses
+                    },
                 )
             }));
 
             let Some(dx) = dx.next() else { continue };
-            let dlogits = matrix(logits, vocab)?;
+            let dlogits = narrowed_rows::<T>(logits, vocab);
             matmul(matrix_mut(dx, width)?, dlogits, weight, Store::Overwrite, Threads::All);
             if let Some(grad) = grad {
-                write(grad, |grad| {
+                write::<f32>(grad, |grad| {
                     matmul(matrix_mut(grad, width)?, dlogits.t(), x, Store::Add, Threads::All);
                     Ok(())
                 })?;
@@ -55,7 +56,6 @@ pub(super) fn head_loss(
         }
         Ok(())
     })?;
-
     let column = |place: usize| {
         Tensor::from_iter(losses.iter().map(|row: &[f32; 2]| row[place]), &Device::Cpu)
     };
@@ -67,7 +67,7 @@ pub(super) fn head_loss(
 }
 
 /// So many rows from `first` on. Without a teacher they are empty.
-fn teachers_logits<'a>(
+fn teachers_logits<'a, T: Number>(
     teacher: Option<Teacher>,
     first: usize,
     rows: usize,
@@ -75,16 +75,13 @@ fn teachers_logits<'a>(
 ) -> Result<Vec<&'a mut [f32]>> {
     let Some(teacher) = teacher else { return Ok((0..rows).map(|_| Default::default()).collect()) };
     let (known, width) = teacher.weight.dims2()?;
-    let (x, weight) = (read(teacher.x)?, read(teacher.weight)?);
+    let x = read::<T>(teacher.x)?;
     let x = matrix(&x[first * width..][..rows * width], width)?;
     let logits = &mut scratch[..rows * known];
-    matmul(
-        matrix_mut(logits, known)?,
-        x,
-        matrix(&weight, width)?.t(),
-        Store::Overwrite,
-        Threads::All,
-    );
+    with_number!(Weight of teacher.weight => {
+        let weight = read::<Weight>(teacher.weight)?;
+        matmul(matrix_mut(logits, known)?, x, matrix(&weight, width)?.t(), Store::Overwrite, Threads::All);
+    });
     Ok(logits.chunks_mut(known).collect())
 }
 
@@ -123,7 +120,7 @@ fn cross_entropy(logits: &mut [f32], label: usize, smoothing: f32, weight: Optio
     let spread = smoothing / logits.len() as f32;
     let mut expected = on_label * logits[label];
     if spread > 0.0 {
-        expected += spread * sum_of([logits], |[logit]| logit);
+        expected += spread * sum_of([&*logits], |[logit]| logit);
     }
     let (max, sum) = exponentiate(logits, 1.0);
     if let Some(scale) = weight {
@@ -143,7 +140,7 @@ fn divergence(ours: &mut [f32], theirs: &mut [f32], teacher: Teacher) -> f32 {
     let (temperature, cooling) = (teacher.temperature, teacher.temperature.recip());
     let (our_max, their_max) = (largest(ours), largest(theirs));
     let gap = sum_of(
-        [theirs, ours],
+        [&*theirs, ours],
         #[inline(always)]
         |[theirs, ours]| {
             exp(cooling * (theirs - their_max)) * ((theirs - their_max) - (ours - our_max))

@@ -4,64 +4,85 @@ mod activation;
 mod attention;
 mod blocks;
 mod convolution;
+mod isa;
+mod linear;
 mod loss;
 mod matmul;
 mod nf4_weights;
 mod norm;
+mod number;
 mod optimizer;
+mod pointwise;
 mod recurrence;
 mod rope;
 mod rows;
 mod simd;
 mod storage;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use recipec_graph::{ActivationSettings, NormSettings, nf4};
 
+pub use self::isa::{ISA_VARIABLE, Isa};
+pub use self::matmul::FEW_ROWS;
 use self::matmul::{Store, Threads, matmul};
-use self::rows::{TASK_NUMBERS, add_column_sums, add_partial_sums, add_to, for_each_row, row};
-use self::storage::{matrix, matrix_mut, produce, read, write};
+use self::norm::Norm;
+use self::number::{Number, bf16, with_number};
+use self::rows::{add_column_sums, add_partial_sums, convert_all};
+use self::storage::{like, matrix, matrix_mut, produce, read, update};
+use crate::rounded::Rounded;
 use crate::{
     AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, ByteAdamState, Dropout,
     Factors, HeadLosses, Kernels, LossShape, RecurrenceInputs, RecurrenceShape, Rotation,
 };
 
-pub struct TunedCpu;
+/// With the type of the activations.
+pub struct TunedCpu(pub DType);
 
-/// A new tensor shaped like `x`, from a kernel that cannot fail.
-fn like(x: &Tensor, kernel: impl FnOnce(&mut [f32])) -> Result<Tensor> {
-    produce(x.shape(), |out| {
-        kernel(out);
-        Ok(())
-    })
+/// Rare ops have kernels in f32 alone.
+fn widened(x: &Tensor) -> Option<Rounded<TunedCpu>> {
+    (x.dtype() == DType::BF16).then_some(Rounded(TunedCpu(DType::F32)))
 }
 
-fn update(x: &Tensor, kernel: impl FnOnce(&mut [f32])) -> Result<()> {
-    write(x, |numbers| {
-        kernel(numbers);
-        Ok(())
-    })
+fn converted<To: Number, From: Number>(x: &Tensor) -> Result<Tensor> {
+    let numbers = read::<From>(x)?;
+    like::<To>(x, |out| convert_all(out, &numbers))
 }
 
-fn project(out: &mut [f32], x: &Tensor, weight: &Tensor, store: Store) -> Result<()> {
-    let (outputs, inputs) = weight.dims2()?;
-    let x = read(x)?;
-    let weight = read(weight)?;
-    let x = matrix(&x, inputs)?;
-    let weight = matrix(&weight, inputs)?;
-    matmul(matrix_mut(out, outputs)?, x, weight.t(), store, Threads::All);
-    Ok(())
+fn norm_of<T: Number>(
+    scale: &Tensor,
+    bias: Option<&Tensor>,
+    settings: NormSettings,
+) -> Result<Norm> {
+    Ok(Norm::new::<T>(&read(scale)?, bias.map(read).transpose()?.as_deref(), settings))
+}
+
+/// Two new tensors shaped like `x`.
+fn two_like<T: Number>(x: &Tensor, kernel: impl FnOnce([&mut [T]; 2])) -> Result<[Tensor; 2]> {
+    let mut second = x.clone();
+    let first =
+        produce(x.shape(), |first| like(x, |out| kernel([first, out])).map(|it| second = it))?;
+    Ok([first, second])
 }
 
 impl Kernels for TunedCpu {
+    fn input(&self, numbers: Vec<f32>, shape: (usize, usize), device: &Device) -> Result<Tensor> {
+        self.cast(&Tensor::from_vec(numbers, shape, device)?, self.0)
+    }
+
+    fn cast(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        match (x.dtype(), dtype) {
+            (DType::F32, DType::BF16) => converted::<bf16, f32>(x),
+            (DType::BF16, DType::F32) => converted::<f32, bf16>(x),
+            _ => x.to_dtype(dtype),
+        }
+    }
+
     fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        let bias = bias.map(read).transpose()?;
-        let store = bias.as_deref().map_or(Store::Overwrite, Store::WithBias);
-        produce((x.dim(0)?, weight.dim(0)?), |out| project(out, x, weight, store))
+        with_number!(T of x => linear::product::<T>(x, (weight, true), bias, None))
     }
 
     fn linear_onto(&self, x: &Tensor, weight: &Tensor, onto: Tensor) -> Result<Tensor> {
-        write(&onto, |out| project(out, x, weight, Store::Add)).map(|()| onto)
+        with_number!(T of x => linear::product::<T>(x, (weight, true), None, Some(onto)))
     }
 
     fn linear_input_grad(
@@ -70,43 +91,18 @@ impl Kernels for TunedCpu {
         weight: &Tensor,
         onto: Option<Tensor>,
     ) -> Result<Tensor> {
-        let (outputs, inputs) = weight.dims2()?;
-        let product = |dx: &mut [f32], store| {
-            let (dy, weight) = (read(dy)?, read(weight)?);
-            matmul(
-                matrix_mut(dx, inputs)?,
-                matrix(&dy, outputs)?,
-                matrix(&weight, inputs)?,
-                store,
-                Threads::All,
-            );
-            Ok(())
-        };
-        match onto {
-            Some(onto) => write(&onto, |dx| product(dx, Store::Add)).map(|()| onto),
-            None => produce((dy.dim(0)?, inputs), |dx| product(dx, Store::Overwrite)),
-        }
+        with_number!(T of dy => linear::product::<T>(dy, (weight, false), None, onto))
     }
 
     fn linear_weight_grad(&self, dy: &Tensor, x: &Tensor, grad: &Tensor) -> Result<()> {
-        let (outputs, inputs) = grad.dims2()?;
-        let dy = read(dy)?;
-        let x = read(x)?;
-        write(grad, |grad| {
-            matmul(
-                matrix_mut(grad, inputs)?,
-                matrix(&dy, outputs)?.t(),
-                matrix(&x, inputs)?,
-                Store::Add,
-                Threads::All,
-            );
-            Ok(())
-        })
+        with_number!(T of x => linear::add_weight_grad::<T>(dy, x, grad))
     }
 
     fn bias_grad(&self, dy: &Tensor, grad: &Tensor) -> Result<()> {
-        let dy = read(dy)?;
-        update(grad, |grad| add_column_sums(grad, &dy))
+        with_number!(T of dy => {
+            let dy = read::<T>(dy)?;
+            update(grad, |grad| add_column_sums(grad, &dy))
+        })
     }
 
     fn norm(
@@ -116,10 +112,23 @@ impl Kernels for TunedCpu {
         bias: Option<&Tensor>,
         norm: NormSettings,
     ) -> Result<Tensor> {
-        let input = read(x)?;
-        let scale = read(scale)?;
-        let bias = bias.map(read).transpose()?;
-        like(x, |out| norm::forward(out, &input, &scale, bias.as_deref(), norm))
+        with_number!(T of x => {
+            let (input, norm) = (read::<T>(x)?, norm_of::<T>(scale, bias, norm)?);
+            like(x, |out| norm.forward(out, &input))
+        })
+    }
+
+    fn add_norm(
+        &self,
+        [a, b]: [&Tensor; 2],
+        scale: &Tensor,
+        bias: Option<&Tensor>,
+        norm: NormSettings,
+    ) -> Result<[Tensor; 2]> {
+        with_number!(T of a => {
+            let (left, right, norm) = (read::<T>(a)?, read(b)?, norm_of::<T>(scale, bias, norm)?);
+            two_like(a, |outputs| norm.forward_of_sum(outputs, [&left, &right]))
+        })
     }
 
     fn norm_backward(
@@ -131,16 +140,11 @@ impl Kernels for TunedCpu {
         residual: Option<&Tensor>,
         grad: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let residual = residual.map(read).transpose()?;
-        produce(x.shape(), |dx| {
-            let sums = norm::backward(
-                dx,
-                [&read(dy)?, &read(x)?, &read(scale)?],
-                residual.as_deref(),
-                norm,
-            );
+        with_number!(T of x => produce::<T>(x.shape(), |dx| {
+            let (residual, norm) = (residual.map(read).transpose()?, norm_of::<T>(scale, None, norm)?);
+            let sums = norm.backward(dx, [&read(dy)?, &read(x)?], residual.as_deref());
             grad.map_or(Ok(()), |grad| update(grad, |grad| add_partial_sums(grad, &sums)))
-        })
+        }))
     }
 
     fn activation(
@@ -149,8 +153,10 @@ impl Kernels for TunedCpu {
         factor: Option<&Tensor>,
         kind: ActivationSettings,
     ) -> Result<Tensor> {
-        let (input, factor) = (read(x)?, factor.map(read).transpose()?);
-        like(x, |out| activation::forward(out, &input, factor.as_deref(), kind))
+        with_number!(T of x => {
+            let (input, factor) = (read::<T>(x)?, factor.map(read::<T>).transpose()?);
+            like(x, |out| activation::forward(out, &input, factor.as_deref(), kind))
+        })
     }
 
     fn activation_backward(
@@ -160,117 +166,64 @@ impl Kernels for TunedCpu {
         factor: Option<&Tensor>,
         kind: ActivationSettings,
     ) -> Result<(Tensor, Option<Tensor>)> {
-        let (dy, input) = (read(dy)?, read(x)?);
-        let Some(factor) = factor.map(read).transpose()? else {
-            return Ok((like(x, |dx| activation::backward(dx, &dy, &input, kind))?, None));
-        };
-        let mut dfactor = None;
-        let dx = produce(x.shape(), |dx| {
-            let kernel =
-                |out: &mut [f32]| activation::backward_gated(dx, out, [&dy, &input, &factor], kind);
-            like(x, kernel).map(|tensor| dfactor = Some(tensor))
-        })?;
-        Ok((dx, dfactor))
-    }
-
-    fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        let (left, right) = (&*read(a)?, &*read(b)?);
-        like(a, |out| {
-            for_each_row(
-                out,
-                TASK_NUMBERS,
-                #[inline(always)]
-                |task, out| {
-                    let start = task * TASK_NUMBERS;
-                    for ((out, a), b) in out.iter_mut().zip(&left[start..]).zip(&right[start..]) {
-                        *out = a + b;
-                    }
-                },
-            );
+        with_number!(T of x => {
+            let (dy, input) = (read::<T>(dy)?, read(x)?);
+            let Some(factor) = factor.map(read).transpose()? else {
+                return Ok((like(x, |dx| activation::backward(dx, &dy, &input, kind))?, None));
+            };
+            let [dx, dfactor] = two_like(x, |[dx, dfactor]| {
+                activation::backward_gated(dx, dfactor, [&dy, &input, &factor], kind)
+            })?;
+            Ok((dx, Some(dfactor)))
         })
     }
 
+    fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        with_number!(T of a => pointwise::add::<T>(a, b))
+    }
+
     fn clamp(&self, x: &Tensor, dy: Option<&Tensor>, bounds: [f32; 2]) -> Result<Tensor> {
+        if let Some(kernels) = widened(x) {
+            return kernels.clamp(x, dy, bounds);
+        }
         let (input, dy) = (read(x)?, dy.map(read).transpose()?);
         like(x, |out| activation::clamp(out, &input, dy.as_deref(), bounds))
     }
 
     fn scale_rows(&self, x: &Tensor, factors: Factors) -> Result<Tensor> {
-        let (width, input) = (x.dim(1)?, &*read(x)?);
-        like(x, |out| {
-            for_each_row(
-                out,
-                width,
-                #[inline(always)]
-                |index, out| {
-                    let factor = factors.of_row(index);
-                    out.iter_mut()
-                        .zip(row(input, index, width))
-                        .for_each(|(out, x)| *out = x * factor);
-                },
-            );
-        })
+        with_number!(T of x => pointwise::scale_rows::<T>(x, factors))
     }
 
     fn dot_rows(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        let (rows, width) = a.dims2()?;
-        let a = &*read(a)?;
-        let b = &*read(b)?;
-        produce(rows, |out| {
-            for_each_row(
-                out,
-                1,
-                #[inline(always)]
-                |index, out| {
-                    out[0] = simd::sum_of([a, b].map(|x| row(x, index, width)), |[a, b]| a * b);
-                },
-            );
-            Ok(())
-        })
+        with_number!(T of a => pointwise::dot_rows::<T>(a, b))
     }
 
     fn dropout(&self, x: &Tensor, dropout: &Dropout) -> Result<Tensor> {
-        let (width, input) = (x.dim(1)?, &*read(x)?);
-        like(x, |out| {
-            for_each_row(
-                out,
-                width,
-                #[inline(always)]
-                |index, out| {
-                    out.copy_from_slice(row(input, index, width));
-                    dropout.mask(index, 0).apply(out, 0);
-                },
-            );
-        })
+        with_number!(T of x => pointwise::dropout::<T>(x, dropout))
     }
 
     fn gather_rows(&self, table: &Tensor, rows: &[u32]) -> Result<Tensor> {
-        let (width, table) = (table.dim(1)?, &*read(table)?);
-        produce((rows.len(), width), |out| {
-            for_each_row(out, width, |index, out| {
-                out.copy_from_slice(row(table, rows[index] as usize, width))
-            });
-            Ok(())
+        with_number!(Stored of table => match self.0 {
+            DType::BF16 => pointwise::gather_rows::<bf16, Stored>(table, rows),
+            _ => pointwise::gather_rows::<f32, Stored>(table, rows),
         })
     }
 
     fn gather_rows_grad(&self, dy: &Tensor, rows: &[u32], grad: &Tensor) -> Result<()> {
-        let (width, dy) = (grad.dim(1)?, read(dy)?);
-        update(grad, |grad| {
-            for (dy, &target) in dy.chunks(width).zip(rows) {
-                add_to(&mut grad[target as usize * width..][..width], dy);
-            }
-        })
+        with_number!(T of dy => pointwise::scatter_rows::<T>(dy, rows, grad))
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, reverse: bool) -> Result<Tensor> {
-        let (input, width) = (read(x)?, x.dim(1)?);
-        let direction = if reverse { -1.0 } else { 1.0 };
-        like(x, |out| rope::rotate(out, &input, width, rotation, direction))
+        with_number!(T of x => {
+            let (input, width) = (read::<T>(x)?, x.dim(1)?);
+            let direction = if reverse { -1.0 } else { 1.0 };
+            like(x, |out| rope::rotate(out, &input, width, rotation, direction))
+        })
     }
 
     fn attention(&self, qkv: [&Tensor; 3], shape: &AttentionShape) -> Result<Attended> {
-        Ok(Attended { output: attention::forward(qkv, shape)?, saved: Vec::new() })
+        let output = with_number!(T of qkv[0] => attention::forward::<T>(qkv, shape))?;
+        Ok(Attended { output, saved: Vec::new() })
     }
 
     fn attention_backward(
@@ -280,7 +233,7 @@ impl Kernels for TunedCpu {
         _saved: &[Tensor],
         shape: &AttentionShape,
     ) -> Result<AttentionGradients> {
-        attention::backward(dy, qkv, shape)
+        with_number!(T of dy => attention::backward::<T>(dy, qkv, shape))
     }
 
     fn convolve(
@@ -290,6 +243,9 @@ impl Kernels for TunedCpu {
         bias: Option<&Tensor>,
         positions: &[u32],
     ) -> Result<Tensor> {
+        if let Some(kernels) = widened(x) {
+            return kernels.convolve(x, weight, bias, positions);
+        }
         let (input, taps) = (read(x)?, weight.t()?.to_vec2()?);
         let bias = bias.map(read).transpose()?;
         like(x, |out| convolution::forward(out, &input, &taps, bias.as_deref(), positions))
@@ -303,6 +259,9 @@ impl Kernels for TunedCpu {
         positions: &[u32],
         grad: Option<&Tensor>,
     ) -> Result<Tensor> {
+        if let Some(kernels) = widened(x) {
+            return kernels.convolve_backward(dy, x, weight, positions, grad);
+        }
         let (dy, taps) = (read(dy)?, weight.t()?.to_vec2()?);
         if let Some(grad) = grad {
             let x = read(x)?;
@@ -319,6 +278,9 @@ impl Kernels for TunedCpu {
         shape: &RecurrenceShape,
         state: Option<&Tensor>,
     ) -> Result<Tensor> {
+        if let Some(kernels) = widened(&inputs.values) {
+            return kernels.recurrence(inputs, shape, state);
+        }
         recurrence::forward(inputs, shape, state)
     }
 
@@ -328,6 +290,9 @@ impl Kernels for TunedCpu {
         inputs: &RecurrenceInputs<Tensor>,
         shape: &RecurrenceShape,
     ) -> Result<RecurrenceInputs<Tensor>> {
+        if let Some(kernels) = widened(dy) {
+            return kernels.recurrence_backward(dy, inputs, shape);
+        }
         recurrence::backward(dy, inputs, shape)
     }
 
@@ -338,7 +303,9 @@ impl Kernels for TunedCpu {
         shape: &LossShape,
         grad: Option<&Tensor>,
     ) -> Result<HeadLosses> {
-        loss::head_loss(x, weight, shape, grad)
+        with_number!(T of x => with_number!(Weight of weight => {
+            loss::head_loss::<T, Weight>(x, weight, shape, grad)
+        }))
     }
 
     fn squared_norm(&self, tensors: &[&Tensor]) -> Result<f64> {
@@ -346,19 +313,13 @@ impl Kernels for TunedCpu {
     }
 
     fn adamw(&self, state: AdamState, step: &AdamStep) -> Result<()> {
-        write(state.weight, |weight| {
-            write(state.grad, |grad| {
-                write(state.first_moment, |first| {
-                    update(state.second_moment, |second| {
-                        optimizer::adamw([weight, grad, first, second], step)
-                    })
-                })
-            })
-        })
+        optimizer::adamw(state, step)
     }
 
     fn adamw_8bit(&self, state: ByteAdamState, step: &AdamStep, first: usize) -> Result<()> {
-        optimizer::adamw_8bit(state, step, first)
+        optimizer::adamw_8bit(state, step, first)?;
+        let weight = read::<f32>(state.weight)?;
+        state.rounded.map_or(Ok(()), |copy| update::<bf16>(copy, |copy| convert_all(copy, &weight)))
     }
 
     fn mix(&self, target: &Tensor, own: f32, other: &Tensor, factor: f32) -> Result<()> {
@@ -367,13 +328,13 @@ impl Kernels for TunedCpu {
     }
 
     fn multiply(&self, factors: [&Tensor; 2], are_transposed: [bool; 2]) -> Result<Tensor> {
-        let numbers = [read(factors[0])?, read(factors[1])?];
+        let numbers = [read::<f32>(factors[0])?, read(factors[1])?];
         let factor = |side: usize| {
             let plain = matrix(&numbers[side], factors[side].dim(1)?);
             plain.map(|plain| if are_transposed[side] { plain.reversed_axes() } else { plain })
         };
         let (a, b) = (factor(0)?, factor(1)?);
-        produce((a.nrows(), b.ncols()), |out| {
+        produce::<f32>((a.nrows(), b.ncols()), |out| {
             matmul(matrix_mut(out, b.ncols())?, a, b, Store::Overwrite, Threads::All);
             Ok(())
         })
@@ -385,6 +346,9 @@ impl Kernels for TunedCpu {
     }
 
     fn dequantize(&self, words: &Tensor, layout: nf4::Layout) -> Result<Tensor> {
-        nf4_weights::dequantize(words, layout)
+        match self.0 {
+            DType::BF16 => nf4_weights::dequantize::<bf16>(words, layout),
+            _ => nf4_weights::dequantize::<f32>(words, layout),
+        }
     }
 }

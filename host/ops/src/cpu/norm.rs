@@ -1,101 +1,133 @@
 //! LayerNorm and RMSNorm. A row's statistics cost less to compute again than to keep.
 
-use std::borrow::Cow;
-
 use rayon::prelude::*;
 use recipec_graph::NormSettings;
 use recipec_plan::schema::NormKind;
 
-use super::rows::{add_to, for_each_row, row, rows_per_task};
+use super::number::Number;
+use super::rows::{for_each_row, row, rows_per_task};
 use super::simd::{sum_of, vectorised};
 
-/// What is subtracted from the row, and what it is then multiplied by.
-#[inline(always)]
-fn statistics(x: &[f32], norm: NormSettings) -> (f32, f32) {
-    let width = x.len() as f32;
-    let mean = if norm.kind == NormKind::Layer { sum_of([x], |[x]| x) / width } else { 0.0 };
-    let variance = sum_of([x], |[x]| (x - mean) * (x - mean)) / width;
-    (mean, (variance + norm.eps as f32).sqrt().recip())
+/// A norm's parameters, in f32.
+pub(super) struct Norm {
+    settings: NormSettings,
+    scale: Vec<f32>,
+    bias: Vec<f32>,
 }
 
-fn scale_of(weight: &[f32], norm: NormSettings) -> Cow<'_, [f32]> {
-    if norm.offset == 0.0 {
-        weight.into()
-    } else {
-        weight.iter().map(|w| w + norm.offset).collect()
+impl Norm {
+    pub fn new<T: Number>(weight: &[T], bias: Option<&[T]>, settings: NormSettings) -> Self {
+        let scale = Vec::from_iter(weight.iter().map(|weight| weight.wide() + settings.offset));
+        let bias =
+            bias.map_or(vec![0.0; scale.len()], |bias| bias.iter().map(|it| it.wide()).collect());
+        Self { settings, scale, bias }
     }
-}
 
-pub(super) fn forward(
-    out: &mut [f32],
-    x: &[f32],
-    weight: &[f32],
-    bias: Option<&[f32]>,
-    norm: NormSettings,
-) {
-    let (width, scale) = (weight.len(), &*scale_of(weight, norm));
-    for_each_row(
-        out,
-        width,
-        #[inline(always)]
-        |index, out| {
-            let x = row(x, index, width);
-            let (mean, factor) = statistics(x, norm);
-            for ((out, x), scale) in out.iter_mut().zip(x).zip(scale) {
-                *out = (x - mean) * factor * scale;
-            }
-            add_to(out, bias.unwrap_or_default());
-        },
-    );
-}
+    /// What is subtracted from the row, and what it is then multiplied by.
+    #[inline(always)]
+    fn statistics<T: Number>(&self, x: &[T]) -> (f32, f32) {
+        let (width, is_centred) = (x.len() as f32, self.settings.kind == NormKind::Layer);
+        let mean = if is_centred { sum_of([x], |[x]| x) / width } else { 0.0 };
+        let variance = sum_of([x], |[x]| (x - mean) * (x - mean)) / width;
+        (mean, (variance + self.settings.eps as f32).sqrt().recip())
+    }
 
-/// Writes the input's gradient, and returns partial sums of the scale's.
-pub(super) fn backward(
-    dx: &mut [f32],
-    [dy, x, weight]: [&[f32]; 3],
-    residual: Option<&[f32]>,
-    norm: NormSettings,
-) -> Vec<Vec<f32>> {
-    let (width, scale) = (weight.len(), &*scale_of(weight, norm));
-    let rows = rows_per_task(width).max(16);
-    let tasks = dx.par_chunks_mut(rows * width).enumerate().map(|(task, chunk)| {
-        let mut dscale = vec![0.0; width];
-        vectorised(
+    #[inline(always)]
+    fn forward_row<T: Number>(&self, out: &mut [T], x: &[T]) {
+        let (mean, factor) = self.statistics(x);
+        for (((out, x), scale), bias) in out.iter_mut().zip(x).zip(&self.scale).zip(&self.bias) {
+            *out = T::rounded((x.wide() - mean) * factor * scale + bias);
+        }
+    }
+
+    pub fn forward<T: Number>(&self, out: &mut [T], x: &[T]) {
+        let width = self.scale.len();
+        for_each_row(
+            out,
+            width,
             #[inline(always)]
-            || {
-                for (index, dx) in (task * rows..).zip(chunk.chunks_mut(width)) {
-                    backward_row(
-                        dx,
-                        &mut dscale,
-                        [row(dy, index, width), row(x, index, width), scale],
-                        norm,
-                    );
-                    add_to(dx, residual.map_or(&[], |residual| row(residual, index, width)));
-                }
-            },
+            |index, out| self.forward_row(out, row(x, index, width)),
         );
-        dscale
-    });
-    tasks.collect()
-}
+    }
 
-#[inline(always)]
-fn backward_row(
-    dx: &mut [f32],
-    dscale: &mut [f32],
-    [dy, x, scale]: [&[f32]; 3],
-    norm: NormSettings,
-) {
-    let width = x.len() as f32;
-    let (mean, factor) = statistics(x, norm);
-    let shift = match norm.kind {
-        NormKind::Layer => sum_of([dy, scale], |[dy, scale]| dy * scale) / width,
-        NormKind::Rms => 0.0,
-    };
-    let along = sum_of([dy, scale, x], |[dy, scale, x]| dy * scale * (x - mean)) * factor / width;
-    for ((((dx, dscale), dy), x), scale) in dx.iter_mut().zip(dscale).zip(dy).zip(x).zip(scale) {
-        let unit = (x - mean) * factor;
-        *dscale += dy * unit;
-        *dx = (dy * scale - shift - unit * along) * factor;
+    /// Writes `a + b` and its norm, in one pass.
+    pub fn forward_of_sum<T: Number>(&self, [sum, out]: [&mut [T]; 2], [a, b]: [&[T]; 2]) {
+        let width = self.scale.len();
+        let len = rows_per_task(width) * width;
+        let tasks = (
+            sum.par_chunks_mut(len),
+            out.par_chunks_mut(len),
+            a.par_chunks(len),
+            b.par_chunks(len),
+        );
+        tasks.into_par_iter().for_each(|(sum, out, a, b)| {
+            vectorised(
+                #[inline(always)]
+                || {
+                    for ((sum, a), b) in sum.iter_mut().zip(a).zip(b) {
+                        *sum = T::rounded(a.wide() + b.wide());
+                    }
+                    for (out, sum) in out.chunks_mut(width).zip(sum.chunks(width)) {
+                        self.forward_row(out, sum);
+                    }
+                },
+            );
+        });
+    }
+
+    /// Writes the input's gradient, and returns partial sums of the scale's.
+    pub fn backward<T: Number>(
+        &self,
+        dx: &mut [T],
+        [dy, x]: [&[T]; 2],
+        residual: Option<&[T]>,
+    ) -> Vec<Vec<f32>> {
+        let width = self.scale.len();
+        let (rows, zeros) = (rows_per_task(width).max(16), vec![T::rounded(0.0); width]);
+        let tasks = dx.par_chunks_mut(rows * width).enumerate().map(|(task, chunk)| {
+            let (mut dscale, mut room) = (vec![0.0; width], vec![0.0; 2 * width]);
+            vectorised(
+                #[inline(always)]
+                || {
+                    for (index, dx) in (task * rows..).zip(chunk.chunks_mut(width)) {
+                        let residual = residual.map_or(&*zeros, |all| row(all, index, width));
+                        let inputs = [row(dy, index, width), row(x, index, width), residual];
+                        self.backward_row(dx, &mut dscale, inputs, &mut room);
+                    }
+                },
+            );
+            dscale
+        });
+        tasks.collect()
+    }
+
+    #[inline(always)]
+    fn backward_row<T: Number>(
+        &self,
+        dx: &mut [T],
+        dscale: &mut [f32],
+        [dy, x, residual]: [&[T]; 3],
+        room: &mut [f32],
+    ) {
+        let (width, (mean, factor)) = (x.len() as f32, self.statistics(x));
+        let (units, dunits) = room.split_at_mut(x.len());
+        let outputs = units.iter_mut().zip(dunits.iter_mut()).zip(dscale);
+        for (((unit, dunit), dscale), ((dy, x), scale)) in
+            outputs.zip(dy.iter().zip(x).zip(&self.scale))
+        {
+            *unit = (x.wide() - mean) * factor;
+            *dunit = dy.wide() * scale;
+            *dscale += dy.wide() * *unit;
+        }
+        let shift = match self.settings.kind {
+            NormKind::Layer => sum_of([&*dunits], |[dunit]| dunit) / width,
+            NormKind::Rms => 0.0,
+        };
+        let along = sum_of([&*units, dunits], |[unit, dunit]| unit * dunit) / width;
+        for (((dx, unit), dunit), residual) in
+            dx.iter_mut().zip(&*units).zip(&*dunits).zip(residual)
+        {
+            *dx = T::rounded((dunit - shift - unit * along) * factor + residual.wide());
+        }
     }
 }

@@ -1,11 +1,12 @@
 //! Rotary positions: turns pairs of each head's numbers.
 
+use super::number::Number;
 use super::rows::{for_each_row, row};
 use crate::Rotation;
 
-pub(super) fn rotate(
-    out: &mut [f32],
-    x: &[f32],
+pub(super) fn rotate<T: Number>(
+    out: &mut [T],
+    x: &[T],
     width: usize,
     rotation: &Rotation,
     direction: f32,
@@ -18,9 +19,9 @@ pub(super) fn rotate(
         #[inline(always)]
         |index, out| {
             let angles = || row(cos, index, half).iter().zip(row(sin, index, half));
-            let turned = |a: f32, b: f32, (cos, sin): (&f32, &f32)| {
-                let sin = sin * direction;
-                (a * cos - b * sin, b * cos + a * sin)
+            let turned = |a: T, b: T, (cos, sin): (&f32, &f32)| {
+                let (a, b, sin) = (a.wide(), b.wide(), sin * direction);
+                (T::rounded(a * cos - b * sin), T::rounded(b * cos + a * sin))
             };
             let heads = row(x, index, width).chunks(rotation.head_dim);
             for (out, x) in out.chunks_mut(rotation.head_dim).zip(heads) {

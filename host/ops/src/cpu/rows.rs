@@ -2,6 +2,7 @@
 
 use rayon::prelude::*;
 
+use super::number::{Number, convert};
 use super::simd::vectorised;
 
 /// Numbers in one task: enough to hide the cost of handing it out.
@@ -12,10 +13,10 @@ pub(super) fn rows_per_task(width: usize) -> usize {
 }
 
 /// Calls `kernel` with each row's number and the row. Mark it `#[inline(always)]`.
-pub(super) fn for_each_row(
-    out: &mut [f32],
+pub(super) fn for_each_row<T: Number>(
+    out: &mut [T],
     width: usize,
-    kernel: impl Fn(usize, &mut [f32]) + Sync,
+    kernel: impl Fn(usize, &mut [T]) + Sync,
 ) {
     let rows = rows_per_task(width);
     out.par_chunks_mut(rows * width).enumerate().for_each(|(task, chunk)| {
@@ -31,14 +32,14 @@ pub(super) fn for_each_row(
 }
 
 #[inline(always)]
-pub(super) fn row(numbers: &[f32], index: usize, width: usize) -> &[f32] {
+pub(super) fn row<T>(numbers: &[T], index: usize, width: usize) -> &[T] {
     &numbers[index * width..][..width]
 }
 
 #[inline(always)]
-pub(super) fn add_to(target: &mut [f32], part: &[f32]) {
+pub(super) fn add_to<T: Number>(target: &mut [f32], part: &[T]) {
     for (target, part) in target.iter_mut().zip(part) {
-        *target += part;
+        *target += part.wide();
     }
 }
 
@@ -50,9 +51,9 @@ pub(super) fn add_partial_sums(total: &mut [f32], partial_sums: &[Vec<f32>]) {
     );
 }
 
-pub(super) fn add_column_sums(total: &mut [f32], numbers: &[f32]) {
+pub(super) fn add_column_sums<T: Number>(total: &mut [f32], numbers: &[T]) {
     let width = total.len();
-    let sum_rows = |chunk: &[f32]| {
+    let sum_rows = |chunk: &[T]| {
         let mut sums = vec![0.0; width];
         vectorised(
             #[inline(always)]
@@ -63,4 +64,13 @@ pub(super) fn add_column_sums(total: &mut [f32], numbers: &[f32]) {
     let partial_sums: Vec<_> =
         numbers.par_chunks(rows_per_task(width).max(32) * width).map(sum_rows).collect();
     add_partial_sums(total, &partial_sums);
+}
+
+pub(super) fn convert_all<To: Number, From: Number>(out: &mut [To], numbers: &[From]) {
+    for_each_row(
+        out,
+        TASK_NUMBERS,
+        #[inline(always)]
+        |task, out| convert(out, &numbers[task * TASK_NUMBERS..]),
+    );
 }

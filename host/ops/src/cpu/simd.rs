@@ -3,73 +3,96 @@
 //! The source is the same for every instruction set and fixes the order of its operations, so
 //! all of them give the same bits.
 
+use super::number::Number;
+
 const LANES: usize = 16;
 
-/// Runs `kernel` compiled for the widest vectors that this CPU has. Only code that is inlined
-/// into it benefits, so mark the closure `#[inline(always)]`.
+/// Runs `kernel` compiled for the widest vectors in use. Only code that is inlined into it
+/// benefits, so mark the closure `#[inline(always)]`.
 #[inline(always)]
 #[allow(unsafe_code)]
 pub(super) fn vectorised<R>(kernel: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
     {
-        #[target_feature(enable = "avx512f")]
+        use super::isa::Isa;
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
         fn with_avx512<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
-
-        #[target_feature(enable = "avx2")]
+        #[target_feature(enable = "avx2,fma")]
         fn with_avx2<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
-
-        if is_x86_feature_detected!("avx512f") {
-            // SAFETY: the CPU has the feature.
-            return unsafe { with_avx512(kernel) };
-        }
-        if is_x86_feature_detected!("avx2") {
-            // SAFETY: the CPU has the feature.
-            return unsafe { with_avx2(kernel) };
+        match Isa::in_use() {
+            // SAFETY: the CPU has the features.
+            Isa::Avx512 | Isa::Avx512Bf16 => return unsafe { with_avx512(kernel) },
+            // SAFETY: as above.
+            Isa::Avx2 => return unsafe { with_avx2(kernel) },
+            Isa::Baseline => {}
         }
     }
     kernel()
 }
 
+#[inline(always)]
+fn joined(lanes: [f32; LANES], join: impl Fn(f32, f32) -> f32) -> f32 {
+    // Without this barrier the compiler shapes the caller's loop after the narrow steps below.
+    let lanes = std::hint::black_box(lanes);
+    let quarters: [f32; 4] = std::array::from_fn(|i| {
+        join(join(lanes[i], lanes[i + 8]), join(lanes[i + 4], lanes[i + 12]))
+    });
+    join(join(quarters[0], quarters[2]), join(quarters[1], quarters[3]))
+}
+
 /// Folds equally long slices in independent lanes, then joins the lanes.
 #[inline(always)]
-fn fold<const N: usize>(
-    slices: [&[f32]; N],
+fn fold<T: Number, const N: usize>(
+    slices: [&[T]; N],
     start: f32,
     term: impl Fn([f32; N]) -> f32,
     join: impl Fn(f32, f32) -> f32,
 ) -> f32 {
     let len = slices[0].len();
     assert!(slices.iter().all(|slice| slice.len() >= len));
-    let mut lanes = [start; LANES];
+    let (mut lanes, zeros) = ([start; LANES], [T::rounded(0.0); LANES]);
     for first in (0..len / LANES).map(|index| index * LANES) {
         // `array::map` is not always inlined, and then nothing is vectorised.
-        let mut chunks = [&[0.0; LANES]; N];
+        let mut chunks = [&zeros; N];
         for (chunk, slice) in chunks.iter_mut().zip(slices) {
             *chunk = slice[first..].first_chunk().unwrap_or(chunk);
         }
         for (lane, value) in lanes.iter_mut().enumerate() {
-            *value = join(*value, term(std::array::from_fn(|slice| chunks[slice][lane])));
+            *value = join(*value, term(std::array::from_fn(|slice| chunks[slice][lane].wide())));
         }
     }
-    // Without this barrier the compiler shapes the loop above after the narrow steps below.
-    let lanes = std::hint::black_box(lanes);
-    let quarters: [f32; 4] = std::array::from_fn(|i| {
-        join(join(lanes[i], lanes[i + 8]), join(lanes[i + 4], lanes[i + 12]))
-    });
-    let mut total = join(join(quarters[0], quarters[2]), join(quarters[1], quarters[3]));
+    let mut total = joined(lanes, &join);
     for index in len / LANES * LANES..len {
-        total = join(total, term(slices.map(|slice| slice[index])));
+        total = join(total, term(slices.map(|slice| slice[index].wide())));
     }
     total
 }
 
 #[inline(always)]
-pub(super) fn sum_of<const N: usize>(slices: [&[f32]; N], term: impl Fn([f32; N]) -> f32) -> f32 {
+pub(super) fn sum_of<T: Number, const N: usize>(
+    slices: [&[T]; N],
+    term: impl Fn([f32; N]) -> f32,
+) -> f32 {
     fold(slices, 0.0, term, |a, b| a + b)
+}
+
+#[inline(always)]
+pub(super) fn dot<A: Number, B: Number>(a: &[A], b: &[B]) -> f32 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let mut lanes = [0.0; LANES];
+    for (a, b) in a.iter().zip(b) {
+        for (lane, sum) in lanes.iter_mut().enumerate() {
+            *sum += a[lane].wide() * b[lane].wide();
+        }
+    }
+    a_rest
+        .iter()
+        .zip(b_rest)
+        .fold(joined(lanes, |a, b| a + b), |sum, (a, b)| sum + a.wide() * b.wide())
 }
 
 #[inline(always)]
@@ -88,12 +111,11 @@ pub(super) fn exp(x: f32) -> f32 {
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - 355.0 / 512.0) as f32;
 
     let bounded = if x > LIMIT { LIMIT } else { x };
-    let shifted = bounded * std::f32::consts::LOG2_E + ROUNDER;
+    let shifted = bounded.mul_add(std::f32::consts::LOG2_E, ROUNDER);
     let power = shifted - ROUNDER;
-    let r = bounded - power * LN_2_HIGH - power * LN_2_LOW;
-    let square = r * r;
-    let high = (1.0 / 24.0 + r * (1.0 / 120.0)) + square * (1.0 / 720.0 + r * (1.0 / 5040.0));
-    let series = 1.0 + (r + square * ((0.5 + r * (1.0 / 6.0)) + square * high));
+    let r = power.mul_add(-LN_2_LOW, power.mul_add(-LN_2_HIGH, bounded));
+    let high = r.mul_add(1.0 / 5040.0, 1.0 / 720.0).mul_add(r, 1.0 / 120.0).mul_add(r, 1.0 / 24.0);
+    let series = high.mul_add(r, 1.0 / 6.0).mul_add(r, 0.5).mul_add(r, 1.0).mul_add(r, 1.0);
     let scale = f32::from_bits((shifted.to_bits() << 23).wrapping_add(1.0_f32.to_bits()));
     if x < -LIMIT { 0.0 } else { series * scale }
 }
@@ -105,7 +127,7 @@ pub(super) fn exponentiate(row: &mut [f32], factor: f32) -> (f32, f32) {
     for x in row.iter_mut() {
         *x = exp(factor * (*x - max));
     }
-    (max, sum_of([row], |[x]| x))
+    (max, sum_of([&*row], |[x]| x))
 }
 
 #[cfg(test)]

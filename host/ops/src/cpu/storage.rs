@@ -1,15 +1,16 @@
 //! Borrows tensors' storage as slices, so that kernels can be plain functions.
 
 use std::cell::Cell;
+use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 
-use candle_core::{
-    CpuStorage, DType, Device, Error, InplaceOp1, Layout, Result, Shape, Storage, Tensor,
-};
+use candle_core::{CpuStorage, Device, Error, InplaceOp1, Layout, Result, Shape, Storage, Tensor};
 use ndarray::{ArrayView2, ArrayViewMut2};
 
+use super::number::Number;
+
 fn unsuitable() -> Error {
-    Error::msg("a tuned CPU kernel needs contiguous f32 tensors on the CPU")
+    Error::msg("a tuned CPU kernel needs contiguous tensors of its type on the CPU")
 }
 
 fn span(layout: &Layout) -> Result<Range<usize>> {
@@ -17,28 +18,34 @@ fn span(layout: &Layout) -> Result<Range<usize>> {
 }
 
 /// A tensor's numbers, which nothing can write to while this lives.
-pub(super) struct Borrowed<Guard> {
+pub(super) struct Borrowed<T, Guard> {
     guard: Guard,
     span: Range<usize>,
+    number: PhantomData<T>,
 }
 
-impl<Guard: Deref<Target = Storage>> Deref for Borrowed<Guard> {
-    type Target = [f32];
-
-    fn deref(&self) -> &[f32] {
-        match &*self.guard {
-            Storage::Cpu(CpuStorage::F32(numbers)) => &numbers[self.span.clone()],
-            _ => unreachable!("`read` checked the storage"),
-        }
+fn numbers_in<T: Number>(storage: &Storage) -> Result<&[T]> {
+    if let Storage::Cpu(storage) = storage {
+        T::cpu_storage_as_slice(storage)
+    } else {
+        Err(unsuitable())
     }
 }
 
-pub(super) fn read(tensor: &Tensor) -> Result<Borrowed<impl Deref<Target = Storage>>> {
+impl<T: Number, Guard: Deref<Target = Storage>> Deref for Borrowed<T, Guard> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &numbers_in(&self.guard).expect("`read` checked the storage")[self.span.clone()]
+    }
+}
+
+pub(super) fn read<T: Number>(
+    tensor: &Tensor,
+) -> Result<Borrowed<T, impl Deref<Target = Storage>>> {
     let (guard, layout) = tensor.storage_and_layout();
-    match &*guard {
-        Storage::Cpu(CpuStorage::F32(_)) => Ok(Borrowed { span: span(layout)?, guard }),
-        _ => Err(unsuitable()),
-    }
+    numbers_in::<T>(&guard)?;
+    Ok(Borrowed { span: span(layout)?, guard, number: PhantomData })
 }
 
 /// Lends a tensor of words for reading.
@@ -54,10 +61,18 @@ pub(super) fn read_words<T>(
 }
 
 /// Lends a tensor's numbers for writing. Calls nest, for tensors that do not share storage.
-pub(super) fn write(tensor: &Tensor, kernel: impl FnOnce(&mut [f32]) -> Result<()>) -> Result<()> {
-    lend(tensor, |storage, span| match storage {
-        CpuStorage::F32(numbers) => kernel(&mut numbers[span]),
-        _ => Err(unsuitable()),
+pub(super) fn write<T: Number>(
+    tensor: &Tensor,
+    kernel: impl FnOnce(&mut [T]) -> Result<()>,
+) -> Result<()> {
+    lend(tensor, |storage, span| kernel(&mut T::all_in(storage).ok_or_else(unsuitable)?[span]))
+}
+
+/// For a kernel that cannot fail.
+pub(super) fn update<T: Number>(x: &Tensor, kernel: impl FnOnce(&mut [T])) -> Result<()> {
+    write(x, |numbers| {
+        kernel(numbers);
+        Ok(())
     })
 }
 
@@ -92,21 +107,29 @@ fn lend(
 
 /// A new tensor. `kernel` must write every number before reading it.
 #[allow(unsafe_code)]
-pub(super) fn produce(
+pub(super) fn produce<T: Number>(
     shape: impl Into<Shape>,
-    kernel: impl FnOnce(&mut [f32]) -> Result<()>,
+    kernel: impl FnOnce(&mut [T]) -> Result<()>,
 ) -> Result<Tensor> {
     // SAFETY: the tensor is returned only after the kernel has filled it. Zeroing it first would
     // be one more pass over memory, on one thread.
-    let tensor = unsafe { Tensor::empty(shape, DType::F32, &Device::Cpu)? };
+    let tensor = unsafe { Tensor::empty(shape, T::DTYPE, &Device::Cpu)? };
     write(&tensor, kernel)?;
     Ok(tensor)
 }
 
-pub(super) fn matrix(numbers: &[f32], columns: usize) -> Result<ArrayView2<'_, f32>> {
+/// A new tensor shaped like `x`, from a kernel that cannot fail.
+pub(super) fn like<T: Number>(x: &Tensor, kernel: impl FnOnce(&mut [T])) -> Result<Tensor> {
+    produce(x.shape(), |out| {
+        kernel(out);
+        Ok(())
+    })
+}
+
+pub(super) fn matrix<T>(numbers: &[T], columns: usize) -> Result<ArrayView2<'_, T>> {
     ArrayView2::from_shape((numbers.len() / columns, columns), numbers).map_err(Error::wrap)
 }
 
-pub(super) fn matrix_mut(numbers: &mut [f32], columns: usize) -> Result<ArrayViewMut2<'_, f32>> {
+pub(super) fn matrix_mut<T>(numbers: &mut [T], columns: usize) -> Result<ArrayViewMut2<'_, T>> {
     ArrayViewMut2::from_shape((numbers.len() / columns, columns), numbers).map_err(Error::wrap)
 }

@@ -3,7 +3,7 @@
 use recipec_graph::{Graph, Load, lower};
 use serde::{Deserialize, Serialize};
 
-use crate::schema::{DeviceCount, Optimizer, Parallel, Plan, Precision, Shard, Train};
+use crate::schema::{DeviceCount, Dtype, Optimizer, Parallel, Plan, Precision, Shard, Train};
 
 /// How a plan is spread over devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,6 +36,8 @@ pub struct Job<'a> {
     pub global_batch: usize,
     pub micro_batch: usize,
     pub recompute: bool,
+    /// Whether the language model is stored in bf16.
+    pub has_bf16_source: bool,
     /// The heaviest micro-batch of so many samples.
     pub heaviest: &'a dyn Fn(usize) -> Load,
 }
@@ -68,6 +70,7 @@ impl<'a> Job<'a> {
             global_batch,
             micro_batch,
             recompute,
+            has_bf16_source: false,
             heaviest,
         }
     }
@@ -81,6 +84,10 @@ impl<'a> Job<'a> {
         let settings = (&plan.train, &plan.optimizer, &plan.parallel);
         Self {
             teacher: graphs.teacher.as_ref(),
+            has_bf16_source: plan
+                .source_settings
+                .as_ref()
+                .is_some_and(|it| it.dtype == Some(Dtype::Bf16)),
             ..Self::new(&graphs.model, settings, on_gpu, heaviest)
         }
     }

@@ -5,7 +5,7 @@ use recipec_graph::Activations;
 use super::{Execution, Job, Load};
 use crate::optimizer_state::{self, Rule};
 use crate::parameters::ParameterSpec;
-use crate::schema::{Precision, Shard};
+use crate::schema::{Part, Precision, Shard};
 
 const F32: f64 = 4.0;
 const MIB: f64 = 1024.0 * 1024.0;
@@ -41,7 +41,7 @@ pub struct Memory {
 impl Job<'_> {
     pub fn memory(&self) -> Memory {
         let specs = &self.graph.parameters;
-        let mut memory = self.state(specs);
+        let mut memory = self.state(specs, self.has_bf16_source);
         let load = (self.heaviest)(self.samples_at_once());
         let Activations { kept, passing } =
             Activations::of(self.graph, load, self.on_gpu, self.recompute);
@@ -51,7 +51,7 @@ impl Job<'_> {
         let mut step =
             passing * self.number_bytes() + self.head_bytes(load) + self.pixel_bytes(load);
         if let Some(teacher) = self.teacher {
-            memory.weights += self.state(&teacher.parameters).weights;
+            memory.weights += self.state(&teacher.parameters, false).weights;
             // Its pass is over before the model's begins, and leaves only what its head is given.
             let passing = Activations::of(teacher, load, self.on_gpu, false).passing;
             step = step.max(passing * self.number_bytes() - memory.activations);
@@ -73,13 +73,19 @@ impl Job<'_> {
         if self.execution.precision == Precision::Bf16 { 2.0 } else { F32 }
     }
 
-    fn state(&self, specs: &[ParameterSpec]) -> Memory {
+    fn state(&self, specs: &[ParameterSpec], has_bf16_source: bool) -> Memory {
         let Execution { ranks, shard, precision } = self.execution;
         let share = |is_sharded: bool| if is_sharded { (ranks as f64).recip() } else { 1.0 };
         let streams = ranks > 1 && matches!(shard, Shard::Full | Shard::Auto);
         let master_bytes = if precision == Precision::Bf16 { F32 } else { 0.0 };
+        // The CPU leaves frozen matrices as they are stored.
+        let stays_bf16 = |spec: &ParameterSpec| {
+            let is_stored = spec.part == Part::Decoder && spec.added_rows == 0 && !spec.is_trained;
+            has_bf16_source && is_stored && spec.is_plain_matrix() && !self.on_gpu && !streams
+        };
         let weight_bytes = |spec: &ParameterSpec| match spec.nf4 {
             Some(layout) => layout.words() as f64 * F32,
+            None if stays_bf16(spec) => spec.elements() as f64 * 2.0,
             None => spec.elements() as f64 * self.number_bytes(),
         };
 

@@ -1,6 +1,7 @@
 //! The cache folder, which many processes may use at once.
 
 mod access;
+mod blobs;
 mod eviction;
 
 use std::fs::{self, File};
@@ -13,6 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
+pub use self::blobs::Blobs;
 pub use self::eviction::Usage;
 use crate::files::{self, IoContext, Lease};
 
@@ -34,10 +36,11 @@ pub enum Area {
     Digests,
     Descriptions,
     Comparisons,
+    Features,
 }
 
 impl Area {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::Tokens,
         Self::Lines,
         Self::Tables,
@@ -47,6 +50,7 @@ impl Area {
         Self::Digests,
         Self::Descriptions,
         Self::Comparisons,
+        Self::Features,
     ];
 
     pub fn name(self) -> String {

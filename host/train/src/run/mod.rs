@@ -1,5 +1,6 @@
 //! The outer training loop.
 
+mod features;
 mod measuring;
 mod observer;
 mod opening;

@@ -11,6 +11,7 @@ use recipec_plan::wording::byte_size;
 use recipec_plan::{Code, Plan, Problem, Problems, Result};
 use recipec_store::{digest, files, layout};
 
+use super::features::remember_features;
 use super::referencing::{complete_reference, starting_model};
 use super::resuming::resume;
 use super::{Observer, Run, RunOptions};
@@ -189,13 +190,14 @@ impl Arrival {
         )?;
         let untrained = untrained.filter(|_| latest.is_none());
         let objective = objective::open(prepared, &engine, reference, environment)?;
-        let (position, model) = match (latest, untrained) {
+        let (position, mut model) = match (latest, untrained) {
             (Some(checkpoint), _) => {
                 resume(checkpoint, prepared, options, (&engine, &*objective), &mut problems)?
             }
             (None, Some(model)) => (start, model),
             (None, None) => (start, starting_model(prepared, &engine, environment)?),
         };
+        remember_features(&mut model, prepared, environment.cache, total_steps);
         let trainer = Trainer::new(plan, model, objective);
         problems.iter().for_each(|problem| observer.problem(problem));
         Ok(Run {

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use recipec_plan::lower;
 use recipec_plan::optimizer_state::{BLOCK, Rule};
 use recipec_plan::parameters::ParameterSpec;
-use recipec_plan::schema::{Model, Optimizer};
+use recipec_plan::schema::Optimizer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kind {
@@ -48,15 +47,13 @@ impl Layout {
 }
 
 /// The members and their order do not depend on `ranks`, so checkpoints do not either.
-pub(super) fn layouts(model: &Model, optimizer: &Optimizer, ranks: usize) -> Vec<Layout> {
+pub(super) fn layouts(specs: &[ParameterSpec], optimizer: &Optimizer, ranks: usize) -> Vec<Layout> {
     let mut layouts = Vec::new();
-    for run in lower(model).parameters.chunk_by(|a, b| a.block == b.block) {
+    for run in specs.chunk_by(|a, b| a.block == b.block) {
         for kind in Rule::ALL.map(Kind::Trained).into_iter().chain([Kind::Frozen, Kind::Quantized])
         {
             let (mut members, mut end) = (Vec::new(), 0_usize);
-            for spec in
-                run.iter().filter(|spec| Kind::of(optimizer, spec) == kind && !spec.is_buffer)
-            {
+            for spec in run.iter().filter(|spec| Kind::of(optimizer, spec) == kind) {
                 let start = end.next_multiple_of(kind.alignment());
                 end = start + spec.nf4.map_or(spec.elements() as usize, |layout| layout.words());
                 members.push((spec.clone(), start..end));

@@ -15,7 +15,7 @@ use recipec_model::{Host, Visit, Weights};
 use recipec_ops::{Collective, Op, Parameter, is_out_of_memory};
 use recipec_plan::optimizer_state::{Form, Rule};
 use recipec_plan::parameters::ParameterSpec;
-use recipec_plan::schema::{Model, Optimizer};
+use recipec_plan::schema::{Model, Optimizer, Shard};
 use recipec_plan::{Result, lower};
 
 use self::bucket::{Bucket, Buffers, Sharding, part};
@@ -23,6 +23,7 @@ use self::layout::{Layout, layouts};
 pub(crate) use self::saved::Saved;
 pub(crate) use self::traffic::Pass;
 use self::traffic::{SLOTS, Traffic};
+use crate::compact::{compacted, takes_compact_weights};
 use crate::compute::compute;
 use crate::engine::Engine;
 
@@ -32,8 +33,8 @@ pub(crate) type Source<'a> = dyn Fn(&ParameterSpec, Saved) -> Result<Option<Tens
 pub(crate) struct State {
     pub engine: Engine,
     buckets: Vec<Bucket>,
-    /// In f32 on the host, by name.
-    buffers: HashMap<String, Tensor>,
+    /// By name, what is in no bucket: buffers, which stay on the host, and what may be compact.
+    apart: HashMap<String, Tensor>,
     traffic: Mutex<Traffic>,
 }
 
@@ -44,22 +45,34 @@ impl State {
         optimizer: &Optimizer,
         source: &Source,
     ) -> Result<Self> {
-        let buckets = compute(|| Self::allocate(&engine, model, optimizer))?;
+        let specs = lower(model).parameters;
+        let may_be_compact = |spec: &ParameterSpec| {
+            let is_streamed = engine.execution.shard == Shard::Full && spec.block.is_some();
+            takes_compact_weights(&engine.backend)
+                && spec.is_plain_matrix()
+                && !spec.is_saved(model)
+                && !is_streamed
+        };
+        let (lone, bucketed): (Vec<_>, Vec<_>) =
+            specs.iter().cloned().partition(|spec| spec.is_buffer || may_be_compact(spec));
+        let buckets = compute(|| {
+            Self::allocate(&engine, layouts(&bucketed, optimizer, engine.execution.ranks))
+        })?;
         buckets.iter().try_for_each(|bucket| bucket.fill(&engine, source))?;
-        let mut buffers = HashMap::new();
-        for spec in lower(model).parameters.into_iter().filter(|spec| spec.is_buffer) {
-            buffers.extend(source(&spec, Saved::Weight)?.map(|value| (spec.name, value)));
+        let mut apart = HashMap::new();
+        for spec in lone {
+            let Some(value) = source(&spec, Saved::Weight)? else { continue };
+            apart.insert(
+                spec.name,
+                if spec.is_buffer { value } else { compacted(&engine.backend, value)? },
+            );
+            engine.team.progress();
         }
-        let traffic = Mutex::new(Traffic::new(&buckets));
-        Ok(Self { engine, buckets, buffers, traffic })
+        let traffic = Mutex::new(Traffic::new(&buckets, &specs));
+        Ok(Self { engine, buckets, apart, traffic })
     }
 
-    fn allocate(
-        engine: &Engine,
-        model: &Model,
-        optimizer: &Optimizer,
-    ) -> candle_core::Result<Vec<Bucket>> {
-        let layouts = layouts(model, optimizer, engine.execution.ranks);
+    fn allocate(engine: &Engine, layouts: Vec<Layout>) -> candle_core::Result<Vec<Bucket>> {
         let slot_of = |layout: &Layout| {
             let is_streamed = Sharding::of(layout, engine.execution.shard) == Sharding::Streamed;
             layout.block.filter(|_| is_streamed).map(|block| (block % SLOTS, layout.kind))
@@ -85,8 +98,7 @@ impl State {
 
     /// Views for the network. Those of a streamed block hold its numbers only during a visit.
     pub fn weights(&self, model: &Model) -> candle_core::Result<Weights> {
-        let buffers = self.buffers.iter();
-        let mut views: HashMap<_, _> = buffers
+        let mut views: HashMap<_, _> = (self.apart.iter())
             .map(|(name, value)| (name, Parameter { value: value.clone(), grad: None }))
             .collect();
         for bucket in &self.buckets {
@@ -94,7 +106,9 @@ impl State {
                 views.insert(&spec.name, bucket.parameter(spec, member)?);
             }
         }
-        Weights::new(model, |spec| views.remove(&spec.name).ok_or_else(|| Error::msg("no bucket")))
+        let view =
+            |spec: &ParameterSpec| views.remove(&spec.name).ok_or_else(|| Error::msg("no bucket"));
+        Ok(Weights::new(model, view)?.computing_in(self.engine.backend.dtype()))
     }
 
     /// Runs `work`, which goes through the network at most once. All ranks must make the same passes.

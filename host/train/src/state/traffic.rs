@@ -6,6 +6,7 @@
 use candle_core::Result;
 use recipec_model::Visit;
 use recipec_ops::{Collective, Op, Pending};
+use recipec_plan::parameters::ParameterSpec;
 
 use super::bucket::{Bucket, Sharding};
 use crate::engine::Engine;
@@ -46,11 +47,10 @@ fn buckets_of(buckets: &[Bucket], block: Option<usize>) -> impl Iterator<Item = 
 }
 
 impl Traffic {
-    pub fn new(buckets: &[Bucket]) -> Self {
-        let layouts = || buckets.iter().map(|bucket| &bucket.layout);
-        let blocks = layouts().filter_map(|layout| layout.block).max().map_or(0, |last| last + 1);
-        let mut from_first_trained = layouts().skip_while(|layout| !layout.is_trained());
-        let earliest = from_first_trained.find_map(|layout| layout.block).unwrap_or(blocks);
+    pub fn new(buckets: &[Bucket], specs: &[ParameterSpec]) -> Self {
+        let blocks = specs.iter().filter_map(|spec| spec.block).max().map_or(0, |last| last + 1);
+        let first_trained = specs.iter().position(|spec| spec.is_trained).unwrap_or(specs.len());
+        let earliest = specs[first_trained..].iter().find_map(|spec| spec.block).unwrap_or(blocks);
         let backward = (earliest..blocks).rev().map(Visit::Backward);
         let idle = || buckets.iter().map(|_| None).collect();
         Self {

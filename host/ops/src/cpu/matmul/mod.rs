@@ -4,21 +4,35 @@
 mod x86;
 
 use gemm::Parallelism;
-use ndarray::{ArrayView1, ArrayView2, ArrayViewMut2, Axis};
+use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis};
 use rayon::prelude::*;
 
-use super::simd::{sum_of, vectorised};
+use super::number::Number;
+use super::simd::{dot, vectorised};
 
-/// Up to here, packing the other factor would take longer than the product.
-const FEW_ROWS: usize = 2;
+/// Up to here, packing the other factor would take longer than the product. Beyond it, a row's
+/// result does not depend on the other rows.
+pub const FEW_ROWS: usize = 3;
 const TASK_PRODUCTS: usize = 1 << 15;
 
 #[derive(Clone, Copy)]
-pub(super) enum Store<'a> {
+pub(super) enum Store<'a, T> {
     Overwrite,
     Add,
     /// Overwrites, with this added to every row.
-    WithBias(&'a [f32]),
+    WithBias(&'a [T]),
+}
+
+impl<T: Number> Store<'_, T> {
+    #[inline(always)]
+    fn put(self, out: &mut T, column: usize, sum: f32) {
+        let addend = match self {
+            Self::Overwrite => 0.0,
+            Self::Add => out.wide(),
+            Self::WithBias(bias) => bias[column].wide(),
+        };
+        *out = T::rounded(sum + addend);
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -27,70 +41,73 @@ pub(super) enum Threads {
     All,
 }
 
-/// Stores `a · b` in `out`. Any of them may be strided or transposed.
-pub(super) fn matmul(
-    mut out: ArrayViewMut2<f32>,
-    a: ArrayView2<f32>,
-    b: ArrayView2<f32>,
-    store: Store,
+/// Stores `a · b` in `out`, with its sums in f32. Any of them may be strided or transposed.
+pub(super) fn matmul<Out: Number, A: Number, B: Number>(
+    mut out: ArrayViewMut2<Out>,
+    a: ArrayView2<A>,
+    b: ArrayView2<B>,
+    store: Store<Out>,
     threads: Threads,
 ) {
     let ((m, k), n) = (a.dim(), b.ncols());
     assert!(b.nrows() == k && out.dim() == (m, n), "the shapes of a product must agree");
     if m <= FEW_ROWS && [a.strides()[1], b.strides()[0]] == [1, 1] {
-        return by_dot_products(out, a, b, store, threads);
+        return by_dot_products(out, (a, b), store, threads);
     }
     #[cfg(target_arch = "x86_64")]
-    if x86::Width::available().any(|width| x86::multiply(width, &mut out, a, b, store, threads)) {
+    if x86::multiply(super::isa::Isa::in_use(), &mut out, (a, b), store, threads) {
         return;
     }
-    by_gemm(&mut out, a, b, store, threads);
+    by_gemm(&mut out, (a, b), store, threads);
 }
 
 /// As in generation, where the time goes into reading `b` once.
-fn by_dot_products(
-    mut out: ArrayViewMut2<f32>,
-    a: ArrayView2<f32>,
-    b: ArrayView2<f32>,
-    store: Store,
+fn by_dot_products<Out: Number, A: Number, B: Number>(
+    mut out: ArrayViewMut2<Out>,
+    (a, b): (ArrayView2<A>, ArrayView2<B>),
+    store: Store<Out>,
     threads: Threads,
 ) {
-    let columns = match threads {
-        Threads::One => b.ncols(),
-        Threads::All => TASK_PRODUCTS.div_ceil(b.nrows()),
-    };
-    let tasks = Vec::from_iter(out.axis_chunks_iter_mut(Axis(1), columns));
-    tasks.into_par_iter().enumerate().for_each(|(task, mut out)| {
+    let rows = Vec::from_iter(a.rows().into_iter().map(|row| row.to_slice().unwrap_or(&[])));
+    let fill = |first: usize, mut out: ArrayViewMut2<Out>| {
         vectorised(
             #[inline(always)]
             || {
-                for (column, out) in (task * columns..).zip(out.columns_mut()) {
-                    for (out, row) in out.into_iter().zip(a.rows()) {
-                        let factors = [row, b.column(column)].map(|x| x.to_slice().unwrap_or(&[]));
-                        *out = sum_of(factors, |[a, b]| a * b)
-                            + match store {
-                                Store::Overwrite => 0.0,
-                                Store::Add => *out,
-                                Store::WithBias(bias) => bias[column],
-                            };
+                for column in 0..out.ncols() {
+                    let own = b.column(first + column).to_slice().unwrap_or(&[]);
+                    for (place, row) in rows.iter().enumerate() {
+                        store.put(&mut out[[place, column]], first + column, dot(row, own));
                     }
                 }
             },
         );
-    });
+    };
+    let Threads::All = threads else { return fill(0, out) };
+    let columns = TASK_PRODUCTS.div_ceil(b.nrows());
+    let tasks = Vec::from_iter(out.axis_chunks_iter_mut(Axis(1), columns));
+    tasks.into_par_iter().enumerate().for_each(|(task, out)| fill(task * columns, out));
+}
+
+fn by_gemm<Out: Number, A: Number, B: Number>(
+    out: &mut ArrayViewMut2<Out>,
+    (a, b): (ArrayView2<A>, ArrayView2<B>),
+    store: Store<Out>,
+    threads: Threads,
+) {
+    let mut sums = Array2::zeros(out.dim());
+    gemm_in_f32(&mut sums.view_mut(), A::widened(a).view(), B::widened(b).view(), threads);
+    for ((row, column), out) in out.indexed_iter_mut() {
+        store.put(out, column, sums[[row, column]]);
+    }
 }
 
 #[allow(unsafe_code)]
-fn by_gemm(
+fn gemm_in_f32(
     out: &mut ArrayViewMut2<f32>,
     a: ArrayView2<f32>,
     b: ArrayView2<f32>,
-    store: Store,
     threads: Threads,
 ) {
-    if let Store::WithBias(bias) = store {
-        out.assign(&ArrayView1::from(bias));
-    }
     let parallelism = match threads {
         Threads::One => Parallelism::None,
         Threads::All => Parallelism::Rayon(0),
@@ -107,7 +124,7 @@ fn by_gemm(
             out.as_mut_ptr(),
             out_strides.1,
             out_strides.0,
-            !matches!(store, Store::Overwrite),
+            false,
             a.as_ptr(),
             a_strides.1,
             a_strides.0,
@@ -126,31 +143,30 @@ fn by_gemm(
 
 #[cfg(test)]
 mod tests {
-    use ndarray::{Array2, s};
+    use ndarray::s;
     use recipec_plan::random::Key;
 
     use super::*;
+    use crate::cpu::number::bf16;
 
-    type Product<'a> = &'a dyn Fn(&mut ArrayViewMut2<f32>, ArrayView2<f32>, ArrayView2<f32>, Store);
+    type Route<'a, Out, A, B> =
+        &'a dyn Fn(&mut ArrayViewMut2<Out>, (ArrayView2<A>, ArrayView2<B>), Store<Out>);
 
     /// Whole numbers make every order of summing exact. Each matrix lies within a larger one, whose
     /// border must stay as it is.
-    fn is_exact(product: Product) {
-        for case in 0..300 {
+    fn is_exact<Out: Number, A: Number, B: Number>(route: Route<Out, A, B>) {
+        for case in 0..150 {
             let draw = |name: &str, most: u64| Key::new(case).named(name).bits() % most;
             let side = |name: &str| {
                 1 + draw(name, [3, 40, 70, 900][draw(&name.repeat(2), 4) as usize]) as usize
             };
-            let m = side("m").min(130);
-            let n = side("n");
-            let k = side("k");
+            let (m, n, k) = (side("m").min(130), side("n"), side("k"));
             let matrix = |name: &str, rows: usize, columns: usize, is_turned: bool| {
                 let shape =
                     if is_turned { (columns + 2, rows + 2) } else { (rows + 2, columns + 2) };
+                let key = Key::new(case).named(name);
                 let number = |(row, column)| {
-                    (Key::new(case).named(name).with((row * 1000 + column) as u64).bits() % 9)
-                        as f32
-                        - 4.0
+                    (key.with((row * 1000 + column) as u64).bits() % 19) as f32 - 9.0
                 };
                 let numbers = Array2::from_shape_fn(shape, number);
                 if is_turned { numbers.reversed_axes() } else { numbers }
@@ -158,23 +174,40 @@ mod tests {
             let inner = |rows: usize, columns: usize| s![1..=rows, 1..=columns];
             let a = matrix("a", m, k, draw("turn a", 2) == 0);
             let b = matrix("b", k, n, draw("turn b", 2) == 0);
-            let a = a.slice(inner(m, k));
-            let b = b.slice(inner(k, n));
-            let bias = Vec::from_iter((0..n).map(|x| x as f32));
+            let bias = Vec::from_iter((0..n).map(|x| Out::rounded(x as f32)));
             let store =
                 [Store::Overwrite, Store::Add, Store::WithBias(&bias)][draw("store", 3) as usize];
-            let mut out = matrix("out", m, n, false);
+            let mut out = matrix("out", m, n, false).mapv(Out::rounded);
             let mut expected = out.clone();
+            let sums = a.slice(inner(m, k)).dot(&b.slice(inner(k, n)));
             for ((row, column), number) in expected.slice_mut(inner(m, n)).indexed_iter_mut() {
-                *number = a.row(row).dot(&b.column(column))
-                    + match store {
-                        Store::Overwrite => 0.0,
-                        Store::Add => *number,
-                        Store::WithBias(bias) => bias[column],
-                    };
+                let addend = match store {
+                    Store::Overwrite => 0.0,
+                    Store::Add => number.wide(),
+                    Store::WithBias(bias) => bias[column].wide(),
+                };
+                *number = Out::rounded(sums[[row, column]] + addend);
             }
-            product(&mut out.slice_mut(inner(m, n)), a, b, store);
+            let (a, b) = (a.mapv(A::rounded), b.mapv(B::rounded));
+            route(
+                &mut out.slice_mut(inner(m, n)),
+                (a.slice(inner(m, k)), b.slice(inner(k, n))),
+                store,
+            );
             assert!(out == expected, "case {case}: {m} × {k} × {n}");
+        }
+    }
+
+    fn every_route_is_exact<Out: Number, A: Number, B: Number>() {
+        is_exact::<Out, A, B>(&|out, (a, b), store| {
+            matmul(out.view_mut(), a, b, store, Threads::One)
+        });
+        is_exact::<Out, A, B>(&|out, factors, store| by_gemm(out, factors, store, Threads::All));
+        #[cfg(target_arch = "x86_64")]
+        for isa in crate::Isa::ALL.into_iter().skip(1).filter(|&isa| isa <= crate::Isa::in_use()) {
+            is_exact::<Out, A, B>(&|out, factors, store| {
+                assert!(x86::multiply(isa, out, factors, store, Threads::All))
+            });
         }
     }
 
@@ -182,14 +215,10 @@ mod tests {
     fn every_route_multiplies_exactly_and_stays_in_bounds() {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(5).build().unwrap();
         pool.install(|| {
-            is_exact(&|out, a, b, store| matmul(out.view_mut(), a, b, store, Threads::One));
-            is_exact(&|out, a, b, store| by_gemm(out, a, b, store, Threads::All));
-            #[cfg(target_arch = "x86_64")]
-            for width in x86::Width::available() {
-                is_exact(&|out, a, b, store| {
-                    assert!(x86::multiply(width, out, a, b, store, Threads::All))
-                });
-            }
+            every_route_is_exact::<f32, f32, f32>();
+            every_route_is_exact::<f32, f32, bf16>();
+            every_route_is_exact::<f32, bf16, bf16>();
+            every_route_is_exact::<bf16, bf16, bf16>();
         });
     }
 }

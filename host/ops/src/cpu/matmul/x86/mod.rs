@@ -1,5 +1,6 @@
 //! Deals a product out to threads, in rectangles of the result. Each number's terms are summed in
 //! the same order whatever the rectangles and the vector width, so neither changes a bit.
+
 #![allow(unsafe_code)]
 
 mod blocks;
@@ -7,16 +8,21 @@ mod packing;
 mod tile;
 mod vectors;
 mod window;
+mod words;
 
-use std::arch::x86_64::{__m256, __m512};
+use std::arch::x86_64::{__cpuid, __m256, __m512};
 use std::cell::RefCell;
+use std::sync::LazyLock;
 
 use ndarray::{ArrayView2, ArrayViewMut2};
 use rayon::prelude::*;
 
-use self::blocks::{BLOCK_NUMBERS, Product, Scratch, depth_step};
+use self::blocks::{LARGEST_BLOCK, MOST_WORDS, Packed, Product, depth_step};
 use self::window::Window;
+use self::words::{Pairs, Singles};
 use super::{Store, Threads};
+use crate::cpu::isa::Isa;
+use crate::cpu::number::Number;
 
 /// Rectangles are cut along the tiles of both widths.
 const ROW_UNIT: usize = 12;
@@ -26,77 +32,94 @@ const PACKING_COST: usize = 12;
 /// Fewer multiplications are not worth waking a thread for.
 const LEAST_TASK: usize = 1 << 18;
 
+/// A block takes a little under half of the second-level cache, and the next one most of the rest.
+static BLOCK_WORDS: LazyLock<usize> = LazyLock::new(|| {
+    let kibibytes = (__cpuid(0x8000_0006).ecx >> 16) as usize;
+    (kibibytes * 108).clamp(MOST_WORDS * 3 * COLUMN_UNIT, LARGEST_BLOCK)
+});
+
 thread_local! {
-    static SCRATCH: RefCell<Box<Scratch>> = RefCell::new(Scratch::new());
+    static SCRATCH: RefCell<(Box<Packed>, Vec<f32>)> = RefCell::new((Packed::new(), Vec::new()));
 }
 
-/// A vector width that this processor has.
-#[derive(Clone, Copy)]
-pub(super) struct Width(unsafe fn(Product, &mut Scratch));
-
-impl Width {
-    /// The widest first.
-    pub fn available() -> impl Iterator<Item = Self> {
-        #[target_feature(enable = "avx512f,avx2,fma")]
-        unsafe fn with_avx512(product: Product, scratch: &mut Scratch) {
-            // SAFETY: the caller's promises are passed on.
-            unsafe { product.compute::<__m512, 12, 6>(scratch) }
-        }
-
-        #[target_feature(enable = "avx2,fma")]
-        unsafe fn with_avx2(product: Product, scratch: &mut Scratch) {
-            // SAFETY: as above.
-            unsafe { product.compute::<__m256, 6, 3>(scratch) }
-        }
-
-        let has_avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
-        let has_avx512 = has_avx2 && is_x86_feature_detected!("avx512f");
-        [has_avx512.then_some(Self(with_avx512)), has_avx2.then_some(Self(with_avx2))]
-            .into_iter()
-            .flatten()
-    }
+#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512bf16")]
+unsafe fn in_pairs(product: Product, packed: &mut Packed) {
+    // SAFETY: the caller's promises are passed on.
+    unsafe { product.compute::<Pairs, 12, 6>(packed) }
 }
 
-/// Returns false, with nothing done, for layouts that these kernels do not take.
-pub(super) fn multiply(
-    width: Width,
-    out: &mut ArrayViewMut2<f32>,
-    a: ArrayView2<f32>,
-    b: ArrayView2<f32>,
-    store: Store,
+#[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+unsafe fn with_avx512(product: Product, packed: &mut Packed) {
+    // SAFETY: as above.
+    unsafe { product.compute::<Singles<__m512>, 12, 6>(packed) }
+}
+
+#[target_feature(enable = "avx2,fma")]
+unsafe fn with_avx2(product: Product, packed: &mut Packed) {
+    // SAFETY: as above.
+    unsafe { product.compute::<Singles<__m256>, 6, 3>(packed) }
+}
+
+/// Returns false, with nothing done, for what these kernels do not take.
+pub(super) fn multiply<Out: Number, A: Number, B: Number>(
+    isa: Isa,
+    out: &mut ArrayViewMut2<Out>,
+    (a, b): (ArrayView2<A>, ArrayView2<B>),
+    store: Store<Out>,
     threads: Threads,
 ) -> bool {
     let (Some(out), Some(a), Some(b)) = (Window::writable(out), Window::of(a), Window::of(b))
     else {
         return false;
     };
-    let [rows, columns, depth] = [out.rows, out.columns, a.columns];
-    assert!([a.rows, b.columns, b.rows] == [rows, columns, depth]);
+    assert!([a.rows, b.columns, b.rows] == [out.rows, out.columns, a.columns]);
     let addend = match store {
         Store::Overwrite => None,
         Store::Add => Some(out),
-        Store::WithBias(bias) => Some(Window::repeating(&bias[..columns], rows)),
+        Store::WithBias(bias) => {
+            Some(Window::over(bias[..out.columns].as_ptr(), [out.rows, out.columns], 0))
+        }
     };
+    deal(isa, Product { out, partial: out, a, b, addend, upcoming: b }, threads)
+}
+
+fn deal(isa: Isa, whole: Product, threads: Threads) -> bool {
+    let Product { out, a, b, addend, .. } = whole;
+    let (kernel, terms): (unsafe fn(Product, &mut Packed), _) = match isa.min(Isa::in_use()) {
+        Isa::Avx512Bf16 if a.is_bf16() && b.is_bf16() => (in_pairs, 2),
+        Isa::Avx512Bf16 | Isa::Avx512 => (with_avx512, 1),
+        Isa::Avx2 => (with_avx2, 1),
+        Isa::Baseline => return false,
+    };
+    let [rows, columns, depth] = [out.rows, out.columns, a.columns];
     let threads = match threads {
         Threads::One => 1,
         Threads::All => {
             rayon::current_num_threads().min((rows * columns * depth).div_ceil(LEAST_TASK))
         }
     };
-    let [down, across] = grid([rows, columns, depth], threads);
+    let step = depth_step(depth, terms);
+    let [down, across] = grid([rows, columns], step / terms, threads);
     let columns_of = |task: usize| share(columns, COLUMN_UNIT, task / down, across);
     let task = |task: usize| {
         // A thread mostly takes neighbouring tasks in turn.
-        let upcoming = b.part(0..depth_step(depth), columns_of(task + 1));
-        let rows = share(rows, ROW_UNIT, task % down, down);
-        let columns = columns_of(task);
+        let upcoming = b.part(0..step, columns_of(task + 1));
+        let (rows, columns) = (share(rows, ROW_UNIT, task % down, down), columns_of(task));
         let part = |whole: Window| whole.part(rows.clone(), columns.clone());
-        let a = a.part(rows.clone(), 0..depth);
-        let b = b.part(0..depth, columns.clone());
-        let product = Product { out: part(out), a, b, addend: addend.map(part), upcoming };
-        // SAFETY: a `Width` exists only if the processor has it. The windows lie within views that
-        // outlive this call, their shapes agree, and no two tasks share a number of `out`.
-        SCRATCH.with_borrow_mut(|scratch| unsafe { (width.0)(product, scratch) });
+        let (a, b) = (a.part(rows.clone(), 0..depth), b.part(0..depth, columns.clone()));
+        SCRATCH.with_borrow_mut(|(packed, sums)| {
+            let mut partial = part(out);
+            if out.is_bf16() && depth > step {
+                sums.resize(sums.len().max(rows.len() * columns.len()), 0.0);
+                partial =
+                    Window::over(sums.as_mut_ptr(), [rows.len(), columns.len()], columns.len());
+            }
+            let product =
+                Product { out: part(out), partial, a, b, addend: addend.map(part), upcoming };
+            // SAFETY: the processor has all up to `Isa::in_use`. The windows lie within views that
+            // outlive this call, their shapes agree, and no two tasks share a number of `out`.
+            unsafe { kernel(product, packed) }
+        });
     };
     match threads {
         1 => (0..down * across).for_each(task),
@@ -106,10 +129,10 @@ pub(super) fn multiply(
 }
 
 /// The rectangles down and across that finish soonest, given that a block must fit in the cache.
-fn grid([rows, columns, depth]: [usize; 3], threads: usize) -> [usize; 2] {
+fn grid([rows, columns]: [usize; 2], words: usize, threads: usize) -> [usize; 2] {
     let strips = rows.div_ceil(ROW_UNIT);
     let panels = columns.div_ceil(COLUMN_UNIT);
-    let least_across = panels.div_ceil(BLOCK_NUMBERS / depth_step(depth) / COLUMN_UNIT);
+    let least_across = panels.div_ceil(*BLOCK_WORDS / words / COLUMN_UNIT);
     let filling =
         |down: usize| [down, ((down * least_across).next_multiple_of(threads) / down).min(panels)];
     let time = |&[down, across]: &[usize; 2]| {

@@ -1,8 +1,11 @@
 //! The innermost loop: a tile of the result, summed in registers.
+
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
 use super::vectors::Vector;
 use super::window::{Lines, Window};
+use super::words::Words;
+use crate::cpu::number::{Number, bf16};
 
 /// The steps between two prefetches. More at once would stall the loads that are needed now.
 const STEPS: usize = 4;
@@ -12,18 +15,18 @@ pub(super) struct Tile {
     pub addend: Option<Window>,
     pub strip: *const f32,
     pub panel: *const f32,
-    pub depth: usize,
+    pub words: usize,
 }
 
 impl Tile {
     /// `DOWN` and `ALONG` are the strip's strides. `ahead` is prefetched meanwhile, in order.
     ///
     /// # Safety
-    /// The processor must have `V`. `out` must be writable, and no larger than `ROWS` by `VECTORS`.
-    /// The strip and the panel must be packed to `depth`.
+    /// The processor must have `W`. `out` must be writable, and no larger than `ROWS` by `VECTORS`.
+    /// The strip and the panel must be packed to `words`.
     #[inline(always)]
     pub unsafe fn compute<
-        V: Vector,
+        W: Words,
         const ROWS: usize,
         const VECTORS: usize,
         const DOWN: usize,
@@ -32,80 +35,92 @@ impl Tile {
         &self,
         ahead: &mut [Lines; 2],
     ) {
-        let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
+        let mut sums = [[W::Vector::splat(0.0); VECTORS]; ROWS];
         let mut own = self.out.lines();
         let mut strip = self.strip;
         let mut panel = self.panel;
-        for _ in 0..self.depth / STEPS {
+        for _ in 0..self.words / STEPS {
             _ = own.fetch_next() || ahead[0].fetch_next() || ahead[1].fetch_next();
             for _ in 0..STEPS {
-                add_products::<V, ROWS, VECTORS, DOWN>(&mut sums, strip, panel);
+                add_products::<W, ROWS, VECTORS, DOWN>(&mut sums, strip, panel);
                 strip = strip.add(ALONG);
-                panel = panel.add(2 * V::LANES);
+                panel = panel.add(2 * W::Vector::LANES);
             }
         }
-        for _ in 0..self.depth % STEPS {
-            add_products::<V, ROWS, VECTORS, DOWN>(&mut sums, strip, panel);
+        for _ in 0..self.words % STEPS {
+            add_products::<W, ROWS, VECTORS, DOWN>(&mut sums, strip, panel);
             strip = strip.add(ALONG);
-            panel = panel.add(2 * V::LANES);
+            panel = panel.add(2 * W::Vector::LANES);
         }
-        match [self.out.rows, self.out.columns] == [ROWS, VECTORS * V::LANES] {
-            true => self.store_whole(sums),
-            false => self.store_part(sums),
+
+        match [self.out.rows, self.out.columns] == [ROWS, VECTORS * W::Vector::LANES] {
+            true => self.finish(sums, [ROWS, VECTORS * W::Vector::LANES]),
+            false => self.finish(sums, [self.out.rows, self.out.columns]),
         }
     }
 
+    /// Where `dims` are constants, the sums stay in registers.
     #[inline(always)]
-    unsafe fn store_whole<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    unsafe fn finish<V: Vector, const ROWS: usize, const VECTORS: usize>(
         &self,
         mut sums: [[V; VECTORS]; ROWS],
+        dims: [usize; 2],
     ) {
-        if let Some(addend) = self.addend {
-            for row in 0..ROWS {
-                for vector in 0..VECTORS {
-                    let from = addend.at(0, 0).add(row * addend.stride + vector * V::LANES);
-                    sums[row][vector] = sums[row][vector].plus(V::load(from));
-                }
+        match self.addend {
+            Some(addend) if addend.is_bf16() => {
+                add::<V, bf16, ROWS, VECTORS>(&mut sums, addend, dims)
             }
+            Some(addend) => add::<V, f32, ROWS, VECTORS>(&mut sums, addend, dims),
+            None => {}
         }
-        for row in 0..ROWS {
-            for vector in 0..VECTORS {
-                sums[row][vector].store(
-                    self.out.at(0, 0).add(row * self.out.stride + vector * V::LANES).cast_mut(),
-                );
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn store_part<V: Vector, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        sums: [[V; VECTORS]; ROWS],
-    ) {
-        for row in 0..self.out.rows {
-            for column in (0..self.out.columns).step_by(V::LANES) {
-                let mut sum = sums[row][column / V::LANES];
-                let count = self.out.columns - column;
-                if let Some(addend) = self.addend {
-                    sum = sum.plus(V::load_first(addend.at(row, column), count));
-                }
-                sum.store_first(self.out.at(row, column).cast_mut(), count);
-            }
+        match self.out.is_bf16() {
+            true => store::<V, bf16, ROWS, VECTORS>(&sums, self.out, dims),
+            false => store::<V, f32, ROWS, VECTORS>(&sums, self.out, dims),
         }
     }
 }
 
 #[inline(always)]
-unsafe fn add_products<V: Vector, const ROWS: usize, const VECTORS: usize, const DOWN: usize>(
+unsafe fn add<V: Vector, T: Number, const ROWS: usize, const VECTORS: usize>(
     sums: &mut [[V; VECTORS]; ROWS],
+    addend: Window,
+    [rows, columns]: [usize; 2],
+) {
+    for row in 0..rows {
+        for vector in 0..columns.div_ceil(V::LANES) {
+            let from =
+                addend.at(0, 0).add(row * addend.stride + vector * V::LANES * size_of::<T>());
+            let part = V::load_first::<T>(from, columns - vector * V::LANES);
+            sums[row][vector] = sums[row][vector].plus(part);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn store<V: Vector, T: Number, const ROWS: usize, const VECTORS: usize>(
+    sums: &[[V; VECTORS]; ROWS],
+    out: Window,
+    [rows, columns]: [usize; 2],
+) {
+    for row in 0..rows {
+        for vector in 0..columns.div_ceil(V::LANES) {
+            let to = out.at(0, 0).add(row * out.stride + vector * V::LANES * size_of::<T>());
+            sums[row][vector].store_first::<T>(to, columns - vector * V::LANES);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn add_products<W: Words, const ROWS: usize, const VECTORS: usize, const DOWN: usize>(
+    sums: &mut [[W::Vector; VECTORS]; ROWS],
     strip: *const f32,
     panel: *const f32,
 ) {
     for row in 0..ROWS {
-        let a = V::splat(*strip.add(row * DOWN));
+        let a = W::Vector::splat(*strip.add(row * DOWN));
         for vector in 0..VECTORS {
-            sums[row][vector] =
-                sums[row][vector].plus_product(a, V::load(panel.add(vector * V::LANES)));
+            let b = W::Vector::load(panel.add(vector * W::Vector::LANES));
+            sums[row][vector] = W::plus_product(sums[row][vector], a, b);
         }
     }
 }

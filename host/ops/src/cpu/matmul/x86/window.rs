@@ -5,15 +5,18 @@ use std::ops::Range;
 
 use ndarray::{ArrayView2, ArrayViewMut2};
 
-/// The numbers in a cache line.
-pub(super) const LINE: usize = 16;
+use crate::cpu::number::Number;
+
+const LINE_BYTES: usize = 64;
 
 #[derive(Clone, Copy)]
 pub(super) struct Window {
-    start: *const f32,
+    start: *const u8,
+    /// Of a number.
+    size: usize,
     pub rows: usize,
     pub columns: usize,
-    /// From one contiguous run to the next.
+    /// In bytes, from one contiguous run to the next.
     pub stride: usize,
     /// Whether the runs are columns.
     pub is_turned: bool,
@@ -23,33 +26,35 @@ pub(super) struct Window {
 unsafe impl Sync for Window {}
 
 impl Window {
-    pub fn of(view: ArrayView2<f32>) -> Option<Self> {
-        let ((rows, columns), strides) = (view.dim(), view.strides());
+    pub fn of<T: Number>(view: ArrayView2<T>) -> Option<Self> {
+        let ((rows, columns), strides, size) = (view.dim(), view.strides(), size_of::<T>());
         let is_turned = strides[1] != 1 && columns > 1;
-        let stride = usize::try_from(strides[usize::from(is_turned)]).ok()?;
+        let stride = size * usize::try_from(strides[usize::from(is_turned)]).ok()?;
         let is_contiguous = !is_turned || strides[0] == 1 || rows == 1;
-        (is_contiguous && !view.is_empty()).then_some(Self {
-            start: view.as_ptr(),
-            rows,
-            columns,
-            stride,
-            is_turned,
-        })
+        let window = Self { start: view.as_ptr().cast(), size, rows, columns, stride, is_turned };
+        (is_contiguous && !view.is_empty()).then_some(window)
     }
 
-    pub fn writable(view: &mut ArrayViewMut2<f32>) -> Option<Self> {
+    pub fn writable<T: Number>(view: &mut ArrayViewMut2<T>) -> Option<Self> {
         let window = Self::of(view.view()).filter(|window| !window.is_turned)?;
-        Some(Self { start: view.as_mut_ptr(), ..window })
+        Some(Self { start: view.as_mut_ptr().cast(), ..window })
     }
 
-    pub fn repeating(row: &[f32], rows: usize) -> Self {
-        Self { start: row.as_ptr(), rows, columns: row.len(), stride: 0, is_turned: false }
+    /// Rows that are `stride` numbers apart.
+    pub fn over<T: Number>(start: *const T, [rows, columns]: [usize; 2], stride: usize) -> Self {
+        let size = size_of::<T>();
+        Self { start: start.cast(), size, rows, columns, stride: size * stride, is_turned: false }
     }
 
     #[inline(always)]
-    pub fn at(self, row: usize, column: usize) -> *const f32 {
+    pub fn is_bf16(self) -> bool {
+        self.size == 2
+    }
+
+    #[inline(always)]
+    pub fn at(self, row: usize, column: usize) -> *const u8 {
         let (run, place) = if self.is_turned { (column, row) } else { (row, column) };
-        self.start.wrapping_add(run * self.stride + place)
+        self.start.wrapping_add(run * self.stride + place * self.size)
     }
 
     /// As much of the ranges as lies within.
@@ -67,19 +72,14 @@ impl Window {
     pub fn lines(self) -> Lines {
         let (runs, len) =
             if self.is_turned { (self.columns, self.rows) } else { (self.rows, self.columns) };
-        Lines {
-            run: self.start,
-            runs: if len == 0 { 0 } else { runs },
-            len,
-            stride: self.stride,
-            place: 0,
-        }
+        let runs = if len == 0 { 0 } else { runs };
+        Lines { run: self.start, runs, len: len * self.size, stride: self.stride, place: 0 }
     }
 }
 
 /// Goes through the cache lines of a window that will soon be needed.
 pub(super) struct Lines {
-    run: *const f32,
+    run: *const u8,
     runs: usize,
     len: usize,
     stride: usize,
@@ -95,8 +95,8 @@ impl Lines {
         }
         // SAFETY: a prefetch cannot fault, whatever the address.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(self.run.wrapping_add(self.place).cast()) };
-        self.place += LINE;
-        if self.place >= self.len + self.run as usize / size_of::<f32>() % LINE {
+        self.place += LINE_BYTES;
+        if self.place >= self.len + self.run as usize % LINE_BYTES {
             self.run = self.run.wrapping_add(self.stride);
             self.runs -= 1;
             self.place = 0;
