@@ -267,6 +267,14 @@ fn lora_trains_an_end_token_that_the_model_never_learned() {
 
     let path = scratch.path("model/model.safetensors");
     let mut tensors = candle_core::safetensors::load(&path, &candle_core::Device::Cpu).unwrap();
+    // As in SmolVLM, whose head has learned the token.
+    let inputs = &tensors["model.embed_tokens.weight"];
+    let twins = inputs.slice_scatter0(&inputs.narrow(0, end + 1, 1).unwrap(), end).unwrap();
+    tensors.insert("model.embed_tokens.weight".into(), twins);
+    candle_core::safetensors::save(&tensors, &path).unwrap();
+    scratch.prepare(line);
+    assert_eq!(saved(), json!([]));
+
     let head = &tensors["lm_head.weight"];
     let blank =
         head.slice_scatter0(&head.narrow(0, 0, 1).unwrap().zeros_like().unwrap(), end).unwrap();

@@ -64,6 +64,21 @@ fn recurrence() -> impl Strategy<Value = Need> {
     )
 }
 
+fn experts() -> impl Strategy<Value = Need> {
+    let sizes =
+        (select(vec![(2, 1), (4, 2), (36, 3)]), select(vec![8, 24, 136, 7]), select(vec![8, 72]));
+    (sizes, any::<[bool; 7]>()).prop_map(|(((count, top_k), width, ffn), flags)| {
+        let [has_bias, renormalize, is_sigmoid, choice_bias, has_groups, has_scale, learned_scales] = flags;
+        let routing = serde_json::json!({
+            "count": count, "top_k": top_k, "balance": 0.02, "renormalize": renormalize,
+            "scoring": if is_sigmoid { "sigmoid" } else { "softmax" },
+            "choice_bias": choice_bias, "learned_scales": learned_scales, "scale": has_scale.then_some(2.5),
+            "groups": (has_groups && count == 36).then(|| serde_json::json!({ "count": 4, "top_k": 2, "best": 2 })),
+        });
+        Need::Experts { routing: serde_json::from_value(routing).unwrap(), width, ffn, has_bias }
+    })
+}
+
 /// One for each op.
 fn needs(head_dims: &[usize]) -> Vec<BoxedStrategy<Need>> {
     use Activation::{Gelu, GeluTanh, Identity, QuickGelu, Relu, Relu2, Sigmoid, Silu, Tanh};
@@ -81,6 +96,9 @@ fn needs(head_dims: &[usize]) -> Vec<BoxedStrategy<Need>> {
     );
     vec![
         (size(), size()).prop_map(|(inputs, outputs)| Need::Linear { inputs, outputs }).boxed(),
+        [select(vec![8, 72]), select(vec![16, 136])]
+            .prop_map(|[inputs, outputs]| Need::Linear { inputs, outputs })
+            .boxed(),
         (size(), norms).prop_map(|(width, settings)| Need::Norm { width, settings }).boxed(),
         (size(), functions, select(vec![(false, None), (true, None), (true, Some(0.7))]))
             .prop_map(|(width, function, (is_gated, limit))| Need::Activation {
@@ -110,6 +128,7 @@ fn needs(head_dims: &[usize]) -> Vec<BoxedStrategy<Need>> {
         attention(head_dims).boxed(),
         (size(), 1..=5_usize).prop_map(|(width, taps)| Need::Convolution { width, taps }).boxed(),
         recurrence().boxed(),
+        experts().boxed(),
         (size(), size(), select(vec![1, 1, 9]), any::<bool>())
             .prop_map(|(width, vocab, times, has_softcap)| Need::HeadLoss {
                 width,

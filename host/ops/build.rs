@@ -17,7 +17,7 @@ fn main() -> ExitCode {
     println!("cargo::rerun-if-env-changed=NVCC");
     let nvcc = env::var_os("NVCC").unwrap_or("nvcc".into());
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());
-    let forms = [("f32", &["-DREAL=float"][..]), ("bf16", &["-DREAL=bf16", "-DWITH_ATTENTION"])];
+    let forms = [("f32", &["-DREAL=float"][..]), ("bf16", &["-DREAL=bf16", "-DWITH_TENSOR_CORES"])];
     for (name, definitions) in forms {
         let compiled = Command::new(&nvcc)
             .args(["--fatbin", "-arch=compute_80", TARGETS, "-std=c++17", "-O3"])

@@ -33,6 +33,7 @@ from processes import Ended, Failed, execute
 from sides import usable_cpus
 
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google-t5/t5-small"
 REBUILDS, PHOTOS, TEXT_BYTES, RECORDS, GROWTH = 5, 4000, 100_000_000, 60_000, 10
 # recipec does not remember the digest of a file that is fresher than 2 s.
 SETTLING_SECONDS = 2.1
@@ -161,8 +162,8 @@ class Bench:
         return {"data": path, "images": images}
 
 
-def gpt(text: Path) -> Job:
-    return Job("gpt", {"data": text, "tokenizer": gpt2_tokenizer()}, {})
+def gpt(text: Path, tokenizer: Path | None = None) -> Job:
+    return Job("gpt", {"data": text, "tokenizer": tokenizer or gpt2_tokenizer()}, {})
 
 
 def finetune(records: Path) -> Job:
@@ -204,16 +205,20 @@ def photos(bench: Bench) -> Iterator[Row]:
 
 
 def tokenizing(bench: Bench) -> Iterator[Row]:
-    size = bench.scaled(TEXT_BYTES)
-    text = bench.write_text(size)
-    ours = size / bench.cold(gpt(text), gpt(bench.shakespeare())).seconds
-    theirs = apart(partial(peer_speed, gpt2_tokenizer() / "tokenizer.json", text))
-    yield (
-        f"Scan of {size / 1e6:,g} MB of text, GPT-2's tokenizer",
-        f"{ours / 1e6:.1f} MB/s against {theirs / 1e6:.1f} for `tokenizers`: "
-        f"{ours / theirs:.2f} times",
-        "1 or more",
-    )
+    """T5's tokenizer gets no help from the word cache, and is slow."""
+    t5 = apart(partial(download, T5, ["tokenizer*.json"]))
+    for name, folder, share in [("GPT-2", gpt2_tokenizer(), 1), ("T5", t5, 0.25)]:
+        size = bench.scaled(int(share * TEXT_BYTES))
+        text = bench.write_text(size)
+        job, primer = (gpt(data, folder) for data in (text, bench.shakespeare()))
+        ours = size / bench.cold(job, primer).seconds
+        theirs = apart(partial(peer_speed, folder / "tokenizer.json", text))
+        yield (
+            f"Scan of {size / 1e6:,g} MB of text, {name}'s tokenizer",
+            f"{ours / 1e6:.1f} MB/s against {theirs / 1e6:.1f} for `tokenizers`: "
+            f"{ours / theirs:.2f} times",
+            "1 or more",
+        )
 
 
 def growth(size: int, name: Callable[[int], str], build: Callable[[int], Ended]) -> Iterator[Row]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1] / "common"))
 
+from budgets import check_budgets
 from failures import check_faults, check_killing
 from machine import STAND_IN, Machine
 from photos import train_on_photos
@@ -55,7 +56,9 @@ def check_all(machine: Machine, args: argparse.Namespace) -> None:
     check_killing(machine)
     if args.gpus:
         session.add("faults", SKIPPED, "only the stand-ins can be made to fail: use --stand-ins")
+        session.add("launches and waits", SKIPPED, "only the stand-ins count them")
     else:
+        check_budgets(machine)
         check_faults(machine)
 
 

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Result, Shape, Tensor, WithDType};
 use recipec_ops::cuda::{self, CudaDriver};
-use recipec_ops::gpu::{Driver, Gemm, Launch};
+use recipec_ops::gpu::{Driver, Gemm, Launch, Projection};
 
 pub struct Altered {
     real: CudaDriver,
@@ -19,6 +19,8 @@ impl Altered {
 impl Driver for Altered {
     /// Small enough for the tests to need several chunks.
     const LOGITS_AT_ONCE: usize = 20_000;
+    /// Some tests are on each side of it.
+    const ENOUGH_BLOCKS: usize = 7;
 
     fn device(&self) -> &Device {
         self.real.device()
@@ -42,6 +44,10 @@ impl Driver for Altered {
 
     fn launch(&self, launch: &Launch) -> Result<()> {
         if launch.kernel == self.broken { Ok(()) } else { self.real.launch(launch) }
+    }
+
+    fn project(&self, projection: &Projection) -> Result<bool> {
+        self.real.project(projection)
     }
 
     fn gemm(&self, gemm: &Gemm) -> Result<()> {

@@ -178,6 +178,18 @@ fn a_wrong_kernel_is_replaced_at_start_up_and_an_uncovered_op_is_named() {
 }
 
 #[test]
+fn a_wrong_kernel_of_the_experts_is_found() {
+    let routing = serde_json::json!({ "count": 4, "top_k": 2, "balance": 0.02 });
+    let need = Need::Experts { routing: serde_json::from_value(routing).unwrap(), width: 16, ffn: 24, has_bias: true };
+    for broken in ["", "tally", "route_backward", "grouped_weight_grad", "grouped_bias_grad", "mix"] {
+        let mut driver = Altered::new(DType::BF16);
+        driver.broken = broken;
+        let finding = check(&mut gpu::backend(driver, DType::BF16), &[need]).unwrap().remove(0);
+        assert!(finding.agrees() && (finding.form == Form::Tuned) == broken.is_empty(), "{broken}: {finding:?}");
+    }
+}
+
+#[test]
 fn arguments_that_do_not_fit_the_kernel_are_refused() {
     let driver = Altered::new(DType::F32);
     let [a, out, ids] = [DType::F32, DType::F32, DType::U32]

@@ -15,11 +15,12 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-/// The rows of tokens that were never seen stay near zero, or all drift the same way.
+/// The rows of tokens that were never seen stay near zero, or all drift the same way. An input row
+/// barely moves from its twins even when the token is learned, since little follows an end.
 fn is_untrained(
     plan: &Plan,
     inputs: &Inputs,
-    spec: &ParameterSpec,
+    (spec, is_output): (&ParameterSpec, bool),
     id: usize,
     open_pickle: OpenPickle,
     progress: &dyn Progress,
@@ -37,7 +38,8 @@ fn is_untrained(
     let usual = rows[2].iter().map(|row| dot(row, row)).sum::<f32>() / rows[2].len() as f32;
     let is_twin =
         |row: &[f32]| dot(own, row) > TWIN_COSINE * (dot(own, own) * dot(row, row)).sqrt();
-    Some(dot(own, own) < 0.01 * usual || numbered().any(|(other, row)| other != id && is_twin(row)))
+    let has_twin = numbered().any(|(other, row)| other != id && is_twin(row));
+    Some(dot(own, own) < 0.01 * usual || (is_output && has_twin))
 }
 
 /// What cannot be read here is reported by the checks that follow.
@@ -61,7 +63,14 @@ pub(crate) fn make_trainable(
     let mut tables = embedding.into_iter().chain(head);
     tables.find(|spec| {
         codec.is_special(id)
-            && is_untrained(plan, inputs, spec, id as usize, open_pickle, progress) == Some(true)
+            && is_untrained(
+                plan,
+                inputs,
+                (spec, spec.name == output.name),
+                id as usize,
+                open_pickle,
+                progress,
+            ) == Some(true)
     })?;
 
     let module = output.name.trim_end_matches(".weight");

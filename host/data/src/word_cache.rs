@@ -11,6 +11,9 @@ use serde_json::{Value, json};
 const MOST_WORDS: usize = 1 << 16;
 const LONGEST_WORD: usize = 40;
 
+/// Llama 3's pattern, or with `{1,3}` left out Qwen's. No match of it goes on from a visible character to a space.
+const PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
 type Words = HashMap<Box<str>, Box<[u32]>>;
 
 /// One table for each thread.
@@ -18,7 +21,7 @@ pub(crate) struct WordCache(Vec<Mutex<Words>>);
 
 impl WordCache {
     /// Only for a tokenizer that certainly starts afresh at each of `words`: one that splits with
-    /// the byte-level stage's own pattern, perhaps after splitting off digits.
+    /// the byte-level stage's own pattern or with `PATTERN`, and perhaps splits off digits.
     pub fn of(spec: &Tokenizer) -> Option<Self> {
         let Codec::HuggingFace { pipeline } = &spec.codec else { return None };
         let pipeline = |stage: &str| pipeline.get(stage).unwrap_or(&Value::Null);
@@ -29,11 +32,17 @@ impl WordCache {
         let may_span = |token: &AddedToken| {
             token.lstrip || token.rstrip || token.single_word || token.content.contains(' ')
         };
-        let is_wordwise = pipeline("normalizer").is_null()
+        let has_pattern = |stage: &Value| {
+            let pattern = stage["pattern"]["Regex"].as_str().filter(|_| stage["type"] == "Split");
+            pattern.is_some_and(|own| own == PATTERN || own == PATTERN.replace("{1,3}", ""))
+                && stage["behavior"] == "Isolated"
+                && stage["invert"] == false
+        };
+        let is_wordwise = [Value::Null, json!({ "type": "NFC" })].contains(pipeline("normalizer"))
             && pipeline("model")["dropout"].is_null()
-            && others.iter().all(|stage| stage["type"] == "Digits")
+            && others.iter().all(|stage| stage["type"] == "Digits" || has_pattern(stage))
             && [&last["type"], &last["add_prefix_space"]] == [&json!("ByteLevel"), &json!(false)]
-            && last["use_regex"] != false
+            && (last["use_regex"] != false || others.iter().any(has_pattern))
             && !spec.added_tokens.iter().any(may_span);
         is_wordwise
             .then(|| Self((0..rayon::current_num_threads()).map(|_| Mutex::default()).collect()))
@@ -92,9 +101,16 @@ mod tests {
         let digits = json!({ "type": "Digits", "individual_digits": true });
         let parts = [
             " ", " ", " ", "  ", "\n", "\t", "the", "a", "'s", "'", "12", ",", "é", "\u{a0}", "字",
-            "s",
+            "s", "\r", "1234", "e\u{301}",
         ];
-        for splitter in [json!({ "type": "Sequence", "pretokenizers": [digits, bytes] }), bytes] {
+        let after = |first: Value, last: &Value| json!({ "type": "Sequence", "pretokenizers": [first, last] });
+        let split = |pattern: &str| {
+            let first = json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
+            after(first, &json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false }))
+        };
+        let splitters = [after(digits, &bytes), bytes, split(PATTERN), split(&PATTERN.replace("{1,3}", ""))];
+        for (splitter, is_normalized) in splitters.into_iter().zip([false, true, false, true]) {
+            file["normalizer"] = json!(is_normalized.then(|| json!({ "type": "NFC" })));
             file["pre_tokenizer"] = splitter;
             let pipeline = serde_json::from_value(file.clone()).unwrap();
             let spec = Tokenizer::new(Codec::HuggingFace { pipeline }, 1 << 20);

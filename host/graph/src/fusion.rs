@@ -30,7 +30,7 @@ pub(crate) fn schedule(nodes: &mut [Node], spans: &[Span], output: ValueId) -> V
     let readers = readers(nodes, spans, output);
     let stage = |span: &Span| {
         let order = fuse_gates(nodes, span.nodes.clone(), &readers);
-        let steps = fuse_sums_into_norms(nodes, &order);
+        let steps = fuse_neighbours(nodes, &order, &readers);
         Stage { rows: span.rows, block: span.block, steps, inputs: Vec::new(), outputs: Vec::new() }
     };
     let mut stages = Vec::from_iter(spans.iter().map(stage));
@@ -65,15 +65,28 @@ fn fuse_gates(nodes: &mut [Node], span: Range<ValueId>, readers: &[usize]) -> Ve
     order
 }
 
-fn fuse_sums_into_norms(nodes: &[Node], order: &[ValueId]) -> Vec<Step> {
+fn fuse_neighbours(nodes: &[Node], order: &[ValueId], readers: &[usize]) -> Vec<Step> {
+    // Siblings share their memory, so they must also end together, in their one reader.
+    let are_siblings = |a: ValueId, b: ValueId| {
+        let reads_both = |id: &ValueId| [a, b].iter().all(|own| nodes[*id].inputs.contains(own));
+        (&nodes[a].inputs, nodes[a].width) == (&nodes[b].inputs, nodes[b].width)
+            && [readers[a], readers[b]] == [1, 1]
+            && order.iter().any(reads_both)
+    };
     let mut steps: Vec<Step> = Vec::new();
     for &id in order {
         let node = &nodes[id];
-        let is_whole_norm = matches!(node.op, Op::Norm { group, .. } if group == node.width);
-        let sum = steps.pop_if(|last| {
-            is_whole_norm && node.inputs == [last.node] && matches!(nodes[last.node].op, Op::Add)
+        let earlier = steps.pop_if(|last| {
+            let follows = node.inputs == [last.node] && last.fused.is_empty();
+            match (&nodes[last.node].op, &node.op) {
+                (Op::Add, Op::Norm { group, .. }) => follows && *group == node.width,
+                (Op::Linear, Op::Activation(_)) => follows,
+                (Op::Linear, Op::Linear) => are_siblings(last.node, id),
+                _ => false,
+            }
         });
-        steps.push(Step { node: id, sum: sum.map(|step| step.node), frees: Vec::new() });
+        let fused = earlier.iter().flat_map(Step::nodes).collect();
+        steps.push(Step { node: id, fused, frees: Vec::new() });
     }
     steps
 }
@@ -83,7 +96,7 @@ fn trace_lifetimes(nodes: &[Node], spans: &[Span], stages: &mut [Stage], output:
     let mut last_read = HashMap::new();
     for (number, (stage, span)) in stages.iter_mut().zip(spans).enumerate() {
         for (place, step) in stage.steps.iter().enumerate() {
-            for &input in step.sum.iter().chain([&step.node]).flat_map(|&id| &nodes[id].inputs) {
+            for &input in step.nodes().flat_map(|id| &nodes[id].inputs) {
                 last_read.insert(input, (number, place));
                 if !span.nodes.contains(&input) && !stage.inputs.contains(&input) {
                     stage.inputs.push(input);

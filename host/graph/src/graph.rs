@@ -52,7 +52,7 @@ impl Stage {
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = ValueId> {
-        self.steps.iter().flat_map(|step| step.sum.into_iter().chain([step.node]))
+        self.steps.iter().flat_map(Step::nodes)
     }
 }
 
@@ -60,10 +60,17 @@ impl Stage {
 #[derive(Clone, Debug)]
 pub struct Step {
     pub node: ValueId,
-    /// For a norm, the sum that it reads, if the same kernel makes that.
-    pub sum: Option<ValueId>,
+    /// The earlier nodes that the same kernel makes: a norm's sum, an activation's projection, or
+    /// a projection's siblings.
+    pub fused: Vec<ValueId>,
     /// The values that no later step reads.
     pub frees: Vec<ValueId>,
+}
+
+impl Step {
+    pub fn nodes(&self) -> impl Iterator<Item = ValueId> {
+        self.fused.iter().copied().chain([self.node])
+    }
 }
 
 impl Graph {

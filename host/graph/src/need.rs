@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use recipec_schema::schema::{Activation, NormKind, OptimizerKind, Plan};
+use recipec_schema::schema::{Activation, Experts, NormKind, OptimizerKind, Plan};
 
 use crate::nf4::{self, Scales};
 use crate::node::{ActivationSettings, AttentionSettings, Mask, NormSettings, RecurrenceSettings};
@@ -52,6 +52,12 @@ pub enum Need {
         taps: usize,
     },
     Recurrence(RecurrenceSettings),
+    Experts {
+        routing: Experts,
+        width: usize,
+        ffn: usize,
+        has_bias: bool,
+    },
     Attention {
         heads: usize,
         kv_heads: usize,
@@ -171,6 +177,16 @@ impl Need {
         Self::Convolution { width: capped(width), taps }
     }
 
+    /// Each expert's matrices are drawn, so they are small, with several tiles.
+    pub(crate) fn experts(routing: Experts, [width, ffn]: [usize; 2], has_bias: bool) -> Self {
+        Self::Experts {
+            routing,
+            width: width.min(136 + width % 8),
+            ffn: ffn.min(72 + ffn % 8),
+            has_bias,
+        }
+    }
+
     pub(crate) fn recurrence(settings: RecurrenceSettings) -> Self {
         let heads = (settings.heads / settings.key_heads).clamp(1, 2);
         Self::Recurrence(RecurrenceSettings { heads, key_heads: 1, ..settings })
@@ -246,6 +262,7 @@ impl Need {
                 has_axes: false,
             },
             Self::Clamp,
+            Self::experts(Experts::new(4, 2), [width, 1024], true),
             Self::nf4([width, 100], Scales::Nested),
             Self::nf4([width, 100], Scales::Plain),
             Self::Divergence { width: 8, vocab: 50_257, has_softcap: false },
@@ -298,6 +315,9 @@ impl fmt::Display for Need {
             Self::Recurrence(RecurrenceSettings { key_dim, value_dim, is_delta_rule, .. }) => {
                 let kind = if is_delta_rule { "gated delta rule" } else { "Mamba-2 scan" };
                 write!(f, "{kind} with states of {key_dim} × {value_dim}")
+            }
+            Self::Experts { routing, .. } => {
+                write!(f, "routing to {} of {} experts", routing.top_k, routing.count)
             }
             Self::Copy { .. } => f.write_str("copying and casting"),
             Self::Clamp => f.write_str("clamping"),

@@ -8,12 +8,13 @@ use std::sync::Arc;
 
 use candle_core::{Error, Result, Tensor};
 use recipec_graph::{AttentionSettings, Graph, Op, Rows, Stage, Step, ValueId};
-use recipec_ops::{AttentionShape, Dropout, RecurrenceShape, Rotation, Tape, Var};
+use recipec_ops::{
+    AttentionShape, Dropout, RecurrenceShape, Rotation, RouterCounts, RouterPass, Tape, Var,
+};
 use recipec_plan::random::Key;
 
 use crate::batch::Batch;
 use crate::cache::{KvCache, Track};
-use crate::experts::RouterCounts;
 use crate::modules::Module;
 use crate::visits::{Host, Visit};
 
@@ -114,7 +115,7 @@ impl<'a> Executor<'a> {
     ) -> Result<()> {
         for step in &stage.steps {
             if !self.run_fused(tape, step, values)? {
-                for id in step.sum.into_iter().chain([step.node]) {
+                for id in step.nodes() {
                     let value = self.run_node(tape, id, values, cache.as_deref_mut())?;
                     values.extend(value.map(|value| (id, value)));
                 }
@@ -126,19 +127,28 @@ impl<'a> Executor<'a> {
         Ok(())
     }
 
-    /// A sum with its norm, if the step is that and both terms are there.
+    /// Returns false if the step's nodes must run one by one.
     fn run_fused(self, tape: &mut Tape<'a>, step: &Step, values: &mut Values) -> Result<bool> {
+        let Some(&first) = step.fused.first() else { return Ok(false) };
         let nodes = &self.graph.nodes;
-        if let Some(sum) = step.sum
-            && let (Op::Norm { settings, .. }, Module::Layer(layer)) =
-                (&nodes[step.node].op, &self.modules[step.node])
-            && let [Some(a), Some(b)] = [0, 1].map(|term| values.get(&nodes[sum].inputs[term]))
-        {
-            let results = tape.add_norm([a, b], layer, *settings)?;
-            values.extend([sum, step.node].into_iter().zip(results));
-            return Ok(true);
-        }
-        Ok(false)
+        let inputs: Option<Vec<_>> = nodes[first].inputs.iter().map(|id| values.get(id)).collect();
+        let layer = |id: ValueId| {
+            if let Module::Layer(layer) = &self.modules[id] { Some(layer) } else { None }
+        };
+        let layers = Vec::from_iter(step.nodes().filter_map(layer));
+        let keys = || self.batch.random_keys(nodes[first].rows);
+        let results = match (&nodes[step.node].op, inputs.as_deref(), &layers[..]) {
+            (Op::Norm { settings, .. }, Some(&[a, b]), [layer]) => {
+                tape.add_norm([a, b], layer, *settings)?.into()
+            }
+            (Op::Activation(function), Some([x]), [layer]) if layer.adapter.is_none() => {
+                tape.linear_activated(x, layer, (*function).into())?.into()
+            }
+            (Op::Linear, Some([x]), _) => tape.linears(x, &layers, &keys)?,
+            _ => return Ok(false),
+        };
+        values.extend(step.nodes().zip(results));
+        Ok(true)
     }
 
     fn run_node(
@@ -247,14 +257,12 @@ impl<'a> Executor<'a> {
             (Op::Rope(_), Module::Rope(table), [x]) => tape.rotate(x, &self.rotations[*table])?,
             (Op::Experts { site, .. }, Module::Experts(experts), [x, logits @ ..]) => {
                 let counts = self.routers.map(|counts| (id, counts.clone()));
-                experts.forward(
-                    tape,
-                    x,
-                    logits.first().copied(),
-                    &batch.tokens,
-                    Key::new(0).named(site),
+                let pass = RouterPass {
+                    keys: batch.tokens.keys.as_deref(),
+                    site: Key::new(0).named(site),
                     counts,
-                )?
+                };
+                experts.forward(tape, x, logits.first().copied(), pass)?
             }
             _ => candle_core::bail!("`{}` was lowered wrongly", node.name),
         };

@@ -6,7 +6,6 @@
 mod batch;
 mod cache;
 mod executor;
-mod experts;
 mod frozen_tower;
 mod head;
 mod modules;
@@ -21,8 +20,8 @@ mod weights;
 
 pub use batch::Training;
 pub use cache::KvCache;
-pub use experts::Balance;
 pub use head::{Head, Logits};
 pub use network::Network;
+pub use recipec_ops::Balance;
 pub use visits::{Host, Resident, Visit};
 pub use weights::{Weights, initial_value};

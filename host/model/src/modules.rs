@@ -1,10 +1,10 @@
 //! Each node's parameters.
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Error, Result, Tensor};
 use recipec_graph::{Node, Op, RopeTable};
-use recipec_ops::{Layer, Parameter};
+use recipec_ops::{Expert, Experts, Layer, Parameter, Router};
+use recipec_plan::schema::{Mlp, MlpKind};
 
-use crate::experts::Experts;
 use crate::weights::Weights;
 
 pub(crate) enum Module {
@@ -24,7 +24,27 @@ pub(crate) enum Module {
     Layer(Layer),
     /// Its place among the model's distinct tables.
     Rope(usize),
-    Experts(Experts),
+    Experts(Box<Experts>),
+}
+
+fn experts(node: &Node, mlp: &Mlp, weights: &Weights) -> Result<Experts> {
+    let spec = mlp.experts.ok_or_else(|| Error::msg("there are no experts"))?;
+    let own = |ending: &str| format!("{}.{ending}", node.name);
+    let expert = |number| {
+        let layer = |part| weights.layer(&own(&format!("experts.{number}.{part}")));
+        let gate = (mlp.kind == MlpKind::Gated).then(|| layer("gate")).transpose()?;
+        Ok(Expert { gate, up: layer("up")?, down: layer("down")? })
+    };
+    let choice_bias = spec.choice_bias.then(|| weights.buffer(&own("choice_bias")));
+    let scales = spec.learned_scales.then(|| weights.parameter(&own("scales"))?.as_matrix(1));
+    let router = Router {
+        spec,
+        layer: (node.inputs.len() == 1).then(|| weights.layer(&own("router"))).transpose()?,
+        choice_bias: choice_bias.transpose()?.unwrap_or_default(),
+        scales: scales.transpose()?,
+    };
+    let each = (0..spec.count).map(expert).collect::<Result<_>>()?;
+    Ok(Experts::new(router, each, mlp.into(), mlp.dropout))
 }
 
 impl Module {
@@ -82,7 +102,7 @@ impl Module {
                     ropes.len() - 1
                 }))
             }
-            Op::Experts { mlp, .. } => Self::Experts(Experts::new(node, mlp, weights)?),
+            Op::Experts { mlp, .. } => Self::Experts(experts(node, mlp, weights)?.into()),
             _ => Self::Stateless,
         })
     }

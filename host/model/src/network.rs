@@ -6,14 +6,13 @@ use candle_core::Result;
 use rayon::prelude::*;
 use recipec_data::Sample;
 use recipec_graph::{Graph, Node, Op, RopeTable, Rows, ValueId, lower};
-use recipec_ops::{Backend, Layer, Rotation, Tape};
+use recipec_ops::{Backend, Balance, Layer, Rotation, RouterCounts, Tape};
 use recipec_plan::schema::Model;
 use recipec_store::Blobs;
 
 use crate::batch::{Batch, Training};
 use crate::cache::KvCache;
 use crate::executor::{Executor, Values};
-use crate::experts::{Balance, RouterCounts};
 use crate::frozen_tower::FrozenTower;
 use crate::head::Head;
 use crate::modules::Module;
@@ -28,7 +27,7 @@ pub struct Network {
     /// When tied, it shares the embedding's value and gradient, so the two cannot drift apart.
     head: Layer,
     tower: Option<FrozenTower>,
-    /// Whether a token's row depends on nothing but the tokens up to it, through attention alone.
+    /// Whether attention is all that it does by sequence. Experts' balancing loss is by sequence too.
     can_share_prompts: bool,
     has_dropout: bool,
 }
@@ -45,7 +44,7 @@ impl Network {
         let modules = graph.nodes.iter().map(|node| Module::new(node, weights, like, &mut ropes));
         let modules = modules.collect::<Result<Vec<_>>>()?;
         let is_plain = |(_, node): (ValueId, &Node)| match &node.op {
-            Op::Convolution { .. } | Op::Recurrence(_) => false,
+            Op::Convolution { .. } | Op::Recurrence(_) | Op::Experts { .. } => false,
             Op::Rope(table) => table.factors.as_ref().is_none_or(|factors| factors.long.is_none()),
             _ => true,
         };
@@ -82,9 +81,8 @@ impl Network {
         training: Option<Training>,
         objective: impl FnOnce(Head) -> Result<T>,
     ) -> Result<Option<(T, Option<Balance>)>> {
-        // Each sample has its own dropout, and its own balancing loss.
-        let are_apart =
-            training.is_some() && (self.has_dropout || self.graph.routers().next().is_some());
+        // Each sample has its own dropout.
+        let are_apart = training.is_some() && self.has_dropout;
         let pieces = (self.can_share_prompts && !are_apart)
             .then(|| without_shared_prompts(samples))
             .flatten();
@@ -99,7 +97,8 @@ impl Network {
         let batch = pieces.iter().fold(batch, |batch, (_, shared)| batch.sharing(shared));
         let rotations = self.rotations(&batch);
         let routers = self.graph.routers().next().zip(training).map(|(experts, training)| {
-            Arc::new(RouterCounts::new(experts, samples, training.token_weight))
+            let sizes = samples.iter().map(|sample| [sample.tokens.len(), sample.supervised()]);
+            Arc::new(RouterCounts::new(experts, sizes.collect(), training.token_weight))
         });
 
         let mut tape =
@@ -113,7 +112,7 @@ impl Network {
             labels: &labels,
             softcap: self.graph.logit_softcap,
         })?;
-        Ok(Some((result, routers.map(|counts| counts.balance()))))
+        Ok(Some((result, routers.map(|counts| counts.balance(backend)).transpose()?)))
     }
 
     /// Appends a piece to each of these `sequences` of the cache, and returns the logits of the

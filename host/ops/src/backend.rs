@@ -26,6 +26,7 @@ pub enum Op {
     Attention,
     Convolution,
     Recurrence,
+    Experts,
     HeadLoss,
     Optimizer,
 }
@@ -45,6 +46,7 @@ impl Op {
             Need::Attention { .. } => Self::Attention,
             Need::Convolution { .. } => Self::Convolution,
             Need::Recurrence(_) => Self::Recurrence,
+            Need::Experts { .. } => Self::Experts,
             Need::Nf4(_) => Self::Dequantize,
             Need::HeadLoss { .. } | Need::Divergence { .. } => Self::HeadLoss,
             Need::Optimizer { .. } | Need::Adam8bit { .. } | Need::Muon { .. } => Self::Optimizer,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor};
 use recipec_graph::{ActivationSettings, NormSettings, nf4};
 
-use crate::{Dropout, Mask, Need, RecurrenceInputs, RecurrenceShape, Rotation};
+use crate::{Dropout, GroupedKernels, Mask, Need, RecurrenceInputs, RecurrenceShape, Rotation};
 
 /// The forward and backward computations of every op.
 ///
@@ -18,6 +18,11 @@ use crate::{Dropout, Mask, Need, RecurrenceInputs, RecurrenceShape, Rotation};
 pub trait Kernels: Send + Sync {
     /// Why these kernels leave `need` to its portable form, if they do.
     fn lacks(&self, _need: &Need) -> Option<String> {
+        None
+    }
+
+    /// Present where experts can be routed and run without waiting for the device.
+    fn grouped(&self) -> Option<&dyn GroupedKernels> {
         None
     }
 
@@ -64,6 +69,24 @@ pub trait Kernels: Send + Sync {
 
     /// `x · weightᵀ + bias`.
     fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor>;
+    /// The same for each of several weights of one shape, with their biases.
+    fn linears(&self, x: &Tensor, layers: &[(&Tensor, Option<&Tensor>)]) -> Result<Vec<Tensor>> {
+        layers.iter().map(|&(weight, bias)| self.linear(x, weight, bias)).collect()
+    }
+
+    /// `linear`, and its activation.
+    fn linear_activated(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        kind: ActivationSettings,
+    ) -> Result<[Tensor; 2]> {
+        let inner = self.linear(x, weight, bias)?;
+        let activated = self.activation(&inner, None, kind)?;
+        Ok([inner, activated])
+    }
+
     /// `x · weightᵀ + onto`, which may be overwritten.
     fn linear_onto(&self, x: &Tensor, weight: &Tensor, onto: Tensor) -> Result<Tensor> {
         self.add(&onto, &self.linear(x, weight, None)?)

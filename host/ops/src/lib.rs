@@ -15,13 +15,16 @@ mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod dropout;
+mod experts;
 pub mod gpu;
+mod grouped;
 mod kernels;
 mod portable;
 mod profile;
 mod recurrence;
 mod rotation;
 mod rounded;
+mod stack;
 mod tape;
 
 pub use backend::{Backend, Op, is_out_of_memory};
@@ -29,6 +32,8 @@ pub use collectives::{Collective, Collectives, Pending, faulty_collective};
 use cpu::TunedCpu;
 pub use cpu::{FEW_ROWS, ISA_VARIABLE, Isa};
 pub use dropout::Dropout;
+pub use experts::{Balance, Expert, Experts, Router, RouterCounts, RouterPass};
+pub use grouped::{BalanceSlopes, GroupedKernels, Routed};
 pub use kernels::{
     AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, ByteAdamState, Factors,
     HeadLosses, Kernels, LossShape, SequenceRows, Teacher,
@@ -38,4 +43,5 @@ pub use profile::Timings;
 pub use recipec_graph::{Mask, Need};
 pub use recurrence::{RecurrenceInputs, RecurrenceShape};
 pub use rotation::Rotation;
+pub use stack::Stack;
 pub use tape::{Adapter, Layer, Parameter, Tape, Var};

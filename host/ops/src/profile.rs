@@ -5,12 +5,14 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Error, Result, Tensor};
 use recipec_graph::{ActivationSettings, NormSettings, nf4};
+use recipec_plan::schema::Experts;
 
 use crate::{
-    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, ByteAdamState, Dropout,
-    Factors, HeadLosses, Kernels, LossShape, Need, RecurrenceInputs, RecurrenceShape, Rotation,
+    AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, BalanceSlopes,
+    ByteAdamState, Dropout, Factors, GroupedKernels, HeadLosses, Kernels, LossShape, Need,
+    RecurrenceInputs, RecurrenceShape, Rotation, Routed, Stack,
 };
 
 /// The calls and seconds of each kernel. Clones share them.
@@ -31,6 +33,14 @@ pub(crate) struct Timed {
 }
 
 impl Timed {
+    fn kernels(&self) -> Result<&dyn Kernels> {
+        Ok(&*self.inner)
+    }
+
+    fn grouped_kernels(&self) -> Result<&dyn GroupedKernels> {
+        self.inner.grouped().ok_or_else(|| Error::msg("there are no grouped kernels"))
+    }
+
     /// A GPU is waited for at both ends, or its work would count towards a later kernel.
     fn time<T>(&self, name: &'static str, kernel: impl FnOnce() -> Result<T>) -> Result<T> {
         self.device.synchronize()?;
@@ -46,9 +56,9 @@ impl Timed {
 }
 
 macro_rules! timed {
-    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
+    (by $inner:ident; $($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
         fn $name(&self, $($argument: $type),*) -> Result<$result> {
-            self.time(stringify!($name), || self.inner.$name($($argument),*))
+            self.time(stringify!($name), || self.$inner()?.$name($($argument),*))
         }
     )*};
 }
@@ -58,7 +68,12 @@ impl Kernels for Timed {
         self.inner.lacks(need)
     }
 
+    fn grouped(&self) -> Option<&dyn GroupedKernels> {
+        self.inner.grouped().map(|_| self as _)
+    }
+
     timed! {
+        by kernels;
         input(numbers: Vec<f32>, shape: (usize, usize), device: &Device) -> Tensor;
         cast(x: &Tensor, dtype: DType) -> Tensor;
         set_rows(target: &Tensor, first: usize, rows: &Tensor) -> ();
@@ -68,6 +83,8 @@ impl Kernels for Timed {
         join_columns(parts: &[Tensor]) -> Tensor;
         zero(x: &Tensor) -> ();
         linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor;
+        linears(x: &Tensor, layers: &[(&Tensor, Option<&Tensor>)]) -> Vec<Tensor>;
+        linear_activated(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, kind: ActivationSettings) -> [Tensor; 2];
         linear_onto(x: &Tensor, weight: &Tensor, onto: Tensor) -> Tensor;
         linear_input_grad(dy: &Tensor, weight: &Tensor, onto: Option<Tensor>) -> Tensor;
         linear_weight_grad(dy: &Tensor, x: &Tensor, grad: &Tensor) -> ();
@@ -106,5 +123,21 @@ impl Kernels for Timed {
         multiply(factors: [&Tensor; 2], are_transposed: [bool; 2]) -> Tensor;
         unit_norm(x: &Tensor, least: f32) -> Tensor;
         dequantize(words: &Tensor, layout: nf4::Layout) -> Tensor;
+    }
+}
+
+impl GroupedKernels for Timed {
+    timed! {
+        by grouped_kernels;
+        route(logits: &Tensor, spec: Experts, choice_bias: &[f32]) -> Routed;
+        route_backward(routed: &Routed, dweights: &Tensor, balance: Option<BalanceSlopes>) -> Tensor;
+        tally(routed: &Routed, starts: &[u32]) -> Tensor;
+        dispatch(x: &Tensor, routed: &Routed) -> Tensor;
+        combine(sorted: &Tensor, routed: &Routed, is_weighted: bool) -> Tensor;
+        combine_backward(dy: &Tensor, sorted: &Tensor, routed: &Routed) -> [Tensor; 2];
+        grouped_linear(x: &Tensor, weights: &Stack, biases: Option<&Stack>, routed: &Routed) -> Tensor;
+        grouped_input_grad(dy: &Tensor, weights: &Stack, routed: &Routed) -> Tensor;
+        grouped_weight_grad(dy: &Tensor, x: &Tensor, grads: &Stack, routed: &Routed) -> ();
+        grouped_bias_grad(dy: &Tensor, grads: &Stack, routed: &Routed) -> ();
     }
 }

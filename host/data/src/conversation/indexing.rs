@@ -206,7 +206,8 @@ impl<'a> Writer<'a> {
                 return Ok(());
             }
         };
-        self.summary.faults.pass_over(unread);
+        // Answers keep their record's `id`.
+        self.summary.faults.pass_over(unread.into_iter().filter(|field| field != "id"));
         let text = json!(Conversation { place, ..conversation }).to_string();
         self.bytes += text.len() as u64;
         self.summary.counts[part] += 1;

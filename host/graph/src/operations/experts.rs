@@ -34,6 +34,7 @@ pub(crate) fn experts(context: &mut Context, inputs: &[ValueId], mlp: &Mlp) -> V
     }
     let is_gated = mlp.kind == MlpKind::Gated;
     context.need(Need::activation(mlp.ffn, mlp.into(), is_gated));
+    context.need(Need::experts(experts, [width, mlp.ffn], mlp.bias));
 
     // Each choice keeps a copy of its row, its result, and what the activation was given.
     let kept = |keeps_activated: bool| {

@@ -2,9 +2,10 @@
 
 use candle_core::{DType, Error, Result, Tensor};
 use recipec_graph::{NormSettings, nf4};
+use recipec_plan::schema::Activation;
 
 use super::draw::Draw;
-use super::{losses, optimizers, sequences};
+use super::{experts, losses, optimizers, sequences};
 use crate::{Backend, Factors, Kernels, Need, Op, Rotation};
 
 /// Everything that the op returned or wrote to.
@@ -95,6 +96,9 @@ pub(super) fn exercise(
         Need::Divergence { width, vocab, has_softcap } => {
             losses::head_loss(kernels, draw, [rows, width, vocab], has_softcap, true)
         }
+        Need::Experts { routing, width, ffn, has_bias } => {
+            experts::experts(backend, draw, routing, [rows, width, ffn], has_bias)
+        }
         Need::Nf4(layout) => four_bits(kernels, draw, layout),
         Need::Optimizer { numbers } => optimizers::adamw(backend, kernels, draw, numbers),
         Need::Adam8bit { numbers } => optimizers::adamw_8bit(kernels, draw, numbers),
@@ -137,7 +141,23 @@ fn linear(
     let dbias = draw.state(&[outputs], |x| x)?;
     kernels.linear_weight_grad(&dy, &x, &dweight)?;
     kernels.bias_grad(&dy, &dbias)?;
-    Ok(vec![
+    let [weights, biases] = [draw.tensor(&[3, outputs, inputs])?, draw.tensor(&[3, outputs])?];
+    let mut siblings = Vec::new();
+    for number in [1, 0, 2] {
+        siblings.push((weights.get(number)?, biases.get(number)?));
+    }
+    let mut results = Vec::from(kernels.linear_activated(
+        &x,
+        &weight,
+        Some(&bias),
+        Activation::GeluTanh.into(),
+    )?);
+    for (count, has_bias) in [(3, true), (2, false)] {
+        let layers =
+            siblings[..count].iter().map(|(weight, bias)| (weight, has_bias.then_some(bias)));
+        results.extend(kernels.linears(&x, &Vec::from_iter(layers))?);
+    }
+    results.extend([
         kernels.linear(&x, &weight, None)?,
         kernels.linear(&x, &weight, Some(&bias))?,
         kernels.linear_onto(&x, &weight, draw.tensor(&[rows, outputs])?)?,
@@ -145,7 +165,8 @@ fn linear(
         kernels.linear_input_grad(&dy, &weight, Some(draw.tensor(&[rows, inputs])?))?,
         dweight,
         dbias,
-    ])
+    ]);
+    Ok(results)
 }
 
 fn norm(

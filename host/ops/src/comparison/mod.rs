@@ -3,6 +3,7 @@
 
 mod draw;
 mod exercise;
+mod experts;
 mod losses;
 mod optimizers;
 mod sequences;
@@ -45,10 +46,9 @@ pub fn disagreement(backend: &Backend, need: &Need, rows: usize, seed: u64) -> R
     let [overall_norm, overall_largest] = sizes(all.iter().flatten().copied());
     let mut worst = 0.0;
     for (found, expected) in found.iter().zip(&all) {
-        // The head's gradient is in f32, but is a sum over the logits' rounded gradients.
-        let is_head_gradient = Op::of(need) == Op::HeadLoss && found.rank() == 2;
-        let is_rough =
-            (if is_head_gradient { backend.dtype() } else { found.dtype() }) == DType::BF16;
+        // These gradients are in f32, but are sums over gradients that were rounded on the way.
+        let is_gradient = [Op::HeadLoss, Op::Experts].contains(&Op::of(need)) && found.rank() >= 2;
+        let is_rough = (if is_gradient { backend.dtype() } else { found.dtype() }) == DType::BF16;
         let tolerance = if is_rough { BF16_TOLERANCE } else { F32_TOLERANCE };
         let [norm, largest] = sizes(expected.iter().copied());
         let [error, largest_error] =

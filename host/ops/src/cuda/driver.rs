@@ -9,15 +9,17 @@ use candle_core::cuda::cudarc::driver::{CudaModule, CudaStream, result};
 use candle_core::cuda::cudarc::nvrtc::Ptx;
 use candle_core::{DType, Device, Error, Result, Shape, Tensor, WithDType};
 
+use super::epilogues::Epilogues;
 use super::kernel::Kernel;
 use super::staging::Staging;
 use super::{address, trace};
-use crate::gpu::{Driver, Gemm, Launch, Operand};
+use crate::gpu::{Driver, Gemm, Launch, Operand, Projection};
 
 pub struct CudaDriver {
     device: Device,
     stream: Arc<CudaStream>,
     blas: Arc<CudaBlas>,
+    epilogues: Epilogues,
     module: Arc<CudaModule>,
     kernels: Mutex<HashMap<String, Kernel>>,
     last_started: u64,
@@ -42,6 +44,7 @@ impl CudaDriver {
             last_started: trace::begin(&stream)?,
             stream,
             blas: cuda.cublas_handle(),
+            epilogues: Epilogues::new(&cuda.cuda_stream())?,
             kernels: Mutex::default(),
             staging: Mutex::default(),
         })
@@ -50,6 +53,8 @@ impl CudaDriver {
 
 impl Driver for CudaDriver {
     const LOGITS_AT_ONCE: usize = 1 << 27;
+    /// Two for each multiprocessor of an H100.
+    const ENOUGH_BLOCKS: usize = 2 * 132;
 
     fn device(&self) -> &Device {
         &self.device
@@ -100,6 +105,11 @@ impl Driver for CudaDriver {
         launched.map_err(|error| Error::msg(format!("cannot launch `{name}`: {error}")))
     }
 
+    fn project(&self, projection: &Projection) -> Result<bool> {
+        self.epilogues
+            .project(projection, &self.stream, |words| self.empty(words.into(), DType::U32))
+    }
+
     fn gemm(&self, gemm: &Gemm) -> Result<()> {
         use cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
         use cublas::sys::cudaDataType::{CUDA_R_16BF, CUDA_R_32F};
@@ -107,6 +117,10 @@ impl Driver for CudaDriver {
         let operation = |x: Operand| if x.is_transposed { CUBLAS_OP_T } else { CUBLAS_OP_N };
         let kind =
             |x: Operand| if x.numbers.dtype() == DType::BF16 { CUDA_R_16BF } else { CUDA_R_32F };
+        let start = |x: Operand| {
+            address(x.numbers)
+                .map(|first| first.wrapping_byte_add(x.offset * x.numbers.dtype().size_in_bytes()))
+        };
         let (alpha, beta) = (1_f32, f32::from(accumulates));
         self.stream.context().bind_to_thread().w()?;
         // SAFETY: `gpu::matmul` takes the sizes and strides from the tensors.
@@ -119,14 +133,14 @@ impl Driver for CudaDriver {
                 n,
                 k,
                 (&raw const alpha).cast(),
-                address(a.numbers)?,
+                start(a)?,
                 kind(a),
                 a.stride,
-                address(b.numbers)?,
+                start(b)?,
                 kind(b),
                 b.stride,
                 (&raw const beta).cast(),
-                address(c.numbers)?,
+                start(c)?,
                 kind(c),
                 c.stride,
                 cublas::sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,

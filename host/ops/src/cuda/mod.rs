@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod driver;
+mod epilogues;
 mod kernel;
 #[cfg(feature = "nccl")]
 pub mod nccl;

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 
 use candle_core::{DType, Result, Tensor};
 
-use super::launching::{PACK, WARP, input, int, narrowed, output};
+use super::launching::{PACK, WARP, count, input, int, narrowed, output};
 use super::{Argument, Driver, TunedGpu};
-use crate::{Attended, AttentionGradients, AttentionShape, Mask};
+use crate::{Attended, AttentionGradients, AttentionShape, Kernels, Mask};
 
 const TILE: usize = 64;
 const WIDTHS: [usize; 4] = [32, 64, 96, 128];
@@ -14,13 +14,13 @@ const WIDTHS: [usize; 4] = [32, 64, 96, 128];
 const FACTS_BYTES: usize = 16;
 /// As in `kernels/wide_attention.cu`.
 const PART: usize = 64;
-const RESULT_COLUMNS: usize = 128;
 
 #[derive(Clone, Copy)]
 pub(super) enum Flash {
     /// The kernels that hold heads of up to this width.
     Whole(usize),
     Wide,
+    Biased,
 }
 
 impl Flash {
@@ -31,14 +31,17 @@ impl Flash {
         has_softcap: bool,
         dtype: DType,
     ) -> std::result::Result<Self, String> {
-        if has_bias {
-            return Err("flash attention takes no position bias".to_owned());
+        if has_bias && has_softcap {
+            return Err("flash attention takes no position bias beside a soft-cap".to_owned());
         }
         if dtype != DType::BF16 {
             return Err("flash attention needs `train.precision=bf16`".to_owned());
         }
         if !dims.iter().all(|dim| dim.is_multiple_of(PACK)) {
             return Err(format!("flash attention needs heads in multiples of {PACK}"));
+        }
+        if has_bias {
+            return Ok(Self::Biased);
         }
         let width = WIDTHS.into_iter().find(|&width| width >= dims[0]);
         Ok(width.filter(|_| dims[0] == dims[1] && !has_softcap).map_or(Self::Wide, Self::Whole))
@@ -56,8 +59,9 @@ impl Flash {
     /// The kernel's name, its blocks for each tile, and its shared memory.
     fn kernel(self, pass: Pass, shape: &AttentionShape) -> (String, usize, usize) {
         let tile_bytes = |width| TILE * (width + PACK) * DType::BF16.size_in_bytes();
+        let (form, columns) = if let Self::Biased = self { ("biased", 64) } else { ("wide", 128) };
         let [of_keys, of_values] =
-            [shape.head_dim, shape.value_dim].map(|dim| dim.div_ceil(RESULT_COLUMNS));
+            [shape.head_dim, shape.value_dim].map(|dim| dim.div_ceil(columns));
         let (name, tiles, facts_bytes, wide_blocks) = match pass {
             Pass::Forward => ("attend", 3, 0, of_values),
             Pass::Queries => ("differentiate_queries", 4, 0, of_keys),
@@ -67,10 +71,10 @@ impl Flash {
             Self::Whole(width) => {
                 (format!("{name}_{width}"), 1, tiles * tile_bytes(width) + facts_bytes)
             }
-            Self::Wide => (
-                format!("{name}_wide"),
+            Self::Wide | Self::Biased => (
+                format!("{name}_{form}"),
                 wide_blocks,
-                2 * tile_bytes(PART) + tile_bytes(RESULT_COLUMNS) + facts_bytes,
+                2 * tile_bytes(PART) + tile_bytes(columns) + facts_bytes,
             ),
         }
     }
@@ -123,7 +127,7 @@ impl<D: Driver> TunedGpu<D> {
         self.launch_tiles(
             Pass::Forward,
             form,
-            &[output(&out), output(&remainder), output(&log_sums)],
+            (&[output(&out), output(&remainder), output(&log_sums)], shape.heads, None),
             qkv,
             shape,
         )?;
@@ -141,10 +145,7 @@ impl<D: Driver> TunedGpu<D> {
         let [out, remainder, log_sums] = saved else {
             candle_core::bail!("attention saved nothing")
         };
-        let [dq, dk, dv] = qkv.map(|x| self.empty(x.shape()));
-        let dq = dq?;
-        let dk = dk?;
-        let dv = dv?;
+        let dq = self.empty(qkv[0].shape())?;
         let means = self.empty_f32(log_sums.elem_count())?;
         let sinks =
             shape.sinks.as_ref().map(|_| self.empty((dq.dim(0)?, shape.heads))).transpose()?;
@@ -157,23 +158,69 @@ impl<D: Driver> TunedGpu<D> {
             input(remainder),
             input(log_sums),
         ];
-        self.launch_tiles(Pass::Queries, form, &own, qkv, shape)?;
-        let own = [output(&dk), output(&dv), input(dy), input(log_sums), input(&means)];
-        self.launch_tiles(Pass::Keys, form, &own, qkv, shape)?;
-        Ok(AttentionGradients { qkv: [dq, dk, dv], bias: None, sinks })
+        let tiles = work(shape, Pass::Queries)?.len() / 5;
+        let zeros = |dims: &[usize]| Tensor::zeros(dims, DType::F32, self.driver.device());
+        let partial_sums =
+            shape.bias.as_ref().map(|bias| zeros(&[tiles, bias.elem_count()])).transpose()?;
+        self.launch_tiles(
+            Pass::Queries,
+            form,
+            (&own, shape.heads, partial_sums.as_ref()),
+            qkv,
+            shape,
+        )?;
+        let total = |(bias, sums): (&Tensor, Tensor)| {
+            let (total, len) = (zeros(bias.dims())?, bias.elem_count());
+            self.launch_threads(
+                "add_partial_sums",
+                len,
+                &[output(&total), input(&sums), int(tiles)?, int(len)?],
+            )?;
+            self.cast(&total, self.dtype)
+        };
+        let bias = shape.bias.as_ref().zip(partial_sums).map(total).transpose()?;
+
+        // With few key heads, each query head gets blocks of its own.
+        let blocks = work(shape, Pass::Keys)?.len() / 5 * shape.kv_heads;
+        let parts = if blocks < D::ENOUGH_BLOCKS { shape.heads } else { shape.kv_heads };
+        let (keys, size) = (qkv[1].dim(0)?, parts / shape.kv_heads);
+        let (dk, dv) = (
+            self.empty((keys, parts * shape.head_dim))?,
+            self.empty((keys, parts * shape.value_dim))?,
+        );
+        let own =
+            [output(&dk), output(&dv), input(dy), input(log_sums), input(&means), int(parts)?];
+        self.launch_tiles(Pass::Keys, form, (&own, parts, None), qkv, shape)?;
+        let summed = |each: Tensor, width: usize| {
+            if size == 1 {
+                return Ok(each);
+            }
+            let (sum, groups) =
+                (self.empty((keys, shape.kv_heads * width))?, keys * shape.kv_heads);
+            let arguments = [output(&sum), input(&each), count(groups), int(width)?, int(size)?];
+            self.launch_packs("sum_parts", (groups, width), &arguments).map(|()| sum.clone())
+        };
+        Ok(AttentionGradients {
+            qkv: [dq, summed(dk, shape.head_dim)?, summed(dv, shape.value_dim)?],
+            bias,
+            sinks,
+        })
     }
 
-    /// `own` are the arguments that come before `ATTENTION_PARAMETERS`.
+    /// `own` are the arguments that come before any `BIAS_PARAMETERS`. Each of so many `heads` gets blocks.
     fn launch_tiles(
         &self,
         pass: Pass,
         form: Flash,
-        own: &[Argument],
+        (own, heads, partial_sums): (&[Argument], usize, Option<&Tensor>),
         qkv: [&Tensor; 3],
         shape: &AttentionShape,
     ) -> Result<()> {
         let (kernel, parts, shared_bytes) = form.kernel(pass, shape);
-        let heads = if pass == Pass::Keys { shape.kv_heads } else { shape.heads };
+        let bias = match &shape.bias {
+            Some(bias) => vec![input(bias), Argument::Out(partial_sums), int(bias.dim(0)?)?],
+            None => Vec::new(),
+        };
         let all_keys = qkv[1].dim(0)?;
         let window = match shape.mask {
             Mask::Full => 0,
@@ -190,7 +237,7 @@ impl<D: Driver> TunedGpu<D> {
         let sizes = sizes.into_iter().map(int).collect::<Result<Vec<_>>>()?;
         let factors = [shape.scale, shape.softcap.unwrap_or(0.0)].map(Argument::Float);
         let arguments =
-            [own, &qkv.map(input), &tables, &sizes, &factors, &dropout.arguments()].concat();
+            [own, &bias, &qkv.map(input), &tables, &sizes, &factors, &dropout.arguments()].concat();
         let blocks = [work.elem_count() / 5 * heads, parts];
         self.launch(&kernel, blocks, 4 * WARP, shared_bytes, &arguments)
     }

@@ -2,6 +2,8 @@
 
 use candle_core::{DType, Device, Result, Shape, Tensor, WithDType};
 
+use crate::Stack;
+
 /// A GPU, as its driver describes it.
 #[derive(Clone, Debug)]
 pub struct Gpu {
@@ -15,6 +17,8 @@ pub struct Gpu {
 pub trait Driver: Send + Sync + 'static {
     /// The most logits to hold at once.
     const LOGITS_AT_ONCE: usize;
+    /// Fewer blocks of attention leave some of the GPU idle.
+    const ENOUGH_BLOCKS: usize;
 
     fn device(&self) -> &Device;
     /// A tensor whose numbers are not yet defined.
@@ -26,6 +30,9 @@ pub trait Driver: Send + Sync + 'static {
     fn zero(&self, target: &Tensor) -> Result<()>;
     fn launch(&self, launch: &Launch) -> Result<()>;
     fn gemm(&self, gemm: &Gemm) -> Result<()>;
+
+    /// Returns false, with nothing done, if the library has no kernel for it.
+    fn project(&self, projection: &Projection) -> Result<bool>;
 }
 
 /// One call of a kernel in `kernels/`.
@@ -99,7 +106,20 @@ pub struct Gemm<'a> {
 #[derive(Clone, Copy)]
 pub struct Operand<'a> {
     pub numbers: &'a Tensor,
+    /// Where among them it starts.
+    pub offset: usize,
     /// From one stored column to the next.
     pub stride: i32,
     pub is_transposed: bool,
+}
+
+/// `x · weightᵀ + bias` for each weight, in bf16. All of it is aligned as a `Stack` is.
+pub struct Projection<'a> {
+    pub x: &'a Tensor,
+    pub weights: Stack,
+    pub biases: Option<Stack>,
+    /// The results, one after another.
+    pub out: &'a Tensor,
+    /// If given, this gets the one result, and `out` its GELU in the form with tanh.
+    pub before_gelu: Option<&'a Tensor>,
 }

@@ -1,14 +1,23 @@
 //! The head with its losses, a chunk of rows at a time.
 
+use std::ops::Range;
+
 use candle_core::{Result, Tensor};
 
-use super::launching::{WARP, input, int, output};
+use super::launching::{PACK, WARP, input, int, output};
 use super::matmul::{Matrix, Store};
 use super::{Argument, Driver, TunedGpu};
 use crate::{Factors, HeadLosses, LossShape, Teacher};
 
 /// Tensor cores want rows that start at round addresses, and chunks that fill their tiles.
 const ROUND: usize = 64;
+
+/// A vocabulary such as GPT-2's 50,257 would keep whole products off the fastest kernels, so its
+/// last few ids get small ones of their own. They come first, where sums are still small to round.
+fn aligned_parts(vocab: usize) -> impl Iterator<Item = Range<usize>> {
+    let bulk = if vocab.is_multiple_of(PACK) { vocab } else { vocab / ROUND * ROUND };
+    [bulk..vocab, 0..bulk].into_iter().filter(|ids| !ids.is_empty())
+}
 
 impl<D: Driver> TunedGpu<D> {
     pub(super) fn chunked_loss(
@@ -46,7 +55,7 @@ impl<D: Driver> TunedGpu<D> {
             let labels = chunk(&labels)?;
             let weights = each.as_ref().map(chunk).transpose()?;
             let x = Matrix::of(&x)?;
-            self.matmul(Matrix::first_columns(&logits, vocab)?, x, weight.t(), Store::Overwrite)?;
+            self.logits(&logits, x, weight, vocab)?;
             let mut arguments = vec![
                 output(&losses),
                 Argument::Out(dlogits.as_ref()),
@@ -72,12 +81,27 @@ impl<D: Driver> TunedGpu<D> {
 
             let Some((dx, dlogits)) = dx.as_ref().zip(dlogits.as_ref()) else { continue };
             let dlogits = Matrix::first_columns(dlogits, vocab)?;
-            self.matmul(Matrix::of(&chunk(dx)?)?, dlogits, weight, Store::Overwrite)?;
-            if let Some(grad) = grad {
-                self.matmul(Matrix::of(grad)?, dlogits.t(), x, Store::Add)?;
+            let dx = chunk(dx)?;
+            for (ids, store) in aligned_parts(vocab).zip([Store::Overwrite, Store::Add]) {
+                let dlogits = dlogits.columns(ids.clone());
+                self.matmul(Matrix::of(&dx)?, dlogits, weight.rows(ids.clone()), store)?;
+                if let Some(grad) = grad {
+                    self.matmul(Matrix::of(grad)?.rows(ids), dlogits.t(), x, Store::Add)?;
+                }
             }
         }
         Ok(HeadLosses { cross_entropy: losses, divergence: divergences, dx })
+    }
+
+    fn logits(&self, out: &Tensor, x: Matrix, weight: Matrix, vocab: usize) -> Result<()> {
+        aligned_parts(vocab).try_for_each(|ids| {
+            self.matmul(
+                Matrix::of(out)?.columns(ids.clone()),
+                x,
+                weight.rows(ids).t(),
+                Store::Overwrite,
+            )
+        })
     }
 
     /// Fills `logits` with the rows from `start` on, and returns the arguments that describe them.
@@ -88,8 +112,7 @@ impl<D: Driver> TunedGpu<D> {
         logits: &'a Tensor,
     ) -> Result<[Argument<'a>; 5]> {
         let (x, known) = (teacher.x.narrow(0, start, logits.dim(0)?)?, teacher.weight.dim(0)?);
-        let out = Matrix::first_columns(logits, known)?;
-        self.matmul(out, Matrix::of(&x)?, Matrix::of(teacher.weight)?.t(), Store::Overwrite)?;
+        self.logits(logits, Matrix::of(&x)?, Matrix::of(teacher.weight)?, known)?;
         let [softcap, temperature, share] =
             [teacher.softcap.unwrap_or(0.0), teacher.temperature, teacher.share]
                 .map(Argument::Float);

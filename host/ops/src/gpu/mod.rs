@@ -4,6 +4,7 @@
 mod attention;
 mod convolution;
 mod driver;
+mod experts;
 mod launching;
 mod loss;
 mod matmul;
@@ -19,14 +20,14 @@ use recipec_plan::schema::{Activation, NormKind};
 
 use self::Argument::{Float, In, Int, Out};
 use self::attention::Flash;
-pub use self::driver::{Argument, Driver, Gemm, Gpu, Launch, Operand};
+pub use self::driver::{Argument, Driver, Gemm, Gpu, Launch, Operand, Projection};
 use self::launching::{PACK, THREADS, Tables, WARP, count, input, int, output};
 use self::matmul::{Matrix, Store};
 use crate::backend::in_precision;
 use crate::{
     AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Backend, ByteAdamState,
-    Dropout, Factors, HeadLosses, Kernels, LossShape, Need, Portable, RecurrenceInputs,
-    RecurrenceShape, Rotation,
+    Dropout, Factors, GroupedKernels, HeadLosses, Kernels, LossShape, Need, Portable,
+    RecurrenceInputs, RecurrenceShape, Rotation,
 };
 
 /// Blocks enough to keep the largest GPU's memory busy.
@@ -193,6 +194,10 @@ impl<D: Driver> Kernels for TunedGpu<D> {
         }
     }
 
+    fn grouped(&self) -> Option<&dyn GroupedKernels> {
+        (self.dtype == DType::BF16).then_some(self)
+    }
+
     fn input(&self, numbers: Vec<f32>, shape: (usize, usize), _: &Device) -> Result<Tensor> {
         self.cast(&self.driver.upload(&numbers)?.reshape(shape)?, self.dtype)
     }
@@ -250,9 +255,40 @@ impl<D: Driver> Kernels for TunedGpu<D> {
     }
 
     fn linear(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        if bias.is_some()
+            && let Some(mut results) = self.project_together(x, &[(weight, bias)], None)?
+        {
+            return Ok(results.remove(0));
+        }
         let (rows, outputs) = (x.dim(0)?, weight.dim(0)?);
         let start = bias.map(|bias| self.copy_rows(bias, None, (rows, outputs))).transpose()?;
         self.product(x, Matrix::of(weight)?.t(), outputs, start)
+    }
+
+    fn linears(&self, x: &Tensor, layers: &[(&Tensor, Option<&Tensor>)]) -> Result<Vec<Tensor>> {
+        let apart = || layers.iter().map(|&(weight, bias)| self.linear(x, weight, bias)).collect();
+        self.project_together(x, layers, None)?.map_or_else(apart, Ok)
+    }
+
+    fn linear_activated(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        kind: ActivationSettings,
+    ) -> Result<[Tensor; 2]> {
+        if kind == Activation::GeluTanh.into() {
+            let inner = self.empty((x.dim(0)?, weight.dim(0)?))?;
+            if let Some(mut results) = self.project_together(x, &[(weight, bias)], Some(&inner))? {
+                return Ok([inner, results.remove(0)]);
+            }
+        }
+        let inner = self.linear(x, weight, bias)?;
+        Ok([inner.clone(), self.activation(&inner, None, kind)?])
+    }
+
+    fn linear_onto(&self, x: &Tensor, weight: &Tensor, onto: Tensor) -> Result<Tensor> {
+        self.product(x, Matrix::of(weight)?.t(), weight.dim(0)?, Some(onto))
     }
 
     fn linear_input_grad(

@@ -4,7 +4,9 @@
 //! Nothing is recorded for values that no trained parameter feeds.
 
 mod columns;
+mod grouped;
 mod kept;
+mod linear;
 mod nested;
 mod ops;
 mod sequences;
@@ -15,6 +17,7 @@ use candle_core::{Result, Tensor};
 use recipec_graph::nf4;
 use recipec_plan::random::Key;
 
+pub(crate) use self::grouped::{GroupedLayer, Slots};
 use self::kept::Remade;
 use crate::{Backend, Op};
 
@@ -155,6 +158,21 @@ impl<'a> Tape<'a> {
         if let Some(steps) = &mut self.steps {
             steps.push(Step::Marker(Box::new(reached)));
         }
+    }
+
+    /// Ends the tape, and returns the gradients of the `leaves` that it began with.
+    pub(crate) fn differentiate(
+        self,
+        output: &Var,
+        dy: Tensor,
+        leaves: &[&Var],
+    ) -> Result<Vec<Tensor>> {
+        let mut gradients = self.backward(output.step, dy, leaves.len())?;
+        Ok(leaves.iter().filter_map(|leaf| gradients.take(leaf.step?)).collect())
+    }
+
+    pub(crate) fn variable(&mut self, value: Tensor) -> Var {
+        self.record(value, true, |_, _| Ok(()))
     }
 
     /// Runs every step from the last down to number `until`.

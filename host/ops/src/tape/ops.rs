@@ -1,12 +1,9 @@
 //! The differentiable ops: each runs a kernel and records its backward pass.
 
-use std::sync::Arc;
-
 use candle_core::{DType, Result, Tensor};
 use recipec_graph::{ActivationSettings, NormSettings};
-use recipec_plan::random::Key;
 
-use super::kept::{Kept, Origin};
+use super::kept::Origin;
 use super::{Layer, Parameter, Tape, Var};
 use crate::{Dropout, Factors, HeadLosses, LossShape, Op, Rotation};
 
@@ -122,7 +119,7 @@ impl<'a> Tape<'a> {
         x: &Var,
         weights: Vec<f32>,
         scores: &Var,
-        scores_gradient: impl FnOnce(&[f32]) -> Vec<f32> + 'a,
+        scores_gradient: impl FnOnce(&[f32]) -> Result<Vec<f32>> + 'a,
     ) -> Result<Var> {
         let backend = self.backend;
         let x = x.clone();
@@ -131,7 +128,7 @@ impl<'a> Tape<'a> {
         let value = kernels.scale_rows(&x.value, Factors::EachRow(&weights))?;
         Ok(self.record(value, x.step.or(scores.step).is_some(), move |dy, gradients| {
             gradients.add(x.step, kernels.scale_rows(&dy, Factors::EachRow(&weights))?)?;
-            let dscores = scores_gradient(&kernels.dot_rows(&dy, &x.value)?.to_vec1()?);
+            let dscores = scores_gradient(&kernels.dot_rows(&dy, &x.value)?.to_vec1()?)?;
             let dscores = backend.kernels(Op::Embedding).input(
                 dscores,
                 scores.value.dims2()?,
@@ -139,58 +136,6 @@ impl<'a> Tape<'a> {
             )?;
             gradients.add(scores.step, dscores)
         }))
-    }
-
-    pub fn linear(&mut self, x: &Var, layer: &'a Layer) -> Result<Var> {
-        self.linear_with_dropout(x, layer, || None)
-    }
-
-    /// `keys` gives those of the rows, when training. They are for its adapter's dropout.
-    pub fn linear_with_dropout(
-        &mut self,
-        x: &Var,
-        layer: &'a Layer,
-        keys: impl FnOnce() -> Option<Arc<[Key]>>,
-    ) -> Result<Var> {
-        let plain = self.project(x, layer)?;
-        let Some(adapter) = &layer.adapter else { return Ok(plain) };
-        let keys = (adapter.dropout > 0.0).then(keys).flatten();
-        let x = &self.dropout(
-            x.clone(),
-            keys.and_then(|keys| Dropout::new(adapter.dropout, &keys, adapter.site)),
-        )?;
-        let narrow = self.project(x, &adapter.down)?;
-        let narrow = self.scale(&narrow, adapter.scale)?;
-        let kernels = self.backend.kernels(Op::Linear);
-        // Nothing else holds the plain result, so the sum takes its place.
-        let sum =
-            kernels.linear_onto(&narrow.value, &adapter.up.weight.value, plain.value.clone())?;
-        let change = self.record_projection(sum.clone(), &narrow, &adapter.up);
-        Ok(self.record_sum(sum, &plain, &change))
-    }
-
-    fn project(&mut self, x: &Var, layer: &'a Layer) -> Result<Var> {
-        let kernels = self.backend.kernels(Op::Linear);
-        let value = kernels.linear(&x.value, &layer.matrix(self.backend)?, layer.bias_value())?;
-        Ok(self.record_projection(value, x, layer))
-    }
-
-    fn record_projection(&mut self, value: Tensor, x: &Var, layer: &'a Layer) -> Var {
-        let kernels = self.backend.kernels(Op::Linear);
-        let input = x.step;
-        // Only the weight's gradient needs the input.
-        let kept = layer.weight.grad.as_ref().map(|grad| (Kept::of(x), grad));
-        self.record(value, input.is_some() || layer.is_trained(), move |dy, gradients| {
-            if let Some((x, grad)) = kept {
-                kernels.linear_weight_grad(&dy, &x.into_value(gradients.backend)?, grad)?;
-            }
-            if let Some(grad) = layer.bias_grad() {
-                kernels.bias_grad(&dy, grad)?;
-            }
-            let Some(input) = input else { return Ok(()) };
-            let weight = layer.matrix(gradients.backend)?;
-            gradients.add_in_place(input, |onto| kernels.linear_input_grad(&dy, &weight, onto))
-        })
     }
 
     pub fn norm(&mut self, x: &Var, layer: &'a Layer, norm: NormSettings) -> Result<Var> {
@@ -246,11 +191,25 @@ impl<'a> Tape<'a> {
         factor: Option<&Var>,
         kind: ActivationSettings,
     ) -> Result<Var> {
+        let value = self.backend.kernels(Op::Activation).activation(
+            &x.value,
+            factor.map(Var::value),
+            kind,
+        )?;
+        Ok(self.record_activation(value, x, factor, kind))
+    }
+
+    pub(super) fn record_activation(
+        &mut self,
+        value: Tensor,
+        x: &Var,
+        factor: Option<&Var>,
+        kind: ActivationSettings,
+    ) -> Var {
         let kernels = self.backend.kernels(Op::Activation);
         let x = x.clone();
         let factor_step = factor.and_then(|factor| factor.step);
         let factor = factor.map(|factor| factor.value.clone());
-        let value = kernels.activation(&x.value, factor.as_ref(), kind)?;
         let origin = Origin::Activation { x: x.value.clone(), factor: factor.clone(), kind };
         let output = self.record(value, x.step.or(factor_step).is_some(), move |dy, gradients| {
             let (dx, dfactor) =
@@ -258,7 +217,7 @@ impl<'a> Tape<'a> {
             gradients.add(x.step, dx)?;
             dfactor.map_or(Ok(()), |dfactor| gradients.add(factor_step, dfactor))
         });
-        Ok(self.with_origin(output, origin))
+        self.with_origin(output, origin)
     }
 
     pub fn clamp(&mut self, x: &Var, bounds: [f32; 2]) -> Result<Var> {
@@ -275,7 +234,7 @@ impl<'a> Tape<'a> {
         Ok(self.record_sum(value, a, b))
     }
 
-    fn record_sum(&mut self, value: Tensor, a: &Var, b: &Var) -> Var {
+    pub(super) fn record_sum(&mut self, value: Tensor, a: &Var, b: &Var) -> Var {
         let (a, b) = (a.step, b.step);
         self.record(value, a.or(b).is_some(), move |dy, gradients| {
             gradients.add(a, dy.clone())?;

@@ -7,6 +7,7 @@ use candle_core::Result;
 use recipec_model::Visit;
 use recipec_ops::{Collective, Op, Pending};
 use recipec_plan::parameters::ParameterSpec;
+use recipec_plan::schema::Part;
 
 use super::bucket::{Bucket, Sharding};
 use crate::engine::Engine;
@@ -26,6 +27,9 @@ pub(super) struct Traffic {
     /// Forward through all blocks, then backward to the first one that a gradient has to reach.
     schedule: Vec<Visit>,
     blocks: usize,
+    /// The first bucket after the decoder's last block. Those, such as the head's, are needed last in
+    /// the forward pass, and are the first to have their gradient.
+    trailing: usize,
     pass: Pass,
     /// The visits of this pass that have begun.
     begun: usize,
@@ -41,9 +45,12 @@ fn block_of(visit: Visit) -> usize {
     block
 }
 
-/// The buckets of a block, or those outside all blocks, with their numbers.
-fn buckets_of(buckets: &[Bucket], block: Option<usize>) -> impl Iterator<Item = (usize, &Bucket)> {
-    buckets.iter().enumerate().filter(move |(_, bucket)| bucket.layout.block == block)
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Block(usize),
+    /// Before or between blocks.
+    Leading,
+    Trailing,
 }
 
 impl Traffic {
@@ -52,16 +59,38 @@ impl Traffic {
         let first_trained = specs.iter().position(|spec| spec.is_trained).unwrap_or(specs.len());
         let earliest = specs[first_trained..].iter().find_map(|spec| spec.block).unwrap_or(blocks);
         let backward = (earliest..blocks).rev().map(Visit::Backward);
+        let last = specs
+            .iter()
+            .rposition(|spec| spec.block.is_some())
+            .filter(|&last| specs[last].part == Part::Decoder);
+        let after = last.map_or(&[][..], |last| &specs[last + 1..]);
+        let is_trailing =
+            |bucket: &Bucket| after.iter().any(|spec| spec.name == bucket.layout.members[0].0.name);
+        let trailing = buckets.iter().position(is_trailing).unwrap_or(buckets.len());
         let idle = || buckets.iter().map(|_| None).collect();
         Self {
             schedule: (0..blocks).map(Visit::Forward).chain(backward).collect(),
             blocks,
+            trailing,
             pass: Pass::Measuring,
             begun: 0,
             in_slots: [None; SLOTS],
             weights: idle(),
             gradients: idle(),
         }
+    }
+
+    /// With their numbers.
+    fn buckets_at<'a>(
+        &self,
+        buckets: &'a [Bucket],
+        place: Place,
+    ) -> impl Iterator<Item = (usize, &'a Bucket)> + use<'a> {
+        let trailing = self.trailing;
+        buckets.iter().enumerate().filter(move |&(number, bucket)| {
+            let outside = if number < trailing { Place::Leading } else { Place::Trailing };
+            bucket.layout.block.map_or(outside, Place::Block) == place
+        })
     }
 
     fn visits(&self) -> &[Visit] {
@@ -71,7 +100,7 @@ impl Traffic {
     pub fn begin_pass(&mut self, engine: &Engine, buckets: &[Bucket], pass: Pass) -> Result<()> {
         self.pass = pass;
         self.begun = 0;
-        self.await_weights(engine, buckets, None)
+        self.await_weights(engine, buckets, Place::Leading)
     }
 
     /// Goes through the schedule up to `visit`.
@@ -88,7 +117,7 @@ impl Traffic {
             self.begin_visit(engine, buckets)?;
         }
         self.send_last_gradient(engine, buckets)?;
-        self.send_gradients(engine, buckets, None)?;
+        self.send_gradients(engine, buckets, Place::Leading)?;
         (0..buckets.len()).try_for_each(|number| self.await_gradient(engine, buckets, number))
     }
 
@@ -101,7 +130,7 @@ impl Traffic {
         self.send_last_gradient(engine, buckets)?;
         if let Visit::Backward(block) = visit {
             // The block that had this slot for its gradient must have left it.
-            for (number, bucket) in buckets_of(buckets, Some(block + SLOTS)) {
+            for (number, bucket) in self.buckets_at(buckets, Place::Block(block + SLOTS)) {
                 if bucket.sharding == Sharding::Streamed {
                     self.await_gradient(engine, buckets, number)?;
                 }
@@ -109,14 +138,17 @@ impl Traffic {
         }
         self.begun += 1;
         engine.team.progress();
-        self.await_weights(engine, buckets, Some(block_of(visit)))
+        if visit == Visit::Forward(self.blocks - 1) {
+            self.await_weights(engine, buckets, Place::Trailing)?;
+        }
+        self.await_weights(engine, buckets, Place::Block(block_of(visit)))
     }
 
     fn stream_in(&mut self, engine: &Engine, buckets: &[Bucket], block: usize) -> Result<()> {
         if self.in_slots[block % SLOTS].replace(block) == Some(block) {
             return Ok(());
         }
-        for (number, bucket) in buckets_of(buckets, Some(block)) {
+        for (number, bucket) in self.buckets_at(buckets, Place::Block(block)) {
             if bucket.sharding == Sharding::Streamed {
                 let kernels = engine.backend.kernels(Op::Copy);
                 kernels.set_rows(&bucket.whole.weights, bucket.range.start, &bucket.own.weights)?;
@@ -127,31 +159,26 @@ impl Traffic {
         Ok(())
     }
 
-    fn await_weights(
-        &mut self,
-        engine: &Engine,
-        buckets: &[Bucket],
-        block: Option<usize>,
-    ) -> Result<()> {
-        buckets_of(buckets, block)
+    fn await_weights(&mut self, engine: &Engine, buckets: &[Bucket], place: Place) -> Result<()> {
+        self.buckets_at(buckets, place)
             .try_for_each(|(number, _)| engine.wait(self.weights[number].take()))
     }
 
-    /// Once a backward visit is over, its block's gradient is final for this pass.
+    /// Once a backward visit is over, its block's gradient is final for this pass. Before the first, the head's is.
     fn send_last_gradient(&mut self, engine: &Engine, buckets: &[Bucket]) -> Result<()> {
         match self.visits()[..self.begun].last() {
-            Some(&Visit::Backward(block)) => self.send_gradients(engine, buckets, Some(block)),
+            Some(&Visit::Backward(block)) => {
+                self.send_gradients(engine, buckets, Place::Block(block))
+            }
+            Some(&Visit::Forward(block)) if block + 1 == self.blocks => {
+                self.send_gradients(engine, buckets, Place::Trailing)
+            }
             _ => Ok(()),
         }
     }
 
-    fn send_gradients(
-        &mut self,
-        engine: &Engine,
-        buckets: &[Bucket],
-        block: Option<usize>,
-    ) -> Result<()> {
-        for (number, bucket) in buckets_of(buckets, block) {
+    fn send_gradients(&mut self, engine: &Engine, buckets: &[Bucket], place: Place) -> Result<()> {
+        for (number, bucket) in self.buckets_at(buckets, place) {
             let Some(grad) = &bucket.whole.grad else { continue };
             let collective = match (bucket.sharding, self.pass) {
                 (Sharding::Replicated, Pass::Last) => Collective::AllReduce,

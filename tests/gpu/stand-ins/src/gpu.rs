@@ -138,6 +138,9 @@ impl Call {
 
     pub fn wait_for_stream(self, stream: usize) -> Result<Self> {
         let end = self.gpus.streams.end_of(self.stream(stream)?);
+        if !self.gpus.streams.has_reached(&end) {
+            crate::tally::note("wait");
+        }
         self.wait_for(&end)
     }
 

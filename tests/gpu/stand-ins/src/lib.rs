@@ -15,5 +15,6 @@ mod machine;
 mod memory;
 mod ptx;
 mod streams;
+mod tally;
 #[cfg(test)]
 mod tests;

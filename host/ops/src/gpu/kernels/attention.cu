@@ -52,20 +52,23 @@ DEVICE void differentiate_queries(bf16* dq, BY_QUERIES_PARAMETERS, const Attenti
   write_tile(own.query_head(dq, head), own.start, sums, own.scale);
 }
 
-// Goes through the queries of every head in the group. It takes 5 tiles and a tile's `QueryFacts`.
+// The query heads are cut into `parts`, each within a group, and a block goes through one. It takes
+// 5 tiles and a tile's `QueryFacts`.
 template <int WIDTH>
 DEVICE void differentiate_keys(bf16* dk, bf16* dv, const bf16* dy_rows, const float* log_sums,
-                               const float* means, const Attention& own) {
+                               const float* means, int parts, const Attention& own) {
+  // The sums of wide heads leave registers for only half a tile of scores.
+  constexpr int SPAN = WIDTH > 64 ? TILE / 2 : TILE;
   auto* tiles = static_cast<Tile<WIDTH>*>(shared_memory());
   auto &k = tiles[0], &v = tiles[1], &dy = tiles[2];
   auto* alternating_q = tiles + 3;
   auto* facts = reinterpret_cast<QueryFacts*>(tiles + 5);
   const int first = own.start_of_queries(own.start), end = own.end_of_queries(own.start + TILE - 1);
   const int per_head = end > first ? (end - first + TILE - 1) / TILE : 0;
-  const int rounds = per_head * own.group_size(), first_head = own.own_head * own.group_size();
+  const int rounds = per_head * (own.heads / parts), first_head = own.own_head * (own.heads / parts);
   if (rounds > 0) {
-    fetch(k, own.key_head(own.k, own.own_head), own.start);
-    fetch(v, own.key_head(own.v, own.own_head), own.start);
+    fetch(k, own.key_head(own.k, first_head / own.group_size()), own.start);
+    fetch(v, own.key_head(own.v, first_head / own.group_size()), own.start);
     fetch(alternating_q[0], own.query_head(own.q, first_head), first);
   }
 
@@ -76,22 +79,25 @@ DEVICE void differentiate_keys(bf16* dk, bf16* dv, const bf16* dy_rows, const fl
     finish_fetches();
     fetch(dy, own.query_head(dy_rows, head), query_start);
     QueryFacts::fetch(facts, log_sums, means, query_start, head, own);
-    Fragments<TILE> weights = cross_rows(k, q);
+    Fragments<SPAN> weights = cross_rows<WIDTH, SPAN>(k, q);
     finish_fetches();
     if (const int next = round + 1; next < rounds) {
       fetch(alternating_q[next % 2], own.query_head(own.q, first_head + next / per_head), first + next % per_head * TILE);
     }
 
-    own.finish_scores<true>(weights, query_start, own.start);
-    Fragments<TILE> grads = cross_rows(v, dy);
-    EACH_HELD(group, i, TILE) {
-      facts[held_column(group, i)].differentiate(weights.at[group][i], grads.at[group][i], own.start + held_row(i / 2), own);
+    _Pragma("unroll 1") for (int start = 0; start < TILE; start += SPAN) {
+      if (start > 0) weights = cross_rows<WIDTH, SPAN>(k, q, {}, start);
+      own.finish_scores<true>(weights, query_start + start, own.start);
+      Fragments<SPAN> grads = cross_rows<WIDTH, SPAN>(v, dy, {}, start);
+      EACH_HELD(group, i, SPAN) {
+        facts[start + held_column(group, i)].differentiate(weights.at[group][i], grads.at[group][i], own.start + held_row(i / 2), own);
+      }
+      add_mixed_rows(value_sums, weights, dy, start);
+      add_mixed_rows(key_sums, grads, q, start);
     }
-    add_mixed_rows(value_sums, weights, dy);
-    add_mixed_rows(key_sums, grads, q);
   }
-  write_tile(own.key_head(dk, own.own_head), own.start, key_sums, own.scale);
-  write_tile(own.key_head(dv, own.own_head), own.start, value_sums);
+  write_tile(own.own_part(dk, parts, own.head_dim), own.start, key_sums, own.scale);
+  write_tile(own.own_part(dv, parts, own.head_dim), own.start, value_sums);
 }
 
 // Narrower heads are padded with zeros to the next width.
@@ -105,13 +111,15 @@ DEVICE void differentiate_keys(bf16* dk, bf16* dv, const bf16* dy_rows, const fl
     differentiate_queries<WIDTH>(dq, BY_QUERIES_ARGUMENTS, ATTENTION_FOR(heads));              \
   }                                                                                            \
   KERNEL(differentiate_keys_##WIDTH, TILE_THREADS, bf16* dk, bf16* dv, const bf16* dy,         \
-         const float* log_sums, const float* means, ATTENTION_PARAMETERS) {                    \
-    differentiate_keys<WIDTH>(dk, dv, dy, log_sums, means, ATTENTION_FOR(kv_heads));           \
+         const float* log_sums, const float* means, int parts, ATTENTION_PARAMETERS) {         \
+    differentiate_keys<WIDTH>(dk, dv, dy, log_sums, means, parts, ATTENTION_FOR(parts));       \
   }
 
-#ifdef WITH_ATTENTION
+#ifdef WITH_TENSOR_CORES
 ATTENTION_KERNELS(32)
 ATTENTION_KERNELS(64)
 ATTENTION_KERNELS(96)
 ATTENTION_KERNELS(128)
+
+KERNEL(sum_parts, 256, bf16* out, const bf16* x, count groups, int width, int size) { sum_runs(out, x, groups, width, size); }
 #endif

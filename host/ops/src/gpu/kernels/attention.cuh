@@ -52,6 +52,8 @@ struct Attention {
   template <class T>
   DEVICE Head<T> value_head(T* rows, int head) const { return head_in(rows, first_key, keys, head, kv_heads, value_dim); }
 
+  // In a gradient that has `parts` heads for all query heads.
+  DEVICE Head<bf16> own_part(bf16* rows, int parts, int width) const { return head_in(rows, first_key, keys, own_head, parts, width); }
   DEVICE int group_size() const { return heads / kv_heads; }
 
   // Where a number for each query and head is kept.
@@ -76,11 +78,11 @@ struct Attention {
   DEVICE int end_of_queries(int key) const { return window ? min(queries, key - (keys - queries) + window) : queries; }
 
   // Scales a tile's scores for powers of 2, and makes those of hidden keys minus infinity.
-  template <bool ROWS_ARE_KEYS>
-  DEVICE void finish_scores(Fragments<TILE>& scores, int query_start, int key_start) const {
-    EACH_HELD(group, i, TILE) scores.at[group][i] *= scale * LOG2_E;
+  template <bool ROWS_ARE_KEYS, int SPAN>
+  DEVICE void finish_scores(Fragments<SPAN>& scores, int query_start, int key_start) const {
+    EACH_HELD(group, i, SPAN) scores.at[group][i] *= scale * LOG2_E;
     if (key_start >= start_of_keys(query_start + TILE - 1) && key_start + TILE <= end_of_keys(query_start)) return;
-    EACH_HELD(group, i, TILE) {
+    EACH_HELD(group, i, SPAN) {
       const int row = held_row(i / 2), column = held_column(group, i);
       const int query = query_start + (ROWS_ARE_KEYS ? column : row);
       const int key = key_start + (ROWS_ARE_KEYS ? row : column);

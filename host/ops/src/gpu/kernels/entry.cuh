@@ -40,6 +40,9 @@ DEVICE void call(const Arguments<void(First, Rest...)>& arguments, Given... give
   }
 }
 
+// For `max_threads`, where the assembler would otherwise spill registers to fit more blocks.
+#define UNCROWDED(threads) threads, 1
+
 // A fault surfaces long after its launch, and leaves the GPU's memory unreadable. So each kernel
 // first writes its number to `last_started`, which is the host's memory.
 #define KERNEL(name, max_threads, ...)                                                       \

@@ -103,6 +103,19 @@ DEVICE Place place_in_rows(int width) {
   return {thread_number() / packs, static_cast<int>(thread_number() % packs) * PACK};
 }
 
+// Adds up each run of `size` rows. A thread takes one pack of the result.
+template <class T>
+DEVICE void sum_runs(real* out, const T* x, count runs, int width, int size) {
+  const auto [run, column] = place_in_rows(width);
+  if (run >= runs) return;
+  Pack sum{};
+  for (count row = run * size; row < (run + 1) * size; ++row) {
+    const Pack part = load(x + row * width + column, width - column);
+    EACH(i) sum.at[i] += part.at[i];
+  }
+  store(out + run * width + column, width - column, sum);
+}
+
 // Over each group of LANES neighbouring lanes. All of them get the result.
 template <int LANES = WARP>
 DEVICE float lanes_sum(float x) {

@@ -149,7 +149,7 @@ DEVICE void sweep_back(real* dvalues, float* dwritten, float* dends, const real*
 }
 
 #define SWEEP_KERNELS(WIDTH)                                                                       \
-  KERNEL(sweep_##WIDTH, SWEEP_THREADS, real* out, float* errors, float* starts, float* carried,    \
+  KERNEL(sweep_##WIDTH, UNCROWDED(SWEEP_THREADS), real* out, float* errors, float* starts, float* carried, \
          RECURRENCE_PARAMETERS) {                                                                  \
     sweep<WIDTH>(out, errors, starts, carried, {RECURRENCE_ARGUMENTS});                            \
   }                                                                                                \
@@ -179,7 +179,7 @@ struct ChunkMemory {
 };
 
 // `dqueries` and `dkeys` have a head for each value head.
-KERNEL(differentiate_chunks, 256, float* dqueries, float* dkeys, float* dlog_decays, float* dstrengths,
+KERNEL(differentiate_chunks, UNCROWDED(256), float* dqueries, float* dkeys, float* dlog_decays, float* dstrengths,
        const real* dy, const float* errors, const float* dwritten, const float* starts, const float* dends,
        RECURRENCE_PARAMETERS) {
   const Recurrence own{RECURRENCE_ARGUMENTS};
@@ -270,13 +270,4 @@ KERNEL(differentiate_chunks, 256, float* dqueries, float* dkeys, float* dlog_dec
 }
 
 // Adds each run of `size` rows.
-KERNEL(sum_groups, 256, real* out, const float* x, count groups, int width, int size) {
-  const auto [group, column] = place_in_rows(width);
-  if (group >= groups) return;
-  Pack sum{};
-  for (count row = group * size; row < (group + 1) * size; ++row) {
-    const Pack part = load(x + row * width + column, width - column);
-    EACH(i) sum.at[i] += part.at[i];
-  }
-  store(out + group * width + column, width - column, sum);
-}
+KERNEL(sum_groups, 256, real* out, const float* x, count groups, int width, int size) { sum_runs(out, x, groups, width, size); }

@@ -40,7 +40,8 @@ struct Head {
 template <int WIDTH>
 DEVICE void fetch(Tile<WIDTH>& tile, const Head<const bf16>& head, int start) {
   constexpr int PACKS = WIDTH / PACK;
-  UNROLL for (int round = 0; round < TILE * PACKS / TILE_THREADS; ++round) {
+  // Unrolled further, the addresses would take registers that the widest heads lack.
+  _Pragma("unroll 4") for (int round = 0; round < TILE * PACKS / TILE_THREADS; ++round) {
     const int number = round * TILE_THREADS + threadIdx.x;
     const int row = number / PACKS, column = number % PACKS * PACK;
     const bool is_inside = start + row < head.rows && column < head.width;
@@ -55,15 +56,15 @@ DEVICE void finish_fetches() {
   __syncthreads();
 }
 
-// The product of each row of `a` with each row of `b`, added to `dots`.
-template <int WIDTH>
-DEVICE Fragments<TILE> cross_rows(const Tile<WIDTH>& a, const Tile<WIDTH>& b, Fragments<TILE> dots = {}) {
+// The product of each row of `a` with each of SPAN rows of `b` from `first` on, added to `dots`.
+template <int WIDTH, int SPAN = TILE>
+DEVICE Fragments<SPAN> cross_rows(const Tile<WIDTH>& a, const Tile<WIDTH>& b, Fragments<SPAN> dots = {}, int first = 0) {
   const int lane = lane_number();
   UNROLL for (int column = 0; column < WIDTH; column += 16) {
     unsigned left[4], right[4];
     load_matrices(left, &a.at[warp_number() * 16 + lane % 16][column + lane / 16 * 8]);
-    UNROLL for (int group = 0; group < TILE / 8; group += 2) {
-      load_matrices(right, &b.at[group * 8 + lane / 16 * 8 + lane % 8][column + lane / 8 % 2 * 8]);
+    UNROLL for (int group = 0; group < SPAN / 8; group += 2) {
+      load_matrices(right, &b.at[first + group * 8 + lane / 16 * 8 + lane % 8][column + lane / 8 % 2 * 8]);
       multiply_add(dots.at[group], left, right[0], right[1]);
       multiply_add(dots.at[group + 1], left, right[2], right[3]);
     }
@@ -71,18 +72,18 @@ DEVICE Fragments<TILE> cross_rows(const Tile<WIDTH>& a, const Tile<WIDTH>& b, Fr
   return dots;
 }
 
-// Adds the rows of `tile`, mixed by `weights`, which are rounded to bf16.
-template <int WIDTH>
-DEVICE void add_mixed_rows(Fragments<WIDTH>& sums, const Fragments<TILE>& weights, const Tile<WIDTH>& tile) {
+// Adds the rows of `tile` from `first` on, mixed by `weights`, which are rounded to bf16.
+template <int WIDTH, int SPAN>
+DEVICE void add_mixed_rows(Fragments<WIDTH>& sums, const Fragments<SPAN>& weights, const Tile<WIDTH>& tile, int first = 0) {
   const int lane = lane_number();
-  UNROLL for (int row = 0; row < TILE; row += 16) {
+  UNROLL for (int row = 0; row < SPAN; row += 16) {
     unsigned left[4], right[4];
     UNROLL for (int i = 0; i < 4; ++i) {
       const auto& held = weights.at[row / 8 + i / 2];
       left[i] = round_pair(held[i % 2 * 2], held[i % 2 * 2 + 1]);
     }
     UNROLL for (int group = 0; group < WIDTH / 8; group += 2) {
-      load_matrices_transposed(right, &tile.at[row + lane % 16][group * 8 + lane / 16 * 8]);
+      load_matrices_transposed(right, &tile.at[first + row + lane % 16][group * 8 + lane / 16 * 8]);
       multiply_add(sums.at[group], left, right[0], right[1]);
       multiply_add(sums.at[group + 1], left, right[2], right[3]);
     }

@@ -124,6 +124,7 @@ export! {
             arguments.extend(unsafe { slice::from_raw_parts(*pointers.add(index), parameter.len()) });
         }
 
+        crate::tally::note(&format!("launch {name}"));
         injection::count_launch(*gpu, name);
         if Fault::OutOfBounds.strikes() {
             // recipec's kernels have their own arguments in one structure, which comes last.

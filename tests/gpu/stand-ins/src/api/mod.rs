@@ -13,9 +13,11 @@ macro_rules! export {
 }
 
 mod cublas;
+mod cublas_lt;
 mod curand;
 mod devices;
 mod launches;
+mod matrices;
 mod memory;
 mod nccl;
 mod runtime;

@@ -2,8 +2,6 @@
 
 use recipec_plan::schema::{self, ExpertGroups, Scoring};
 
-use super::balance::RouterCounts;
-
 /// Keeps sigmoids that are all zero from dividing by zero, and is lost beside any other sum.
 const LEAST_SUM: f32 = 1e-20;
 
@@ -105,10 +103,11 @@ impl Routing {
         self.shares().map(|(_, share, factor)| share * factor).collect()
     }
 
-    pub fn logits_gradient(&self, dweights: &[f32], counts: Option<&RouterCounts>) -> Vec<f32> {
+    /// `dprobabilities` come from the balancing loss.
+    pub fn logits_gradient(&self, dweights: &[f32], dprobabilities: Option<Vec<f32>>) -> Vec<f32> {
         let count = self.spec.count;
         let mut grads = self.scores_gradient(dweights);
-        let dprobabilities = self.balance_gradient(counts);
+        let dprobabilities = dprobabilities.unwrap_or_else(|| vec![0.0; grads.len()]);
         for (row, grads) in grads.chunks_mut(count).enumerate() {
             let [scores, probabilities, dprobabilities] =
                 [&self.scores, &self.probabilities, &dprobabilities]
@@ -154,15 +153,5 @@ impl Routing {
             grads[place] = (dweight * factor - along[place / count]) / self.divisors[place / count];
         }
         grads
-    }
-
-    /// That of the probabilities.
-    fn balance_gradient(&self, counts: Option<&RouterCounts>) -> Vec<f32> {
-        let Some(counts) = counts else { return vec![0.0; self.scores.len()] };
-        let (count, slopes) = (self.spec.count, counts.slopes());
-        let weight = self.spec.balance * f64::from(counts.token_weight);
-        let slope =
-            |place: usize| slopes[counts.sequence_of[place / count] * count + place % count][1];
-        (0..self.scores.len()).map(|place| (weight * slope(place)) as f32).collect()
     }
 }
