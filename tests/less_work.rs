@@ -67,11 +67,25 @@ fn frozen_bf16_weights_stay_so() {
     let compact = live_bytes("--out compact");
     let saved = live_bytes("--out portable --kernels portable") - compact;
     assert!(saved > scratch.read("model/model.safetensors").len() as u64 * 3 / 4, "{saved}");
+    let explained = parse(scratch.ok(&line.replace("run gpt", "explain gpt")).stdout);
+    let weights = |device: &str| explained["memory_bytes"][device]["weights"].as_f64().unwrap();
+    assert!(weights("cpu") < 1.1 * weights("gpu"));
     assert_close(
         &scratch.metric("compact", "grad_norm"),
         &scratch.metric("portable", "grad_norm"),
         1e-5,
     );
+}
+
+#[test]
+fn between_steps_the_blocks_hold_no_gradient() {
+    let scratch = Scratch::new();
+    let recipe = format!("gpt {SMALL} --set width=512 --set train.steps=2 --json");
+    let output = scratch.ok(&format!("run {recipe} --out run")).stderr;
+    let live_bytes = output.lines().find_map(|line| parse(line)["live_bytes"].as_f64()).unwrap();
+    let parameters = parse(scratch.ok(&format!("explain {recipe}")).stdout)["parameters"].clone();
+    let copies = live_bytes / 4.0 / parameters.as_f64().unwrap();
+    assert!((3.0..3.5).contains(&copies), "{copies}");
 }
 
 #[test]

@@ -168,9 +168,8 @@ def answers(trial: Trial) -> Iterator[str]:
     def theirs(batch: int) -> Record:
         options = {"model": SMOLLM2, "prompts": prompts, "tokens": ANSWER_TOKENS, "batch": batch}
         command = script_command("pytorch_answer.py", **options, threads=setup.threads)
-        return runs.records(execute(command, setup.environment("eager")).require_success().stdout)[
-            0
-        ]
+        ended = execute(command, setup.environment("eager")).require_success()
+        return runs.records(ended.stdout)[0]
 
     sides = {
         "recipec": partial(ours, ANSWER_TOKENS),

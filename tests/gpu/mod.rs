@@ -25,7 +25,7 @@ fn on_gpu(dtype: DType) -> Backend {
 
 #[test]
 fn f32_kernels_match_their_portable_forms() {
-    assert_ops_match(&on_gpu(DType::F32), 30, &[16]);
+    assert_ops_match(&on_gpu(DType::F32), 30, &[8, 16, 64, 10, 72, 136]);
 }
 
 #[test]
@@ -64,8 +64,10 @@ fn the_widest_heads_and_states_match_their_portable_forms() {
         (64, 64, false, true),
     ];
     let needs = [&heads.map(attention)[..], &[recurrence(false), recurrence(true)]].concat();
-    for finding in check(&mut on_gpu(DType::BF16), &needs).unwrap() {
-        assert!(finding.form == Form::Tuned && finding.agrees(), "{finding:?}");
+    for (dtype, needs) in [(DType::BF16, &needs[..]), (DType::F32, &needs[1..4])] {
+        for finding in check(&mut on_gpu(dtype), needs).unwrap() {
+            assert!(finding.form == Form::Tuned && finding.agrees(), "{finding:?}");
+        }
     }
 }
 
@@ -153,7 +155,7 @@ fn every_recipe_in_bf16_tracks_the_cpu_in_f32() {
 #[test]
 fn a_wrong_kernel_is_replaced_at_start_up_and_an_uncovered_op_is_named() {
     let scratch = Scratch::new();
-    let prepared = scratch.prepare(&format!("gpt {SMALL}"));
+    let prepared = scratch.prepare(&format!("gpt {SMALL} --set heads=4"));
     let expected = train(&scratch, &prepared, Backend::tuned_cpu(DType::F32));
     for (broken, op, told) in [
         ("normalise_backward", Op::Norm, "LayerNorm of 16"),
@@ -169,7 +171,7 @@ fn a_wrong_kernel_is_replaced_at_start_up_and_an_uncovered_op_is_named() {
             "{problems}"
         );
         assert!(
-            problems.contains("note[portable-form]: causal attention with heads of 8"),
+            problems.contains("note[portable-form]: causal attention with heads of 4"),
             "{problems}"
         );
         assert!(!backend.is_tuned(op) && backend.is_tuned(Op::Linear));
@@ -180,12 +182,21 @@ fn a_wrong_kernel_is_replaced_at_start_up_and_an_uncovered_op_is_named() {
 #[test]
 fn a_wrong_kernel_of_the_experts_is_found() {
     let routing = serde_json::json!({ "count": 4, "top_k": 2, "balance": 0.02 });
-    let need = Need::Experts { routing: serde_json::from_value(routing).unwrap(), width: 16, ffn: 24, has_bias: true };
-    for broken in ["", "tally", "route_backward", "grouped_weight_grad", "grouped_bias_grad", "mix"] {
+    let need = Need::Experts {
+        routing: serde_json::from_value(routing).unwrap(),
+        width: 16,
+        ffn: 24,
+        has_bias: true,
+    };
+    for broken in ["", "tally", "route_backward", "grouped_weight_grad", "grouped_bias_grad", "mix"]
+    {
         let mut driver = Altered::new(DType::BF16);
         driver.broken = broken;
         let finding = check(&mut gpu::backend(driver, DType::BF16), &[need]).unwrap().remove(0);
-        assert!(finding.agrees() && (finding.form == Form::Tuned) == broken.is_empty(), "{broken}: {finding:?}");
+        assert!(
+            finding.agrees() && (finding.form == Form::Tuned) == broken.is_empty(),
+            "{broken}: {finding:?}"
+        );
     }
 }
 

@@ -5,10 +5,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use recipec_plan::schema::{AddedToken, Codec, Tokenizer};
 use recipec_plan::{Code, Problem, Problems, Result};
+use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer, Token};
 
 use crate::confinement::{Confinement, Program};
 use crate::tokenizer_json::tokenizer_json;
-use crate::word_cache::WordCache;
+use crate::word_cache::{WordCache, words};
 use recipec_store::digest;
 
 pub struct TextCodec {
@@ -16,12 +17,18 @@ pub struct TextCodec {
     /// Absent for bytes, and for a table, which is not text.
     pipeline: Option<tokenizers::Tokenizer>,
     words: Option<WordCache>,
+    pieces: Option<WordCache>,
 }
 
 impl TextCodec {
     /// Loads a tokenizer and checks that it gives the ids that its description states.
     pub fn new(spec: &Tokenizer) -> Result<Self> {
-        let mut codec = Self { spec: spec.clone(), pipeline: None, words: WordCache::of(spec) };
+        let mut codec = Self {
+            spec: spec.clone(),
+            pipeline: None,
+            words: WordCache::of(spec),
+            pieces: WordCache::for_pieces(spec),
+        };
         if spec.added_tokens.iter().any(|token| token.content.is_empty()) {
             return Err(bad("an added token is empty"));
         }
@@ -104,9 +111,14 @@ impl TextCodec {
         let Some(pipeline) = &self.pipeline else {
             return Ok(self.encode_bytes(text.as_bytes()).map(|(id, _)| id).collect());
         };
-        let encode =
-            |text: &str| Ok(guarded(|| pipeline.encode_fast(text, false))?.get_ids().to_vec());
-        self.words.as_ref().map_or_else(|| encode(text), |words| words.encode(text, encode))
+        let encode = |text: &str| match &self.pieces {
+            Some(known) => encode_by_pieces(pipeline, known, text),
+            None => Ok(guarded(|| pipeline.encode_fast(text, false))?.get_ids().to_vec()),
+        };
+        match &self.words {
+            Some(known) => known.encode(words(text).map(|word| (word, None)), encode),
+            None => encode(text),
+        }
     }
 
     /// Each id with the bytes of `text` that it stands for.
@@ -150,6 +162,24 @@ impl TextCodec {
         }
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
+}
+
+/// The pipeline's own stages, without the offsets and strings that it would collect for each token.
+fn encode_by_pieces(
+    pipeline: &tokenizers::Tokenizer,
+    known: &WordCache,
+    text: &str,
+) -> Result<Vec<u32>> {
+    let cut = guarded(|| {
+        let mut cut =
+            pipeline.get_added_vocabulary().extract_and_normalize(pipeline.get_normalizer(), text);
+        pipeline.get_pre_tokenizer().map_or(Ok(()), |stage| stage.pre_tokenize(&mut cut))?;
+        Ok(cut)
+    })?;
+    let ids = |tokens: &[Token]| Vec::from_iter(tokens.iter().map(|token| token.id));
+    let pieces = cut.get_splits(OffsetReferential::Normalized, OffsetType::None).into_iter();
+    let pieces = pieces.map(|(piece, _, added)| (piece, added.as_deref().map(ids)));
+    known.encode(pieces, |piece| Ok(ids(&guarded(|| pipeline.get_model().tokenize(piece))?)))
 }
 
 /// The `tokenizers` crate panics on some malformed vocabularies.

@@ -20,6 +20,16 @@ type Words = HashMap<Box<str>, Box<[u32]>>;
 pub(crate) struct WordCache(Vec<Mutex<Words>>);
 
 impl WordCache {
+    fn new() -> Self {
+        Self((0..rayon::current_num_threads()).map(|_| Mutex::default()).collect())
+    }
+
+    /// For the pieces that a tokenizer's own stages cut a text into, unless its model draws at random.
+    pub fn for_pieces(spec: &Tokenizer) -> Option<Self> {
+        let Codec::HuggingFace { pipeline } = &spec.codec else { return None };
+        pipeline.get("model")?["dropout"].is_null().then(Self::new)
+    }
+
     /// Only for a tokenizer that certainly starts afresh at each of `words`: one that splits with
     /// the byte-level stage's own pattern or with `PATTERN`, and perhaps splits off digits.
     pub fn of(spec: &Tokenizer) -> Option<Self> {
@@ -44,20 +54,20 @@ impl WordCache {
             && [&last["type"], &last["add_prefix_space"]] == [&json!("ByteLevel"), &json!(false)]
             && (last["use_regex"] != false || others.iter().any(has_pattern))
             && !spec.added_tokens.iter().any(may_span);
-        is_wordwise
-            .then(|| Self((0..rayon::current_num_threads()).map(|_| Mutex::default()).collect()))
+        is_wordwise.then(Self::new)
     }
 
-    pub fn encode(
+    /// A word may come with its ids.
+    pub fn encode<'a>(
         &self,
-        text: &str,
+        words: impl Iterator<Item = (&'a str, Option<Vec<u32>>)>,
         encode: impl Fn(&str) -> Result<Vec<u32>>,
     ) -> Result<Vec<u32>> {
         let table = &self.0[rayon::current_thread_index().unwrap_or(0) % self.0.len()];
         let mut known = table.lock().unwrap_or_else(PoisonError::into_inner);
         let mut ids = Vec::new();
-        for word in words(text) {
-            if let Some(own) = known.get(word) {
+        for (word, given) in words {
+            if let Some(own) = given.as_deref().or_else(|| known.get(word).map(|own| &**own)) {
                 ids.extend(own);
                 continue;
             }
@@ -73,7 +83,7 @@ impl WordCache {
 }
 
 /// Cuts before each space that stands between a visible ASCII character and a letter.
-fn words(mut text: &str) -> impl Iterator<Item = &str> {
+pub(crate) fn words(mut text: &str) -> impl Iterator<Item = &str> {
     let is_cut = |bytes: &[u8]| {
         bytes[1] == b' ' && bytes[0].is_ascii_graphic() && bytes[2].is_ascii_alphabetic()
     };
@@ -106,9 +116,13 @@ mod tests {
         let after = |first: Value, last: &Value| json!({ "type": "Sequence", "pretokenizers": [first, last] });
         let split = |pattern: &str| {
             let first = json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
-            after(first, &json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false }))
+            after(
+                first,
+                &json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false }),
+            )
         };
-        let splitters = [after(digits, &bytes), bytes, split(PATTERN), split(&PATTERN.replace("{1,3}", ""))];
+        let splitters =
+            [after(digits, &bytes), bytes, split(PATTERN), split(&PATTERN.replace("{1,3}", ""))];
         for (splitter, is_normalized) in splitters.into_iter().zip([false, true, false, true]) {
             file["normalizer"] = json!(is_normalized.then(|| json!({ "type": "NFC" })));
             file["pre_tokenizer"] = splitter;

@@ -30,7 +30,7 @@ mod tape;
 pub use backend::{Backend, Op, is_out_of_memory};
 pub use collectives::{Collective, Collectives, Pending, faulty_collective};
 use cpu::TunedCpu;
-pub use cpu::{FEW_ROWS, ISA_VARIABLE, Isa};
+pub use cpu::{FEW_ROWS, ISA_VARIABLE, Isa, release, restore};
 pub use dropout::Dropout;
 pub use experts::{Balance, Expert, Experts, Router, RouterCounts, RouterPass};
 pub use grouped::{BalanceSlopes, GroupedKernels, Routed};

@@ -29,6 +29,7 @@ use self::norm::Norm;
 use self::number::{Number, bf16, with_number};
 use self::rows::{add_column_sums, add_partial_sums, convert_all};
 use self::storage::{like, matrix, matrix_mut, produce, read, update};
+pub use self::storage::{release, restore};
 use crate::rounded::Rounded;
 use crate::{
     AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, ByteAdamState, Dropout,

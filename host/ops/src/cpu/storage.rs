@@ -105,6 +105,24 @@ fn lend(
     tensor.inplace_op1(&Once(Cell::new(Some(kernel))))
 }
 
+/// Frees the storage of an f32 tensor that fills it. No view of it may be used until `restore`.
+pub fn release(tensor: &Tensor) -> Result<()> {
+    lend(tensor, |storage, _| {
+        *storage = CpuStorage::F32(Vec::new());
+        Ok(())
+    })
+}
+
+/// Gives zeros to a tensor that was released, and leaves any other as it is.
+pub fn restore(tensor: &Tensor) -> Result<()> {
+    lend(tensor, |storage, span| {
+        if matches!(storage, CpuStorage::F32(numbers) if numbers.is_empty()) {
+            *storage = CpuStorage::F32(vec![0.0; span.end]);
+        }
+        Ok(())
+    })
+}
+
 /// A new tensor. `kernel` must write every number before reading it.
 #[allow(unsafe_code)]
 pub(super) fn produce<T: Number>(

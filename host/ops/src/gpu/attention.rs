@@ -10,6 +10,8 @@ use crate::{Attended, AttentionGradients, AttentionShape, Kernels, Mask};
 
 const TILE: usize = 64;
 const WIDTHS: [usize; 4] = [32, 64, 96, 128];
+/// After each row of a `Tile`.
+const SPARE_BYTES: usize = 16;
 /// Of `QueryFacts`.
 const FACTS_BYTES: usize = 16;
 /// As in `kernels/wide_attention.cu`.
@@ -34,9 +36,6 @@ impl Flash {
         if has_bias && has_softcap {
             return Err("flash attention takes no position bias beside a soft-cap".to_owned());
         }
-        if dtype != DType::BF16 {
-            return Err("flash attention needs `train.precision=bf16`".to_owned());
-        }
         if !dims.iter().all(|dim| dim.is_multiple_of(PACK)) {
             return Err(format!("flash attention needs heads in multiples of {PACK}"));
         }
@@ -44,7 +43,8 @@ impl Flash {
             return Ok(Self::Biased);
         }
         let width = WIDTHS.into_iter().find(|&width| width >= dims[0]);
-        Ok(width.filter(|_| dims[0] == dims[1] && !has_softcap).map_or(Self::Wide, Self::Whole))
+        let is_usual = dtype == DType::BF16 && dims[0] == dims[1] && !has_softcap;
+        Ok(width.filter(|_| is_usual).map_or(Self::Wide, Self::Whole))
     }
 
     pub fn of(shape: &AttentionShape, dtype: DType) -> std::result::Result<Self, String> {
@@ -57,9 +57,13 @@ impl Flash {
     }
 
     /// The kernel's name, its blocks for each tile, and its shared memory.
-    fn kernel(self, pass: Pass, shape: &AttentionShape) -> (String, usize, usize) {
-        let tile_bytes = |width| TILE * (width + PACK) * DType::BF16.size_in_bytes();
-        let (form, columns) = if let Self::Biased = self { ("biased", 64) } else { ("wide", 128) };
+    fn kernel(self, pass: Pass, shape: &AttentionShape, dtype: DType) -> (String, usize, usize) {
+        let tile_bytes = |width| TILE * (width * dtype.size_in_bytes() + SPARE_BYTES);
+        let (form, columns) = match (self, dtype) {
+            (Self::Biased, _) => ("biased", 64),
+            (_, DType::BF16) => ("wide", 128),
+            _ => ("wide", 64),
+        };
         let [of_keys, of_values] =
             [shape.head_dim, shape.value_dim].map(|dim| dim.div_ceil(columns));
         let (name, tiles, facts_bytes, wide_blocks) = match pass {
@@ -216,7 +220,7 @@ impl<D: Driver> TunedGpu<D> {
         qkv: [&Tensor; 3],
         shape: &AttentionShape,
     ) -> Result<()> {
-        let (kernel, parts, shared_bytes) = form.kernel(pass, shape);
+        let (kernel, parts, shared_bytes) = form.kernel(pass, shape, self.dtype);
         let bias = match &shape.bias {
             Some(bias) => vec![input(bias), Argument::Out(partial_sums), int(bias.dim(0)?)?],
             None => Vec::new(),

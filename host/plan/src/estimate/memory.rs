@@ -23,7 +23,7 @@ const PIXEL_COPIES: f64 = 5.0;
 /// Streamed blocks take turns in two slots.
 const SLOTS: f64 = 2.0;
 
-/// In bytes.
+/// In bytes. Each kind is at its own largest, so they can add up to more than the peak.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Memory {
     pub weights: f64,
@@ -66,7 +66,20 @@ impl Job<'_> {
             false => PROCESS_BYTES + BYTES_PER_TOKEN_ID * self.graph.vocab_size() as f64,
         };
         let Memory { weights, gradients, optimizer, activations, scratch, runtime, .. } = memory;
-        Memory { peak: weights + gradients + optimizer + activations + scratch + runtime, ..memory }
+        let all = weights + gradients + optimizer + activations + scratch + runtime;
+        Memory { peak: all - self.transient_gradient_bytes().min(activations), ..memory }
+    }
+
+    /// The blocks' gradients take the room that activations leave, unless another pass follows.
+    fn transient_gradient_bytes(&self) -> f64 {
+        let Execution { ranks, shard, .. } = self.execution;
+        let accumulates = self.micro_batch < self.global_batch.div_ceil(ranks);
+        if self.on_gpu || accumulates || (ranks > 1 && shard != Shard::None) {
+            return 0.0;
+        }
+        let specs = self.graph.parameters.iter();
+        let transient = specs.filter(|spec| spec.is_trained && spec.block.is_some());
+        transient.map(|spec| spec.elements() as f64 * F32).sum()
     }
 
     fn number_bytes(&self) -> f64 {

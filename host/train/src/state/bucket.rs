@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use candle_core::{DType, Tensor};
-use recipec_ops::{Backend, Op, Parameter};
+use recipec_ops::{Backend, Op, Parameter, release};
 use recipec_plan::Result;
 use recipec_plan::optimizer_state::Rule;
 use recipec_plan::parameters::ParameterSpec;
@@ -109,7 +109,16 @@ impl Bucket {
         for state in layout.kind.rule().into_iter().flat_map(Rule::state).map(Saved::State) {
             saved.push((state, zeros(state)?));
         }
-        Ok(Self { layout, sharding, range, whole, own, saved })
+        let bucket = Self { layout, sharding, range, whole, own, saved };
+        bucket.transient_gradient(engine).map_or(Ok(()), release)?;
+        Ok(bucket)
+    }
+
+    /// A block's gradient exists only from its backward pass to the update, so that it can take
+    /// the room that the activations leave. On a GPU, a shortage would then strike between blocks.
+    pub fn transient_gradient(&self, engine: &Engine) -> Option<&Tensor> {
+        let is_local = engine.backend.device().is_cpu() && self.sharding == Sharding::Replicated;
+        self.whole.grad.as_ref().filter(|_| is_local && self.layout.block.is_some())
     }
 
     /// Takes this rank's share from `source`, which is asked for one tensor at a time.

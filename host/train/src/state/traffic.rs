@@ -5,7 +5,7 @@
 
 use candle_core::Result;
 use recipec_model::Visit;
-use recipec_ops::{Collective, Op, Pending};
+use recipec_ops::{Collective, Op, Pending, release, restore};
 use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::schema::Part;
 
@@ -135,6 +135,9 @@ impl Traffic {
                     self.await_gradient(engine, buckets, number)?;
                 }
             }
+            self.buckets_at(buckets, Place::Block(block))
+                .filter_map(|(_, bucket)| bucket.transient_gradient(engine))
+                .try_for_each(restore)?;
         }
         self.begun += 1;
         engine.team.progress();
@@ -211,7 +214,7 @@ impl Traffic {
             engine.backend.kernels(Op::Copy).zero(grad)?;
             self.weights[number] = engine.start(Collective::AllGather, &bucket.whole.weights)?;
         }
-        Ok(())
+        bucket.transient_gradient(engine).map_or(Ok(()), release)
     }
 
     pub fn await_all_weights(&mut self, engine: &Engine) -> Result<()> {

@@ -2,8 +2,8 @@
 
 use recipec_data::Prepared;
 use recipec_plan::Result;
-use recipec_plan::estimate::{Disk, Execution, Graphs, Job, Load, Memory, stated_memory};
-use recipec_plan::schema::{Model, Optimizer, Parallel, Train};
+use recipec_plan::estimate::{Disk, Execution, Graphs, Job, Memory, stated_memory};
+use recipec_plan::schema::{Model, Parallel};
 use recipec_plan::wording::{byte_size, grouped};
 use serde_json::{Value, json};
 
@@ -74,17 +74,9 @@ pub(super) fn parameters(page: &mut Page, model: &Model, graphs: &Graphs) {
     }
 }
 
-pub(super) fn memory(
-    page: &mut Page,
-    graphs: &Graphs,
-    settings: (&Train, &Optimizer, &Parallel),
-    heaviest: &dyn Fn(usize) -> Load,
-) -> Result<()> {
-    let stated = stated_memory(settings.2)?;
-    let [cpu, gpu] = [false, true].map(|on_gpu| Job {
-        teacher: graphs.teacher.as_ref(),
-        ..Job::new(&graphs.model, settings, on_gpu, heaviest)
-    });
+/// `jobs` are on the CPU and on a GPU.
+pub(super) fn memory(page: &mut Page, jobs: [Job; 2], parallel: &Parallel) -> Result<()> {
+    let (stated, [cpu, gpu]) = (stated_memory(parallel)?, jobs);
     let jobs = [cpu, gpu].map(|job| job.settled(stated.unwrap_or(USUAL_DEVICE_BYTES)));
     let memories = jobs.map(|job| job.memory());
     let [cpu_bytes, gpu_bytes] =

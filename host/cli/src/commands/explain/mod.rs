@@ -9,7 +9,7 @@ mod page;
 
 use recipec_data::Prepared;
 use recipec_data::export::carried_code;
-use recipec_plan::estimate::{Disk, Graphs};
+use recipec_plan::estimate::{Disk, Graphs, Job};
 use recipec_plan::wording::nearest;
 use recipec_plan::{Code, Plan, Problem, Result};
 use recipec_store::files::IoContext;
@@ -81,12 +81,9 @@ fn explain_plan(prepared: &Prepared, gpu: Option<&str>, console: &Console) -> Re
     data::lengths(&mut page, prepared);
     let (steps, flops) = data::run(&mut page, prepared);
     duration::duration(&mut page, ("the run", flops), (&plan.train, &plan.parallel), gpu)?;
-    cost::memory(
-        &mut page,
-        &graphs,
-        (&plan.train, &plan.optimizer, &plan.parallel),
-        &dataset.heaviest(&plan.train),
-    )?;
+    let heaviest = dataset.heaviest(&plan.train);
+    let jobs = [false, true].map(|on_gpu| Job::of_plan(plan, &graphs, on_gpu, &heaviest));
+    cost::memory(&mut page, jobs, &plan.parallel)?;
     cost::disk(&mut page, Disk::of(&plan.model, &plan.optimizer), Some((prepared, steps)));
     exported_code(&mut page, plan);
     data::sample(&mut page, prepared)?;

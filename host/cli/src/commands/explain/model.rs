@@ -1,6 +1,6 @@
 //! Costs a stored model from its config alone.
 
-use recipec_plan::estimate::{Disk, Flops, Graphs, Load};
+use recipec_plan::estimate::{Disk, Flops, Graphs, Job, Load};
 use recipec_plan::overrides::{self, Setting};
 use recipec_plan::schema::{DeviceCount, Lora, Model, Optimizer, Parallel, Part, Quantize, Train};
 use recipec_plan::wording::{counted, suggestion};
@@ -185,9 +185,9 @@ pub(super) fn explain_model(
         train.steps.map_or(USUAL_SAMPLES, |steps| steps.saturating_mul(train.global_batch as u64));
     let all = (&*counted(samples, "such sample"), flops * samples as f64);
     duration(&mut page, all, (&train, &parallel), gpu.as_deref())?;
-    cost::memory(&mut page, &graphs, (&train, &optimizer, &parallel), &|samples| {
-        sample.times(samples as u64)
-    })?;
+    let heaviest = |samples: usize| sample.times(samples as u64);
+    let job = |on_gpu| Job::new(&graphs.model, (&train, &optimizer, &parallel), on_gpu, &heaviest);
+    cost::memory(&mut page, [false, true].map(job), &parallel)?;
     cost::disk(&mut page, Disk::of(&model, &optimizer), None);
     page.show(console)
 }

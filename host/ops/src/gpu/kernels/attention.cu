@@ -3,6 +3,10 @@
 
 #include "attention.cuh"
 
+KERNEL(sum_parts, 256, real* out, const real* x, count groups, int width, int size) { sum_runs(out, x, groups, width, size); }
+
+#ifdef WITH_TENSOR_CORES
+
 // It takes 3 tiles.
 template <int WIDTH>
 DEVICE void attend(bf16* out, bf16* remainder, float* log_sums, const Attention& own) {
@@ -115,11 +119,9 @@ DEVICE void differentiate_keys(bf16* dk, bf16* dv, const bf16* dy_rows, const fl
     differentiate_keys<WIDTH>(dk, dv, dy, log_sums, means, parts, ATTENTION_FOR(parts));       \
   }
 
-#ifdef WITH_TENSOR_CORES
 ATTENTION_KERNELS(32)
 ATTENTION_KERNELS(64)
 ATTENTION_KERNELS(96)
 ATTENTION_KERNELS(128)
 
-KERNEL(sum_parts, 256, bf16* out, const bf16* x, count groups, int width, int size) { sum_runs(out, x, groups, width, size); }
 #endif

@@ -4,7 +4,9 @@
 // queries and one by keys, so that no two blocks add to the same number.
 #pragma once
 
-#include "tiles.cuh"
+#include "tile_products.cuh"
+
+constexpr bool IS_ROUNDED = sizeof(real) < sizeof(float);
 
 // `work` has five numbers for each tile: where its sequence's queries start and how many there
 // are, the same for the keys, and its own first row within the sequence. A query sees the last
@@ -12,7 +14,7 @@
 // how many rows before it and after it are in its block, all of which see each other's later keys.
 // It and `sinks` may be null, and `softcap` 0.
 #define ATTENTION_PARAMETERS                                                                       \
-  const bf16 *q, const bf16 *k, const bf16 *v, const bf16 *sinks, const unsigned *work,            \
+  const real *q, const real *k, const real *v, const real *sinks, const unsigned *work,            \
       const unsigned *reach, int heads, int kv_heads, int head_dim, int value_dim, int window,     \
       float scale, float softcap, DROPOUT_PARAMETERS
 #define ATTENTION_FOR(launched_heads)                                                              \
@@ -20,7 +22,7 @@
             softcap, DROPOUT_ARGUMENTS, launched_heads)
 
 struct Attention {
-  const bf16 *q, *k, *v, *sinks;
+  const real *q, *k, *v, *sinks;
   const unsigned* reach;
   int heads, kv_heads, head_dim, value_dim, window;
   float scale, softcap;
@@ -53,7 +55,7 @@ struct Attention {
   DEVICE Head<T> value_head(T* rows, int head) const { return head_in(rows, first_key, keys, head, kv_heads, value_dim); }
 
   // In a gradient that has `parts` heads for all query heads.
-  DEVICE Head<bf16> own_part(bf16* rows, int parts, int width) const { return head_in(rows, first_key, keys, own_head, parts, width); }
+  DEVICE Head<real> own_part(real* rows, int parts, int width) const { return head_in(rows, first_key, keys, own_head, parts, width); }
   DEVICE int group_size() const { return heads / kv_heads; }
 
   // Where a number for each query and head is kept.
@@ -135,7 +137,7 @@ struct RunningSoftmax {
   //
   // `remainder` is what rounding took from `out`. Where one key has nearly all the weight, the
   // backward pass subtracts two nearly equal numbers, and without it only noise would be left.
-  DEVICE void finish(bf16* out, bf16* remainder, float* log_sums, int column, const Attention& own) {
+  DEVICE void finish(real* out, real* remainder, float* log_sums, int column, const Attention& own) {
     const int head = own.own_head;
     UNROLL for (int half = 0; half < 2; ++half) {
       sums[half] = lanes_sum<4>(sums[half]);
@@ -147,14 +149,16 @@ struct RunningSoftmax {
     const float factors[2] = {own.dropout.kept_scale / sums[0], own.dropout.kept_scale / sums[1]};
     EACH_HELD(group, i, WIDTH) mixed.at[group][i] *= factors[i / 2];
     write_tile(own.output_head(out, head).from(column), own.start, mixed);
-    EACH_HELD(group, i, WIDTH) mixed.at[group][i] -= __uint_as_float(round_pair(0, mixed.at[group][i]));
+    EACH_HELD(group, i, WIDTH) {
+      mixed.at[group][i] -= IS_ROUNDED ? __uint_as_float(round_pair(0, mixed.at[group][i])) : mixed.at[group][i];
+    }
     write_tile(own.output_head(remainder, head).from(column), own.start, mixed);
   }
 };
 
 // `means` gets what the softmax's backward pass subtracts: dy · out.
 #define BY_QUERIES_PARAMETERS \
-  float *means, bf16 *dsinks, const bf16 *dy_rows, const bf16 *out, const bf16 *remainder, const float *log_sums
+  float *means, real *dsinks, const real *dy_rows, const real *out, const real *remainder, const float *log_sums
 #define BY_QUERIES_ARGUMENTS means, dsinks, dy_rows, out, remainder, log_sums
 
 // The softmax's backward pass, in a tile whose rows are queries.

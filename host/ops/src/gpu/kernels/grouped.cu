@@ -1,7 +1,7 @@
 // The products of all experts in one launch. A block makes 64 rows and 128 columns of a result, and
 // loads the next tiles of the factors while it multiplies.
 
-#include "tiles.cuh"
+#include "tile_products.cuh"
 
 #ifdef WITH_TENSOR_CORES
 

@@ -1,4 +1,4 @@
-// Flash attention for heads of any width, for narrower values, and for a soft-cap or a bias. Heads pass
+// Flash attention in f32, for heads of any width, for narrower values, and for a soft-cap or a bias. Heads pass
 // through shared memory in parts, and a block makes only COLUMNS of a result: `blockIdx.y` says which.
 
 #include "attention.cuh"
@@ -12,13 +12,17 @@ struct WideMemory {
   QueryFacts facts[TILE];
 
   // What was fetched before has arrived afterwards.
-  DEVICE Fragments<TILE> cross(const Head<const bf16>& left, int left_start, const Head<const bf16>& right, int right_start) {
+  DEVICE Fragments<TILE> cross(const Head<const real>& left, int left_start, const Head<const real>& right, int right_start) {
     Fragments<TILE> dots{};
     for (int column = 0; column < left.width; column += PART) {
       fetch(a, left.from(column), left_start);
       fetch(b, right.from(column), right_start);
       finish_fetches();
+#ifdef WITH_TENSOR_CORES
       dots = cross_rows(a, b, dots);
+#else
+      dots = cross_rows(a, b, dots, left.width - column);
+#endif
       __syncthreads();
     }
     return dots;
@@ -27,7 +31,7 @@ struct WideMemory {
 
 // The two things that can change scores before they are scaled.
 struct SoftCap {
-  static constexpr int COLUMNS = 128;
+  static constexpr int COLUMNS = IS_ROUNDED ? 128 : 64;
 
   template <bool ROWS_ARE_KEYS>
   DEVICE void apply(Fragments<TILE>& scores, int, int, int, const Attention& own) const {
@@ -47,11 +51,11 @@ struct SoftCap {
 
 // `bias` has a row for each of the `distances`, and a column for each head. `partial_sums` starts as
 // zeros, and has one such matrix for each tile of queries.
-#define BIAS_PARAMETERS const bf16 *bias, float *partial_sums, int distances
+#define BIAS_PARAMETERS const real *bias, float *partial_sums, int distances
 
 struct Bias {
   static constexpr int COLUMNS = 64;
-  const bf16* bias;
+  const real* bias;
   float* partial_sums;
   int distances;
 
@@ -84,7 +88,7 @@ struct Bias {
 };
 
 template <class Change>
-DEVICE void attend_in_parts(bf16* out, bf16* remainder, float* log_sums, const Change& change, const Attention& own) {
+DEVICE void attend_in_parts(real* out, real* remainder, float* log_sums, const Change& change, const Attention& own) {
   auto& shared = *static_cast<WideMemory<Change::COLUMNS>*>(shared_memory());
   const int head = own.own_head, kv_head = head / own.group_size(), column = blockIdx.y * Change::COLUMNS;
   RunningSoftmax<Change::COLUMNS> softmax(own);
@@ -99,7 +103,7 @@ DEVICE void attend_in_parts(bf16* out, bf16* remainder, float* log_sums, const C
 }
 
 template <class Change>
-DEVICE void differentiate_queries_in_parts(bf16* dq, BY_QUERIES_PARAMETERS, const Change& change, const Attention& own) {
+DEVICE void differentiate_queries_in_parts(real* dq, BY_QUERIES_PARAMETERS, const Change& change, const Attention& own) {
   auto& shared = *static_cast<WideMemory<Change::COLUMNS>*>(shared_memory());
   const int head = own.own_head, kv_head = head / own.group_size(), column = blockIdx.y * Change::COLUMNS;
   const ByQueries softmax(BY_QUERIES_ARGUMENTS, own);
@@ -120,7 +124,7 @@ DEVICE void differentiate_queries_in_parts(bf16* dq, BY_QUERIES_PARAMETERS, cons
 
 // The first blocks make the columns of `dk`, and the others those of `dv`.
 template <class Change>
-DEVICE void differentiate_keys_in_parts(bf16* dk, bf16* dv, const bf16* dy, const float* log_sums, const float* means,
+DEVICE void differentiate_keys_in_parts(real* dk, real* dv, const real* dy, const float* log_sums, const float* means,
                                         int parts, const Change& change, const Attention& own) {
   auto& shared = *static_cast<WideMemory<Change::COLUMNS>*>(shared_memory());
   const int size = own.heads / parts, kv_head = own.own_head * size / own.group_size();
@@ -151,19 +155,23 @@ DEVICE void differentiate_keys_in_parts(bf16* dk, bf16* dv, const bf16* dy, cons
   write_tile(result.from(column), own.start, sums, is_for_keys ? own.scale : 1);
 }
 
+#ifdef WITH_TENSOR_CORES
+#define WIDE_THREADS TILE_THREADS
+#else
+#define WIDE_THREADS UNCROWDED(TILE_THREADS)
+#endif
+
 #define WIDE_KERNELS(FORM, CHANGE, ...)                                                                            \
-  KERNEL(attend_##FORM, TILE_THREADS, bf16* out, bf16* remainder, float* log_sums, __VA_ARGS__) {                  \
+  KERNEL(attend_##FORM, WIDE_THREADS, real* out, real* remainder, float* log_sums, __VA_ARGS__) {                  \
     attend_in_parts(out, remainder, log_sums, CHANGE, ATTENTION_FOR(heads));                                       \
   }                                                                                                                \
-  KERNEL(differentiate_queries_##FORM, TILE_THREADS, bf16* dq, BY_QUERIES_PARAMETERS, __VA_ARGS__) {               \
+  KERNEL(differentiate_queries_##FORM, WIDE_THREADS, real* dq, BY_QUERIES_PARAMETERS, __VA_ARGS__) {               \
     differentiate_queries_in_parts(dq, BY_QUERIES_ARGUMENTS, CHANGE, ATTENTION_FOR(heads));                        \
   }                                                                                                                \
-  KERNEL(differentiate_keys_##FORM, TILE_THREADS, bf16* dk, bf16* dv, const bf16* dy, const float* log_sums,       \
+  KERNEL(differentiate_keys_##FORM, WIDE_THREADS, real* dk, real* dv, const real* dy, const float* log_sums,       \
          const float* means, int parts, __VA_ARGS__) {                                                             \
     differentiate_keys_in_parts(dk, dv, dy, log_sums, means, parts, CHANGE, ATTENTION_FOR(parts));                 \
   }
 
-#ifdef WITH_TENSOR_CORES
 WIDE_KERNELS(wide, SoftCap{}, ATTENTION_PARAMETERS)
 WIDE_KERNELS(biased, (Bias{bias, partial_sums, distances}), BIAS_PARAMETERS, ATTENTION_PARAMETERS)
-#endif

@@ -6,7 +6,7 @@
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
 use super::vectors::{MOST_LANES, Vector};
-use super::window::Window;
+use super::window::{LINE_BYTES, Window};
 use super::words::Words;
 use crate::cpu::number::{Number, bf16};
 
@@ -31,59 +31,92 @@ pub(super) unsafe fn pack_strip<W: Words>(a: Window, to: *mut f32, stride: usize
 #[inline(always)]
 unsafe fn block<W: Words, T: Number>(b: Window, to: *mut f32) {
     let (lanes, words) = (W::Vector::LANES, b.rows.div_ceil(W::TERMS));
-    let width = 2 * lanes;
-    let place = |word: usize, column: usize| {
-        to.add(column / width * width * words + word * width + column % width)
-    };
-    let columns = (0..b.columns.next_multiple_of(width)).step_by(lanes);
+    let (width, size) = (2 * lanes, size_of::<T>());
     // The processor's own prefetching loses track at the end of each run.
     let mut ahead = b.lines();
     (0..LINES_AHEAD).for_each(|_| _ = ahead.fetch_next());
     if !b.is_turned {
         for word in 0..words {
-            let row = word * W::TERMS;
-            for column in columns.clone() {
-                ahead.fetch_next();
-                let next = (row + 1 < b.rows).then_some(b.at(row + 1, column));
-                W::across::<T>(b.at(row, column), next, b.columns.saturating_sub(column))
-                    .store(place(word, column));
+            let (mut from, mut to) =
+                (b.at(0, 0).add(word * W::TERMS * b.stride), to.add(word * width));
+            let next = ((word + 1) * W::TERMS <= b.rows).then_some(b.stride);
+            // A count that is constant needs no mask.
+            for _ in 0..b.columns / width {
+                (0..(width * size * W::TERMS).div_ceil(LINE_BYTES))
+                    .for_each(|_| _ = ahead.fetch_next());
+                W::across::<T>(from, next, lanes).store(to);
+                W::across::<T>(from.add(lanes * size), next, lanes).store(to.add(lanes));
+                (from, to) = (from.wrapping_add(width * size), to.add(width * words));
+            }
+            if let rest @ 1.. = b.columns % width {
+                W::across::<T>(from, next, rest).store(to);
+                W::across::<T>(from.wrapping_add(lanes * size), next, rest.saturating_sub(lanes))
+                    .store(to.add(lanes));
             }
         }
         return;
     }
-    for first in columns {
+    for first in (0..b.columns.next_multiple_of(width)).step_by(lanes) {
+        let (panel, runs) = (
+            to.add(first / width * width * words + first % width),
+            b.columns.saturating_sub(first),
+        );
         for word in (0..words).step_by(lanes) {
-            let (row, mut square) = (word * W::TERMS, [W::Vector::splat(0.0); MOST_LANES]);
-            for run in 0..lanes {
-                let count = if first + run < b.columns { b.rows - row } else { 0 };
-                square[run] = W::along::<T>(b.at(row, first + run), count);
+            let (from, to, terms) =
+                (b.at(word * W::TERMS, first), panel.add(word * width), b.rows - word * W::TERMS);
+            (0..lanes * lanes * size * W::TERMS / LINE_BYTES).for_each(|_| _ = ahead.fetch_next());
+            match runs >= lanes && terms >= lanes * W::TERMS {
+                true => square::<W, T>(from, b.stride, [lanes, lanes * W::TERMS], to),
+                false => square::<W, T>(from, b.stride, [runs, terms], to),
             }
-            (0..lanes * lanes / MOST_LANES).for_each(|_| _ = ahead.fetch_next());
-            W::Vector::transpose(&mut square);
-            for step in 0..lanes {
-                if word + step < words {
-                    square[step].store(place(word + step, first));
-                }
-            }
+        }
+    }
+}
+
+/// Turns up to a vector of each of so many runs into the rows of a panel.
+#[inline(always)]
+unsafe fn square<W: Words, T: Number>(
+    from: *const u8,
+    stride: usize,
+    [runs, terms]: [usize; 2],
+    to: *mut f32,
+) {
+    let (lanes, mut square) = (W::Vector::LANES, [W::Vector::splat(0.0); MOST_LANES]);
+    for run in 0..lanes {
+        square[run] =
+            W::along::<T>(from.wrapping_add(run * stride), if run < runs { terms } else { 0 });
+    }
+    W::Vector::transpose(&mut square);
+    for word in 0..lanes {
+        if word * W::TERMS < terms {
+            square[word].store(to.add(word * 2 * lanes));
         }
     }
 }
 
 #[inline(always)]
 unsafe fn strip<W: Words, T: Number>(a: Window, to: *mut f32, stride: usize) {
-    let words = a.columns.div_ceil(W::TERMS);
+    let (lanes, from) = (W::Vector::LANES, a.at(0, 0));
     if a.is_turned {
-        for word in 0..words {
-            let column = word * W::TERMS;
-            let next = (column + 1 < a.columns).then_some(a.at(0, column + 1));
-            W::across::<T>(a.at(0, column), next, a.rows).store(to.add(word * stride));
+        let (whole, step) = (a.columns / W::TERMS, W::TERMS * a.stride);
+        for word in 0..whole {
+            W::across::<T>(from.add(word * step), Some(a.stride), a.rows)
+                .store(to.add(word * stride));
+        }
+        if whole * W::TERMS < a.columns {
+            W::across::<T>(from.add(whole * step), None, a.rows).store(to.add(whole * stride));
         }
         return;
     }
+    let terms = lanes * W::TERMS;
+    let (whole, step) = (a.columns / terms, terms * size_of::<T>());
     for row in 0..a.rows {
-        for word in (0..words).step_by(W::Vector::LANES) {
-            let column = word * W::TERMS;
-            W::along::<T>(a.at(row, column), a.columns - column).store(to.add(row * stride + word));
+        let (from, to) = (from.add(row * a.stride), to.add(row * stride));
+        for vector in 0..whole {
+            W::along::<T>(from.add(vector * step), terms).store(to.add(vector * lanes));
+        }
+        if let rest @ 1.. = a.columns % terms {
+            W::along::<T>(from.add(whole * step), rest).store(to.add(whole * lanes));
         }
     }
 }

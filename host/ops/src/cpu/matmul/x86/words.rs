@@ -16,12 +16,9 @@ pub(super) trait Words {
     const TERMS: usize;
     /// Of the terms of one sum, which are adjacent.
     unsafe fn along<T: Number>(from: *const u8, count: usize) -> Self::Vector;
-    /// Of one word for each of several sums. `next` has their next terms, if there are any.
-    unsafe fn across<T: Number>(
-        from: *const u8,
-        next: Option<*const u8>,
-        count: usize,
-    ) -> Self::Vector;
+    /// Of one word for each of several sums. Any next terms lie `next` bytes further on.
+    unsafe fn across<T: Number>(from: *const u8, next: Option<usize>, count: usize)
+    -> Self::Vector;
     unsafe fn plus_product(sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 }
 
@@ -37,7 +34,7 @@ impl<V: Vector> Words for Singles<V> {
     }
 
     #[inline(always)]
-    unsafe fn across<T: Number>(from: *const u8, _: Option<*const u8>, count: usize) -> V {
+    unsafe fn across<T: Number>(from: *const u8, _: Option<usize>, count: usize) -> V {
         V::load_first::<T>(from, count)
     }
 
@@ -61,11 +58,13 @@ impl Words for Pairs {
     }
 
     #[inline(always)]
-    unsafe fn across<T: Number>(from: *const u8, next: Option<*const u8>, count: usize) -> __m512 {
+    unsafe fn across<T: Number>(from: *const u8, next: Option<usize>, count: usize) -> __m512 {
         let low =
             _mm512_srli_epi32::<16>(_mm512_castps_si512(__m512::load_first::<T>(from, count)));
-        let high =
-            __m512::load_first::<T>(next.unwrap_or(from), if next.is_some() { count } else { 0 });
+        let high = __m512::load_first::<T>(
+            from.wrapping_add(next.unwrap_or(0)),
+            if next.is_some() { count } else { 0 },
+        );
         _mm512_castsi512_ps(_mm512_or_si512(low, _mm512_castps_si512(high)))
     }
 
