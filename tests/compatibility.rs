@@ -85,3 +85,13 @@ fn released_runs_with_other_objectives_and_optimizers_resume() {
         assert_as_released(&scratch, run, run);
     }
 }
+
+#[test]
+fn a_released_run_from_an_adapter_resumes_and_its_settings_run_again() {
+    let scratch = with_release();
+    add_released(&scratch, "adapters");
+    scratch.ok("run continued/settings.yaml --out again");
+    assert_as_released(&scratch, "again", "continued");
+    assert!(scratch.ok("run continued").stderr.contains("resuming after step 2"));
+    assert_as_released(&scratch, "continued", "continued");
+}

@@ -47,11 +47,11 @@ HEADER = (
 
 
 class Ceiling:
-    """Each library's best rate so far, in FLOP/s. Other tenants can spoil any one measurement."""
+    """Each library's rates so far, in FLOP/s. Other tenants can spoil any one measurement."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.rates: dict[str, float] = {}
+        self.rates: dict[str, list[float]] = {}
 
     def measure(self) -> None:
         setup = self.setup
@@ -61,7 +61,14 @@ class Ceiling:
         (rates,) = runs.records(
             execute(command, setup.environment("eager")).require_success().stdout
         )
-        self.rates = {name: max(rate, self.rates.get(name, 0)) for name, rate in rates.items()}
+        for name, rate in rates.items():
+            self.rates.setdefault(name, []).append(rate)
+
+    def __str__(self) -> str:
+        return " and ".join(
+            f"{name}'s {max(rates) / 1e9:,.0f} (median {statistics.median(rates) / 1e9:,.0f})"
+            for name, rates in self.rates.items()
+        )
 
 
 def measure(
@@ -192,8 +199,16 @@ def arguments() -> argparse.Namespace:
 def main() -> None:
     args = arguments()
     on_gpu = args.devices != "cpu"
+    # Each step has the same photos, whose features recipec would otherwise keep.
+    uncached = {"RECIPEC_CACHE_LIMIT": "0B"}
     setup = Setup(
-        args.recipec, args.devices, args.precision, args.threads, lasting_cache(), isa=args.isa
+        args.recipec,
+        args.devices,
+        args.precision,
+        args.threads,
+        lasting_cache(),
+        uncached,
+        args.isa,
     )
     # A limit in the caller's environment would lower the ceiling.
     for name in [*ISA_LIMITS["avx2"], "OPENBLAS_L2_SIZE"]:
@@ -218,8 +233,7 @@ def main() -> None:
             gpu = f"GPU: {samples['recipec'][0].device}. " if on_gpu else ""
 
     memory = "rise in GPU memory that nvidia-smi saw" if on_gpu else "peak RSS"
-    best = max(ceiling.rates.values())
-    rates = " and ".join(f"{name}'s {rate / 1e9:,.0f}" for name, rate in ceiling.rates.items())
+    best = max(map(max, ceiling.rates.values()))
     print(
         HEADER,
         *(row for bench, samples in results for row in table_rows(bench, samples, best)),
@@ -227,7 +241,7 @@ def main() -> None:
         "Ratios are recipec over PyTorch, with the range over the rounds. "
         "Speed is the median of the steps after step "
         f"{WARM_UP_STEPS} of each round; memory is the highest {memory}.",
-        f"The ceiling is the best matrix product between the rounds, of {rates} GFLOP/s. "
+        f"The ceiling is the best matrix product between the rounds, of {ceiling} GFLOP/s. "
         "Every side is credited with the FLOPs that `recipec explain` counts.",
         gpu + conditions(setup, args.rounds),
         sep="\n",

@@ -58,11 +58,13 @@ pub trait GroupedKernels: Sync {
         sorted: &Tensor,
         routed: &Routed,
     ) -> Result<[Tensor; 2]>;
+    /// `onto` is added to the result.
     fn grouped_linear(
         &self,
         x: &Tensor,
         weights: &Stack,
         biases: Option<&Stack>,
+        onto: Option<&Tensor>,
         routed: &Routed,
     ) -> Result<Tensor>;
     fn grouped_input_grad(&self, dy: &Tensor, weights: &Stack, routed: &Routed) -> Result<Tensor>;

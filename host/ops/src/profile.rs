@@ -135,7 +135,7 @@ impl GroupedKernels for Timed {
         dispatch(x: &Tensor, routed: &Routed) -> Tensor;
         combine(sorted: &Tensor, routed: &Routed, is_weighted: bool) -> Tensor;
         combine_backward(dy: &Tensor, sorted: &Tensor, routed: &Routed) -> [Tensor; 2];
-        grouped_linear(x: &Tensor, weights: &Stack, biases: Option<&Stack>, routed: &Routed) -> Tensor;
+        grouped_linear(x: &Tensor, weights: &Stack, biases: Option<&Stack>, onto: Option<&Tensor>, routed: &Routed) -> Tensor;
         grouped_input_grad(dy: &Tensor, weights: &Stack, routed: &Routed) -> Tensor;
         grouped_weight_grad(dy: &Tensor, x: &Tensor, grads: &Stack, routed: &Routed) -> ();
         grouped_bias_grad(dy: &Tensor, grads: &Stack, routed: &Routed) -> ();

@@ -41,6 +41,10 @@ impl<Inner: Kernels> Kernels for Rounded<Inner> {
         rounded(self.0.linear(&wide(x)?, &wide(weight)?, wide_option(bias)?.as_ref())?)
     }
 
+    fn linear_onto(&self, x: &Tensor, weight: &Tensor, onto: Tensor) -> Result<Tensor> {
+        rounded(self.0.linear_onto(&wide(x)?, &wide(weight)?, wide(&onto)?)?)
+    }
+
     fn linear_input_grad(
         &self,
         dy: &Tensor,

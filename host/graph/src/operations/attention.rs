@@ -29,7 +29,9 @@ pub(crate) fn attention(context: &mut Context, [q, k, v]: [ValueId; 3], spec: He
         value_dim,
         softcap: spec.softcap.map(|cap| cap as f32),
         has_sinks: spec.sinks,
-        scale: spec.scale.map_or((head_dim as f32).sqrt().recip(), |scale| scale as f32),
+        scale: spec.scale.map_or((head_dim as f32).sqrt().recip(), |scale| {
+            (scale as f32).max(f32::MIN_POSITIVE)
+        }),
         mask: mask(context, rows, keys, spec.window),
         window_side: spec.window.filter(|_| rows == Rows::Tiles),
         sees_pictures_whole: keys == Rows::Tokens && is_bidirectional(context, spec.window),

@@ -13,7 +13,7 @@ use super::blocks::{blocks, head_of, pieces, rows_of};
 use super::matmul::{Store, Threads, matmul};
 use super::number::{Number, narrow_in_place, narrowed_rows};
 use super::rows::add_to;
-use super::simd::{exp, exponentiate, sum_of, vectorised};
+use super::simd::{LANES, exp, exponentiate, sum_of, vectorised};
 use super::storage::{matrix, matrix_mut, produce, read};
 use crate::dropout::RowMask;
 use crate::{AttentionGradients, AttentionShape, Kernels, SequenceRows};
@@ -151,8 +151,11 @@ impl<'a, T: Number> Head<'a, T> {
                         row.iter_mut().zip(bias).for_each(|(score, bias)| *score += bias / scale);
                     }
                     row[..start].fill(0.0);
-                    row[end..].fill(0.0);
-                    let (max, sum) = exponentiate(&mut row[start..end], scale);
+                    // Whole vectors are quicker than a tail of single numbers.
+                    let padded = row.len().min(start + (end - start).next_multiple_of(LANES));
+                    row[end..padded].fill(f32::NEG_INFINITY);
+                    row[padded..].fill(0.0);
+                    let (max, sum) = exponentiate(&mut row[start..padded], scale);
                     let sink = self.sink.map_or(0.0, |sink| exp(sink - scale * max));
                     let factor = (sum + sink).recip();
                     sunk.push(sink * factor);

@@ -5,7 +5,7 @@
 
 use super::number::Number;
 
-const LANES: usize = 16;
+pub(super) const LANES: usize = 16;
 
 /// Runs `kernel` compiled for the widest vectors in use. Only code that is inlined into it
 /// benefits, so mark the closure `#[inline(always)]`.

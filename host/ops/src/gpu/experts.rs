@@ -166,11 +166,13 @@ impl<D: Driver> GroupedKernels for TunedGpu<D> {
         x: &Tensor,
         weights: &Stack,
         biases: Option<&Stack>,
+        onto: Option<&Tensor>,
         routed: &Routed,
     ) -> Result<Tensor> {
         let out = self.empty((x.dim(0)?, weights.first.dim(0)?))?;
         let (bias, bias_stride) = (biases.map(|it| &it.first), biases.map_or(0, |it| it.stride));
-        let own = [output(&out), input(x), input(&weights.first), In(bias), count(bias_stride)];
+        let own =
+            [output(&out), In(onto), input(x), input(&weights.first), In(bias), count(bias_stride)];
         self.launch_grouped(
             "grouped_linear",
             blocks_by_slots(&out, weights.count)?,

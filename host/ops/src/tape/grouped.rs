@@ -106,18 +106,34 @@ impl<'a> Tape<'a> {
         layer: &'a GroupedLayer,
         slots: &Slots<'a>,
     ) -> Result<Var> {
+        let plain = self.grouped_product(x, layer, None, slots)?;
+        let Some(([down, up], scale)) = layer.adapter.as_deref() else { return Ok(plain) };
+        let narrow = self.grouped_product(x, down, None, slots)?;
+        let narrow = self.scale(&narrow, *scale)?;
+        let sum = self.grouped_product(&narrow, up, Some(&plain.value), slots)?;
+        Ok(self.record_sum(sum.value.clone(), &plain, &sum))
+    }
+
+    /// No gradient goes to `onto`.
+    fn grouped_product(
+        &mut self,
+        x: &Var,
+        GroupedLayer { weights, biases, .. }: &'a GroupedLayer,
+        onto: Option<&Tensor>,
+        slots: &Slots<'a>,
+    ) -> Result<Var> {
         let (Slots { kernels, routed }, input) = (slots.clone(), x.step);
-        let GroupedLayer { weights, biases, adapter } = layer;
         let value = kernels.grouped_linear(
             &x.value,
             &weights.values,
             biases.as_ref().map(|it| &it.values),
+            onto,
             &routed,
         )?;
         let kept = weights.grads.as_ref().map(|grads| (x.value.clone(), grads));
         let bias_grads = biases.as_ref().and_then(|biases| biases.grads.as_ref());
         let needs_gradient = input.is_some() || kept.is_some() || bias_grads.is_some();
-        let plain = self.record(value, needs_gradient, move |dy, gradients| {
+        Ok(self.record(value, needs_gradient, move |dy, gradients| {
             if let Some((x, grads)) = kept {
                 kernels.grouped_weight_grad(&dy, &x, grads, &routed)?;
             }
@@ -127,11 +143,6 @@ impl<'a> Tape<'a> {
             input.map_or(Ok(()), |_| {
                 gradients.add(input, kernels.grouped_input_grad(&dy, &weights.values, &routed)?)
             })
-        });
-        let Some(([down, up], scale)) = adapter.as_deref() else { return Ok(plain) };
-        let narrow = self.grouped_linear(x, down, slots)?;
-        let narrow = self.scale(&narrow, *scale)?;
-        let change = self.grouped_linear(&narrow, up, slots)?;
-        self.add(&plain, &change)
+        }))
     }
 }

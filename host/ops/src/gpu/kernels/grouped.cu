@@ -65,8 +65,8 @@ DEVICE void fetch_columns(Tile<TILE>& tile, const Head<const bf16>& whole, int r
   fetch(tile, column < whole.width ? whole.from(column) : Head<const bf16>{whole.first, 0, 0, 0}, row);
 }
 
-KERNEL(grouped_linear, TILE_THREADS, bf16* out, const bf16* x, const bf16* weights, const bf16* biases, count bias_stride,
-       GROUPED_PARAMETERS) {
+KERNEL(grouped_linear, TILE_THREADS, bf16* out, const bf16* onto, const bf16* x, const bf16* weights, const bf16* biases,
+       count bias_stride, GROUPED_PARAMETERS) {
   const Run run = run_of_block(starts, experts);
   if (run.rows == 0) return;
   const Head<const bf16> weight{weights + run.expert * stride, inputs, outputs, inputs};
@@ -79,7 +79,8 @@ KERNEL(grouped_linear, TILE_THREADS, bf16* out, const bf16* x, const bf16* weigh
   sweep_depth(inputs, load, [&](int half, const Tile<TILE>& a, const Tile<TILE>& b) { sums[half] = cross_rows(a, b, sums[half]); });
   UNROLL for (int half = 0; half < 2; ++half) {
     EACH_HELD(group, i, TILE) {
-      const int output = column + half * TILE + held_column(group, i);
+      const int row = run.start + held_row(i / 2), output = column + half * TILE + held_column(group, i);
+      if (onto && row < run.rows && output < outputs) sums[half].at[group][i] += widen(run.in(onto, outputs).first[static_cast<count>(row) * outputs + output]);
       if (biases && output < outputs) sums[half].at[group][i] += widen(biases[run.expert * bias_stride + output]);
     }
     write_tile(run.in(out, outputs).from(column + half * TILE), run.start, sums[half]);

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod blocks;
+mod dealing;
 mod packing;
 mod tile;
 mod vectors;
@@ -15,7 +16,6 @@ use std::cell::RefCell;
 use std::sync::LazyLock;
 
 use ndarray::{ArrayView2, ArrayViewMut2};
-use rayon::prelude::*;
 
 use self::blocks::{LARGEST_BLOCK, MOST_WORDS, Packed, Product, depth_step};
 use self::window::Window;
@@ -123,7 +123,7 @@ fn deal(isa: Isa, whole: Product, threads: Threads) -> bool {
     };
     match threads {
         1 => (0..down * across).for_each(task),
-        _ => (0..down * across).into_par_iter().with_max_len(1).for_each(task),
+        _ => dealing::for_each_task(down * across, task),
     }
     true
 }
