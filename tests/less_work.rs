@@ -86,6 +86,12 @@ fn between_steps_the_blocks_hold_no_gradient() {
     let parameters = parse(scratch.ok(&format!("explain {recipe}")).stdout)["parameters"].clone();
     let copies = live_bytes / 4.0 / parameters.as_f64().unwrap();
     assert!((3.0..3.5).contains(&copies), "{copies}");
+
+    scratch.ok(&format!("run {recipe} --set train.micro_batch=2 --out accumulated"));
+    scratch.ok(&format!("run {recipe} --devices cpu:2 --set parallel.shard=full --out kept"));
+    for run in ["run", "accumulated"] {
+        assert_close(&scratch.metric(run, "grad_norm"), &scratch.metric("kept", "grad_norm"), 1e-4);
+    }
 }
 
 #[test]

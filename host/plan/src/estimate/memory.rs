@@ -22,6 +22,8 @@ const GPU_LOGITS: f64 = (1 << 27) as f64;
 const PIXEL_COPIES: f64 = 5.0;
 /// Streamed blocks take turns in two slots.
 const SLOTS: f64 = 2.0;
+/// In numbers. Freeing a block's gradient that is smaller only fragments the heap.
+pub const LEAST_TRANSIENT_GRADIENT: u64 = 1 << 21;
 
 /// In bytes. Each kind is at its own largest, so they can add up to more than the peak.
 #[derive(Clone, Copy, Debug, Default)]
@@ -77,9 +79,13 @@ impl Job<'_> {
         if self.on_gpu || accumulates || (ranks > 1 && shard != Shard::None) {
             return 0.0;
         }
-        let specs = self.graph.parameters.iter();
-        let transient = specs.filter(|spec| spec.is_trained && spec.block.is_some());
-        transient.map(|spec| spec.elements() as f64 * F32).sum()
+        let runs = self.graph.parameters.chunk_by(|a, b| a.block == b.block);
+        let trained = |run: &[ParameterSpec]| -> u64 {
+            let specs = run.iter().filter(|spec| spec.is_trained && spec.block.is_some());
+            specs.map(ParameterSpec::elements).fold(0, u64::saturating_add)
+        };
+        let transient = runs.map(trained).filter(|&numbers| numbers >= LEAST_TRANSIENT_GRADIENT);
+        transient.map(|numbers| numbers as f64 * F32).sum()
     }
 
     fn number_bytes(&self) -> f64 {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use candle_core::{DType, Tensor};
 use recipec_ops::{Backend, Op, Parameter, release};
 use recipec_plan::Result;
+use recipec_plan::estimate::LEAST_TRANSIENT_GRADIENT;
 use recipec_plan::optimizer_state::Rule;
 use recipec_plan::parameters::ParameterSpec;
 use recipec_plan::schema::Shard;
@@ -118,7 +119,8 @@ impl Bucket {
     /// the room that the activations leave. On a GPU, a shortage would then strike between blocks.
     pub fn transient_gradient(&self, engine: &Engine) -> Option<&Tensor> {
         let is_local = engine.backend.device().is_cpu() && self.sharding == Sharding::Replicated;
-        self.whole.grad.as_ref().filter(|_| is_local && self.layout.block.is_some())
+        let is_large = self.layout.len as u64 >= LEAST_TRANSIENT_GRADIENT;
+        self.whole.grad.as_ref().filter(|_| is_local && is_large && self.layout.block.is_some())
     }
 
     /// Takes this rank's share from `source`, which is asked for one tensor at a time.
