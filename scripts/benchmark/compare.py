@@ -200,7 +200,7 @@ def main() -> None:
     args = arguments()
     on_gpu = args.devices != "cpu"
     # Each step has the same photos, whose features recipec would otherwise keep.
-    uncached = {"RECIPEC_CACHE_LIMIT": "0B"}
+    uncached = {"RECIPEC_CACHE_LIMIT": "1B"}
     setup = Setup(
         args.recipec,
         args.devices,

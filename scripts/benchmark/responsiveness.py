@@ -191,7 +191,7 @@ def epochs(trial: Trial) -> Iterator[str]:
     """Each step is an epoch. The very first also warms up, so an empty cache is a second run's."""
     work = replace(LLAVA, stage=1, steps=4)
     speeds = {}
-    for name, limit in {"Without": "0B", "With": "1GB"}.items():
+    for name, limit in {"Without": "1B", "With": "1GB"}.items():
         variables = {"RECIPEC_CACHE": str(trial.folder / "cache"), "RECIPEC_CACHE_LIMIT": limit}
         setup = replace(trial.setup, recipec_environment=variables)
         bench = replace(trial, setup=setup).bench("stage-1", work)
