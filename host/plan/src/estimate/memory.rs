@@ -22,6 +22,8 @@ const GPU_LOGITS: f64 = (1 << 27) as f64;
 const PIXEL_COPIES: f64 = 5.0;
 /// Streamed blocks take turns in two slots.
 const SLOTS: f64 = 2.0;
+/// Of the room that activations leave to gradients. The rest is in gaps of the wrong size.
+const REUSED_SHARE: f64 = 0.8;
 /// In numbers. Freeing a block's gradient that is smaller only fragments the heap.
 pub const LEAST_TRANSIENT_GRADIENT: u64 = 1 << 21;
 
@@ -69,7 +71,8 @@ impl Job<'_> {
         };
         let Memory { weights, gradients, optimizer, activations, scratch, runtime, .. } = memory;
         let all = weights + gradients + optimizer + activations + scratch + runtime;
-        Memory { peak: all - self.transient_gradient_bytes().min(activations), ..memory }
+        let reused = REUSED_SHARE * self.transient_gradient_bytes().min(activations);
+        Memory { peak: all - reused, ..memory }
     }
 
     /// The blocks' gradients take the room that activations leave, unless another pass follows.
