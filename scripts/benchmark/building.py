@@ -205,7 +205,7 @@ def photos(bench: Bench) -> Iterator[Row]:
 
 
 def tokenizing(bench: Bench) -> Iterator[Row]:
-    """T5's tokenizer gets no help from the word cache, and is slow."""
+    """T5's tokenizer goes through its own stages for every word, and is slow."""
     t5 = apart(partial(download, T5, ["tokenizer*.json"]))
     for name, folder, share in [("GPT-2", gpt2_tokenizer(), 1), ("T5", t5, 0.25)]:
         size = bench.scaled(int(share * TEXT_BYTES))
