@@ -1,4 +1,4 @@
-"""Print the best rates of a few large matrix products: PyTorch's, and on the CPU NumPy's.
+"""Print the rates of a few large matrix products: PyTorch's, and on the CPU NumPy's.
 
 On x86, those are MKL's and OpenBLAS's.
 """
@@ -26,9 +26,9 @@ PRODUCTS: dict[str, Product] = {
 }
 
 
-def best_rate(
+def rates_of(
     product: Product, shape: list[int], device: torch.device, dtype: torch.dtype
-) -> float:
+) -> list[float]:
     rows, inner, columns = shape
     left, right, out = (
         torch.randn(size, device=device, dtype=dtype)
@@ -39,7 +39,7 @@ def best_rate(
         start = clock(device)
         product(left, layout, out)
         seconds.append(clock(device) - start)
-    return 2 * rows * inner * columns / min(seconds)
+    return [2 * rows * inner * columns / each for each in seconds]
 
 
 def main() -> None:
@@ -55,7 +55,9 @@ def main() -> None:
     names = list(PRODUCTS) if (scale, dtype) == (1, torch.float32) else ["PyTorch"]
     rates = {}
     for name in names:
-        rates[name] = max(best_rate(PRODUCTS[name], shape, args.device, dtype) for shape in shapes)
+        rates[name] = [
+            rate for shape in shapes for rate in rates_of(PRODUCTS[name], shape, args.device, dtype)
+        ]
         # A library's threads spin for a while after their work.
         time.sleep(0.3)
     print(json.dumps(rates))

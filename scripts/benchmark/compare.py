@@ -61,8 +61,8 @@ class Ceiling:
         (rates,) = runs.records(
             execute(command, setup.environment("eager")).require_success().stdout
         )
-        for name, rate in rates.items():
-            self.rates.setdefault(name, []).append(rate)
+        for name, own in rates.items():
+            self.rates.setdefault(name, []).extend(own)
 
     def __str__(self) -> str:
         return " and ".join(

@@ -116,7 +116,7 @@ def added_tokens_per_s(short: Record, long: Record) -> float:
 
 def generate(trial: Trial) -> Iterator[str]:
     bench, setup = trial.bench("generate", BRIEF_TUNING), trial.setup
-    # `generate` needs a run. At this rate its weights stay the published ones.
+    # A `gpt` run takes a prompt without the chat template. At this rate no weight changes.
     unchanged = runs.flags({"optimizer.lr": 1e-12})
     bench.recipec("run", *bench.recipe, *unchanged, "--devices", "cpu", "--out", bench.out)
 

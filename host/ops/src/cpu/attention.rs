@@ -12,7 +12,7 @@ use super::activation::softcap;
 use super::blocks::{blocks, head_of, pieces, rows_of};
 use super::matmul::{Store, Threads, matmul};
 use super::number::{Number, narrow_in_place, narrowed_rows};
-use super::rows::add_to;
+use super::rows::{add_to, for_each_row, row};
 use super::simd::{LANES, exp, exponentiate, sum_of, vectorised};
 use super::storage::{matrix, matrix_mut, produce, read};
 use crate::dropout::RowMask;
@@ -267,8 +267,9 @@ pub(super) fn backward<T: Number>(
     qkv: [&Tensor; 3],
     shape: &AttentionShape,
 ) -> Result<AttentionGradients> {
-    let [q, k, v] = qkv;
-    let (mut dk, mut dv) = (Array2::zeros(k.dims2()?), Array2::zeros(v.dims2()?));
+    let (q, keys) = (qkv[0], qkv[1].dim(0)?);
+    let sizes = [shape.head_dim, shape.value_dim];
+    let [mut dk, mut dv] = sizes.map(|size| Array2::zeros((keys, shape.heads * size)));
     let mut dsinks = Array2::zeros((q.dim(0)?, shape.heads));
     let mut dbiases = Vec::new();
     let (numbers, width) = (read::<T>(dy)?, dy.dim(1)?);
@@ -279,50 +280,59 @@ pub(super) fn backward<T: Number>(
             Ok(())
         })
     })?;
-    let narrowed = |x: Array2<f32>| {
-        let dims = x.dim();
-        TunedCpu(T::DTYPE).input(x.into_raw_vec_and_offset().0, dims, &Device::Cpu)
-    };
+    let summed = |x, size| sums_of_groups::<T>(x, shape.heads_per_key(), size);
     let of_bias = |_| Tensor::new(dbiases, &Device::Cpu)?.t()?.contiguous()?.to_dtype(T::DTYPE);
     Ok(AttentionGradients {
-        qkv: [dq, narrowed(dk)?, narrowed(dv)?],
+        qkv: [dq, summed(dk, sizes[0])?, summed(dv, sizes[1])?],
         bias: shape.bias.as_ref().map(of_bias).transpose()?,
-        sinks: shape.sinks.as_ref().map(|_| narrowed(dsinks)).transpose()?,
+        sinks: shape.sinks.as_ref().map(|_| sums_of_groups::<T>(dsinks, 1, 1)).transpose()?,
     })
 }
 
-/// Adds to `dk` and `dv`, and returns the gradient of the biases. One task owns each key head of
-/// each sequence, so its sums have a fixed order.
+/// Adds up each `count` neighbouring heads of `size` columns, in their order.
+fn sums_of_groups<T: Number>(x: Array2<f32>, count: usize, size: usize) -> Result<Tensor> {
+    let (dims, mut numbers) = ((x.nrows(), x.ncols() / count), x.into_raw_vec_and_offset().0);
+    if count > 1 {
+        let mut sums = vec![0.0; dims.0 * dims.1];
+        for_each_row(
+            &mut sums,
+            size,
+            #[inline(always)]
+            |group, sum| {
+                row(&numbers, group, count * size).chunks(size).for_each(|head| add_to(sum, head))
+            },
+        );
+        numbers = sums;
+    }
+    TunedCpu(T::DTYPE).input(numbers, dims, &Device::Cpu)
+}
+
+/// Adds to `dk` and `dv`, and returns the gradient of the biases. Each query head has columns of its
+/// own in them, so that it can be a task.
 fn all_heads_backward<T: Number>(
     (dq, [dk, dv, dsinks]): (ArrayViewMut2<T>, [ArrayViewMut2<f32>; 3]),
     dy: ArrayView2<T>,
     inputs: &Inputs<T>,
 ) -> Vec<Vec<f32>> {
-    let shape = inputs.shape;
-    let AttentionShape { kv_heads, head_dim, value_dim, .. } = *shape;
-    let queries = || shape.sequences.iter().map(|rows| rows.queries.len());
-    let (dq, dsinks) = (blocks(dq, queries(), kv_heads), blocks(dsinks, queries(), kv_heads));
-    let [dk, dv] =
-        [dk, dv].map(|x| blocks(x, shape.sequences.iter().map(|rows| rows.keys.len()), kv_heads));
+    let AttentionShape { heads, value_dim, ref sequences, .. } = *inputs.shape;
+    let queries = || sequences.iter().map(|rows| rows.queries.len());
+    let (dq, dsinks) = (blocks(dq, queries(), heads), blocks(dsinks, queries(), heads));
+    let [dk, dv] = [dk, dv].map(|x| blocks(x, sequences.iter().map(|rows| rows.keys.len()), heads));
     let threads = if dq.len() < rayon::current_num_threads() { Threads::All } else { Threads::One };
-    let tasks = (dq, dk, dv, dsinks).into_par_iter().enumerate();
-    let tasks = tasks.flat_map_iter(|(task, (dq, mut dk, mut dv, mut dsinks))| {
-        let group = pieces(dq, 1, vec![head_dim; shape.heads_per_key()]);
-        group.into_iter().enumerate().map(move |(member, mut dq)| {
-            let index = task % kv_heads * shape.heads_per_key() + member;
-            let head = Head::new(inputs, task / kv_heads, index);
-            let dy = head_of(dy, &head.rows.queries, index, value_dim);
-            let mut dbias = vec![0.0; head.bias.len()];
-            for tile in head.tiles() {
-                let grads = (&mut dq.view_mut(), [&mut dk.view_mut(), &mut dv.view_mut()]);
-                head.backward(&tile, dy, grads, &mut dbias, dsinks.column_mut(member), threads);
-            }
-            dbias
-        })
+    let tasks = (dq, dk, dv, dsinks).into_par_iter().with_max_len(1).enumerate();
+    let tasks = tasks.map(|(task, (mut dq, mut dk, mut dv, mut dsinks))| {
+        let head = Head::new(inputs, task / heads, task % heads);
+        let dy = head_of(dy, &head.rows.queries, head.index, value_dim);
+        let mut dbias = vec![0.0; head.bias.len()];
+        for tile in head.tiles() {
+            let grads = (&mut dq.view_mut(), [&mut dk.view_mut(), &mut dv.view_mut()]);
+            head.backward(&tile, dy, grads, &mut dbias, dsinks.column_mut(0), threads);
+        }
+        dbias
     });
     let mut dbiases: Vec<_> = tasks.collect();
-    for (place, part) in dbiases.split_off(shape.heads).iter().enumerate() {
-        add_to(&mut dbiases[place % shape.heads], part);
+    for (place, part) in dbiases.split_off(heads).iter().enumerate() {
+        add_to(&mut dbiases[place % heads], part);
     }
     dbiases
 }

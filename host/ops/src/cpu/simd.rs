@@ -3,7 +3,7 @@
 //! The source is the same for every instruction set and fixes the order of its operations, so
 //! all of them give the same bits.
 
-use super::number::Number;
+use super::number::{Number, convert};
 
 pub(super) const LANES: usize = 16;
 
@@ -53,16 +53,19 @@ fn fold<T: Number, const N: usize>(
     join: impl Fn(f32, f32) -> f32,
 ) -> f32 {
     let len = slices[0].len();
-    assert!(slices.iter().all(|slice| slice.len() >= len));
-    let (mut lanes, zeros) = ([start; LANES], [T::rounded(0.0); LANES]);
-    for first in (0..len / LANES).map(|index| index * LANES) {
-        // `array::map` is not always inlined, and then nothing is vectorised.
-        let mut chunks = [&zeros; N];
-        for (chunk, slice) in chunks.iter_mut().zip(slices) {
-            *chunk = slice[first..].first_chunk().unwrap_or(chunk);
+    // `array::map` is not always inlined, and then nothing is vectorised.
+    let mut chunks: [&[[T; LANES]]; N] = [&[]; N];
+    for (chunks, slice) in chunks.iter_mut().zip(slices) {
+        *chunks = &slice.as_chunks().0[..len / LANES];
+    }
+    let mut lanes = [start; LANES];
+    for index in 0..len / LANES {
+        let mut wide = [[0.0; LANES]; N];
+        for (wide, chunks) in wide.iter_mut().zip(chunks) {
+            convert(wide, &chunks[index]);
         }
         for (lane, value) in lanes.iter_mut().enumerate() {
-            *value = join(*value, term(std::array::from_fn(|slice| chunks[slice][lane].wide())));
+            *value = join(*value, term(std::array::from_fn(|slice| wide[slice][lane])));
         }
     }
     let mut total = joined(lanes, &join);
@@ -114,20 +117,32 @@ pub(super) fn exp(x: f32) -> f32 {
     let shifted = bounded.mul_add(std::f32::consts::LOG2_E, ROUNDER);
     let power = shifted - ROUNDER;
     let r = power.mul_add(-LN_2_LOW, power.mul_add(-LN_2_HIGH, bounded));
-    let high = r.mul_add(1.0 / 5040.0, 1.0 / 720.0).mul_add(r, 1.0 / 120.0).mul_add(r, 1.0 / 24.0);
-    let series = high.mul_add(r, 1.0 / 6.0).mul_add(r, 0.5).mul_add(r, 1.0).mul_add(r, 1.0);
+    // In pairs of terms, because one long chain of steps would leave the processor waiting.
+    let square = r * r;
+    let high =
+        square.mul_add(r.mul_add(1.0 / 5040.0, 1.0 / 720.0), r.mul_add(1.0 / 120.0, 1.0 / 24.0));
+    let beyond_one = square.mul_add(square.mul_add(high, r.mul_add(1.0 / 6.0, 0.5)), r);
     let scale = f32::from_bits((shifted.to_bits() << 23).wrapping_add(1.0_f32.to_bits()));
-    if x < -LIMIT { 0.0 } else { series * scale }
+    if x < -LIMIT { 0.0 } else { beyond_one.mul_add(scale, scale) }
 }
 
 /// Replaces `row` by `exp(factor × (x − max))`, and returns the maximum and the new row's sum.
 #[inline(always)]
 pub(super) fn exponentiate(row: &mut [f32], factor: f32) -> (f32, f32) {
     let max = largest(row);
-    for x in row.iter_mut() {
-        *x = exp(factor * (*x - max));
+    let ((chunks, rest), mut sums) = (row.as_chunks_mut::<LANES>(), [0.0; LANES]);
+    for chunk in chunks {
+        for (x, sum) in chunk.iter_mut().zip(&mut sums) {
+            *x = exp(factor * (*x - max));
+            *sum += *x;
+        }
     }
-    (max, sum_of([&*row], |[x]| x))
+    let mut sum = joined(sums, |a, b| a + b);
+    for x in rest {
+        *x = exp(factor * (*x - max));
+        sum += *x;
+    }
+    (max, sum)
 }
 
 #[cfg(test)]

@@ -155,18 +155,20 @@ mod tests {
     /// Whole numbers make every order of summing exact. Each matrix lies within a larger one, whose
     /// border must stay as it is.
     fn is_exact<Out: Number, A: Number, B: Number>(route: Route<Out, A, B>) {
-        for case in 0..150 {
+        for case in 0..200 {
             let draw = |name: &str, most: u64| Key::new(case).named(name).bits() % most;
             let side = |name: &str| {
                 1 + draw(name, [3, 40, 70, 900][draw(&name.repeat(2), 4) as usize]) as usize
             };
-            let (m, n, k) = (side("m").min(130), side("n"), side("k"));
+            let (short, long, k) = (side("m").min(130), side("n"), side("k"));
+            // Only tall results are dealt out in pieces.
+            let (m, n) = if case < 150 { (short, long) } else { (long + 250, short) };
             let matrix = |name: &str, rows: usize, columns: usize, is_turned: bool| {
                 let shape =
                     if is_turned { (columns + 2, rows + 2) } else { (rows + 2, columns + 2) };
                 let key = Key::new(case).named(name);
                 let number = |(row, column)| {
-                    (key.with((row * 1000 + column) as u64).bits() % 19) as f32 - 9.0
+                    (key.with((row * 2000 + column) as u64).bits() % 19) as f32 - 9.0
                 };
                 let numbers = Array2::from_shape_fn(shape, number);
                 if is_turned { numbers.reversed_axes() } else { numbers }

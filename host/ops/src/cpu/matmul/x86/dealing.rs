@@ -1,4 +1,4 @@
-//! Runs a product's few long tasks, without letting a thread fall asleep.
+//! Runs a product's few long tasks, so that all threads end together and none falls asleep.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -13,16 +13,20 @@ impl Drop for Ending<'_> {
     }
 }
 
-/// A thread that is done first waits awake, because waking it would delay this op and the next.
-/// So `task` must not use the pool.
-pub(super) fn for_each_task(count: usize, task: impl Fn(usize) + Sync) {
-    let [begun, ended] = [0, 0].map(AtomicUsize::new);
-    (0..count).into_par_iter().with_max_len(1).for_each(|number| {
-        begun.fetch_add(1, Relaxed);
-        let ending = Ending(&ended);
-        task(number);
-        drop(ending);
-        while begun.load(Relaxed) == count && ended.load(Relaxed) < count {
+/// Each thread takes the tasks of its own queue in order, and then those that others have not begun.
+/// Then it waits awake, because waking it would delay this op and the next. So `run` must not use the pool.
+pub(super) fn for_each_task<Task: Sync>(queues: &[Vec<Task>], run: impl Fn(&Task) + Sync) {
+    let count: usize = queues.iter().map(Vec::len).sum();
+    let begun = Vec::from_iter(queues.iter().map(|_| AtomicUsize::new(0)));
+    let ended = AtomicUsize::new(0);
+    (0..queues.len()).into_par_iter().with_max_len(1).for_each(|own| {
+        for queue in (own..queues.len()).chain(0..own) {
+            while let Some(task) = queues[queue].get(begun[queue].fetch_add(1, Relaxed)) {
+                let _ending = Ending(&ended);
+                run(task);
+            }
+        }
+        while ended.load(Relaxed) < count {
             std::thread::yield_now();
         }
     });

@@ -13,6 +13,7 @@ mod words;
 
 use std::arch::x86_64::{__cpuid, __m256, __m512};
 use std::cell::RefCell;
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use ndarray::{ArrayView2, ArrayViewMut2};
@@ -31,6 +32,9 @@ const COLUMN_UNIT: usize = 32;
 const PACKING_COST: usize = 12;
 /// Fewer multiplications are not worth waking a thread for.
 const LEAST_TASK: usize = 1 << 18;
+
+/// Each piece of a task packs its blocks again, which so many rows are worth.
+const LEAST_PIECE: usize = 10 * PACKING_COST;
 
 /// A block takes a little under half of the second-level cache, and the next one most of the rest.
 static BLOCK_WORDS: LazyLock<usize> = LazyLock::new(|| {
@@ -57,7 +61,7 @@ unsafe fn with_avx512(product: Product, packed: &mut Packed) {
 #[target_feature(enable = "avx2,fma")]
 unsafe fn with_avx2(product: Product, packed: &mut Packed) {
     // SAFETY: as above.
-    unsafe { product.compute::<Singles<__m256>, 6, 3>(packed) }
+    unsafe { product.compute::<Singles<__m256>, 6, 4>(packed) }
 }
 
 /// Returns false, with nothing done, for what these kernels do not take.
@@ -100,11 +104,11 @@ fn deal(isa: Isa, whole: Product, threads: Threads) -> bool {
     };
     let step = depth_step(depth, terms);
     let [down, across] = grid([rows, columns], step / terms, threads);
-    let columns_of = |task: usize| share(columns, COLUMN_UNIT, task / down, across);
-    let task = |task: usize| {
+    let columns_of = |task: usize| share(columns, COLUMN_UNIT, task % across, across);
+    let whole_task = |task: usize| (task, share(rows, ROW_UNIT, task / across, down));
+    let run = |(task, rows): &(usize, Range<usize>)| {
         // A thread mostly takes neighbouring tasks in turn.
-        let upcoming = b.part(0..step, columns_of(task + 1));
-        let (rows, columns) = (share(rows, ROW_UNIT, task % down, down), columns_of(task));
+        let (columns, upcoming) = (columns_of(*task), b.part(0..step, columns_of(task + 1)));
         let part = |whole: Window| whole.part(rows.clone(), columns.clone());
         let (a, b) = (a.part(rows.clone(), 0..depth), b.part(0..depth, columns.clone()));
         SCRATCH.with_borrow_mut(|(packed, sums)| {
@@ -121,10 +125,21 @@ fn deal(isa: Isa, whole: Product, threads: Threads) -> bool {
             unsafe { kernel(product, packed) }
         });
     };
-    match threads {
-        1 => (0..down * across).for_each(task),
-        _ => dealing::for_each_task(down * across, task),
+    let tasks = down * across;
+    if threads.min(tasks) == 1 {
+        (0..tasks).for_each(|task| run(&whole_task(task)));
+        return true;
     }
+    let queue = |thread: usize| {
+        let mut queue = Vec::from_iter(share(tasks, 1, thread, threads).map(whole_task));
+        // Cores differ in speed, so the last task comes in ever smaller pieces that others can take.
+        while let Some((task, rows)) = queue.pop_if(|(_, rows)| rows.len() >= 2 * LEAST_PIECE) {
+            let middle = rows.start + (rows.len() / 2).next_multiple_of(ROW_UNIT);
+            queue.extend([(task, rows.start..middle), (task, middle..rows.end)]);
+        }
+        queue
+    };
+    dealing::for_each_task(&Vec::from_iter((0..threads).map(queue)), run);
     true
 }
 
@@ -136,15 +151,16 @@ fn grid([rows, columns]: [usize; 2], words: usize, threads: usize) -> [usize; 2]
     let filling =
         |down: usize| [down, ((down * least_across).next_multiple_of(threads) / down).min(panels)];
     let time = |&[down, across]: &[usize; 2]| {
-        let rows = strips.div_ceil(down) * ROW_UNIT;
-        let columns = panels.div_ceil(across) * COLUMN_UNIT;
-        (down * across).div_ceil(threads) * (rows * columns + PACKING_COST * (rows + columns))
+        let cost = |rows: usize, columns: usize| rows * columns + PACKING_COST * (rows + columns);
+        let largest = cost(strips.div_ceil(down) * ROW_UNIT, panels.div_ceil(across) * COLUMN_UNIT);
+        let all = rows * columns + PACKING_COST * (rows * across + columns * down);
+        largest.max(all / threads)
     };
     (1..=threads.min(strips)).map(filling).min_by_key(time).unwrap_or([1, least_across])
 }
 
 /// One of `count` nearly equal parts of `0..len`, cut at multiples of `unit`.
-fn share(len: usize, unit: usize, index: usize, count: usize) -> std::ops::Range<usize> {
+fn share(len: usize, unit: usize, index: usize, count: usize) -> Range<usize> {
     let edge = |index: usize| (len.div_ceil(unit) * index / count * unit).min(len);
     edge(index)..edge(index + 1)
 }

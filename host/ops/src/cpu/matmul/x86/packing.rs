@@ -19,12 +19,25 @@ pub(super) unsafe fn pack_block<W: Words>(b: Window, to: *mut f32) {
     if W::TERMS == 2 || b.is_bf16() { block::<W, bf16>(b, to) } else { block::<W, f32>(b, to) }
 }
 
-/// Copies each contiguous run of `a`, padded to whole vectors, to a multiple of `stride`.
+/// Copies each row of `a`, padded to whole vectors, to a multiple of `stride`.
 #[inline(always)]
 pub(super) unsafe fn pack_strip<W: Words>(a: Window, to: *mut f32, stride: usize) {
     match W::TERMS == 2 || a.is_bf16() {
         true => strip::<W, bf16>(a, to, stride),
         false => strip::<W, f32>(a, to, stride),
+    }
+}
+
+/// Lays each `ROWS` rows of a turned `a` out at a multiple of `room`, with a vector for each word.
+#[inline(always)]
+pub(super) unsafe fn pack_turned_strips<W: Words, const ROWS: usize>(
+    a: Window,
+    to: *mut f32,
+    room: usize,
+) {
+    match W::TERMS == 2 || a.is_bf16() {
+        true => turned_strips::<W, bf16, ROWS>(a, to, room),
+        false => turned_strips::<W, f32, ROWS>(a, to, room),
     }
 }
 
@@ -34,7 +47,7 @@ unsafe fn block<W: Words, T: Number>(b: Window, to: *mut f32) {
     let (width, size) = (2 * lanes, size_of::<T>());
     // The processor's own prefetching loses track at the end of each run.
     let mut ahead = b.lines();
-    (0..LINES_AHEAD).for_each(|_| _ = ahead.fetch_next());
+    ahead.fetch(LINES_AHEAD);
     if !b.is_turned {
         for word in 0..words {
             let (mut from, mut to) =
@@ -42,8 +55,7 @@ unsafe fn block<W: Words, T: Number>(b: Window, to: *mut f32) {
             let next = ((word + 1) * W::TERMS <= b.rows).then_some(b.stride);
             // A count that is constant needs no mask.
             for _ in 0..b.columns / width {
-                (0..(width * size * W::TERMS).div_ceil(LINE_BYTES))
-                    .for_each(|_| _ = ahead.fetch_next());
+                ahead.fetch((width * size * W::TERMS).div_ceil(LINE_BYTES));
                 W::across::<T>(from, next, lanes).store(to);
                 W::across::<T>(from.add(lanes * size), next, lanes).store(to.add(lanes));
                 (from, to) = (from.wrapping_add(width * size), to.add(width * words));
@@ -64,7 +76,7 @@ unsafe fn block<W: Words, T: Number>(b: Window, to: *mut f32) {
         for word in (0..words).step_by(lanes) {
             let (from, to, terms) =
                 (b.at(word * W::TERMS, first), panel.add(word * width), b.rows - word * W::TERMS);
-            (0..lanes * lanes * size * W::TERMS / LINE_BYTES).for_each(|_| _ = ahead.fetch_next());
+            ahead.fetch(lanes * lanes * size * W::TERMS / LINE_BYTES);
             match runs >= lanes && terms >= lanes * W::TERMS {
                 true => square::<W, T>(from, b.stride, [lanes, lanes * W::TERMS], to),
                 false => square::<W, T>(from, b.stride, [runs, terms], to),
@@ -95,19 +107,29 @@ unsafe fn square<W: Words, T: Number>(
 }
 
 #[inline(always)]
+unsafe fn turned_strips<W: Words, T: Number, const ROWS: usize>(
+    a: Window,
+    to: *mut f32,
+    room: usize,
+) {
+    let (whole, rest) = (a.rows / ROWS, a.rows % ROWS);
+    for word in 0..a.columns.div_ceil(W::TERMS) {
+        let (mut from, mut to) =
+            (a.at(0, 0).add(word * W::TERMS * a.stride), to.add(word * W::Vector::LANES));
+        let next = ((word + 1) * W::TERMS <= a.columns).then_some(a.stride);
+        for _ in 0..whole {
+            W::across::<T>(from, next, ROWS).store(to);
+            (from, to) = (from.wrapping_add(ROWS * size_of::<T>()), to.wrapping_add(room));
+        }
+        if rest > 0 {
+            W::across::<T>(from, next, rest).store(to);
+        }
+    }
+}
+
+#[inline(always)]
 unsafe fn strip<W: Words, T: Number>(a: Window, to: *mut f32, stride: usize) {
     let (lanes, from) = (W::Vector::LANES, a.at(0, 0));
-    if a.is_turned {
-        let (whole, step) = (a.columns / W::TERMS, W::TERMS * a.stride);
-        for word in 0..whole {
-            W::across::<T>(from.add(word * step), Some(a.stride), a.rows)
-                .store(to.add(word * stride));
-        }
-        if whole * W::TERMS < a.columns {
-            W::across::<T>(from.add(whole * step), None, a.rows).store(to.add(whole * stride));
-        }
-        return;
-    }
     let terms = lanes * W::TERMS;
     let (whole, step) = (a.columns / terms, terms * size_of::<T>());
     for row in 0..a.rows {

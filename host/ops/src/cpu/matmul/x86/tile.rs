@@ -3,7 +3,7 @@
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
 use super::vectors::Vector;
-use super::window::{Lines, Window};
+use super::window::{LINE_BYTES, Lines, Window, prefetch};
 use super::words::Words;
 use crate::cpu::number::{Number, bf16};
 
@@ -14,48 +14,68 @@ pub(super) struct Tile {
     pub out: Window,
     pub addend: Option<Window>,
     pub strip: *const f32,
+    /// The strip's, from row to row and from word to word.
+    pub strides: [usize; 2],
     pub panel: *const f32,
     pub words: usize,
 }
 
 impl Tile {
-    /// `DOWN` and `ALONG` are the strip's strides. `ahead` is prefetched meanwhile, in order.
+    /// `ahead` is prefetched meanwhile.
     ///
     /// # Safety
-    /// The processor must have `W`. `out` must be writable, and no larger than `ROWS` by `VECTORS`.
-    /// The strip and the panel must be packed to `words`.
+    /// The processor must have `W`. `out` must be writable for `dims`, which are no larger than
+    /// `ROWS` by `VECTORS`. The strip and the panel must have `words`.
     #[inline(always)]
-    pub unsafe fn compute<
-        W: Words,
-        const ROWS: usize,
-        const VECTORS: usize,
-        const DOWN: usize,
-        const ALONG: usize,
-    >(
+    pub unsafe fn compute<W: Words, const ROWS: usize, const VECTORS: usize>(
         &self,
-        ahead: &mut [Lines; 2],
+        dims: [usize; 2],
+        ahead: &mut Lines,
     ) {
         let mut sums = [[W::Vector::splat(0.0); VECTORS]; ROWS];
-        let mut own = self.out.lines();
-        let mut strip = self.strip;
-        let mut panel = self.panel;
-        for _ in 0..self.words / STEPS {
-            _ = own.fetch_next() || ahead[0].fetch_next() || ahead[1].fetch_next();
-            for _ in 0..STEPS {
-                add_products::<W, ROWS, VECTORS, DOWN>(&mut sums, strip, panel);
-                strip = strip.add(ALONG);
-                panel = panel.add(2 * W::Vector::LANES);
+        let mut factors = [self.strip, self.panel];
+        let mut rounds = self.words / STEPS;
+        for row in 0..rounds.min(dims[0]) {
+            let run = self.out.run(row);
+            for offset in (0..VECTORS * size_of::<W::Vector>()).step_by(LINE_BYTES) {
+                prefetch(run.wrapping_add(offset));
             }
+            prefetch(self.out.shifted(dims[1] - 1).run(row));
+            self.add_products::<W, ROWS, VECTORS>(&mut sums, &mut factors, STEPS);
+            rounds -= 1;
         }
-        for _ in 0..self.words % STEPS {
-            add_products::<W, ROWS, VECTORS, DOWN>(&mut sums, strip, panel);
-            strip = strip.add(ALONG);
-            panel = panel.add(2 * W::Vector::LANES);
+        // A copy stays in registers.
+        let mut lines = *ahead;
+        for _ in 0..rounds.min(lines.left) {
+            lines.fetch_next();
+            self.add_products::<W, ROWS, VECTORS>(&mut sums, &mut factors, STEPS);
+            rounds -= 1;
         }
+        *ahead = lines;
+        for _ in 0..rounds {
+            self.add_products::<W, ROWS, VECTORS>(&mut sums, &mut factors, STEPS);
+        }
+        self.add_products::<W, ROWS, VECTORS>(&mut sums, &mut factors, self.words % STEPS);
+        self.finish(sums, dims);
+    }
 
-        match [self.out.rows, self.out.columns] == [ROWS, VECTORS * W::Vector::LANES] {
-            true => self.finish(sums, [ROWS, VECTORS * W::Vector::LANES]),
-            false => self.finish(sums, [self.out.rows, self.out.columns]),
+    #[inline(always)]
+    unsafe fn add_products<W: Words, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        sums: &mut [[W::Vector; VECTORS]; ROWS],
+        [strip, panel]: &mut [*const f32; 2],
+        steps: usize,
+    ) {
+        let [down, along] = self.strides;
+        for _ in 0..steps {
+            for row in 0..ROWS {
+                let a = W::Vector::splat(*strip.add(row * down));
+                for vector in 0..VECTORS {
+                    let b = W::Vector::load(panel.add(vector * W::Vector::LANES));
+                    sums[row][vector] = W::plus_product(sums[row][vector], a, b);
+                }
+            }
+            (*strip, *panel) = (strip.add(along), panel.add(2 * W::Vector::LANES));
         }
     }
 
@@ -88,8 +108,7 @@ unsafe fn add<V: Vector, T: Number, const ROWS: usize, const VECTORS: usize>(
 ) {
     for row in 0..rows {
         for vector in 0..columns.div_ceil(V::LANES) {
-            let from =
-                addend.at(0, 0).add(row * addend.stride + vector * V::LANES * size_of::<T>());
+            let from = addend.run(row).add(vector * V::LANES * size_of::<T>());
             let part = V::load_first::<T>(from, columns - vector * V::LANES);
             sums[row][vector] = sums[row][vector].plus(part);
         }
@@ -104,23 +123,8 @@ unsafe fn store<V: Vector, T: Number, const ROWS: usize, const VECTORS: usize>(
 ) {
     for row in 0..rows {
         for vector in 0..columns.div_ceil(V::LANES) {
-            let to = out.at(0, 0).add(row * out.stride + vector * V::LANES * size_of::<T>());
+            let to = out.run(row).add(vector * V::LANES * size_of::<T>());
             sums[row][vector].store_first::<T>(to, columns - vector * V::LANES);
-        }
-    }
-}
-
-#[inline(always)]
-unsafe fn add_products<W: Words, const ROWS: usize, const VECTORS: usize, const DOWN: usize>(
-    sums: &mut [[W::Vector; VECTORS]; ROWS],
-    strip: *const f32,
-    panel: *const f32,
-) {
-    for row in 0..ROWS {
-        let a = W::Vector::splat(*strip.add(row * DOWN));
-        for vector in 0..VECTORS {
-            let b = W::Vector::load(panel.add(vector * W::Vector::LANES));
-            sums[row][vector] = W::plus_product(sums[row][vector], a, b);
         }
     }
 }

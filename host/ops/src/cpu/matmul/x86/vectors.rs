@@ -92,20 +92,22 @@ vector! {
 vector! {
     __m256, 8, [_mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_add_ps, _mm256_fmadd_ps],
     unsafe fn load_first<T: Number>(from: *const u8, count: usize) -> Self {
-        // Masked moves are slow on AMD, and there are none for bf16.
-        let mut some = [T::rounded(0.0); 8];
-        let from = if count >= 8 {
-            from
-        } else {
-            some.as_mut_ptr().copy_from_nonoverlapping(from.cast(), count);
-            some.as_ptr().cast()
-        };
-        match T::IS_ROUNDED {
-            true => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())))),
-            false => Self::load(from.cast()),
+        if !T::IS_ROUNDED {
+            return if count >= 8 { Self::load(from.cast()) } else { _mm256_maskload_ps(from.cast(), first_of_8(count)) };
         }
+        let halves = if count >= 8 {
+            _mm_loadu_si128(from.cast())
+        } else {
+            // Masks cover whole words, so an odd last number is put in by itself.
+            let pairs = _mm_maskload_epi32(from.cast(), _mm256_castsi256_si128(first_of_8(count / 2)));
+            let last = if count % 2 == 1 { *from.cast::<i16>().add(count - 1) } else { 0 };
+            let is_last = _mm_cmpeq_epi16(_mm_setr_epi16(1, 2, 3, 4, 5, 6, 7, 8), _mm_set1_epi16(count as i16));
+            _mm_or_si128(pairs, _mm_and_si128(is_last, _mm_set1_epi16(last)))
+        };
+        _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves)))
     }
     unsafe fn store_first<T: Number>(self, to: *const u8, count: usize) {
+        // Masked stores are slow on AMD.
         let (to, mut all, rounded) = (to.cast_mut().cast::<T>(), [0.0; 8], rounded::<Self, 8>(self));
         self.store(all.as_mut_ptr());
         let from = if T::IS_ROUNDED { rounded.as_ptr().cast() } else { all.as_ptr().cast() };
@@ -132,4 +134,9 @@ unsafe fn rounded<V: Vector, const LANES: usize>(vector: V) -> [bf16; LANES] {
 #[inline(always)]
 fn first_of_16(count: usize) -> u16 {
     ((1_u32 << count.min(16)) - 1) as u16
+}
+
+#[inline(always)]
+unsafe fn first_of_8(count: usize) -> __m256i {
+    _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
 }

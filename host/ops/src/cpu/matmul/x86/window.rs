@@ -1,6 +1,7 @@
 //! A matrix as a bare pointer, whose rows or columns are contiguous.
 
 use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use ndarray::{ArrayView2, ArrayViewMut2};
@@ -57,6 +58,11 @@ impl Window {
         self.start.wrapping_add(run * self.stride + place * self.size)
     }
 
+    #[inline(always)]
+    pub fn run(self, number: usize) -> *const u8 {
+        self.start.wrapping_add(number * self.stride)
+    }
+
     /// As much of the ranges as lies within.
     #[inline(always)]
     pub fn part(self, rows: Range<usize>, columns: Range<usize>) -> Self {
@@ -68,39 +74,52 @@ impl Window {
         }
     }
 
+    /// The window of the same shape that lies `columns` to the right. It must not be turned.
+    #[inline(always)]
+    pub fn shifted(self, columns: usize) -> Self {
+        Self { start: self.start.wrapping_add(columns * self.size), ..self }
+    }
+
     #[inline(always)]
     pub fn lines(self) -> Lines {
         let (runs, len) =
             if self.is_turned { (self.columns, self.rows) } else { (self.rows, self.columns) };
-        let runs = if len == 0 { 0 } else { runs };
-        Lines { run: self.start, runs, len: len * self.size, stride: self.stride, place: 0 }
+        let offset = if len == 0 { 0 } else { (self.start as usize | self.stride) % LINE_BYTES };
+        let len = (offset + len * self.size).next_multiple_of(LINE_BYTES);
+        Lines { run: self.start, left: runs * len / LINE_BYTES, len, stride: self.stride, place: 0 }
     }
 }
 
 /// Goes through the cache lines of a window that will soon be needed.
+#[derive(Clone, Copy)]
 pub(super) struct Lines {
     run: *const u8,
-    runs: usize,
+    pub left: usize,
     len: usize,
     stride: usize,
     place: usize,
 }
 
 impl Lines {
-    /// Returns whether there was one left.
+    /// One must be left. It has no branch, whose misses would cost more than it saves.
     #[inline(always)]
-    pub fn fetch_next(&mut self) -> bool {
-        if self.runs == 0 {
-            return false;
-        }
-        // SAFETY: a prefetch cannot fault, whatever the address.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(self.run.wrapping_add(self.place).cast()) };
-        self.place += LINE_BYTES;
-        if self.place >= self.len + self.run as usize % LINE_BYTES {
-            self.run = self.run.wrapping_add(self.stride);
-            self.runs -= 1;
-            self.place = 0;
-        }
-        true
+    pub fn fetch_next(&mut self) {
+        prefetch(self.run.wrapping_add(self.place));
+        let place = self.place + LINE_BYTES;
+        let is_over = place == self.len;
+        self.place = select_unpredictable(is_over, 0, place);
+        self.run = select_unpredictable(is_over, self.run.wrapping_add(self.stride), self.run);
+        self.left -= 1;
     }
+
+    #[inline(always)]
+    pub fn fetch(&mut self, most: usize) {
+        (0..most.min(self.left)).for_each(|_| self.fetch_next());
+    }
+}
+
+#[inline(always)]
+pub(super) fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch cannot fault, whatever the address.
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
 }
