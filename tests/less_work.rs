@@ -55,8 +55,10 @@ fn a_frozen_towers_features_are_cached_and_change_no_bit() {
 
 #[test]
 fn frozen_bf16_weights_stay_so() {
-    let scratch = Scratch::new();
-    scratch.ok(&format!("run gpt {SMALL} --set width=256 --set train.steps=1 --out base"));
+    let mut scratch = Scratch::new();
+    // Each thread that multiplies keeps a megabyte, which must be small beside the weights.
+    scratch.variables = vec![("RAYON_NUM_THREADS", "1".into())];
+    scratch.ok(&format!("run gpt {SMALL} --set width=512 --set train.steps=1 --out base"));
     scratch.ok("export base -o model --dtype bf16");
     let line =
         "run gpt --input model=model --set lora_rank=2 --set train.steps=2 --set seq_len=16 --json";
@@ -79,7 +81,8 @@ fn frozen_bf16_weights_stay_so() {
 
 #[test]
 fn between_steps_the_blocks_hold_no_gradient() {
-    let scratch = Scratch::new();
+    let mut scratch = Scratch::new();
+    scratch.variables = vec![("RAYON_NUM_THREADS", "2".into())];
     let recipe = format!("gpt {SMALL} --set width=512 --set train.steps=2 --json");
     let output = scratch.ok(&format!("run {recipe} --out run")).stderr;
     let live_bytes = output.lines().find_map(|line| parse(line)["live_bytes"].as_f64()).unwrap();

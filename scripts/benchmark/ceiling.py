@@ -48,6 +48,9 @@ def main() -> None:
     parser.add_argument("--precision", choices=["f32", "bf16"], required=True)
     parser.add_argument("--threads", type=int, required=True)
     args = parser.parse_args()
+    is_emulated = args.device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if args.precision == "bf16" and is_emulated:
+        parser.error("PyTorch would take hours in bf16 on this processor; use --precision f32")
     torch.set_num_threads(args.threads)
     dtype = torch.bfloat16 if args.precision == "bf16" else torch.float32
     scale = GPU_SCALE if args.device.type == "cuda" else 1

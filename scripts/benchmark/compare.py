@@ -1,6 +1,7 @@
 """Compare recipec's training speed and peak memory with PyTorch's, on the CPU or one GPU.
 
-Prints a Markdown table. Run it on an otherwise idle machine.
+Prints a Markdown table. Run it on an otherwise idle machine. After Ctrl-C, the table has the
+works that were finished.
 Downloads SmolLM2-135M-Instruct, SigLIP-base and t5-small.
 """
 
@@ -26,6 +27,7 @@ from inputs import DATA_HELP, needs_real_data
 from processes import Failed, execute
 from sides import (
     ISA_LIMITS,
+    OWN_F32,
     PEERS,
     WARM_UP_STEPS,
     Bench,
@@ -39,6 +41,7 @@ from sides import (
 from workloads import CPU_WORKS, GPU_WORKS, WORKS
 
 RELEASE_BUILD = Path(__file__).resolve().parents[2] / "target/release/recipec"
+SIDE_NAMES = {"recipec": "recipec", OWN_F32: "recipec in f32"}
 HEADER = (
     "| Work | Tokens a step | Side | Tokens/s | GFLOP/s | Of the ceiling | Peak MiB "
     "| Speed ratio | Memory ratio |\n"
@@ -102,11 +105,11 @@ def table_rows(bench: Bench, samples: dict[str, list[Sample]], ceiling: float) -
         return max(run.peak_mib for run in samples[side])
 
     for side, rounds in samples.items():
-        is_peer, flops = side in PEERS, speed_of(rounds) * bench.flops_per_token()
+        is_peer, flops = side != "recipec", speed_of(rounds) * bench.flops_per_token()
         cells = [
             "" if is_peer else f"`{bench.name}`",
             "" if is_peer else f"{rounds[0].tokens_per_step:,}",
-            f"PyTorch {side}" if is_peer else side,
+            SIDE_NAMES.get(side, f"PyTorch {side}"),
             f"{speed_of(rounds):,.0f}",
             f"{flops / 1e9:,.0f}",
             f"{flops / ceiling:.0%}",
@@ -177,7 +180,10 @@ def arguments() -> argparse.Namespace:
     option("--devices", type=one_device, default="cpu", help="cpu (default), cuda or cuda:N")
     option("--precision", choices=["f32", "bf16"], help="default: bf16 on a GPU, else f32")
     option("--isa", choices=ISA_LIMITS, default="native", help="hold all sides to it")
-    option("--peer", action="append", choices=[*PEERS, "none"], help="repeatable; default: both")
+    peers = [*PEERS, OWN_F32]
+    option(
+        "--peer", action="append", choices=[*peers, "none"], help="repeatable; default: PyTorch's"
+    )
     option("--work", action="append", choices=WORKS, help="repeatable; default: by the device")
     option("--steps", type=beyond_warm_up, help="of each run; default: by the work")
     option("--keep", type=Path, metavar="DIR", help="keep each plan and its inputs here")
@@ -189,7 +195,7 @@ def arguments() -> argparse.Namespace:
     chosen = set(args.peer or PEERS)
     if "none" in chosen and len(chosen) > 1:
         parser.error("--peer none goes with no other peer")
-    args.peer = [peer for peer in PEERS if peer in chosen]
+    args.peer = [peer for peer in peers if peer in chosen]
     real = [name for name in args.work if needs_real_data(WORKS[name])]
     if real and not args.data:
         parser.error(f"--data is needed for {' and '.join(real)}: {DATA_HELP}")
@@ -229,6 +235,9 @@ def main() -> None:
                 print(f"{name}: {failure}", file=sys.stderr)
                 failed.append(name)
                 continue
+            except KeyboardInterrupt:
+                failed.append(name)
+                break
             results.append((bench, samples))
             gpu = f"GPU: {samples['recipec'][0].device}. " if on_gpu else ""
 
@@ -238,7 +247,7 @@ def main() -> None:
         HEADER,
         *(row for bench, samples in results for row in table_rows(bench, samples, best)),
         "",
-        "Ratios are recipec over PyTorch, with the range over the rounds. "
+        "Ratios are recipec over the peer, with the range over the rounds. "
         "Speed is the median of the steps after step "
         f"{WARM_UP_STEPS} of each round; memory is the highest {memory}.",
         f"The ceiling is the best matrix product between the rounds, of {ceiling} GFLOP/s. "
@@ -247,7 +256,7 @@ def main() -> None:
         sep="\n",
     )
     if failed:
-        raise Failed(f"failed: {', '.join(failed)}")
+        raise Failed(f"unfinished: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import runs
@@ -17,6 +17,8 @@ from runs import Record
 from workloads import Family, Pretrained, Seeing, Translation, Work
 
 PEERS = ["eager", "compiled"]
+# recipec itself, as a peer of its bf16.
+OWN_F32 = "f32"
 WARM_UP_STEPS = 1
 # Relative, and wide enough for bf16.
 LOSS_TOLERANCE = 0.01
@@ -122,6 +124,7 @@ class Bench:
         self, name: str, work: Work, setup: Setup, folder: Path, data: Path | None = None
     ) -> None:
         self.name, self.work, self.setup, self.folder = name, work, setup, folder
+        self.data = data
         self.plan, self.out = folder / "plan.json", folder / "run"
         self.recipe = recipe_arguments(work, folder, setup.precision)
         self.explanation: Record = {}
@@ -161,6 +164,10 @@ class Bench:
 
     def measure(self, side: str, execute: Execute = execute) -> Sample:
         setup = self.setup
+        if side == OWN_F32:
+            plain = replace(setup, precision="f32")
+            bench = Bench(self.name, self.work, plain, self.folder / side, self.data)
+            return bench.measure("recipec", execute)
         if side == "recipec":
             self.prepare(execute)
         # recipec would find a finished run there and do nothing.
