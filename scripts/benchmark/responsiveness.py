@@ -19,7 +19,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common"))
 
 import runs
-from compare import common_parser, conditions, speed_of
+from compare import common_parser, conditions, ratio_with_spread, speed_of
 from inputs import DATA_HELP
 from processes import Failed, execute
 from runs import Record
@@ -190,15 +190,18 @@ def answers(trial: Trial) -> Iterator[str]:
 def epochs(trial: Trial) -> Iterator[str]:
     """Each step is an epoch. The very first also warms up, so an empty cache is a second run's."""
     work = replace(LLAVA, stage=1, steps=4)
-    speeds = {}
-    for name, limit in {"Without": "1B", "With": "1GB"}.items():
+
+    def bench(limit: str) -> Bench:
         variables = {"RECIPEC_CACHE": str(trial.folder / "cache"), "RECIPEC_CACHE_LIMIT": limit}
         setup = replace(trial.setup, recipec_environment=variables)
-        bench = replace(trial, setup=setup).bench("stage-1", work)
-        speeds[name] = speed_of([bench.measure("recipec") for _ in range(trial.rounds)])
+        return replace(trial, setup=setup).bench("stage-1", work)
+
+    benches = [bench("1B"), bench("1GB")]
+    rounds = [[it.measure("recipec") for it in benches] for _ in range(trial.rounds)]
+    first, later = zip(*rounds, strict=True)
     yield "| `llava` stage 1 | Tokens/s | Ratio |\n|---|--:|--:|"
-    for name, speed in speeds.items():
-        yield f"| {name} the tower's features | {speed:.0f} | {speed / speeds['Without']:.2f} |"
+    yield f"| Without the tower's features | {speed_of(first):.0f} | |"
+    yield f"| With them | {speed_of(later):.0f} | {ratio_with_spread(later, first)} |"
 
 
 PARTS: dict[str, Callable[[Trial], Iterator[str]]] = {

@@ -9,7 +9,7 @@ use crate::rehearsal::spare_disk;
 use crate::replica::Replica;
 
 /// Raise it whenever the same pictures would give other bits.
-const CACHE_VERSION: u32 = 1;
+const CACHE_VERSION: u32 = 2;
 
 /// A GPU computes them about as fast as they could be read.
 pub(super) fn remember_features(
