@@ -88,7 +88,7 @@ impl Rendezvous<'_> {
         listener.set_nonblocking(true)?;
         let job = self.place.job.clone();
         let port = listener.local_addr()?.port();
-        let secret = format!("{:032x}", rand::random::<u128>());
+        let secret = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
         Ok((listener, Invitation { job, host, port, secret }))
     }
 
