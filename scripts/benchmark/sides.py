@@ -54,7 +54,8 @@ class Setup:
             "RAYON_NUM_THREADS": str(self.threads),
             "OMP_NUM_THREADS": str(self.threads),
             "RECIPEC_CACHE": str(self.cache / "recipec"),
-            "TORCHINDUCTOR_CACHE_DIR": str(self.cache / "inductor"),
+            # Kernels that were compiled for one instruction set corrupt memory under another.
+            "TORCHINDUCTOR_CACHE_DIR": str(self.cache / "inductor" / self.isa),
             **ISA_LIMITS[self.isa],
             **(self.recipec_environment if side == "recipec" else {}),
         }
