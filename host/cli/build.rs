@@ -16,7 +16,9 @@ const PARTS: [&str; 7] = [
 fn list(root: &Path, name: &str, entries: &mut Vec<String>) -> io::Result<()> {
     let path = root.join(name);
     if path.is_file() {
-        entries.push(format!("({name:?}, include_str!({path:?})),\n"));
+        // Cargo keeps this list when the checkout moves, so it holds no absolute path.
+        let place = format!(r#"concat!(env!("CARGO_MANIFEST_DIR"), "/../../", {name:?})"#);
+        entries.push(format!("({name:?}, include_str!({place})),\n"));
         return Ok(());
     }
     for child in fs::read_dir(path)? {
