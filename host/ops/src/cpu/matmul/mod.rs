@@ -1,5 +1,8 @@
 //! Matrix products. x86 processors with FMA get kernels of our own, and others the `gemm` crate's.
 
+mod factor;
+#[cfg(test)]
+mod tests;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -7,6 +10,7 @@ use gemm::Parallelism;
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis};
 use rayon::prelude::*;
 
+pub(super) use self::factor::{COLUMN_UNIT, Factor, Reused};
 use super::number::Number;
 use super::simd::{dot, vectorised};
 
@@ -42,20 +46,22 @@ pub(super) enum Threads {
 }
 
 /// Stores `a · b` in `out`, with its sums in f32. Any of them may be strided or transposed.
-pub(super) fn matmul<Out: Number, A: Number, B: Number>(
+pub(super) fn matmul<'b, Out: Number, A: Number, B: Number>(
     mut out: ArrayViewMut2<Out>,
     a: ArrayView2<A>,
-    b: ArrayView2<B>,
+    b: impl Into<Factor<'b, B>>,
     store: Store<Out>,
     threads: Threads,
 ) {
+    let factor = b.into();
+    let b = factor.view;
     let ((m, k), n) = (a.dim(), b.ncols());
     assert!(b.nrows() == k && out.dim() == (m, n), "the shapes of a product must agree");
     if m <= FEW_ROWS && [a.strides()[1], b.strides()[0]] == [1, 1] {
         return by_dot_products(out, (a, b), store, threads);
     }
     #[cfg(target_arch = "x86_64")]
-    if x86::multiply(super::isa::Isa::in_use(), &mut out, (a, b), store, threads) {
+    if x86::multiply(super::isa::Isa::in_use(), &mut out, (a, factor), store, threads) {
         return;
     }
     by_gemm(&mut out, (a, b), store, threads);
@@ -138,89 +144,5 @@ fn gemm_in_f32(
             false,
             parallelism,
         );
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use ndarray::s;
-    use recipec_plan::random::Key;
-
-    use super::*;
-    use crate::cpu::number::bf16;
-
-    type Route<'a, Out, A, B> =
-        &'a dyn Fn(&mut ArrayViewMut2<Out>, (ArrayView2<A>, ArrayView2<B>), Store<Out>);
-
-    /// Whole numbers make every order of summing exact. Each matrix lies within a larger one, whose
-    /// border must stay as it is.
-    fn is_exact<Out: Number, A: Number, B: Number>(route: Route<Out, A, B>) {
-        for case in 0..200 {
-            let draw = |name: &str, most: u64| Key::new(case).named(name).bits() % most;
-            let side = |name: &str| {
-                1 + draw(name, [3, 40, 70, 900][draw(&name.repeat(2), 4) as usize]) as usize
-            };
-            let (short, long, k) = (side("m").min(130), side("n"), side("k"));
-            // Only tall results are dealt out in pieces.
-            let (m, n) = if case < 150 { (short, long) } else { (long + 250, short) };
-            let matrix = |name: &str, rows: usize, columns: usize, is_turned: bool| {
-                let shape =
-                    if is_turned { (columns + 2, rows + 2) } else { (rows + 2, columns + 2) };
-                let key = Key::new(case).named(name);
-                let number = |(row, column)| {
-                    (key.with((row * 2000 + column) as u64).bits() % 19) as f32 - 9.0
-                };
-                let numbers = Array2::from_shape_fn(shape, number);
-                if is_turned { numbers.reversed_axes() } else { numbers }
-            };
-            let inner = |rows: usize, columns: usize| s![1..=rows, 1..=columns];
-            let a = matrix("a", m, k, draw("turn a", 2) == 0);
-            let b = matrix("b", k, n, draw("turn b", 2) == 0);
-            let bias = Vec::from_iter((0..n).map(|x| Out::rounded(x as f32)));
-            let store =
-                [Store::Overwrite, Store::Add, Store::WithBias(&bias)][draw("store", 3) as usize];
-            let mut out = matrix("out", m, n, false).mapv(Out::rounded);
-            let mut expected = out.clone();
-            let sums = a.slice(inner(m, k)).dot(&b.slice(inner(k, n)));
-            for ((row, column), number) in expected.slice_mut(inner(m, n)).indexed_iter_mut() {
-                let addend = match store {
-                    Store::Overwrite => 0.0,
-                    Store::Add => number.wide(),
-                    Store::WithBias(bias) => bias[column].wide(),
-                };
-                *number = Out::rounded(sums[[row, column]] + addend);
-            }
-            let (a, b) = (a.mapv(A::rounded), b.mapv(B::rounded));
-            route(
-                &mut out.slice_mut(inner(m, n)),
-                (a.slice(inner(m, k)), b.slice(inner(k, n))),
-                store,
-            );
-            assert!(out == expected, "case {case}: {m} × {k} × {n}");
-        }
-    }
-
-    fn every_route_is_exact<Out: Number, A: Number, B: Number>() {
-        is_exact::<Out, A, B>(&|out, (a, b), store| {
-            matmul(out.view_mut(), a, b, store, Threads::One)
-        });
-        is_exact::<Out, A, B>(&|out, factors, store| by_gemm(out, factors, store, Threads::All));
-        #[cfg(target_arch = "x86_64")]
-        for isa in crate::Isa::ALL.into_iter().skip(1).filter(|&isa| isa <= crate::Isa::in_use()) {
-            is_exact::<Out, A, B>(&|out, factors, store| {
-                assert!(x86::multiply(isa, out, factors, store, Threads::All))
-            });
-        }
-    }
-
-    #[test]
-    fn every_route_multiplies_exactly_and_stays_in_bounds() {
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(5).build().unwrap();
-        pool.install(|| {
-            every_route_is_exact::<f32, f32, f32>();
-            every_route_is_exact::<f32, f32, bf16>();
-            every_route_is_exact::<f32, bf16, bf16>();
-            every_route_is_exact::<bf16, bf16, bf16>();
-        });
     }
 }

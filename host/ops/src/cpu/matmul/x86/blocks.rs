@@ -1,157 +1,134 @@
-//! One thread's rectangle. A block of `b` stays in the second-level cache while strips of `a` pass it.
+//! Some rows of one step of a product. A block of `b` stays in the second-level cache while strips
+//! of `a` pass it.
 
 #![allow(unsafe_op_in_unsafe_fn)]
 
-use super::packing::{pack_block, pack_strip, pack_turned_strips};
+use super::packing::{Panels, pack_band, pack_turned_band};
 use super::tile::Tile;
 use super::vectors::{MOST_LANES, Vector};
 use super::window::{Lines, Window};
 use super::words::Words;
 
-/// It decides the order of sums, so it is the same for all caches.
-pub(super) const MOST_WORDS: usize = 384;
-pub(super) const LARGEST_BLOCK: usize = MOST_WORDS * 576;
-/// Not a power of two, or a strip's rows would compete for the same places in the cache.
-const STRIP_STRIDE: usize = MOST_WORDS + MOST_LANES;
-/// A turned strip takes only part of each cache line, so the strips that share lines are packed together.
-const BAND_ROWS: usize = 48;
-/// The vectors of each, which likewise are not a power of two.
-const TURNED_ROOM: usize = MOST_WORDS + 2;
-const STRIPS_ROOM: usize = 4 * TURNED_ROOM * MOST_LANES;
-/// In the first-level cache. Fewer rows than this stay there together, whatever their stride.
-const CACHE_WAYS: usize = 8;
+/// Of a step, give or take half. It decides the order of sums, so it is the same for all caches.
+const USUAL_WORDS: usize = 512;
+pub(super) const MOST_WORDS: usize = USUAL_WORDS * 3 / 2;
+/// A turned strip takes a cache line for each word, so its blocks are shallower and wider.
+const USUAL_TURNED_WORDS: usize = 256;
+/// Up to this depth, those lines stay in the caches whatever their stride.
+const SHALLOW: usize = 64;
+/// With so few columns, as of an adapter, the time goes into reading `a`. Shallow steps do so in order.
+const NARROW: usize = 32;
+/// Lines that are multiples of this apart compete for the same few places in the caches.
+const PAGE_BYTES: usize = 4096;
 
-#[repr(C, align(64))]
-pub(super) struct Packed {
-    block: [f32; LARGEST_BLOCK],
-    strips: [f32; STRIPS_ROOM],
-}
+/// So few rows stay in the first-level cache together, whatever their stride.
+pub(super) const STRIP_ROWS: usize = 6;
+/// Strips that are prefetched and packed together. If they are turned, they share cache lines.
+pub(super) const BAND_ROWS: usize = 48;
+const PACKED_STRIDE: usize = MOST_WORDS + MOST_LANES;
+pub(super) const BAND_ROOM: usize = BAND_ROWS * PACKED_STRIDE;
 
-impl Packed {
-    pub fn new() -> Box<Self> {
-        // SAFETY: zero bits are a number.
-        unsafe { Box::new_zeroed().assume_init() }
+/// The depth of each of a product's nearly equal steps, where a word holds so many `terms`.
+pub(super) fn depth_step(a: Window, columns: usize, terms: usize) -> usize {
+    if a.is_turned && columns <= NARROW {
+        return SHALLOW * terms;
     }
+    let usual = terms * if a.is_turned { USUAL_TURNED_WORDS } else { USUAL_WORDS };
+    let steps = a.columns.saturating_sub(usual / 2).div_ceil(usual).max(1);
+    a.columns.div_ceil(steps).next_multiple_of(MOST_LANES * terms)
 }
 
-/// The depth of each of a product's nearly equal blocks, where a word holds so many `terms`.
-pub(super) fn depth_step(depth: usize, terms: usize) -> usize {
-    depth.div_ceil(depth.div_ceil(MOST_WORDS * terms)).next_multiple_of(MOST_LANES * terms)
-}
-
-/// `out = a · b + addend`.
+/// `out = a · block + addend`.
 #[derive(Clone, Copy)]
-pub(super) struct Product {
+pub(super) struct Pass {
     pub out: Window,
-    /// Holds the sums between blocks, in f32. It may be `out`.
-    pub partial: Window,
     pub a: Window,
-    pub b: Window,
+    pub block: Panels,
     pub addend: Option<Window>,
-    /// The first block of the product that is likely to follow.
-    pub upcoming: Window,
+    /// The part of `a` that is likely to follow.
+    pub next_a: Window,
+    /// For `BAND_ROOM` numbers.
+    pub room: *mut f32,
 }
 
-impl Product {
-    /// Tiles have `ROWS` rows, and `SHORT` where no more are left.
+impl Pass {
+    /// Tiles are up to `WIDE` vectors wide.
     ///
     /// # Safety
-    /// The processor must have `W`. The windows must be valid and agree in shape, and nothing else
-    /// may use `out` and `partial`.
+    /// The processor must have `W`. The windows and the block must be valid and agree in shape, and
+    /// nothing else may use `out` and `room`.
     #[inline(always)]
-    pub unsafe fn compute<W: Words, const ROWS: usize, const SHORT: usize>(
-        self,
-        packed: &mut Packed,
-    ) {
-        let Self { a, b, mut addend, upcoming, .. } = self;
-        let (step, columns) = (depth_step(b.rows, W::TERMS), 0..b.columns);
-        const { assert!(BAND_ROWS / ROWS * TURNED_ROOM * W::Vector::LANES <= STRIPS_ROOM) };
-        assert!(
-            step / W::TERMS * b.columns.next_multiple_of(2 * W::Vector::LANES) <= LARGEST_BLOCK
-        );
-        for start in (0..b.rows).step_by(step) {
-            let depth = start..start + step;
-            let next_depth = start + step..start + 2 * step;
-            pack_block::<W>(b.part(depth.clone(), columns.clone()), packed.block.as_mut_ptr());
-            let (out, next_block) = match next_depth.start >= b.rows {
-                true => (self.out, upcoming),
-                false => (self.partial, b.part(next_depth.clone(), columns.clone())),
+    pub unsafe fn compute<W: Words, const WIDE: usize>(self, next_block: &mut Lines) {
+        let Self { out, a, addend, .. } = self;
+        for first in (0..out.rows).step_by(BAND_ROWS) {
+            let rows = first..first + BAND_ROWS;
+            let next_band = match rows.end < out.rows {
+                true => a.rows(rows.end..rows.end + BAND_ROWS),
+                false => self.next_a.rows(0..BAND_ROWS),
             };
-            let mut next_block = next_block.lines();
-            let band_rows = if a.is_turned { BAND_ROWS } else { ROWS };
-            for first in (0..out.rows).step_by(band_rows) {
-                let rows = first..first + band_rows;
-                let next_band = match rows.end < out.rows {
-                    true => a.part(rows.end..rows.end + band_rows, depth.clone()),
-                    false => a.part(0..band_rows, next_depth.clone()),
-                };
-                let band = Self {
-                    out: out.part(rows.clone(), columns.clone()),
-                    a: a.part(rows.clone(), depth.clone()),
-                    addend: addend.map(|addend| addend.part(rows, columns.clone())),
-                    ..self
-                };
-                let mut ahead = [next_band.lines(), next_block];
-                band.pass::<W, ROWS, SHORT>(packed, &mut ahead);
-                [_, next_block] = ahead;
+            let band = Self {
+                out: out.rows(rows.clone()),
+                a: a.rows(rows.clone()),
+                addend: addend.map(|addend| addend.rows(rows)),
+                ..self
+            };
+            let (words, mut ahead) = (band.words::<W>(), [next_band.lines(), *next_block]);
+            match a.is_turned {
+                true => band.tiles::<W, WIDE, true>(words, &mut ahead),
+                false => band.tiles::<W, WIDE, false>(words, &mut ahead),
             }
-            addend = Some(out);
+            *next_block = ahead[1];
         }
     }
 
-    /// Packs a band, unless it is quicker to read it where it lies, and takes it across the block.
+    /// The start and the stride of a band's words. It is packed only if it cannot be read where it lies.
     #[inline(always)]
-    unsafe fn pass<W: Words, const ROWS: usize, const SHORT: usize>(
-        self,
-        packed: &mut Packed,
-        ahead: &mut [Lines; 2],
-    ) {
-        let (a, block, to) = (self.a, packed.block.as_ptr(), packed.strips.as_mut_ptr());
-        if a.is_turned {
-            let lanes = W::Vector::LANES;
-            pack_turned_strips::<W, ROWS>(a, to, TURNED_ROOM * lanes);
-            return self.tiles::<W, ROWS, SHORT>([to, block], [1, lanes], ahead);
-        }
-        let (strip, down) = if ROWS < CACHE_WAYS && a.rows == ROWS && !a.is_bf16() {
-            (a.run(0).cast(), a.stride / size_of::<f32>())
+    unsafe fn words<W: Words>(self) -> (*const f32, usize) {
+        let (a, start) = (self.a, self.a.run(0).cast::<f32>());
+        let is_in_words = a.is_bf16() == (W::TERMS == 2)
+            && a.columns.is_multiple_of(W::TERMS)
+            && (start.addr() | a.stride).is_multiple_of(size_of::<f32>());
+        let stays_cached = a.columns <= SHALLOW || !a.stride.is_multiple_of(PAGE_BYTES);
+        let is_quick = !a.is_turned || (W::TERMS == 1 && stays_cached);
+        if is_in_words && is_quick && a.rows.is_multiple_of(STRIP_ROWS) {
+            (start, a.stride / size_of::<f32>())
+        } else if a.is_turned {
+            pack_turned_band::<W, BAND_ROWS>(a, self.room);
+            (self.room, BAND_ROWS)
         } else {
-            pack_strip::<W>(a, to, STRIP_STRIDE);
-            (to.cast_const(), STRIP_STRIDE)
-        };
-        self.tiles::<W, ROWS, SHORT>([strip, block], [down, 1], ahead);
+            pack_band::<W>(a, self.room, PACKED_STRIDE);
+            (self.room, PACKED_STRIDE)
+        }
     }
 
     #[inline(always)]
-    unsafe fn tiles<W: Words, const ROWS: usize, const SHORT: usize>(
+    unsafe fn tiles<W: Words, const WIDE: usize, const IS_TURNED: bool>(
         self,
-        [strips, block]: [*const f32; 2],
-        strides: [usize; 2],
+        (start, stride): (*const f32, usize),
         ahead: &mut [Lines; 2],
     ) {
-        let (width, words) = (2 * W::Vector::LANES, self.a.columns.div_ceil(W::TERMS));
-        for strip in 0..self.out.rows.div_ceil(ROWS) {
-            let part =
-                |whole: Window| whole.part(strip * ROWS..(strip + 1) * ROWS, 0..whole.columns);
-            let (out, addend) = (part(self.out), self.addend.map(part));
-            for first in (0..out.columns).step_by(width) {
-                let tile = Tile {
-                    out: out.shifted(first),
-                    addend: addend.map(|addend| addend.shifted(first)),
-                    strip: strips.add(strip * TURNED_ROOM * W::Vector::LANES),
-                    strides,
-                    panel: block.add(first * words),
-                    words,
+        let (out, lanes) = (self.out, W::Vector::LANES);
+        for top in (0..out.rows).step_by(STRIP_ROWS) {
+            for first in (0..out.columns).step_by(WIDE * lanes) {
+                let tile = Tile::<IS_TURNED> {
+                    out: out.shifted(top, first),
+                    addend: self.addend.map(|addend| addend.shifted(top, first)),
+                    strip: start.add(if IS_TURNED { top } else { top * stride }),
+                    stride,
+                    panels: self.block.from(0, first, 2 * lanes),
+                    words: self.a.columns.div_ceil(W::TERMS),
                 };
-                let dims = [out.rows, width.min(out.columns - first)];
+                let dims =
+                    [STRIP_ROWS.min(out.rows - top), (WIDE * lanes).min(out.columns - first)];
                 let ahead = &mut ahead[usize::from(ahead[0].left == 0)];
-                if dims == [ROWS, width] {
-                    tile.compute::<W, ROWS, 2>([ROWS, width], ahead);
-                } else if dims[1] <= W::Vector::LANES {
-                    tile.compute::<W, ROWS, 1>(dims, ahead);
-                } else if dims[0] <= SHORT {
-                    tile.compute::<W, SHORT, 2>(dims, ahead);
-                } else {
-                    tile.compute::<W, ROWS, 2>(dims, ahead);
+                match dims[1].div_ceil(lanes) {
+                    vectors if vectors == WIDE && dims[0] <= 4 => {
+                        tile.compute::<W, 4, WIDE>(dims, ahead)
+                    }
+                    1 => tile.compute::<W, STRIP_ROWS, 1>(dims, ahead),
+                    2 if WIDE > 2 => tile.compute::<W, STRIP_ROWS, 2>(dims, ahead),
+                    3 if WIDE > 3 => tile.compute::<W, STRIP_ROWS, 3>(dims, ahead),
+                    _ => tile.compute::<W, STRIP_ROWS, WIDE>(dims, ahead),
                 }
             }
         }

@@ -1,33 +1,80 @@
-//! Runs a product's few long tasks, so that all threads end together and none falls asleep.
+//! Shares a product's few long tasks, so that all threads end together and none falls asleep.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rayon::prelude::*;
 
-/// Counts a task as ended even if it panics.
-struct Ending<'a>(&'a AtomicUsize);
+/// Hands out a task's pieces, step by step. Cores differ in speed, so any thread may take some.
+#[repr(align(128))]
+pub(super) struct Progress {
+    steps: usize,
+    /// Of each step.
+    pieces: usize,
+    begun: AtomicUsize,
+    ended: AtomicUsize,
+}
 
-impl Drop for Ending<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_add(1, Relaxed);
+/// It has ended when it is dropped, even by a panic.
+pub(super) struct Piece<'a> {
+    progress: &'a Progress,
+    pub step: usize,
+    pub index: usize,
+}
+
+impl Progress {
+    pub fn new(steps: usize, pieces: usize) -> Self {
+        Self { steps, pieces, begun: AtomicUsize::new(0), ended: AtomicUsize::new(0) }
+    }
+
+    pub fn take(&self) -> Option<Piece<'_>> {
+        let number = self.begun.fetch_add(1, Relaxed);
+        let (step, index) = (number / self.pieces, number % self.pieces);
+        (step < self.steps).then(|| Piece { progress: self, step, index })
+    }
+
+    fn wants_help(&self) -> bool {
+        let begun = self.begun.load(Relaxed);
+        begun == 0 || (self.pieces > 1 && begun < self.steps * self.pieces)
+    }
+
+    /// Awake, because waking a thread would delay this op and the next.
+    fn wait_for(&self, steps: usize) {
+        while self.ended.load(Acquire) < steps * self.pieces {
+            std::thread::yield_now();
+        }
     }
 }
 
-/// Each thread takes the tasks of its own queue in order, and then those that others have not begun.
-/// Then it waits awake, because waking it would delay this op and the next. So `run` must not use the pool.
-pub(super) fn for_each_task<Task: Sync>(queues: &[Vec<Task>], run: impl Fn(&Task) + Sync) {
-    let count: usize = queues.iter().map(Vec::len).sum();
-    let begun = Vec::from_iter(queues.iter().map(|_| AtomicUsize::new(0)));
-    let ended = AtomicUsize::new(0);
-    (0..queues.len()).into_par_iter().with_max_len(1).for_each(|own| {
-        for queue in (own..queues.len()).chain(0..own) {
-            while let Some(task) = queues[queue].get(begun[queue].fetch_add(1, Relaxed)) {
-                let _ending = Ending(&ended);
-                run(task);
-            }
-        }
-        while ended.load(Relaxed) < count {
-            std::thread::yield_now();
-        }
+impl Piece<'_> {
+    pub fn wait_for_earlier_steps(&self) {
+        self.progress.wait_for(self.step);
+    }
+}
+
+impl Drop for Piece<'_> {
+    fn drop(&mut self) {
+        self.progress.ended.fetch_add(1, Release);
+    }
+}
+
+/// Each thread works through its own tasks, and then helps with the others', from their last.
+/// `work` takes a task's pieces until none is left, and must not use the pool.
+pub(super) fn work_through(tasks: &[Progress], threads: usize, work: impl Fn(usize) + Sync) {
+    if threads == 1 {
+        return (0..tasks.len()).for_each(work);
+    }
+    (0..threads).into_par_iter().with_max_len(1).for_each(|thread| {
+        let own = share(tasks.len(), 1, thread, threads);
+        let others = (own.end..tasks.len()).chain(0..own.start).rev();
+        own.chain(others).filter(|&task| tasks[task].wants_help()).for_each(&work);
+        tasks.iter().for_each(|task| task.wait_for(task.steps));
     });
+}
+
+/// One of `count` nearly equal parts of `0..len`, cut at multiples of `unit`.
+pub(super) fn share(len: usize, unit: usize, index: usize, count: usize) -> Range<usize> {
+    let edge = |index: usize| (len.div_ceil(unit) * index / count * unit).min(len);
+    edge(index)..edge(index + 1)
 }

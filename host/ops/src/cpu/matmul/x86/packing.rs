@@ -13,6 +13,40 @@ use crate::cpu::number::{Number, bf16};
 /// Sixteen runs of the deepest block, which are transposed together.
 const LINES_AHEAD: usize = 400;
 
+/// Where a packed factor lies.
+#[derive(Clone, Copy)]
+pub(super) struct Panels {
+    pub start: *const f32,
+    /// From one panel to the next.
+    pub stride: usize,
+}
+
+// SAFETY: it is only an address, and whoever goes through it answers for that.
+unsafe impl Sync for Panels {}
+
+impl Panels {
+    /// With a word to spare, or panels of 256 words would compete for the same places in the cache.
+    #[inline(always)]
+    pub fn stride_for(words: usize, width: usize) -> usize {
+        (words + 1) * width
+    }
+
+    pub fn at(start: *const f32, words: usize, width: usize) -> Self {
+        Self { start, stride: Self::stride_for(words, width) }
+    }
+
+    /// The numbers that `pack_block` needs room for.
+    pub fn room(words: usize, columns: usize, width: usize) -> usize {
+        columns.div_ceil(width) * Self::stride_for(words, width)
+    }
+
+    /// `column` is the first of a panel.
+    #[inline(always)]
+    pub fn from(self, word: usize, column: usize, width: usize) -> Self {
+        Self { start: self.start.wrapping_add(column / width * self.stride + word * width), ..self }
+    }
+}
+
 /// Lays `b` out in panels two vectors wide, one after another. The last is padded with zeros.
 #[inline(always)]
 pub(super) unsafe fn pack_block<W: Words>(b: Window, to: *mut f32) {
@@ -21,23 +55,19 @@ pub(super) unsafe fn pack_block<W: Words>(b: Window, to: *mut f32) {
 
 /// Copies each row of `a`, padded to whole vectors, to a multiple of `stride`.
 #[inline(always)]
-pub(super) unsafe fn pack_strip<W: Words>(a: Window, to: *mut f32, stride: usize) {
+pub(super) unsafe fn pack_band<W: Words>(a: Window, to: *mut f32, stride: usize) {
     match W::TERMS == 2 || a.is_bf16() {
-        true => strip::<W, bf16>(a, to, stride),
-        false => strip::<W, f32>(a, to, stride),
+        true => band::<W, bf16>(a, to, stride),
+        false => band::<W, f32>(a, to, stride),
     }
 }
 
-/// Lays each `ROWS` rows of a turned `a` out at a multiple of `room`, with a vector for each word.
+/// Lays a turned `a` of up to `ROWS` rows out with `ROWS` numbers for each word.
 #[inline(always)]
-pub(super) unsafe fn pack_turned_strips<W: Words, const ROWS: usize>(
-    a: Window,
-    to: *mut f32,
-    room: usize,
-) {
+pub(super) unsafe fn pack_turned_band<W: Words, const ROWS: usize>(a: Window, to: *mut f32) {
     match W::TERMS == 2 || a.is_bf16() {
-        true => turned_strips::<W, bf16, ROWS>(a, to, room),
-        false => turned_strips::<W, f32, ROWS>(a, to, room),
+        true => turned_band::<W, bf16, ROWS>(a, to),
+        false => turned_band::<W, f32, ROWS>(a, to),
     }
 }
 
@@ -45,6 +75,7 @@ pub(super) unsafe fn pack_turned_strips<W: Words, const ROWS: usize>(
 unsafe fn block<W: Words, T: Number>(b: Window, to: *mut f32) {
     let (lanes, words) = (W::Vector::LANES, b.rows.div_ceil(W::TERMS));
     let (width, size) = (2 * lanes, size_of::<T>());
+    let stride = Panels::stride_for(words, width);
     // The processor's own prefetching loses track at the end of each run.
     let mut ahead = b.lines();
     ahead.fetch(LINES_AHEAD);
@@ -58,7 +89,7 @@ unsafe fn block<W: Words, T: Number>(b: Window, to: *mut f32) {
                 ahead.fetch((width * size * W::TERMS).div_ceil(LINE_BYTES));
                 W::across::<T>(from, next, lanes).store(to);
                 W::across::<T>(from.add(lanes * size), next, lanes).store(to.add(lanes));
-                (from, to) = (from.wrapping_add(width * size), to.add(width * words));
+                (from, to) = (from.wrapping_add(width * size), to.wrapping_add(stride));
             }
             if let rest @ 1.. = b.columns % width {
                 W::across::<T>(from, next, rest).store(to);
@@ -69,10 +100,8 @@ unsafe fn block<W: Words, T: Number>(b: Window, to: *mut f32) {
         return;
     }
     for first in (0..b.columns.next_multiple_of(width)).step_by(lanes) {
-        let (panel, runs) = (
-            to.add(first / width * width * words + first % width),
-            b.columns.saturating_sub(first),
-        );
+        let (panel, runs) =
+            (to.add(first / width * stride + first % width), b.columns.saturating_sub(first));
         for word in (0..words).step_by(lanes) {
             let (from, to, terms) =
                 (b.at(word * W::TERMS, first), panel.add(word * width), b.rows - word * W::TERMS);
@@ -107,28 +136,22 @@ unsafe fn square<W: Words, T: Number>(
 }
 
 #[inline(always)]
-unsafe fn turned_strips<W: Words, T: Number, const ROWS: usize>(
-    a: Window,
-    to: *mut f32,
-    room: usize,
-) {
-    let (whole, rest) = (a.rows / ROWS, a.rows % ROWS);
+unsafe fn turned_band<W: Words, T: Number, const ROWS: usize>(a: Window, to: *mut f32) {
+    let lanes = W::Vector::LANES;
+    const { assert!(ROWS.is_multiple_of(MOST_LANES)) };
     for word in 0..a.columns.div_ceil(W::TERMS) {
-        let (mut from, mut to) =
-            (a.at(0, 0).add(word * W::TERMS * a.stride), to.add(word * W::Vector::LANES));
+        let (from, to) = (a.run(word * W::TERMS), to.add(word * ROWS));
         let next = ((word + 1) * W::TERMS <= a.columns).then_some(a.stride);
-        for _ in 0..whole {
-            W::across::<T>(from, next, ROWS).store(to);
-            (from, to) = (from.wrapping_add(ROWS * size_of::<T>()), to.wrapping_add(room));
-        }
-        if rest > 0 {
-            W::across::<T>(from, next, rest).store(to);
+        for first in (0..ROWS).step_by(lanes) {
+            let count = if a.rows == ROWS { lanes } else { a.rows.saturating_sub(first) };
+            let from = from.wrapping_add(first * size_of::<T>());
+            W::across::<T>(from, next, count).store(to.add(first));
         }
     }
 }
 
 #[inline(always)]
-unsafe fn strip<W: Words, T: Number>(a: Window, to: *mut f32, stride: usize) {
+unsafe fn band<W: Words, T: Number>(a: Window, to: *mut f32, stride: usize) {
     let (lanes, from) = (W::Vector::LANES, a.at(0, 0));
     let terms = lanes * W::TERMS;
     let (whole, step) = (a.columns / terms, terms * size_of::<T>());

@@ -2,6 +2,9 @@
 
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use super::packing::Panels;
 use super::vectors::Vector;
 use super::window::{LINE_BYTES, Lines, Window, prefetch};
 use super::words::Words;
@@ -10,37 +13,52 @@ use crate::cpu::number::{Number, bf16};
 /// The steps between two prefetches. More at once would stall the loads that are needed now.
 const STEPS: usize = 4;
 
-pub(super) struct Tile {
+/// The strip's rows are adjacent if it `IS_TURNED`, and else its words.
+#[derive(Clone, Copy)]
+pub(super) struct Tile<const IS_TURNED: bool> {
     pub out: Window,
     pub addend: Option<Window>,
     pub strip: *const f32,
-    /// The strip's, from row to row and from word to word.
-    pub strides: [usize; 2],
-    pub panel: *const f32,
+    /// The strip's, between those that are not adjacent.
+    pub stride: usize,
+    pub panels: Panels,
     pub words: usize,
 }
 
-impl Tile {
+impl<const IS_TURNED: bool> Tile<IS_TURNED> {
     /// `ahead` is prefetched meanwhile.
     ///
     /// # Safety
     /// The processor must have `W`. `out` must be writable for `dims`, which are no larger than
-    /// `ROWS` by `VECTORS`. The strip and the panel must have `words`.
+    /// `ROWS` by `VECTORS`. The strip and the panels must have `words`.
     #[inline(always)]
     pub unsafe fn compute<W: Words, const ROWS: usize, const VECTORS: usize>(
         &self,
         dims: [usize; 2],
         ahead: &mut Lines,
     ) {
+        // In one function with other shapes, the compiler would spill some sums.
+        W::apart(
+            #[inline(always)]
+            || self.sum::<W, ROWS, VECTORS>(dims, ahead),
+        );
+    }
+
+    #[inline(always)]
+    unsafe fn sum<W: Words, const ROWS: usize, const VECTORS: usize>(
+        self,
+        dims: [usize; 2],
+        ahead: &mut Lines,
+    ) {
         let mut sums = [[W::Vector::splat(0.0); VECTORS]; ROWS];
-        let mut factors = [self.strip, self.panel];
+        let mut factors = [self.strip, self.panels.start];
         let mut rounds = self.words / STEPS;
         for row in 0..rounds.min(dims[0]) {
             let run = self.out.run(row);
             for offset in (0..VECTORS * size_of::<W::Vector>()).step_by(LINE_BYTES) {
                 prefetch(run.wrapping_add(offset));
             }
-            prefetch(self.out.shifted(dims[1] - 1).run(row));
+            prefetch(self.out.shifted(0, dims[1] - 1).run(row));
             self.add_products::<W, ROWS, VECTORS>(&mut sums, &mut factors, STEPS);
             rounds -= 1;
         }
@@ -56,7 +74,8 @@ impl Tile {
             self.add_products::<W, ROWS, VECTORS>(&mut sums, &mut factors, STEPS);
         }
         self.add_products::<W, ROWS, VECTORS>(&mut sums, &mut factors, self.words % STEPS);
-        self.finish(sums, dims);
+        let whole = [ROWS, VECTORS * W::Vector::LANES];
+        if dims == whole { self.finish(sums, whole) } else { self.finish(sums, dims) }
     }
 
     #[inline(always)]
@@ -66,16 +85,19 @@ impl Tile {
         [strip, panel]: &mut [*const f32; 2],
         steps: usize,
     ) {
-        let [down, along] = self.strides;
+        let [down, along] = if IS_TURNED { [1, self.stride] } else { [self.stride, 1] };
         for _ in 0..steps {
             for row in 0..ROWS {
                 let a = W::Vector::splat(*strip.add(row * down));
                 for vector in 0..VECTORS {
-                    let b = W::Vector::load(panel.add(vector * W::Vector::LANES));
+                    let place = vector / 2 * self.panels.stride + vector % 2 * W::Vector::LANES;
+                    let b = W::Vector::load(panel.add(place));
                     sums[row][vector] = W::plus_product(sums[row][vector], a, b);
                 }
             }
             (*strip, *panel) = (strip.add(along), panel.add(2 * W::Vector::LANES));
+            // Or the compiler would load for later steps early, and run out of registers.
+            compiler_fence(Ordering::SeqCst);
         }
     }
 

@@ -13,6 +13,8 @@ pub(super) const MOST_LANES: usize = 16;
 /// The processor must have the width, and a pointer must be good for the numbers that are moved.
 pub(super) trait Vector: Copy {
     const LANES: usize;
+    /// Runs `work` in a function of its own.
+    unsafe fn apart(work: impl FnOnce());
     unsafe fn splat(number: f32) -> Self;
     unsafe fn load(from: *const f32) -> Self;
     unsafe fn store(self, to: *mut f32);
@@ -26,9 +28,12 @@ pub(super) trait Vector: Copy {
 }
 
 macro_rules! vector {
-    ($type:ty, $lanes:literal, [$splat:ident, $load:ident, $store:ident, $add:ident, $fma:ident], $($own:item)*) => {
+    ($type:ty, $lanes:literal, $features:literal, [$splat:ident, $load:ident, $store:ident, $add:ident, $fma:ident], $($own:item)*) => {
         impl Vector for $type {
             const LANES: usize = $lanes;
+            #[inline(never)]
+            #[target_feature(enable = $features)]
+            unsafe fn apart(work: impl FnOnce()) { work() }
             #[inline(always)]
             unsafe fn splat(number: f32) -> Self { $splat(number) }
             #[inline(always)]
@@ -60,7 +65,8 @@ macro_rules! transpose_fours {
 }
 
 vector! {
-    __m512, 16, [_mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_add_ps, _mm512_fmadd_ps],
+    __m512, 16, "avx512f,avx512bw,avx512vl",
+    [_mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_add_ps, _mm512_fmadd_ps],
     unsafe fn load_first<T: Number>(from: *const u8, count: usize) -> Self {
         if !T::IS_ROUNDED {
             return _mm512_maskz_loadu_ps(first_of_16(count), from.cast());
@@ -90,7 +96,8 @@ vector! {
 }
 
 vector! {
-    __m256, 8, [_mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_add_ps, _mm256_fmadd_ps],
+    __m256, 8, "avx2,fma",
+    [_mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_add_ps, _mm256_fmadd_ps],
     unsafe fn load_first<T: Number>(from: *const u8, count: usize) -> Self {
         if !T::IS_ROUNDED {
             return if count >= 8 { Self::load(from.cast()) } else { _mm256_maskload_ps(from.cast(), first_of_8(count)) };

@@ -74,10 +74,15 @@ impl Window {
         }
     }
 
-    /// The window of the same shape that lies `columns` to the right. It must not be turned.
     #[inline(always)]
-    pub fn shifted(self, columns: usize) -> Self {
-        Self { start: self.start.wrapping_add(columns * self.size), ..self }
+    pub fn rows(self, rows: Range<usize>) -> Self {
+        self.part(rows, 0..self.columns)
+    }
+
+    /// The window of the same shape that lies so far down and to the right. It must not be turned.
+    #[inline(always)]
+    pub fn shifted(self, rows: usize, columns: usize) -> Self {
+        Self { start: self.start.wrapping_add(rows * self.stride + columns * self.size), ..self }
     }
 
     #[inline(always)]

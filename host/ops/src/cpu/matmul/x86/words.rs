@@ -14,6 +14,8 @@ use crate::cpu::number::Number;
 pub(super) trait Words {
     type Vector: Vector;
     const TERMS: usize;
+    /// Runs `work` in a function of its own.
+    unsafe fn apart(work: impl FnOnce());
     /// Of the terms of one sum, which are adjacent.
     unsafe fn along<T: Number>(from: *const u8, count: usize) -> Self::Vector;
     /// Of one word for each of several sums. Any next terms lie `next` bytes further on.
@@ -27,6 +29,11 @@ pub(super) struct Singles<V>(PhantomData<V>);
 impl<V: Vector> Words for Singles<V> {
     type Vector = V;
     const TERMS: usize = 1;
+
+    #[inline(always)]
+    unsafe fn apart(work: impl FnOnce()) {
+        V::apart(work)
+    }
 
     #[inline(always)]
     unsafe fn along<T: Number>(from: *const u8, count: usize) -> V {
@@ -50,6 +57,12 @@ pub(super) struct Pairs;
 impl Words for Pairs {
     type Vector = __m512;
     const TERMS: usize = 2;
+
+    #[inline(never)]
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512bf16")]
+    unsafe fn apart(work: impl FnOnce()) {
+        work()
+    }
 
     #[inline(always)]
     unsafe fn along<T: Number>(from: *const u8, count: usize) -> __m512 {
