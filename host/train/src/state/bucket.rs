@@ -12,6 +12,7 @@ use recipec_plan::schema::Shard;
 
 use super::Source;
 use super::layout::{Kind, Layout, overlap};
+use super::room::StateRoom;
 use super::saved::Saved;
 use crate::compute::compute;
 use crate::engine::Engine;
@@ -80,13 +81,11 @@ impl Bucket {
         engine: &Engine,
         layout: Layout,
         slot: Option<&Buffers>,
+        room: &mut StateRoom,
     ) -> candle_core::Result<Self> {
         let backend = &engine.backend;
         let sharding = Sharding::of(&layout, engine.execution.shard);
-        let range = match sharding {
-            Sharding::Replicated => 0..layout.len,
-            Sharding::Split | Sharding::Streamed => engine.team.share_of(layout.len),
-        };
+        let range = Self::range_of(engine, &layout);
         let (own, whole) = match slot {
             Some(slot) => {
                 (Buffers::new(backend, range.len(), layout.kind)?, slot.part(&(0..layout.len))?)
@@ -96,23 +95,32 @@ impl Bucket {
                 (whole.part(&range)?, whole)
             }
         };
-        let zeros = |saved: Saved| {
-            Tensor::zeros(saved.range_of(&range).len(), saved.dtype(), backend.device())
-        };
+        let zeros = || Tensor::zeros(range.len(), DType::F32, backend.device());
         let is_f32 = backend.dtype() == DType::F32;
         let mut saved = Vec::new();
         if layout.is_trained() {
-            saved.push((
-                Saved::Weight,
-                if is_f32 { own.weights.clone() } else { zeros(Saved::Weight)? },
-            ));
+            saved.push((Saved::Weight, if is_f32 { own.weights.clone() } else { zeros()? }));
         }
-        for state in layout.kind.rule().into_iter().flat_map(Rule::state).map(Saved::State) {
-            saved.push((state, zeros(state)?));
+        for (state, len) in Self::state_lengths(engine, &layout) {
+            saved.push((state, room.take(state, len)?));
         }
         let bucket = Self { layout, sharding, range, whole, own, saved };
         bucket.transient_gradient(engine).map_or(Ok(()), release)?;
         Ok(bucket)
+    }
+
+    fn range_of(engine: &Engine, layout: &Layout) -> Range<usize> {
+        match Sharding::of(layout, engine.execution.shard) {
+            Sharding::Replicated => 0..layout.len,
+            Sharding::Split | Sharding::Streamed => engine.team.share_of(layout.len),
+        }
+    }
+
+    /// This rank's, of each tensor of the optimizer's state.
+    pub fn state_lengths(engine: &Engine, layout: &Layout) -> Vec<(Saved, usize)> {
+        let range = Self::range_of(engine, layout);
+        let state = layout.kind.rule().into_iter().flat_map(Rule::state).map(Saved::State);
+        state.map(|saved| (saved, saved.range_of(&range).len())).collect()
     }
 
     /// A block's gradient exists only from its backward pass to the update, so that it can take

@@ -2,6 +2,7 @@
 
 mod bucket;
 mod layout;
+mod room;
 mod saved;
 mod traffic;
 mod update;
@@ -20,6 +21,7 @@ use recipec_plan::{Result, lower};
 
 use self::bucket::{Bucket, Buffers, Sharding, part};
 use self::layout::{Layout, layouts};
+use self::room::StateRoom;
 pub(crate) use self::saved::Saved;
 pub(crate) use self::traffic::Pass;
 use self::traffic::{SLOTS, Traffic};
@@ -85,9 +87,11 @@ impl State {
                 vacant.insert(Buffers::new(&engine.backend, len, slot.1)?);
             }
         }
+        let needs = layouts.iter().flat_map(|layout| Bucket::state_lengths(engine, layout));
+        let mut room = StateRoom::new(engine.backend.device(), &Vec::from_iter(needs))?;
         let bucket = |layout| {
             let slot = slot_of(&layout).map(|slot| &slots[&slot]);
-            Bucket::new(engine, layout, slot)
+            Bucket::new(engine, layout, slot, &mut room)
         };
         layouts.into_iter().map(bucket).collect()
     }

@@ -108,6 +108,12 @@ impl<'a, T: Number> Head<'a, T> {
         (0..len).step_by(TILE_ROWS).map(tile).collect()
     }
 
+    /// For any of these tiles. Growing it would leave holes of many sizes in the heap.
+    fn scratch(tiles: &[Tile]) -> Vec<f32> {
+        let sizes = tiles.iter().map(|tile| tile.queries.len() * tile.keys.len());
+        Vec::with_capacity(sizes.max().unwrap_or(0))
+    }
+
     /// Where the bias of the tile's keys starts, for one query.
     #[inline(always)]
     fn first_distance(&self, tile: &Tile, query: usize) -> usize {
@@ -155,31 +161,34 @@ impl<'a, T: Number> Head<'a, T> {
         let tiles = self.tiles();
         let [turned_k, v] = [self.k.t(), self.v.view()].map(|x| Reused::new(x, tiles.len()));
         let outputs = pieces(out, 0, tiles.iter().map(|tile| tile.queries.len()));
-        tiles.par_iter().zip(outputs).for_each_init(Vec::new, |scratch, (tile, out)| {
-            let factors = (self.q.view(), turned_k.columns(&tile.keys));
-            let scores = tile.product(factors, scratch, Threads::One);
-            let (weights, width) = (self.softmax(tile, scores).probabilities, tile.keys.len());
-            vectorised(
-                #[inline(always)]
-                || {
-                    for (query, row) in tile.queries.clone().zip(weights.chunks_mut(width)) {
-                        if let Some(mask) = self.mask(query) {
-                            mask.apply(row, tile.keys.start);
+        tiles.par_iter().zip(outputs).for_each_init(
+            || Self::scratch(&tiles),
+            |scratch, (tile, out)| {
+                let factors = (self.q.view(), turned_k.columns(&tile.keys));
+                let scores = tile.product(factors, scratch, Threads::One);
+                let (weights, width) = (self.softmax(tile, scores).probabilities, tile.keys.len());
+                vectorised(
+                    #[inline(always)]
+                    || {
+                        for (query, row) in tile.queries.clone().zip(weights.chunks_mut(width)) {
+                            if let Some(mask) = self.mask(query) {
+                                mask.apply(row, tile.keys.start);
+                            }
+                            narrow_in_place::<T>(row);
                         }
-                        narrow_in_place::<T>(row);
-                    }
-                },
-            );
-            let weights = narrowed_rows::<T>(weights, width);
-            matmul(out, weights, v.rows(&tile.keys), Store::Overwrite, Threads::One);
-        });
+                    },
+                );
+                let weights = narrowed_rows::<T>(weights, width);
+                matmul(out, weights, v.rows(&tile.keys), Store::Overwrite, Threads::One);
+            },
+        );
     }
 
     pub fn backward(&self, dy: ArrayView2<T>, mut grads: Gradients<T>, threads: Threads) {
         let tiles = self.tiles();
         let [k, turned_k, turned_v] =
             [self.k.view(), self.k.t(), self.v.t()].map(|x| Reused::new(x, tiles.len()));
-        let (mut scores, mut dscores) = (Vec::new(), Vec::new());
+        let (mut scores, mut dscores) = (Self::scratch(&tiles), Self::scratch(&tiles));
         for tile in &tiles {
             let Tile { queries, keys } = tile;
             let scores =

@@ -23,7 +23,7 @@ impl Packed {
 }
 
 #[derive(Clone, Copy)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub struct Factor<'a, T> {
     pub(super) view: ArrayView2<'a, T>,
     /// Of a matrix in which the view starts at `corner`.

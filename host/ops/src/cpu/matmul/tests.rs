@@ -1,4 +1,3 @@
-
 use ndarray::{ShapeBuilder, s};
 use recipec_plan::random::Key;
 
@@ -95,7 +94,8 @@ fn packed_parts_give_the_same_bits<T: Number>() {
             whole.slice_mut(s![rows.clone(), columns.clone()]).assign(&b);
             let reused = Reused::new(whole.view(), 2);
             let part = reused.part(rows.clone(), columns.clone());
-            assert!(product(a.view(), part) == product(a.view(), b.view()), "{rows:?} {columns:?}");
+            let plain = product(a.view(), part.view);
+            assert!(product(a.view(), part) == plain, "{rows:?} {columns:?}");
         }
     }
 }
