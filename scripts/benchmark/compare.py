@@ -94,6 +94,12 @@ def speed_of(rounds: Sequence[Sample]) -> float:
     return statistics.median(speed for run in rounds for speed in run.tokens_per_s)
 
 
+def share_with_spread(rounds: Sequence[Sample], ceiling_tokens_per_s: float) -> str:
+    each = [100 * speed_of([run]) / ceiling_tokens_per_s for run in rounds]
+    spread = f" ({min(each):.0f}–{max(each):.0f})" if len(each) > 1 else ""
+    return f"{speed_of(rounds) / ceiling_tokens_per_s:.0%}{spread}"
+
+
 def ratio_with_spread(ours: Sequence[Sample], theirs: Sequence[Sample]) -> str:
     each = [speed_of([own]) / speed_of([other]) for own, other in zip(ours, theirs, strict=True)]
     spread = f" ({min(each):.2f}–{max(each):.2f})" if len(each) > 1 else ""
@@ -112,7 +118,7 @@ def table_rows(bench: Bench, samples: dict[str, list[Sample]], ceiling: float) -
             SIDE_NAMES.get(side, f"PyTorch {side}"),
             f"{speed_of(rounds):,.0f}",
             f"{flops / 1e9:,.0f}",
-            f"{flops / ceiling:.0%}",
+            share_with_spread(rounds, ceiling / bench.flops_per_token()),
             f"{peak(side):,.0f}" if peak(side) else "-",
             ratio_with_spread(samples["recipec"], rounds) if is_peer else "",
             f"{peak('recipec') / peak(side):.2f}" if is_peer and peak(side) else "",
