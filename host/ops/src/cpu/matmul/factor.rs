@@ -9,7 +9,7 @@ use super::x86::Packed;
 use crate::cpu::isa::Isa;
 use crate::cpu::number::Number;
 
-/// A part of a packed matrix is packed again unless its first column is a multiple of this.
+/// A part of a packed matrix may be packed again, unless its first column is a multiple of this.
 pub const COLUMN_UNIT: usize = 32;
 
 #[cfg(not(target_arch = "x86_64"))]
@@ -26,14 +26,13 @@ impl Packed {
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub struct Factor<'a, T> {
     pub(super) view: ArrayView2<'a, T>,
-    /// Of a matrix in which the view starts at `corner`.
-    pub(super) packed: Option<&'a Packed>,
-    pub(super) corner: [usize; 2],
+    /// A matrix that has the view, and the corner where that starts.
+    pub(super) packed: Option<(&'a Packed, [usize; 2])>,
 }
 
 impl<'a, T> From<ArrayView2<'a, T>> for Factor<'a, T> {
     fn from(view: ArrayView2<'a, T>) -> Self {
-        Self { view, packed: None, corner: [0, 0] }
+        Self { view, packed: None }
     }
 }
 
@@ -57,7 +56,7 @@ impl<'a, T: Number> Reused<'a, T> {
     }
 
     pub(super) fn part(&self, rows: Range<usize>, columns: Range<usize>) -> Factor<'_, T> {
-        let corner = [rows.start, columns.start];
-        Factor { view: self.view.slice(s![rows, columns]), packed: self.packed.as_ref(), corner }
+        let packed = self.packed.as_ref().map(|whole| (whole, [rows.start, columns.start]));
+        Factor { view: self.view.slice(s![rows, columns]), packed }
     }
 }

@@ -61,7 +61,7 @@ pub(super) fn matmul<'b, Out: Number, A: Number, B: Number>(
         return by_dot_products(out, (a, b), store, threads);
     }
     #[cfg(target_arch = "x86_64")]
-    if x86::multiply(super::isa::Isa::in_use(), &mut out, (a, factor), store, threads) {
+    if x86::multiply(super::isa::Isa::in_use(), &mut out, (a, b), factor.packed, store, threads) {
         return;
     }
     by_gemm(&mut out, (a, b), store, threads);

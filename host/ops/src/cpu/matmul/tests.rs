@@ -55,7 +55,7 @@ fn every_route_is_exact<Out: Number, A: Number, B: Number>() {
     #[cfg(target_arch = "x86_64")]
     for isa in crate::Isa::ALL.into_iter().skip(1).filter(|&isa| isa <= crate::Isa::in_use()) {
         is_exact::<Out, A, B>(&|out, (a, b), store| {
-            assert!(x86::multiply(isa, out, (a, b.into()), store, Threads::All))
+            assert!(x86::multiply(isa, out, (a, b), None, store, Threads::All))
         });
     }
 }

@@ -20,7 +20,7 @@ use self::kernel::Kernel;
 use self::packing::Panels;
 use self::product::Product;
 use self::window::Window;
-use super::{COLUMN_UNIT, Factor, Store, Threads};
+use super::{Store, Threads};
 use crate::cpu::isa::Isa;
 use crate::cpu::number::Number;
 
@@ -52,24 +52,26 @@ impl Packed {
     fn part(&self, kernel: Kernel, [row, column]: [usize; 2], rows: usize) -> Option<Panels> {
         let Kernel { terms, width, .. } = self.kernel;
         let fits = [terms, width] == [kernel.terms, kernel.width]
-            && column.is_multiple_of(COLUMN_UNIT)
+            && column.is_multiple_of(width)
             && (row | rows).is_multiple_of(terms);
         let whole = Panels::at(self.lines.as_ptr().cast(), self.words, width);
         fits.then(|| whole.from(row / terms, column, width))
     }
 }
 
-/// Returns false, with nothing done, for what these kernels do not take.
+/// Returns false, with nothing done, for what these kernels do not take. `packed` must be of a matrix
+/// that has all of `b`, from that corner on.
 pub(super) fn multiply<Out: Number, A: Number, B: Number>(
     isa: Isa,
     out: &mut ArrayViewMut2<Out>,
-    (a, factor): (ArrayView2<A>, Factor<B>),
+    (a, b): (ArrayView2<A>, ArrayView2<B>),
+    packed: Option<(&Packed, [usize; 2])>,
     store: Store<Out>,
     threads: Threads,
 ) -> bool {
     let kernel = Kernel::best(isa, A::IS_ROUNDED && B::IS_ROUNDED);
     let (Some(kernel), Some(out), Some(a), Some(b)) =
-        (kernel, Window::writable(out), Window::of(a), Window::of(factor.view))
+        (kernel, Window::writable(out), Window::of(a), Window::of(b))
     else {
         return false;
     };
@@ -81,7 +83,7 @@ pub(super) fn multiply<Out: Number, A: Number, B: Number>(
             Some(Window::over(bias[..out.columns].as_ptr(), [out.rows, out.columns], 0))
         }
     };
-    let packed = factor.packed.and_then(|packed| packed.part(kernel, factor.corner, b.rows));
+    let packed = packed.and_then(|(whole, corner)| whole.part(kernel, corner, b.rows));
     // SAFETY: the windows lie within views that outlive this call, and their shapes agree. A factor
     // lies within what was packed for it.
     unsafe { Product { kernel, out, a, b, packed, addend }.compute(threads) };
