@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use crate::cpu::activation::softcap;
 use crate::cpu::blocks::{head_of, pieces, rows_of};
-use crate::cpu::matmul::{COLUMN_UNIT, Factor, Reused, Store, Threads, matmul};
+use crate::cpu::matmul::{Factor, PART_ALIGNMENT, Reused, Store, Threads, matmul};
 use crate::cpu::number::{Number, narrow_in_place, narrowed_rows};
 use crate::cpu::simd::{LANES, exp, exponentiate, sum_of, vectorised};
 use crate::dropout::RowMask;
@@ -102,7 +102,7 @@ impl<'a, T: Number> Head<'a, T> {
             let queries = start..len.min(start + TILE_ROWS);
             let [first, last] =
                 [start, queries.end - 1].map(|query| self.shape.visible(self.rows, query));
-            let unit = if len > TILE_ROWS { COLUMN_UNIT } else { 1 };
+            let unit = if len > TILE_ROWS { PART_ALIGNMENT } else { 1 };
             Tile { queries, keys: first.start / unit * unit..last.end }
         };
         (0..len).step_by(TILE_ROWS).map(tile).collect()

@@ -10,7 +10,7 @@ use crate::cpu::isa::Isa;
 use crate::cpu::number::Number;
 
 /// A part of a packed matrix may be packed again, unless its first column is a multiple of this.
-pub const COLUMN_UNIT: usize = 32;
+pub const PART_ALIGNMENT: usize = 32;
 
 #[cfg(not(target_arch = "x86_64"))]
 pub(super) enum Packed {}

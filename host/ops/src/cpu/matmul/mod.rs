@@ -10,7 +10,7 @@ use gemm::Parallelism;
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis};
 use rayon::prelude::*;
 
-pub(super) use self::factor::{COLUMN_UNIT, Factor, Reused};
+pub(super) use self::factor::{Factor, PART_ALIGNMENT, Reused};
 use super::number::Number;
 use super::simd::{dot, vectorised};
 
