@@ -28,6 +28,22 @@ fn a_checkpoint_is_as_large_as_foretold() {
 }
 
 #[test]
+fn a_frozen_towers_scratch_counts_only_beyond_the_decoders_activations() {
+    let scratch = Scratch::new();
+    let step_bytes = |inner_width: u64| {
+        let mut config = scratch.json("fixtures/families/llava-clip/config.json");
+        config["text_config"]["num_hidden_layers"] = 32.into();
+        config["vision_config"]["intermediate_size"] = inner_width.into();
+        scratch.write("model/config.json", config.to_string());
+        let costs = parse(scratch.ok("explain model --set seq_len=256 --json").stdout);
+        ["activations", "scratch"].map(|kind| costs["memory_bytes"]["gpu"][kind].as_u64().unwrap())
+    };
+    assert_eq!(step_bytes(10_000), step_bytes(28));
+    let (patches, wide) = (16, 1_000_000);
+    assert!(step_bytes(wide).iter().sum::<u64>() > 2 * patches * wide);
+}
+
+#[test]
 fn the_settings_that_a_refusal_names_do_fit() {
     let scratch = Scratch::new();
     scratch.write("corpus.txt", crate::support::prose(1000));

@@ -145,7 +145,7 @@ impl Flops {
 pub struct Activations {
     /// From the forward pass to the backward pass.
     pub kept: f64,
-    /// The most that live only while one stage runs.
+    /// The most beyond those, while one stage runs.
     pub passing: f64,
 }
 
@@ -154,6 +154,7 @@ impl Activations {
         let rows = |id: ValueId| count(graph.nodes[id].rows, load, graph.pictures);
         let numbers = |id: ValueId| rows(id) * graph.nodes[id].width as f64;
         let (mut total, mut held) = (Self::default(), HashSet::new());
+        let mut frozen_peak = 0.0_f64;
         for stage in &graph.stages {
             let (values, inside) = kept_by(graph, stage, on_gpu, rows);
             let widest =
@@ -166,6 +167,12 @@ impl Activations {
                 rows(id) * (cost.passing + f64::from(on_gpu) * cost.passing_on_gpu)
             };
             passing += stage.nodes().map(scratch).fold(0.0, f64::max);
+            // With no backward pass, it is over before later stages keep anything.
+            if !stage.nodes().any(|id| graph.nodes[id].needs_gradient) {
+                let kept = total.kept + held.iter().copied().map(numbers).sum::<f64>();
+                frozen_peak = frozen_peak.max(kept + passing);
+                continue;
+            }
             match stage.recomputable().filter(|_| recompute) {
                 Some(output) if graph.nodes[output].needs_gradient => {
                     held.extend(&stage.inputs);
@@ -179,6 +186,7 @@ impl Activations {
             total.passing = total.passing.max(passing);
         }
         total.kept += held.into_iter().map(numbers).sum::<f64>();
+        total.passing = total.passing.max(frozen_peak - total.kept);
         total
     }
 }
