@@ -23,6 +23,8 @@ const PAGE_BYTES: usize = 4096;
 
 /// So few rows stay in the first-level cache together, whatever their stride.
 pub(super) const STRIP_ROWS: usize = 6;
+/// A tile of one vector's width needs more sums than that, or each waits for its last addition.
+const TALL_ROWS: usize = 12;
 /// Strips that are prefetched and packed together. If they are turned, they share cache lines.
 pub(super) const BAND_ROWS: usize = 48;
 const PACKED_STRIDE: usize = MOST_WORDS + MOST_LANES;
@@ -108,7 +110,10 @@ impl Pass {
         ahead: &mut [Lines; 2],
     ) {
         let (out, lanes) = (self.out, W::Vector::LANES);
-        for top in (0..out.rows).step_by(STRIP_ROWS) {
+        let rows_compete = !IS_TURNED && (stride * size_of::<f32>()).is_multiple_of(PAGE_BYTES);
+        let is_tall = out.columns <= lanes && out.rows.is_multiple_of(TALL_ROWS) && !rows_compete;
+        let strip_rows = if is_tall { TALL_ROWS } else { STRIP_ROWS };
+        for top in (0..out.rows).step_by(strip_rows) {
             for first in (0..out.columns).step_by(WIDE * lanes) {
                 let tile = Tile::<IS_TURNED> {
                     out: out.shifted(top, first),
@@ -119,9 +124,10 @@ impl Pass {
                     words: self.a.columns.div_ceil(W::TERMS),
                 };
                 let dims =
-                    [STRIP_ROWS.min(out.rows - top), (WIDE * lanes).min(out.columns - first)];
+                    [strip_rows.min(out.rows - top), (WIDE * lanes).min(out.columns - first)];
                 let ahead = &mut ahead[usize::from(ahead[0].left == 0)];
                 match dims[1].div_ceil(lanes) {
+                    _ if is_tall => tile.compute::<W, TALL_ROWS, 1>(dims, ahead),
                     vectors if vectors == WIDE && dims[0] <= 4 => {
                         tile.compute::<W, 4, WIDE>(dims, ahead)
                     }
