@@ -40,6 +40,21 @@ pub(super) fn depth_step(a: Window, columns: usize, terms: usize) -> usize {
     a.columns.div_ceil(steps).next_multiple_of(MOST_LANES * terms)
 }
 
+/// Narrow tiles read a strip so often that a deep, turned one is worth packing by itself.
+pub(super) fn packs_turned_strips(lanes: usize) -> bool {
+    lanes < MOST_LANES
+}
+
+/// Where a band's words lie.
+#[derive(Clone, Copy)]
+struct Strips {
+    start: *const f32,
+    /// Within a strip, between those that are not adjacent.
+    stride: usize,
+    /// The numbers before a strip, for each row above it.
+    pitch: usize,
+}
+
 /// `out = a · block + addend`.
 #[derive(Clone, Copy)]
 pub(super) struct Pass {
@@ -74,51 +89,60 @@ impl Pass {
                 addend: addend.map(|addend| addend.rows(rows)),
                 ..self
             };
-            let (words, mut ahead) = (band.words::<W>(), [next_band.lines(), *next_block]);
+            let (strips, mut ahead) = (band.strips::<W>(), [next_band.lines(), *next_block]);
             match a.is_turned {
-                true => band.tiles::<W, WIDE, true>(words, &mut ahead),
-                false => band.tiles::<W, WIDE, false>(words, &mut ahead),
+                true => band.tiles::<W, WIDE, true>(strips, &mut ahead),
+                false => band.tiles::<W, WIDE, false>(strips, &mut ahead),
             }
             *next_block = ahead[1];
         }
     }
 
-    /// The start and the stride of a band's words. It is packed only if it cannot be read where it lies.
+    /// A band is packed only if it cannot be read quickly where it lies.
     #[inline(always)]
-    unsafe fn words<W: Words>(self) -> (*const f32, usize) {
+    unsafe fn strips<W: Words>(self) -> Strips {
         let (a, start) = (self.a, self.a.run(0).cast::<f32>());
         let is_in_words = a.is_bf16() == (W::TERMS == 2)
             && a.columns.is_multiple_of(W::TERMS)
             && (start.addr() | a.stride).is_multiple_of(size_of::<f32>());
-        let stays_cached = a.columns <= SHALLOW || !a.stride.is_multiple_of(PAGE_BYTES);
+        let by_strip = packs_turned_strips(W::Vector::LANES);
+        let stays_cached =
+            a.columns <= SHALLOW || !(by_strip || a.stride.is_multiple_of(PAGE_BYTES));
         let is_quick = !a.is_turned || (W::TERMS == 1 && stays_cached);
         if is_in_words && is_quick && a.rows.is_multiple_of(STRIP_ROWS) {
-            (start, a.stride / size_of::<f32>())
+            let stride = a.stride / size_of::<f32>();
+            Strips { start, stride, pitch: if a.is_turned { 1 } else { stride } }
         } else if a.is_turned {
-            pack_turned_band::<W, BAND_ROWS>(a, self.room);
-            (self.room, BAND_ROWS)
+            // A vector is wider than a strip, and its last store must not reach the next one.
+            let (stride, pitch) =
+                if by_strip { (STRIP_ROWS, a.columns + 1) } else { (BAND_ROWS, 1) };
+            pack_turned_band::<W, BAND_ROWS>(a, self.room, [stride, pitch]);
+            Strips { start: self.room, stride, pitch }
         } else {
             pack_band::<W>(a, self.room, PACKED_STRIDE);
-            (self.room, PACKED_STRIDE)
+            Strips { start: self.room, stride: PACKED_STRIDE, pitch: PACKED_STRIDE }
         }
     }
 
     #[inline(always)]
     unsafe fn tiles<W: Words, const WIDE: usize, const IS_TURNED: bool>(
         self,
-        (start, stride): (*const f32, usize),
+        Strips { start, stride, pitch }: Strips,
         ahead: &mut [Lines; 2],
     ) {
         let (out, lanes) = (self.out, W::Vector::LANES);
-        let rows_compete = !IS_TURNED && (stride * size_of::<f32>()).is_multiple_of(PAGE_BYTES);
-        let is_tall = out.columns <= lanes && out.rows.is_multiple_of(TALL_ROWS) && !rows_compete;
+        let may_be_tall = match IS_TURNED {
+            true => pitch == 1,
+            false => !(stride * size_of::<f32>()).is_multiple_of(PAGE_BYTES),
+        };
+        let is_tall = out.columns <= lanes && out.rows.is_multiple_of(TALL_ROWS) && may_be_tall;
         let strip_rows = if is_tall { TALL_ROWS } else { STRIP_ROWS };
         for top in (0..out.rows).step_by(strip_rows) {
             for first in (0..out.columns).step_by(WIDE * lanes) {
                 let tile = Tile::<IS_TURNED> {
                     out: out.shifted(top, first),
                     addend: self.addend.map(|addend| addend.shifted(top, first)),
-                    strip: start.add(if IS_TURNED { top } else { top * stride }),
+                    strip: start.add(top * pitch),
                     stride,
                     panels: self.block.from(0, first, 2 * lanes),
                     words: self.a.columns.div_ceil(W::TERMS),

@@ -62,12 +62,17 @@ pub(super) unsafe fn pack_band<W: Words>(a: Window, to: *mut f32, stride: usize)
     }
 }
 
-/// Lays a turned `a` of up to `ROWS` rows out with `ROWS` numbers for each word.
+/// Lays a turned `a` of up to `ROWS` rows out in strips. `layout` is their rows, and the numbers before
+/// a vector for each row above it.
 #[inline(always)]
-pub(super) unsafe fn pack_turned_band<W: Words, const ROWS: usize>(a: Window, to: *mut f32) {
+pub(super) unsafe fn pack_turned_band<W: Words, const ROWS: usize>(
+    a: Window,
+    to: *mut f32,
+    layout: [usize; 2],
+) {
     match W::TERMS == 2 || a.is_bf16() {
-        true => turned_band::<W, bf16, ROWS>(a, to),
-        false => turned_band::<W, f32, ROWS>(a, to),
+        true => turned_band::<W, bf16, ROWS>(a, to, layout),
+        false => turned_band::<W, f32, ROWS>(a, to, layout),
     }
 }
 
@@ -136,16 +141,20 @@ unsafe fn square<W: Words, T: Number>(
 }
 
 #[inline(always)]
-unsafe fn turned_band<W: Words, T: Number, const ROWS: usize>(a: Window, to: *mut f32) {
+unsafe fn turned_band<W: Words, T: Number, const ROWS: usize>(
+    a: Window,
+    to: *mut f32,
+    [strip_rows, pitch]: [usize; 2],
+) {
     let lanes = W::Vector::LANES;
     const { assert!(ROWS.is_multiple_of(MOST_LANES)) };
     for word in 0..a.columns.div_ceil(W::TERMS) {
-        let (from, to) = (a.run(word * W::TERMS), to.add(word * ROWS));
+        let (from, to) = (a.run(word * W::TERMS), to.add(word * strip_rows));
         let next = ((word + 1) * W::TERMS <= a.columns).then_some(a.stride);
-        for first in (0..ROWS).step_by(lanes) {
-            let count = if a.rows == ROWS { lanes } else { a.rows.saturating_sub(first) };
+        for first in (0..ROWS).step_by(lanes.min(strip_rows)) {
+            let count = if a.rows == ROWS { ROWS - first } else { a.rows.saturating_sub(first) };
             let from = from.wrapping_add(first * size_of::<T>());
-            W::across::<T>(from, next, count).store(to.add(first));
+            W::across::<T>(from, next, count).store(to.add(first * pitch));
         }
     }
 }

@@ -6,7 +6,9 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
-use super::blocks::{BAND_ROOM, BAND_ROWS, MOST_WORDS, Pass, STRIP_ROWS, depth_step};
+use super::blocks::{
+    BAND_ROOM, BAND_ROWS, MOST_WORDS, Pass, STRIP_ROWS, depth_step, packs_turned_strips,
+};
 use super::dealing::{Progress, share, work_through};
 use super::kernel::Kernel;
 use super::packing::Panels;
@@ -25,10 +27,12 @@ const LEAST_PIECE: usize = 1 << 21;
 const LARGEST_BLOCK: usize = MOST_WORDS * 296;
 
 /// A block takes a little under half of the second-level cache, and the next one most of the rest.
-static BLOCK_WORDS: LazyLock<usize> = LazyLock::new(|| {
-    let kibibytes = (__cpuid(0x8000_0006).ecx >> 16) as usize;
-    (kibibytes * 109).clamp(Panels::stride_for(MOST_WORDS, COLUMN_UNIT), LARGEST_BLOCK)
-});
+/// If `a` is packed anew for each, they are fewer and take 70%.
+fn block_words(packs_a: bool) -> usize {
+    static KIBIBYTES: LazyLock<usize> = LazyLock::new(|| (__cpuid(0x8000_0006).ecx >> 16) as usize);
+    let words = *KIBIBYTES * if packs_a { 180 } else { 109 };
+    words.clamp(Panels::stride_for(MOST_WORDS, COLUMN_UNIT), LARGEST_BLOCK)
+}
 
 #[repr(C, align(64))]
 struct Scratch {
@@ -78,7 +82,9 @@ impl Product {
             }
         };
         let step = depth_step(self.a, columns, self.kernel.terms);
-        let [down, across] = grid([rows, columns], step / self.kernel.terms, threads);
+        let room = block_words(self.a.is_turned && packs_turned_strips(self.kernel.width / 2));
+        let block_panels = room / Panels::stride_for(step / self.kernel.terms, COLUMN_UNIT);
+        let [down, across] = grid([rows, columns], block_panels, threads);
         let rows_of = |task: usize| share(rows, ROW_UNIT, task / across, down);
         let columns_of = |task: usize| share(columns, COLUMN_UNIT, task % across, across);
         let unit = if self.a.is_turned { BAND_ROWS } else { ROW_UNIT };
@@ -165,10 +171,10 @@ impl Product {
 }
 
 /// The rectangles down and across that finish soonest, given that a block must fit in the cache.
-fn grid([rows, columns]: [usize; 2], words: usize, threads: usize) -> [usize; 2] {
+fn grid([rows, columns]: [usize; 2], block_panels: usize, threads: usize) -> [usize; 2] {
     let strips = rows.div_ceil(ROW_UNIT);
     let panels = columns.div_ceil(COLUMN_UNIT);
-    let least_across = panels.div_ceil(*BLOCK_WORDS / Panels::stride_for(words, COLUMN_UNIT));
+    let least_across = panels.div_ceil(block_panels);
     let filling =
         |down: usize| [down, ((down * least_across).next_multiple_of(threads) / down).min(panels)];
     let time = |&[down, across]: &[usize; 2]| {
