@@ -44,6 +44,27 @@ fn a_frozen_towers_scratch_counts_only_beyond_the_decoders_activations() {
 }
 
 #[test]
+fn a_gpu_has_room_to_decode_one_projection_of_all_small_experts() {
+    let scratch = Scratch::new();
+    let decoded_bytes = |ffn: u64| {
+        let mut config = scratch.json("fixtures/families/mixtral/config.json");
+        config["hidden_size"] = 1024.into();
+        config["intermediate_size"] = ffn.into();
+        config["num_local_experts"] = 64.into();
+        config["num_hidden_layers"] = 1.into();
+        scratch.write("model/config.json", config.to_string());
+        let [whole, quantized] = ["none", "nf4"].map(|kind| {
+            let settings = format!("--set seq_len=16 --set lora_rank=8 --set quantize={kind}");
+            let costs = parse(scratch.ok(&format!("explain model {settings} --json")).stdout);
+            costs["memory_bytes"]["gpu"]["scratch"].as_u64().unwrap()
+        });
+        quantized - whole
+    };
+    assert_eq!(decoded_bytes(4096), 64 * 1024 * 4096 * 2);
+    assert_eq!(decoded_bytes(8192), 1024 * 8192 * 2);
+}
+
+#[test]
 fn the_settings_that_a_refusal_names_do_fit() {
     let scratch = Scratch::new();
     scratch.write("corpus.txt", crate::support::prose(1000));

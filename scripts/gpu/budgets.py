@@ -20,6 +20,8 @@ class Budget:
     waits: int
     # Launches that a step must have.
     required: tuple[str, ...]
+    # The settings of a run whose model it starts from.
+    base: dict[str, object] | None = None
 
 
 BUDGETS = {
@@ -36,6 +38,14 @@ BUDGETS = {
     "Mixtral": Budget(
         "mixtral", {**SIZES, "experts": 8}, 185, 3, ("route", "tally", "grouped_weight_grad")
     ),
+    "Mixtral with QLoRA and dropout": Budget(
+        "mixtral",
+        {"seq_len": 16, "lora_rank": 8, "quantize": "nf4", "lora_dropout": 0.1},
+        368,
+        3,
+        ("route", "drop_out_slots", "dequantize"),
+        base={**SIZES, "experts": 8},
+    ),
     "T5": Budget(
         "translate",
         {"style": "t5", "layers": 2, "width": 32, "heads": 4, "ffn": 64, "eval.answers": 0},
@@ -51,6 +61,11 @@ def events(machine: Machine, name: str, steps: int) -> Counter[str]:
     flags = runs.flags({**budget.settings, **SETTINGS, "train.steps": steps})
     tally = out.with_suffix(".txt")
     words = ["run", budget.recipe, "--out", out, "--devices", machine.device, *flags]
+    if budget.base:
+        base = out.with_suffix(".base")
+        flags = runs.flags({**budget.base, **SETTINGS, "train.steps": 1})
+        machine.on_cpu("run", budget.recipe, "--out", base, *flags).require_success()
+        words += ["--input", f"model={base}"]
     machine.recipec(*words, variables={"STAND_IN_TALLY": str(tally)}).require_success()
     return Counter(tally.read_text().splitlines())
 

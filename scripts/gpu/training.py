@@ -28,6 +28,7 @@ VARIANTS: dict[str, list[dict[str, object]]] = {
         {"style": "llama", "kv_heads": 2, "train.recompute": "true"},
         {"teacher_temperature": 2, "optimizer.kind": "muon"},
     ],
+    "mixtral": [{"lora_rank": 8, "quantize": "nf4", "lora_dropout": 0.1}],
     "finetune": [
         {"lora_rank": 4},
         {"lora_rank": 4, "quantize": "nf4", "lora_dropout": 0.1, "optimizer.kind": "adamw8bit"},

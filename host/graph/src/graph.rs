@@ -8,6 +8,10 @@ use crate::node::{Node, Op, Rows, ValueId};
 use crate::parameters::ParameterSpec;
 use crate::pictures::PictureLayout;
 
+/// An expert's matrix with more numbers keeps a GPU busy by itself, and cuBLAS multiplies it faster
+/// than the grouped kernels.
+pub const LARGEST_GROUPED: usize = 1 << 22;
+
 pub struct Graph {
     pub nodes: Vec<Node>,
     /// In the order of the forward pass.
@@ -85,6 +89,19 @@ impl Graph {
             Op::Experts { mlp, .. } => mlp.experts,
             _ => None,
         })
+    }
+
+    /// The most 4-bit numbers that are decoded at once. Grouped products take all experts' together.
+    pub fn decoded_numbers(&self, has_grouped_products: bool) -> usize {
+        let single = self.parameters.iter().filter_map(|spec| Some(spec.nf4?.numbers()));
+        let grouped = self.scheduled().filter_map(|(_, node)| match &node.op {
+            Op::Experts { mlp, is_quantized: true, .. } if has_grouped_products => {
+                let one = Some(node.width * mlp.ffn).filter(|&one| one <= LARGEST_GROUPED)?;
+                Some(one * mlp.experts?.count)
+            }
+            _ => None,
+        });
+        single.chain(grouped).max().unwrap_or(0)
     }
 
     pub fn vocab_size(&self) -> usize {

@@ -21,7 +21,7 @@ mod short_form;
 mod stack;
 
 pub use costs::{Activations, Flops, Load};
-pub use graph::{Graph, Stage, Step};
+pub use graph::{Graph, LARGEST_GROUPED, Stage, Step};
 pub use limits::oversized;
 pub use lowering::lower;
 pub use need::Need;

@@ -236,6 +236,8 @@ pub enum Op {
     Experts {
         mlp: Mlp,
         site: String,
+        /// Whether any of the experts' matrices is in four bits.
+        is_quantized: bool,
     },
 }
 

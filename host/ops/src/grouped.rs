@@ -3,9 +3,11 @@
 //! A *slot* is a row's choice of an expert. Slots are sorted by expert, and then by row.
 
 use candle_core::{Result, Tensor};
+use recipec_graph::nf4;
+use recipec_plan::random::Key;
 use recipec_plan::schema::Experts;
 
-use crate::Stack;
+use crate::{Dropout, Stack};
 
 /// One block's choices, on the device.
 pub struct Routed {
@@ -58,6 +60,15 @@ pub trait GroupedKernels: Sync {
         sorted: &Tensor,
         routed: &Routed,
     ) -> Result<[Tensor; 2]>;
+    /// Each expert's slots get the masks of its own site, in place of the `dropout`'s.
+    fn grouped_dropout(
+        &self,
+        x: &Tensor,
+        dropout: &Dropout,
+        sites: &[Key],
+        routed: &Routed,
+    ) -> Result<Tensor>;
+    fn grouped_dequantize(&self, words: &Stack, layout: nf4::Layout) -> Result<Stack>;
     /// `onto` is added to the result.
     fn grouped_linear(
         &self,

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use candle_core::{DType, Device, Error, Result, Tensor};
 use recipec_graph::{ActivationSettings, NormSettings, nf4};
+use recipec_plan::random::Key;
 use recipec_plan::schema::Experts;
 
 use crate::{
@@ -135,6 +136,8 @@ impl GroupedKernels for Timed {
         dispatch(x: &Tensor, routed: &Routed) -> Tensor;
         combine(sorted: &Tensor, routed: &Routed, is_weighted: bool) -> Tensor;
         combine_backward(dy: &Tensor, sorted: &Tensor, routed: &Routed) -> [Tensor; 2];
+        grouped_dropout(x: &Tensor, dropout: &Dropout, sites: &[Key], routed: &Routed) -> Tensor;
+        grouped_dequantize(words: &Stack, layout: nf4::Layout) -> Stack;
         grouped_linear(x: &Tensor, weights: &Stack, biases: Option<&Stack>, onto: Option<&Tensor>, routed: &Routed) -> Tensor;
         grouped_input_grad(dy: &Tensor, weights: &Stack, routed: &Routed) -> Tensor;
         grouped_weight_grad(dy: &Tensor, x: &Tensor, grads: &Stack, routed: &Routed) -> ();

@@ -16,6 +16,14 @@ pub struct Stack {
 impl Stack {
     /// `None` unless they lie so, in this order, and aligned.
     pub fn of(tensors: &[&Tensor]) -> Option<Self> {
+        Self::unaligned(tensors).filter(|Self { first, stride, .. }| {
+            let places = [first.layout().start_offset(), *stride];
+            places.iter().chain(first.dims()).all(|size| size.is_multiple_of(ALIGNMENT))
+        })
+    }
+
+    /// For kernels that read single numbers.
+    pub fn unaligned(tensors: &[&Tensor]) -> Option<Self> {
         let first = *tensors.first()?;
         let start = |tensor: &Tensor| tensor.layout().start_offset();
         let buffer = |tensor: &Tensor| &raw const *tensor.storage_and_layout().0;
@@ -25,11 +33,7 @@ impl Stack {
             (buffer(tensor), tensor.dims(), start(tensor))
                 == (buffer(first), first.dims(), start(first) + number * stride)
         };
-        let is_aligned = [start(first), stride]
-            .iter()
-            .chain(first.dims())
-            .all(|size| size.is_multiple_of(ALIGNMENT));
-        (is_aligned && tensors.iter().enumerate().all(is_in_place)).then(|| Self {
+        tensors.iter().enumerate().all(is_in_place).then(|| Self {
             first: first.clone(),
             stride,
             count: tensors.len(),

@@ -26,6 +26,7 @@ pub(crate) fn experts(context: &mut Context, inputs: &[ValueId], mlp: &Mlp) -> V
     }
     let router = router(context, inputs, experts);
     let (mut flops, mut dropped, mut trains_experts) = (router.flops, 0.0, false);
+    let first = context.parameters.len();
     for expert in 0..count {
         let own = one(context, expert, mlp, width, needs_gradient);
         flops += own.flops * top_k as f64 / count as f64;
@@ -49,7 +50,8 @@ pub(crate) fn experts(context: &mut Context, inputs: &[ValueId], mlp: &Mlp) -> V
         inner_width: top_k * mlp.ffn,
         ..Cost::default()
     };
-    let op = Op::Experts { mlp: mlp.clone(), site: context.dropout_site() };
+    let is_quantized = context.parameters[first..].iter().any(|spec| spec.nf4.is_some());
+    let op = Op::Experts { mlp: mlp.clone(), site: context.dropout_site(), is_quantized };
     let is_trained = router.is_trained || trains_experts;
     context.push(Node { is_trained, cost, ..Node::new(op, inputs, rows, width) })
 }

@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
+use recipec_graph::nf4;
 use recipec_plan::random::Key;
 
 use crate::{Backend, Dropout};
+
+pub(super) const DROPOUT: f64 = 0.25;
 
 pub(super) struct Draw<'a> {
     backend: &'a Backend,
@@ -77,6 +80,22 @@ impl<'a> Draw<'a> {
         )
     }
 
+    /// A row of words for each of `count` matrices, whose numbers are of about that `size`.
+    /// Random bits are codes too, but no numbers.
+    pub fn four_bits(&mut self, count: usize, layout: nf4::Layout, size: f32) -> Result<Tensor> {
+        let is_plain = layout.scales == nf4::Scales::Plain;
+        let end = if is_plain { layout.codes().end } else { layout.scale_words().end };
+        let (bytes, mut all) = (layout.codes().start..end, Vec::new());
+        for _ in 0..count {
+            let mut numbers = self.numbers(layout.words(), |x| x);
+            numbers[nf4::VALUES].iter_mut().for_each(|value| *value *= size);
+            let mut words = Vec::from_iter(numbers.into_iter().map(f32::to_bits));
+            words.splice(bytes.clone(), self.ids(bytes.len(), 1 << 32));
+            all.extend(words);
+        }
+        self.words(all)?.reshape((count, ()))
+    }
+
     /// The last is the largest that there can be.
     pub fn ids(&mut self, count: usize, below: usize) -> Vec<u32> {
         let random = (1..count).map(|_| self.next().bits() as usize % below);
@@ -84,7 +103,10 @@ impl<'a> Draw<'a> {
     }
 
     pub fn dropout(&mut self, rows: usize) -> Option<Dropout> {
-        let keys: Arc<[Key]> = (0..rows).map(|_| self.next()).collect();
-        Dropout::new(0.25, &keys, self.next())
+        Dropout::new(DROPOUT, &self.keys(rows), self.next())
+    }
+
+    pub fn keys(&mut self, count: usize) -> Arc<[Key]> {
+        (0..count).map(|_| self.next()).collect()
     }
 }

@@ -1,7 +1,7 @@
 //! Runs one op forward and backward, with and without each of its options.
 
 use candle_core::{DType, Error, Result, Tensor};
-use recipec_graph::{NormSettings, nf4};
+use recipec_graph::NormSettings;
 use recipec_plan::schema::Activation;
 
 use super::draw::Draw;
@@ -99,7 +99,9 @@ pub(super) fn exercise(
         Need::Experts { routing, width, ffn, has_bias } => {
             experts::experts(backend, draw, routing, [rows, width, ffn], has_bias)
         }
-        Need::Nf4(layout) => four_bits(kernels, draw, layout),
+        Need::Nf4(layout) => {
+            Ok(vec![kernels.dequantize(&draw.four_bits(1, layout, 1.0)?.get(0)?, layout)?])
+        }
         Need::Optimizer { numbers } => optimizers::adamw(backend, kernels, draw, numbers),
         Need::Adam8bit { numbers } => optimizers::adamw_8bit(kernels, draw, numbers),
         Need::Muon { shape } => optimizers::muon(kernels, draw, shape),
@@ -193,15 +195,4 @@ fn norm(
         dscale,
         dbias,
     ])
-}
-
-/// Random bits are codes too, but no numbers.
-fn four_bits(kernels: &dyn Kernels, draw: &mut Draw, layout: nf4::Layout) -> Result<Vec<Tensor>> {
-    let is_plain = layout.scales == nf4::Scales::Plain;
-    let bytes =
-        layout.codes().start..if is_plain { layout.codes().end } else { layout.scale_words().end };
-    let mut words =
-        Vec::from_iter(draw.numbers(layout.words(), |x| x).into_iter().map(f32::to_bits));
-    words.splice(bytes.clone(), draw.ids(bytes.len(), 1 << 32));
-    Ok(vec![kernels.dequantize(&draw.words(words)?, layout)?])
 }

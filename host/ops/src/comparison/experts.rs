@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use candle_core::{Device, Result, Tensor};
+use recipec_graph::nf4;
 use recipec_plan::random::Key;
 use recipec_plan::schema::{self, Activation};
 
-use super::draw::Draw;
+use super::draw::{DROPOUT, Draw};
 use crate::{
     Adapter, Backend, Expert, Experts, Layer, Parameter, Router, RouterCounts, RouterPass, Tape,
 };
@@ -57,9 +58,11 @@ pub(super) fn experts(
     ];
     for (number, layer) in up.iter_mut().enumerate() {
         let [down, up] = halves.each_ref().map(|half| half[number].clone().into());
-        layer.adapter =
-            Some(Adapter { down, up, scale: 0.5, dropout: 0.0, site: Key::new(0) }.into());
+        let site = Key::new(number as u64);
+        layer.adapter = Some(Adapter { down, up, scale: 0.5, dropout: DROPOUT, site }.into());
     }
+    let layout = nf4::Layout { shape: [ffn, width], scales: nf4::Scales::Nested };
+    let gates = draw.four_bits(count, layout, (3.0 / width as f32).sqrt())?;
     let router = Router {
         spec,
         layer: None,
@@ -69,8 +72,12 @@ pub(super) fn experts(
             .then(|| stacked(draw, 1, &[count], &mut results)?[0].as_matrix(1))
             .transpose()?,
     };
-    let each = up.into_iter().zip(down).map(|(up, down)| Expert { gate: None, up, down });
-    let block = Experts::new(router, each.collect(), Activation::Silu.into(), 0.0);
+    let each = up.into_iter().zip(down).enumerate().map(|(number, (up, down))| {
+        let words = Parameter { value: gates.get(number)?, grad: None };
+        Ok(Expert { gate: Some(Layer { nf4: Some(layout), ..words.into() }), up, down })
+    });
+    let block =
+        Experts::new(router, each.collect::<Result<_>>()?, Activation::Silu.into(), DROPOUT);
 
     // With this weight, the balancing loss has about as much of the gradient as the rest.
     let token_weight = (rows as f64 / spec.balance.max(1e-3)) as f32;
@@ -78,7 +85,9 @@ pub(super) fn experts(
     let mut tape = Tape::training(backend);
     let x = tape.variable(draw.tensor(&[rows + 3, width])?);
     let logits = tape.variable(draw.shaped(&[rows + 3, count], |x| 2.0 * x)?);
-    let pass = RouterPass { keys: None, site: Key::new(0), counts: Some((0, counts.clone())) };
+    let keys = draw.keys(rows + 3);
+    let pass =
+        RouterPass { keys: Some(&keys), site: Key::new(0), counts: Some((0, counts.clone())) };
     let output = block.forward(&mut tape, &x, Some(&logits), pass)?;
     results.extend(tape.differentiate(
         &output,

@@ -6,7 +6,7 @@ mod routing;
 use std::sync::Arc;
 
 use candle_core::{Error, Result};
-use recipec_graph::{ActivationSettings, ValueId};
+use recipec_graph::{ActivationSettings, LARGEST_GROUPED, ValueId};
 use recipec_plan::random::Key;
 use recipec_plan::schema;
 
@@ -15,8 +15,6 @@ use self::routing::Routing;
 use crate::tape::{GroupedLayer, Slots};
 use crate::{Dropout, GroupedKernels, Layer, Op, Parameter, Tape, Var};
 
-/// A larger matrix keeps a GPU busy by itself, and cuBLAS multiplies it faster than the grouped kernels.
-const LARGEST_GROUPED: usize = 1 << 22;
 /// The kernel keeps them as the bits of a word.
 const MOST_GROUPS: usize = 32;
 
@@ -67,8 +65,9 @@ impl Experts {
             let gate = if each[0].gate.is_some() { Some(of(|it| it.gate.as_ref())?) } else { None };
             Some(Expert { gate, up: of(|it| Some(&it.up))?, down: of(|it| Some(&it.down))? })
         };
-        let suits = dropout == 0.0
-            && each[0].up.weight.value.elem_count() <= LARGEST_GROUPED
+        let up = &each[0].up;
+        let suits = up.nf4.map_or(up.weight.value.elem_count(), |it| it.numbers())
+            <= LARGEST_GROUPED
             && router.spec.groups.is_none_or(|groups| groups.count <= MOST_GROUPS);
         let grouped = suits.then(grouped).flatten();
         Self { router, activation, dropout, each, grouped }
@@ -100,17 +99,21 @@ impl Experts {
         tape: &mut Tape<'a>,
         [x, logits]: [&Var; 2],
         (experts, kernels): (&'a Expert<GroupedLayer>, &'a dyn GroupedKernels),
-        RouterPass { counts, .. }: RouterPass,
+        RouterPass { keys, site, counts }: RouterPass,
     ) -> Result<Var> {
         let routed =
             Arc::new(kernels.route(logits.value(), self.router.spec, &self.router.choice_bias)?);
         if let Some((node, counts)) = &counts {
             counts.enter_tally(*node, kernels.tally(&routed, &counts.starts())?);
         }
-        let (slots, backend) = (Slots { kernels, routed: routed.clone() }, tape.backend());
+        let slots = Slots { kernels, routed: routed.clone(), keys: keys.map(Arc::from) };
         let sorted = tape.dispatch(x, &slots)?;
         let project = |tape: &mut Tape<'a>, x: &Var, layer| tape.grouped_linear(x, layer, &slots);
-        let outputs = experts.forward(tape, &sorted, (self.activation, None), project)?;
+        let sites = (0..self.each.len()).map(|expert| site.with(expert as u64)).collect();
+        let drop_out =
+            |tape: &mut Tape<'a>, x| tape.grouped_dropout(x, (self.dropout, sites), &slots);
+        let outputs = experts.forward(tape, &sorted, self.activation, project, drop_out)?;
+        let backend = tape.backend();
         tape.combine(&outputs, &slots, logits, move |dweights| {
             let balance = counts.as_ref().map(|(_, counts)| counts.device_slopes(backend));
             kernels.route_backward(&routed, dweights, balance.transpose()?)
@@ -143,7 +146,8 @@ impl Experts {
                 .and_then(|keys| Dropout::new(self.dropout, &keys, site.with(expert as u64)));
             let project =
                 |tape: &mut Tape<'a>, x: &Var, layer| tape.linear_with_dropout(x, layer, own_keys);
-            self.each[expert].forward(tape, x, (self.activation, dropout), project)
+            let drop_out = |tape: &mut Tape<'a>, x| tape.dropout(x, dropout);
+            self.each[expert].forward(tape, x, self.activation, project, drop_out)
         })?;
 
         let (weights, backend) = (routing.weights(), tape.backend());
@@ -160,8 +164,9 @@ impl<L> Expert<L> {
         &'a self,
         tape: &mut Tape<'a>,
         x: &Var,
-        (activation, dropout): (ActivationSettings, Option<Dropout>),
+        activation: ActivationSettings,
         project: impl Fn(&mut Tape<'a>, &Var, &'a L) -> Result<Var>,
+        drop_out: impl FnOnce(&mut Tape<'a>, Var) -> Result<Var>,
     ) -> Result<Var> {
         let up = project(tape, x, &self.up)?;
         let inner = match &self.gate {
@@ -171,7 +176,7 @@ impl<L> Expert<L> {
             }
             None => tape.activation(&up, None, activation)?,
         };
-        let inner = tape.dropout(inner, dropout)?;
+        let inner = drop_out(tape, inner)?;
         project(tape, &inner, &self.down)
     }
 }

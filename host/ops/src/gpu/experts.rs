@@ -1,12 +1,14 @@
-//! Launches the kernels of `kernels/routing.cu` and `kernels/grouped.cu`.
+//! Launches the kernels of `kernels/routing.cu`, `kernels/grouped.cu` and `kernels/nf4.cu`.
 
 use candle_core::{DType, Result, Tensor};
+use recipec_graph::nf4;
+use recipec_plan::random::Key;
 use recipec_plan::schema::{Experts, Scoring};
 
 use super::Argument::{Float, In, Int};
-use super::launching::{PACK, THREADS, WARP, count, input, int, output};
+use super::launching::{PACK, THREADS, WARP, count, input, int, output, signed};
 use super::{Argument, Driver, TunedGpu};
-use crate::{BalanceSlopes, GroupedKernels, Routed, Stack};
+use crate::{BalanceSlopes, Dropout, GroupedKernels, Routed, Stack};
 
 /// A block's part of a result.
 const TILE: [usize; 2] = [64, 128];
@@ -159,6 +161,37 @@ impl<D: Driver> GroupedKernels for TunedGpu<D> {
         ];
         self.launch_threads("combine_backward", choices * WARP, &arguments.concat())?;
         Ok(results)
+    }
+
+    fn grouped_dropout(
+        &self,
+        x: &Tensor,
+        dropout: &Dropout,
+        sites: &[Key],
+        routed: &Routed,
+    ) -> Result<Tensor> {
+        let (dims, dropout) = (x.dims2()?, self.device_dropout(Some(dropout))?);
+        let (out, sites) = (self.empty(dims)?, self.driver.upload(&signed(sites))?);
+        let arguments = [
+            &[output(&out)][..],
+            &[x, &routed.slots, &routed.experts, &sites].map(input),
+            &[count(dims.0), int(dims.1)?, int(routed.spec.top_k)?],
+            &dropout.arguments(),
+        ];
+        self.launch_packs("drop_out_slots", dims, &arguments.concat())?;
+        Ok(out)
+    }
+
+    fn grouped_dequantize(&self, words: &Stack, layout: nf4::Layout) -> Result<Stack> {
+        let ([outputs, inputs], numbers) = (layout.shape, layout.numbers());
+        let out = self.empty((words.count * outputs, inputs))?;
+        let nested = if layout.scales == nf4::Scales::Nested { layout.nested().start } else { 0 };
+        let sizes =
+            [words.stride, numbers, layout.codes().start, layout.scale_words().start, nested];
+        let arguments = [&[output(&out), input(&words.first)][..], &sizes.map(count)].concat();
+        let blocks = [numbers.div_ceil(PACK * THREADS), words.count];
+        self.launch("dequantize", blocks, THREADS, 0, &arguments)?;
+        Ok(Stack { first: out.narrow(0, 0, outputs)?, stride: numbers, count: words.count })
     }
 
     fn grouped_linear(

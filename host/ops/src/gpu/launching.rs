@@ -3,6 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use candle_core::{DType, Error, Result, Shape, Tensor, WithDType};
+use recipec_plan::random::Key;
 
 use super::{Argument, Driver, Launch, TunedGpu};
 use crate::Dropout;
@@ -57,6 +58,11 @@ impl<T: WithDType> Tables<T> {
 /// A `Dropout` whose keys are on the device.
 pub(super) struct DeviceDropout<'a>(Option<(Tensor, &'a Dropout)>);
 
+/// Candle has no unsigned 64-bit tensors. The bits are the same.
+pub(super) fn signed(keys: &[Key]) -> Vec<i64> {
+    keys.iter().map(|key| key.bits() as i64).collect()
+}
+
 impl DeviceDropout<'_> {
     /// `DROPOUT_PARAMETERS` of `kernels/random.cuh`.
     pub fn arguments(&self) -> [Argument<'_>; 4] {
@@ -93,9 +99,8 @@ impl<D: Driver> TunedGpu<D> {
         dropout: Option<&'a Dropout>,
     ) -> Result<DeviceDropout<'a>> {
         let Some(dropout) = dropout else { return Ok(DeviceDropout(None)) };
-        // Candle has no unsigned 64-bit tensors. The bits are the same.
-        let keys: Vec<_> = dropout.rows.iter().map(|key| key.bits() as i64).collect();
-        Ok(DeviceDropout(Some((self.keys.on_device(&self.driver, &keys)?, dropout))))
+        let keys = self.keys.on_device(&self.driver, &signed(&dropout.rows))?;
+        Ok(DeviceDropout(Some((keys, dropout))))
     }
 
     pub(super) fn launch(

@@ -27,7 +27,7 @@ use crate::backend::in_precision;
 use crate::{
     AdamState, AdamStep, Attended, AttentionGradients, AttentionShape, Backend, ByteAdamState,
     Dropout, Factors, GroupedKernels, HeadLosses, Kernels, LossShape, Need, Portable,
-    RecurrenceInputs, RecurrenceShape, Rotation,
+    RecurrenceInputs, RecurrenceShape, Rotation, Stack,
 };
 
 /// Blocks enough to keep the largest GPU's memory busy.
@@ -608,10 +608,7 @@ impl<D: Driver> Kernels for TunedGpu<D> {
     }
 
     fn dequantize(&self, words: &Tensor, layout: nf4::Layout) -> Result<Tensor> {
-        let out = self.empty(&layout.shape)?;
-        let nested = if layout.scales == nf4::Scales::Nested { layout.nested().start } else { 0 };
-        let places = [layout.codes().start, layout.scale_words().start, nested].map(count);
-        self.launch_flat("dequantize", &out, &[output(&out), input(words)], &places)?;
-        Ok(out)
+        let one = Stack { first: words.clone(), stride: 0, count: 1 };
+        Ok(self.grouped_dequantize(&one, layout)?.first)
     }
 }

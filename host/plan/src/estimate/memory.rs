@@ -50,8 +50,8 @@ impl Job<'_> {
         let Activations { kept, passing } =
             Activations::of(self.graph, load, self.on_gpu, self.recompute);
         memory.activations = kept * self.number_bytes();
-        let decoded = specs.iter().filter_map(|spec| spec.nf4).map(|layout| layout.numbers()).max();
-        let passing = passing + decoded.unwrap_or(0) as f64;
+        let has_grouped_products = self.on_gpu && self.execution.precision == Precision::Bf16;
+        let passing = passing + self.graph.decoded_numbers(has_grouped_products) as f64;
         let mut step =
             passing * self.number_bytes() + self.head_bytes(load) + self.pixel_bytes(load);
         if let Some(teacher) = self.teacher {

@@ -1,11 +1,12 @@
-// Decodes a 4-bit matrix, whose parts start at the words that `graph/nf4.rs` gives.
+// Decodes 4-bit matrices, whose parts start at the words that `graph/nf4.rs` gives.
 
-// A thread takes one word of codes. A `nested` of 0 stands for plain scales.
-KERNEL(dequantize, 256, real* out, const unsigned* words, count numbers, count codes, count scales,
+// A thread takes one word of codes, of the matrix that `blockIdx.y` counts. A `nested` of 0 stands for plain scales.
+KERNEL(dequantize, 256, real* out, const unsigned* words, count stride, count numbers, count codes, count scales,
        count nested) {
   constexpr int BLOCK = 64, NESTED_BLOCK = 256;
   const count start = thread_number() * PACK, left = numbers - start, block = start / BLOCK;
   if (left <= 0) return;
+  out += blockIdx.y * numbers, words += blockIdx.y * stride;
   const float* floats = reinterpret_cast<const float*>(words);
 
   float scale;

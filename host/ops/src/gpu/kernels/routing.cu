@@ -164,6 +164,20 @@ KERNEL(route_backward, 256, real* dlogits, const float* dweights, const float* s
   }
 }
 
+// A thread takes one pack of one choice. Each expert has its own site.
+KERNEL(drop_out_slots, 256, real* out, const real* sorted, const unsigned* slots, const unsigned* experts, const Key* sites,
+       count choices, int width, int top_k, DROPOUT_PARAMETERS) {
+  const auto [choice, column] = place_in_rows(width);
+  if (choice >= choices) return;
+  site = sites[experts[choice]];
+  const Dropout dropout{DROPOUT_ARGUMENTS};
+  const Key mask = dropout.mask(choice / top_k, 0);
+  const count start = static_cast<count>(slots[choice]) * width + column;
+  Pack pack = load(sorted + start, width - column);
+  EACH(i) pack.at[i] *= dropout.factor(mask, column + i);
+  store(out + start, width - column, pack);
+}
+
 // A thread takes one pack. Without `weights`, they are 1.
 KERNEL(combine, 256, real* out, const real* sorted, const unsigned* slots, const float* weights, count rows, int width,
        int top_k) {
