@@ -6,7 +6,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::packing::Panels;
 use super::vectors::Vector;
-use super::window::{LINE_BYTES, Lines, Window, prefetch};
+use super::window::{LINE_BYTES, Lines, Window, prefetch_to_write};
 use super::words::Words;
 use crate::cpu::number::{Number, bf16};
 
@@ -56,9 +56,9 @@ impl<const IS_TURNED: bool> Tile<IS_TURNED> {
         for row in 0..rounds.min(dims[0]) {
             let run = self.out.run(row);
             for offset in (0..VECTORS * size_of::<W::Vector>()).step_by(LINE_BYTES) {
-                prefetch(run.wrapping_add(offset));
+                prefetch_to_write(run.wrapping_add(offset));
             }
-            prefetch(self.out.shifted(0, dims[1] - 1).run(row));
+            prefetch_to_write(self.out.shifted(0, dims[1] - 1).run(row));
             self.add_products::<W, ROWS, VECTORS>(&mut sums, &mut factors, STEPS);
             rounds -= 1;
         }

@@ -1,5 +1,6 @@
 //! A matrix as a bare pointer, whose rows or columns are contiguous.
 
+use std::arch::asm;
 use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 use std::hint::select_unpredictable;
 use std::ops::Range;
@@ -124,7 +125,15 @@ impl Lines {
 }
 
 #[inline(always)]
-pub(super) fn prefetch(address: *const u8) {
+fn prefetch(address: *const u8) {
     // SAFETY: a prefetch cannot fault, whatever the address.
     unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+}
+
+/// Also takes the line from any other core that has it. Otherwise the store must ask again, which
+/// between two chiplets takes longer than a shallow tile.
+#[inline(always)]
+pub(super) fn prefetch_to_write(address: *const u8) {
+    // SAFETY: it cannot fault either, and a processor with AVX2 that lacks it takes it for a no-op.
+    unsafe { asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags)) }
 }
