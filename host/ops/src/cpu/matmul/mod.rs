@@ -18,6 +18,8 @@ use super::simd::{dot, vectorised};
 /// result does not depend on the other rows.
 pub const FEW_ROWS: usize = 3;
 const TASK_PRODUCTS: usize = 1 << 15;
+#[cfg(target_arch = "x86_64")]
+const COLUMNS_AHEAD: usize = 12;
 
 #[derive(Clone, Copy)]
 pub(super) enum Store<'a, T> {
@@ -80,6 +82,11 @@ fn by_dot_products<Out: Number, A: Number, B: Number>(
             #[inline(always)]
             || {
                 for column in 0..out.ncols() {
+                    // The processor finds adjacent columns by itself, but not a head's cached keys.
+                    #[cfg(target_arch = "x86_64")]
+                    if b.strides()[1] > b.nrows() as isize {
+                        x86::prefetch_column(b, first + column + COLUMNS_AHEAD);
+                    }
                     let own = b.column(first + column).to_slice().unwrap_or(&[]);
                     for (place, row) in rows.iter().enumerate() {
                         store.put(&mut out[[place, column]], first + column, dot(row, own));
