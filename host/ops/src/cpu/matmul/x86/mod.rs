@@ -19,7 +19,7 @@ use ndarray::{ArrayView2, ArrayViewMut2};
 use self::kernel::Kernel;
 use self::packing::Panels;
 use self::product::Product;
-use self::window::{LINE_BYTES, Window, prefetch};
+use self::window::Window;
 use super::{Store, Threads};
 use crate::cpu::isa::Isa;
 use crate::cpu::number::Number;
@@ -93,10 +93,7 @@ pub(super) fn multiply<Out: Number, A: Number, B: Number>(
 /// Does nothing past the last column.
 #[inline(always)]
 pub(super) fn prefetch_column<T: Number>(b: ArrayView2<T>, column: usize) {
-    if let Some(first) = b.get([0, column]) {
-        let start = std::ptr::from_ref(first).cast::<u8>();
-        for offset in (0..b.nrows() * size_of::<T>()).step_by(LINE_BYTES) {
-            prefetch(start.wrapping_add(offset));
-        }
+    if let Some(b) = Window::of(b) {
+        b.part(0..b.rows, column..column + 1).lines().fetch(usize::MAX);
     }
 }
