@@ -46,7 +46,6 @@ impl Observer for TrainingDisplay<'_> {
             .into_iter()
             .flatten()
             .for_each(|it| self.problem(&it.into_warning()));
-        crate::allocator::keep_memory_between_steps();
         let action = match start.resumed_at {
             0 => "training".to_owned(),
             step => format!("resuming after step {step}"),

@@ -74,6 +74,7 @@ pub fn run(arguments: &Run, console: &'static Console) -> Result<ExitCode> {
         let plan = (&prepared.plan, &prepared.inputs);
         if options.place.rank == 0 { keep_in_run(&out, plan, component, &flags) } else { Ok(()) }
     };
+    crate::allocator::keep_tensors_in_heap();
     let outcome =
         recipec_train::run(&prepared, &options, &TrainingDisplay::new(console, &keep_settings))?;
     let status = if outcome.ending == Ending::Interrupted { INTERRUPTED } else { 0 };
