@@ -1,5 +1,6 @@
 //! Joins a model's parts into one graph.
 
+mod last_layer;
 mod vision;
 
 use recipec_schema::schema::{Decoder, Encoder, Model, Operation, Part, Positions};
@@ -220,11 +221,14 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    fn finish(mut self, output: ValueId, head: usize) -> Graph {
+    fn finish(mut self, mut output: ValueId, head: usize) -> Graph {
         if !self.context.problems.has_errors() {
             self.refuse_unread_nodes(output);
         }
-        let Self { mut context, spans, .. } = self;
+        let Self { mut context, mut spans, .. } = self;
+        if !context.problems.has_errors() {
+            output = last_layer::gather_early(&mut context.nodes, &mut spans, output);
+        }
         let stages = fusion::schedule(&mut context.nodes, &spans, output);
         for id in stages.iter().flat_map(|stage| stage.nodes()) {
             if let Node { op: Op::Activation(function), inputs, width, .. } = &context.nodes[id] {
