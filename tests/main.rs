@@ -50,6 +50,7 @@ mod second_opinion;
 mod settings_files;
 mod sharding;
 mod shards;
+mod shared_prefixes;
 mod stages;
 mod support;
 mod table_values;

@@ -83,6 +83,25 @@ impl Sample {
         Self { tokens, ..Self::default() }
     }
 
+    /// Without so many first tokens, which hold all its pictures or none.
+    pub fn after(&self, skipped: usize) -> Self {
+        let labels = self.labels.iter().skip(skipped).copied().collect();
+        let text = Self { labels, ..Self::of_tokens(self.tokens[skipped..].to_vec()) };
+        let positions = self.image_positions.iter().map(|position| position.checked_sub(skipped));
+        let Some(image_positions) = positions.collect() else { return text };
+        let (tiles, image_rows) = (self.tiles.clone(), self.image_rows.clone());
+        Self { tiles, image_positions, image_rows, ..text }
+    }
+
+    /// Adds the tokens of a piece without labels. At most one of the two has pictures.
+    pub fn append(&mut self, piece: &Self) {
+        let start = self.tokens.len();
+        self.tokens.extend(&piece.tokens);
+        self.tiles.extend_from_slice(&piece.tiles);
+        self.image_rows.extend(&piece.image_rows);
+        self.image_positions.extend(piece.image_positions.iter().map(|position| start + position));
+    }
+
     pub fn supervised(&self) -> usize {
         self.labels.iter().flatten().count()
     }

@@ -100,15 +100,21 @@ impl<'a> Batch<'a> {
 
     /// Has each sample follow so many first tokens of the one before it.
     pub fn sharing(mut self, shared: &[usize]) -> Self {
-        let axes = self.pictures.coordinates(&self.tokens, &self.first_times);
-        let (mut key_rows, mut borrowed, mut before) = (Vec::new(), Vec::new(), 0);
+        let mut axes = self.pictures.coordinates(&self.tokens, &self.first_times);
+        let (mut key_rows, mut borrowed, mut before) = (Vec::<u32>::new(), Vec::new(), 0);
         for (number, SequenceRows { queries, .. }) in self.tokens.each.iter().enumerate() {
-            let prompt = before..before + shared[number];
-            let times = axes.iter().flat_map(|axis| &axis[prompt.clone()]);
-            self.first_times[number] = times.max().map_or(0, |last| last + 1);
-            borrowed.push(key_rows.len()..key_rows.len() + prompt.len());
-            key_rows.extend(prompt.chain(queries.clone()).map(|row| row as u32));
-            before = queries.start;
+            let prefix = before..before + shared[number];
+            let latest = |&row: &u32| axes.iter().map(|axis| axis[row as usize]).max();
+            let times = key_rows[prefix.clone()].iter().filter_map(latest);
+            let first_time = times.max().map_or(0, |last| last + 1);
+            let own = axes.iter_mut().flat_map(|axis| &mut axis[queries.clone()]);
+            own.for_each(|time| *time += first_time);
+            self.first_times[number] = first_time;
+
+            before = key_rows.len();
+            borrowed.push(before..before + prefix.len());
+            key_rows.extend_from_within(prefix);
+            key_rows.extend(queries.clone().map(|row| row as u32));
         }
         let lengths = Vec::from_iter(self.samples.iter().map(|sample| sample.tokens.len()));
         Self {

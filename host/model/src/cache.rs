@@ -61,12 +61,24 @@ impl KvCache {
 
     /// Keeps these sequences, in this order. One that is named twice can go on in two ways.
     pub fn select(&mut self, backend: &Backend, sequences: &[usize]) -> Result<()> {
+        self.copy_tracks(sequences)?;
+        let lengths = Vec::from_iter(self.tracks.iter().map(|track| track.tokens));
+        self.rearrange(backend, rooms(&lengths))
+    }
+
+    /// Has every sequence go on from the tokens of the first, which fit in the room of each.
+    pub fn repeat_first(&mut self, backend: &Backend) -> Result<()> {
+        let rooms = Vec::from_iter(self.tracks.iter().map(|track| track.room.clone()));
+        self.copy_tracks(&vec![0; rooms.len()])?;
+        self.rearrange(backend, rooms)
+    }
+
+    fn copy_tracks(&mut self, sequences: &[usize]) -> Result<()> {
         self.tracks = sequences.iter().map(|&number| self.tracks[number].clone()).collect();
         for state in self.tracks.iter_mut().flat_map(|track| track.states.values_mut()) {
             *state = state.copy()?;
         }
-        let lengths = Vec::from_iter(self.tracks.iter().map(|track| track.tokens));
-        self.rearrange(backend, &lengths)
+        Ok(())
     }
 
     fn rows(&self) -> usize {
@@ -90,13 +102,13 @@ impl KvCache {
             }
         }
         let fits = self.tracks.iter().zip(&lengths).all(|(track, &len)| len <= track.room.len());
-        if fits { Ok(()) } else { self.rearrange(backend, &lengths) }
+        if fits { Ok(()) } else { self.rearrange(backend, rooms(&lengths)) }
     }
 
-    /// Gives the sequences room for `lengths`, in new matrices.
-    fn rearrange(&mut self, backend: &Backend, lengths: &[usize]) -> Result<()> {
+    /// Moves the sequences to these `rooms`, in new matrices.
+    fn rearrange(&mut self, backend: &Backend, rooms: Vec<Range<usize>>) -> Result<()> {
         let mut origins = Vec::new();
-        for (track, room) in self.tracks.iter_mut().zip(rooms(lengths)) {
+        for (track, room) in self.tracks.iter_mut().zip(rooms) {
             origins.extend((track.room.start as u32..).take(track.tokens));
             origins.resize(room.end, 0);
             track.room = room;

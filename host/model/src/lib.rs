@@ -13,7 +13,7 @@ mod network;
 mod pictures;
 mod positions;
 mod sequences;
-mod shared_prompts;
+mod shared_prefixes;
 mod tiles;
 mod visits;
 mod weights;

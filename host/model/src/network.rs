@@ -16,7 +16,7 @@ use crate::executor::{Executor, Values};
 use crate::frozen_tower::FrozenTower;
 use crate::head::Head;
 use crate::modules::Module;
-use crate::shared_prompts::without_shared_prompts;
+use crate::shared_prefixes::without_shared_prefixes;
 use crate::visits::Host;
 use crate::weights::Weights;
 
@@ -28,7 +28,7 @@ pub struct Network {
     head: Layer,
     tower: Option<FrozenTower>,
     /// Whether attention is all that it does by sequence. Experts' balancing loss is by sequence too.
-    can_share_prompts: bool,
+    can_share_prefixes: bool,
     has_dropout: bool,
 }
 
@@ -48,7 +48,7 @@ impl Network {
             Op::Rope(table) => table.factors.as_ref().is_none_or(|factors| factors.long.is_none()),
             _ => true,
         };
-        let can_share_prompts = model.encoder.is_none() && graph.scheduled().all(is_plain);
+        let can_share_prefixes = model.encoder.is_none() && graph.scheduled().all(is_plain);
         let has_dropout = graph.scheduled().any(|(id, node)| modules[id].has_dropout(node));
         Ok(Self {
             modules,
@@ -56,7 +56,7 @@ impl Network {
             ropes,
             head: head.into(),
             tower: None,
-            can_share_prompts,
+            can_share_prefixes,
             has_dropout,
         })
     }
@@ -83,8 +83,8 @@ impl Network {
     ) -> Result<Option<(T, Option<Balance>)>> {
         // Each sample has its own dropout.
         let are_apart = training.is_some() && self.has_dropout;
-        let pieces = (self.can_share_prompts && !are_apart)
-            .then(|| without_shared_prompts(samples))
+        let pieces = (self.can_share_prefixes && !are_apart)
+            .then(|| without_shared_prefixes(samples))
             .flatten();
         let samples = pieces.as_ref().map_or(samples, |(pieces, _)| pieces);
         let all_labels = samples.iter().flat_map(|sample| &sample.labels);
@@ -116,7 +116,7 @@ impl Network {
     }
 
     /// Appends a piece to each of these `sequences` of the cache, and returns the logits of the
-    /// token after each. Only first pieces have a source, or pictures, and they come apart from later ones.
+    /// token after each. Only first pieces have a source, and they come apart from later ones.
     pub fn next_logits(
         &self,
         backend: &Backend,
@@ -161,7 +161,7 @@ impl Network {
             track.history = Some(piece.clone());
             return;
         };
-        history.tokens.extend(&piece.tokens);
+        history.append(piece);
         if history.tokens.len() > next_limit {
             *piece = history.clone();
             cache.restart(sequence);

@@ -96,7 +96,10 @@ impl PictureRows {
 
     /// The runs of pictures' tokens within each of the `sequences`.
     pub fn blocks(&self, sequences: &Sequences) -> Vec<Range<usize>> {
-        let is_one_run = |&a: &u32, &b: &u32| a + 1 == b && sequences.positions[b as usize] > 0;
+        let starts = |row: u32| {
+            sequences.each.binary_search_by_key(&(row as usize), |own| own.queries.start).is_ok()
+        };
+        let is_one_run = |&a: &u32, &b: &u32| a + 1 == b && !starts(b);
         self.tokens
             .chunk_by(is_one_run)
             .map(|run| run[0] as usize..run[0] as usize + run.len())
