@@ -72,6 +72,14 @@ fn frozen_bf16_weights_stay_so() {
     let explained = parse(scratch.ok(&line.replace("run gpt", "explain gpt")).stdout);
     let weights = |device: &str| explained["memory_bytes"][device]["weights"].as_f64().unwrap();
     assert!(weights("cpu") < 1.1 * weights("gpu"));
+    scratch.ok("export base -o wide --dtype f32");
+    let with_teacher = |teacher: &str| {
+        let line = format!("{} --input teacher={teacher}", line.replace("run gpt", "explain gpt"));
+        let costs = parse(scratch.ok(&line).stdout);
+        let added = costs["memory_bytes"]["cpu"]["weights"].as_f64().unwrap() - weights("cpu");
+        added / costs["teacher_parameters"].as_f64().unwrap()
+    };
+    assert!(with_teacher("model") < 2.2 && with_teacher("wide") == 4.0);
     assert_close(
         &scratch.metric("compact", "grad_norm"),
         &scratch.metric("portable", "grad_norm"),

@@ -20,7 +20,7 @@ from workloads import WORKS
 
 TOLERANCE = 0.15
 PHOTOS = 6
-SMALL = ["small", "small-recomputed", "small-experts"]
+SMALL = ["small", "small-recomputed", "small-experts", "small-large-batch"]
 # The benchmark's models of about 100M parameters, which are held to a closer bound.
 FAMILIES, FAMILY_TOLERANCE = ["qwen3", "gemma3", "qwen3.5"], 0.1
 SETTINGS = {"train.steps": 3, "eval.max_samples": 4, "eval.answers": 0}
@@ -68,6 +68,9 @@ def small_case(name: str) -> Case:
     sizes = {"layers": 6, "width": 256, "heads": 4, "seq_len": 256}
     if name == "small-experts":
         return Case("mixtral", {}, {**sizes, "experts": 4}, batch=16)
+    if name == "small-large-batch":
+        # An allocator that works in chunks of 32 MiB does worst with activations of twice that.
+        return Case("gpt", {}, {**sizes, "layers": 4, "style": "gpt2"}, batch=64)
     recompute = {"train.recompute": "true"} if name == "small-recomputed" else {}
     return Case("gpt", {}, {**sizes, **recompute, "style": "llama"}, batch=24)
 

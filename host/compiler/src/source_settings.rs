@@ -1,7 +1,7 @@
 //! Puts the source's serving settings into the plan, so that an export needs no source for them.
 
 use recipec_data::export::{source_dtype, source_settings};
-use recipec_plan::schema::{Part, Reader};
+use recipec_plan::schema::{Dtype, Part, Reader};
 use recipec_plan::{Plan, Result};
 
 use crate::Arguments;
@@ -25,6 +25,8 @@ pub(crate) fn keep(plan: &mut Plan, host: &RecipeHost, arguments: &Arguments) ->
             settings.generation = own.unwrap_or_default().generation;
         }
     }
+    let teacher_dtype = teacher_dtype(plan, host, arguments)?;
+    plan.source_settings.iter_mut().for_each(|settings| settings.teacher_dtype = teacher_dtype);
     for (key, value) in plugins.tokenizer_defaults(plan.data.reader.tokenizer()) {
         plan.source_settings.get_or_insert_default().tokenizer.entry(key).or_insert(value);
     }
@@ -36,6 +38,15 @@ pub(crate) fn keep(plan: &mut Plan, host: &RecipeHost, arguments: &Arguments) ->
         reader.template = reader.template.take().or(template);
     }
     Ok(())
+}
+
+/// A checkpoint's weights are in f32, whatever its run started from.
+fn teacher_dtype(plan: &Plan, host: &RecipeHost, arguments: &Arguments) -> Result<Option<Dtype>> {
+    let mut sources = plan.teacher().into_iter().flat_map(|teacher| &teacher.pretrained);
+    let stored = sources.find(|it| it.parts.contains(&Part::Decoder) && it.stored.is_some());
+    let grant =
+        stored.and_then(|weights| host.grants.0.iter().find(|it| it.input == weights.input));
+    grant.map_or(Ok(None), |grant| source_dtype(&grant.location, arguments.links))
 }
 
 /// transformers serves a conversation that has tools with the template named `tool_use`.

@@ -6,7 +6,7 @@ use std::iter::Sum;
 use serde::Serialize;
 
 use crate::graph::{Graph, Stage};
-use crate::node::{AttentionSettings, Keeps, Mask, Op, Rows, ValueId};
+use crate::node::{AttentionSettings, Keeps, Mask, Node, Op, Rows, ValueId};
 use crate::pictures::PictureLayout;
 
 /// What a sample, or a batch of them, sends through the model.
@@ -160,8 +160,14 @@ impl Activations {
             let widest =
                 |id: ValueId| numbers(id).max(rows(id) * graph.nodes[id].cost.inner_width as f64);
             let stream = stage.outputs.last().map_or(0.0, |&output| numbers(output));
-            // A gated MLP's backward pass holds three inner matrices, and the stream's gradients.
-            let mut passing = 3.0 * stage.nodes().map(widest).fold(0.0, f64::max) + 4.0 * stream;
+            let inner = stage.nodes().map(widest).fold(0.0, f64::max);
+            let is_ungated_mlp = |id: ValueId| {
+                let Node { op, inputs, .. } = &graph.nodes[id];
+                matches!((op, &inputs[..]), (Op::Activation(_), [_])) && widest(id) == inner
+            };
+            // An MLP's backward pass holds so many inner matrices, and the stream's gradients.
+            let matrices = if !on_gpu && stage.nodes().any(is_ungated_mlp) { 2.0 } else { 3.0 };
+            let mut passing = matrices * inner + 4.0 * stream;
             let scratch = |id: ValueId| {
                 let cost = graph.nodes[id].cost;
                 rows(id) * (cost.passing + f64::from(on_gpu) * cost.passing_on_gpu)

@@ -355,11 +355,6 @@ pub struct HeadLosses {
     pub dx: Option<Tensor>,
 }
 
-impl LossShape<'_> {
-    /// Rows of logits to hold at once: enough for the GEMMs to run at full speed.
-    pub(crate) const CHUNK_ROWS: usize = 256;
-}
-
 #[derive(Clone, Copy)]
 pub struct AdamState<'a> {
     pub weight: &'a Tensor,

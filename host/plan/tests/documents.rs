@@ -122,7 +122,7 @@ fn in_one_form(mut entries: Vec<(String, Value)>) -> Value {
         "scoring" => value != "softmax",
         "frames" | "bidirectional" | "lookup_id" | "marker" => !value.is_null(),
         "objective" | "quantize" | "momentum" | "rejected" | "label" | "adapter" | "dtype"
-        | "max_records" => !value.is_null(),
+        | "teacher_dtype" | "max_records" => !value.is_null(),
         "patch_positions" => value["kind"] != "learned",
         "line_break" | "selection" => value != "",
         "line_end" | "enters_first" => value == true,

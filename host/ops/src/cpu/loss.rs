@@ -2,6 +2,7 @@
 
 use candle_core::{Device, Result, Tensor};
 use rayon::prelude::*;
+use recipec_plan::estimate::cpu_head_rows;
 
 use super::activation::softcap;
 use super::matmul::{Store, Threads, matmul};
@@ -20,7 +21,7 @@ pub(super) fn head_loss<T: Number, Weight: Number>(
     let (x, weight) = (read::<T>(x)?, read::<Weight>(weight)?);
     let weight = matrix(&weight, width)?;
     let known = shape.teacher.map_or(0, |teacher| teacher.weight.dims()[0]);
-    let chunk_rows = rows.div_ceil(rows.div_ceil(LossShape::CHUNK_ROWS));
+    let chunk_rows = rows.div_ceil(rows.div_ceil(cpu_head_rows([vocab, width], grad.is_some())));
     let mut losses = Vec::with_capacity(rows);
     let [mut scratch, mut taught] = [vocab, known].map(|len| vec![0.0; chunk_rows * len]);
     let gradient_rows = if shape.weights.is_some() { rows } else { 0 };

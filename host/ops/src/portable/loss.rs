@@ -7,6 +7,9 @@ use super::accumulate;
 use super::activation::{softcapped, times_slope};
 use crate::{HeadLosses, LossShape, Teacher};
 
+/// Of logits, held at once.
+const CHUNK_ROWS: usize = 256;
+
 pub(super) fn head_loss(
     x: &Tensor,
     weight: &Tensor,
@@ -17,8 +20,8 @@ pub(super) fn head_loss(
     let smoothing = f64::from(shape.smoothing);
     let ids = Tensor::arange(0, vocab as u32, x.device())?.unsqueeze(0)?;
     let (mut losses, mut divergences, mut dx) = (Vec::new(), Vec::new(), Vec::new());
-    for (chunk, labels) in shape.labels.chunks(LossShape::CHUNK_ROWS).enumerate() {
-        let first = chunk * LossShape::CHUNK_ROWS;
+    for (chunk, labels) in shape.labels.chunks(CHUNK_ROWS).enumerate() {
+        let first = chunk * CHUNK_ROWS;
         let x = x.narrow(0, first, labels.len())?;
         let (logits, slope) = softcapped(x.matmul(&weight.t()?)?, shape.softcap)?;
         let log_probabilities = log_softmax(&logits, 1)?;

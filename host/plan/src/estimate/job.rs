@@ -38,6 +38,7 @@ pub struct Job<'a> {
     pub recompute: bool,
     /// Whether the language model is stored in bf16.
     pub has_bf16_source: bool,
+    pub has_bf16_teacher: bool,
     /// The heaviest micro-batch of so many samples.
     pub heaviest: &'a dyn Fn(usize) -> Load,
 }
@@ -71,6 +72,7 @@ impl<'a> Job<'a> {
             micro_batch,
             recompute,
             has_bf16_source: false,
+            has_bf16_teacher: false,
             heaviest,
         }
     }
@@ -82,12 +84,11 @@ impl<'a> Job<'a> {
         heaviest: &'a dyn Fn(usize) -> Load,
     ) -> Self {
         let settings = (&plan.train, &plan.optimizer, &plan.parallel);
+        let source = plan.source_settings.as_ref();
         Self {
             teacher: graphs.teacher.as_ref(),
-            has_bf16_source: plan
-                .source_settings
-                .as_ref()
-                .is_some_and(|it| it.dtype == Some(Dtype::Bf16)),
+            has_bf16_source: source.is_some_and(|it| it.dtype == Some(Dtype::Bf16)),
+            has_bf16_teacher: source.is_some_and(|it| it.teacher_dtype == Some(Dtype::Bf16)),
             ..Self::new(&graphs.model, settings, on_gpu, heaviest)
         }
     }

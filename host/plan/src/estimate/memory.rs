@@ -11,21 +11,26 @@ const F32: f64 = 4.0;
 const MIB: f64 = 1024.0 * 1024.0;
 /// The program with the freed pages that its allocator keeps, and its tokenizer with the plan that
 /// holds it.
-const PROCESS_BYTES: f64 = 64.0 * MIB;
-const BYTES_PER_TOKEN_ID: f64 = 2000.0;
+const PROCESS_BYTES: f64 = 48.0 * MIB;
+const BYTES_PER_TOKEN_ID: f64 = 1200.0;
 /// Allowed for CUDA's context and the workspaces of cuBLAS and NCCL.
 const GPU_LIBRARY_BYTES: f64 = 1024.0 * MIB;
 /// The head's chunks, as the kernels cut them.
-const CPU_HEAD_ROWS: f64 = 256.0;
 const GPU_LOGITS: f64 = (1 << 27) as f64;
 /// The batch in use, its patches, and those that are prepared ahead.
 const PIXEL_COPIES: f64 = 5.0;
 /// Streamed blocks take turns in two slots.
 const SLOTS: f64 = 2.0;
-/// Of the room that activations leave to gradients. The rest is in gaps of the wrong size.
-const REUSED_SHARE: f64 = 0.8;
 /// In numbers. Freeing a block's gradient that is smaller only fragments the heap.
 pub const LEAST_TRANSIENT_GRADIENT: u64 = 1 << 21;
+
+/// The rows of logits that the CPU holds at once. Each chunk packs the head's weight anew, so a
+/// trained head gets more, within half of what its own state takes.
+pub fn cpu_head_rows([vocabulary, width]: [usize; 2], is_trained: bool) -> usize {
+    const MOST_LOGITS: usize = 1 << 26;
+    let affordable = if is_trained { (2 * width).min(MOST_LOGITS / vocabulary) } else { 0 };
+    affordable.clamp(256, 1024)
+}
 
 /// In bytes. Each kind is at its own largest, so they can add up to more than the peak.
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,10 +57,12 @@ impl Job<'_> {
         memory.activations = kept * self.number_bytes();
         let has_grouped_products = self.on_gpu && self.execution.precision == Precision::Bf16;
         let passing = passing + self.graph.decoded_numbers(has_grouped_products) as f64;
+        let (layer, head) = (passing * self.number_bytes(), self.head_bytes(load));
+        // On the CPU, the layers' backward passes take the room that the logits leave.
         let mut step =
-            passing * self.number_bytes() + self.head_bytes(load) + self.pixel_bytes(load);
+            self.pixel_bytes(load) + if self.on_gpu { layer + head } else { layer.max(head) };
         if let Some(teacher) = self.teacher {
-            memory.weights += self.state(&teacher.parameters, false).weights;
+            memory.weights += self.state(&teacher.parameters, self.has_bf16_teacher).weights;
             // Its pass is over before the model's begins, and leaves only what its head is given.
             let passing = Activations::of(teacher, load, self.on_gpu, false).passing;
             step = step.max(passing * self.number_bytes() - memory.activations);
@@ -71,7 +78,7 @@ impl Job<'_> {
         };
         let Memory { weights, gradients, optimizer, activations, scratch, runtime, .. } = memory;
         let all = weights + gradients + optimizer + activations + scratch + runtime;
-        let reused = REUSED_SHARE * self.transient_gradient_bytes().min(activations);
+        let reused = self.transient_gradient_bytes().min(activations);
         Memory { peak: all - reused, ..memory }
     }
 
@@ -149,7 +156,11 @@ impl Job<'_> {
             true => {
                 (rows * vocabulary).min(GPU_LOGITS / models) * (models * F32 + self.number_bytes())
             }
-            false => rows.min(CPU_HEAD_ROWS) * vocabulary * models * F32,
+            false => {
+                let head = &self.graph.parameters[self.graph.head];
+                let chunk = cpu_head_rows([head.shape[0], head.shape[1]], head.is_trained) as f64;
+                rows.min(chunk) * vocabulary * models * F32
+            }
         }
     }
 

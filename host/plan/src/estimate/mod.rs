@@ -11,7 +11,7 @@ pub use recipec_graph::{Flops, Load};
 pub use self::arithmetic::Arithmetic;
 pub use self::disk::Disk;
 pub use self::job::{Execution, Graphs, Job};
-pub use self::memory::{LEAST_TRANSIENT_GRADIENT, Memory};
+pub use self::memory::{LEAST_TRANSIENT_GRADIENT, Memory, cpu_head_rows};
 use crate::schema::Parallel;
 use crate::wording::parse_byte_size;
 use crate::{Code, Problem};

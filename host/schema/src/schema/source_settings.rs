@@ -20,6 +20,9 @@ pub struct SourceSettings {
     /// The type of its weights, which an export has unless told otherwise; f32 if absent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dtype: Option<Dtype>,
+    /// The type of a teacher's weights, for the memory estimate; f32 if absent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub teacher_dtype: Option<Dtype>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
