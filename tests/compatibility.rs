@@ -87,6 +87,15 @@ fn released_runs_with_other_objectives_and_optimizers_resume() {
 }
 
 #[test]
+fn a_released_plan_with_a_bf16_teacher_runs() {
+    let scratch = with_release();
+    add_released(&scratch, "teacher_dtype");
+    scratch.ok("run teacher_dtype.json --out taught");
+    assert_as_released(&scratch, "taught", "teacher_dtype");
+    assert_eq!(scratch.json("taught/plan.json")["source_settings"]["teacher_dtype"], "bf16");
+}
+
+#[test]
 fn a_released_run_from_an_adapter_resumes_and_its_settings_run_again() {
     let scratch = with_release();
     add_released(&scratch, "adapters");
