@@ -80,6 +80,15 @@ fn frozen_bf16_weights_stay_so() {
         added / costs["teacher_parameters"].as_f64().unwrap()
     };
     assert!(with_teacher("model") < 2.2 && with_teacher("wide") == 4.0);
+    assert_eq!(with_teacher("base"), 4.0);
+
+    scratch.ok("run gpt --input model=model --set train.steps=1 --set seq_len=16 --out tuned");
+    let weights_from = |model: &str| {
+        let line = line
+            .replace("run gpt --input model=model", &format!("explain gpt --input model={model}"));
+        parse(scratch.ok(&line).stdout)["memory_bytes"]["cpu"]["weights"].clone()
+    };
+    assert_eq!(weights_from("tuned"), weights_from("wide"));
     assert_close(
         &scratch.metric("compact", "grad_norm"),
         &scratch.metric("portable", "grad_norm"),

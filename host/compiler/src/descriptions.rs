@@ -8,7 +8,7 @@ use recipec_plan::exchange::{
 use recipec_plan::schema::{AddedToken, Codec, Export, Pretrained, Processor, Tokenizer};
 use recipec_plan::{Plan, Problems, Result, check_forms, json};
 use recipec_store::digest;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 #[derive(Clone, Default)]
 pub(crate) struct Descriptions {
@@ -132,12 +132,12 @@ impl Descriptions {
 
 /// A digest of each id's text.
 fn vocabulary_of(tokenizer: &Tokenizer) -> String {
-    let listed = match &tokenizer.codec {
-        Codec::HuggingFace { pipeline } => {
-            pipeline.get("model").map_or(&Value::Null, |model| &model["vocab"])
-        }
-        _ => &Value::Null,
+    let pipeline = match &tokenizer.codec {
+        Codec::HuggingFace { pipeline } => pipeline,
+        Codec::Bytes => &recipec_data::bytes_pipeline(),
+        Codec::Table(_) => &Map::new(),
     };
+    let listed = pipeline.get("model").map_or(&Value::Null, |model| &model["vocab"]);
     let by_text = listed
         .as_object()
         .into_iter()

@@ -47,3 +47,4 @@ pub use stream::TrainingStream;
 pub use table::ColumnCoder;
 pub use tokenizer::TextCodec;
 pub use tokenizer_files::tokenizer_files;
+pub use tokenizer_json::bytes_pipeline;

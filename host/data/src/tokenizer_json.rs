@@ -17,7 +17,7 @@ pub(crate) fn tokenizer_json(spec: &Tokenizer) -> Value {
 
 /// Byte-level BPE without merges. It spells each byte that is not a visible character as a
 /// letter from U+0100 on.
-fn bytes_pipeline() -> Map<String, Value> {
+pub fn bytes_pipeline() -> Map<String, Value> {
     let mut spare = '\u{100}'..;
     let spell = |byte: u8| {
         let is_visible = matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..);

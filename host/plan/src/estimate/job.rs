@@ -3,7 +3,7 @@
 use recipec_graph::{Graph, Load, lower};
 use serde::{Deserialize, Serialize};
 
-use crate::schema::{DeviceCount, Dtype, Optimizer, Parallel, Plan, Precision, Shard, Train};
+use crate::schema::{DeviceCount, Dtype, Optimizer, Parallel, Part, Plan, Precision, Shard, Train};
 
 /// How a plan is spread over devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,9 +85,13 @@ impl<'a> Job<'a> {
     ) -> Self {
         let settings = (&plan.train, &plan.optimizer, &plan.parallel);
         let source = plan.source_settings.as_ref();
+        // A checkpoint's weights are in f32, whatever its run started from.
+        let mut decoders =
+            plan.model.pretrained.iter().filter(|it| it.parts.contains(&Part::Decoder));
+        let is_stored = decoders.any(|weights| weights.stored.is_some());
         Self {
             teacher: graphs.teacher.as_ref(),
-            has_bf16_source: source.is_some_and(|it| it.dtype == Some(Dtype::Bf16)),
+            has_bf16_source: is_stored && source.is_some_and(|it| it.dtype == Some(Dtype::Bf16)),
             has_bf16_teacher: source.is_some_and(|it| it.teacher_dtype == Some(Dtype::Bf16)),
             ..Self::new(&graphs.model, settings, on_gpu, heaviest)
         }
