@@ -4,7 +4,7 @@
 #![allow(unsafe_op_in_unsafe_fn)]
 
 use super::packing::{Panels, pack_band, pack_turned_band};
-use super::tile::Tile;
+use super::tile::{Strips, Tiles};
 use super::vectors::{MOST_LANES, Vector};
 use super::window::{Lines, Window};
 use super::words::Words;
@@ -25,6 +25,8 @@ const PAGE_BYTES: usize = 4096;
 pub(super) const STRIP_ROWS: usize = 6;
 /// A tile of one vector's width needs more sums than that, or each waits for its last addition.
 const TALL_ROWS: usize = 12;
+/// For what is left of a power of two after whole strips.
+const LOW_ROWS: usize = 4;
 /// Strips that are prefetched and packed together. If they are turned, they share cache lines.
 pub(super) const BAND_ROWS: usize = 48;
 const PACKED_STRIDE: usize = MOST_WORDS + MOST_LANES;
@@ -43,16 +45,6 @@ pub(super) fn depth_step(a: Window, columns: usize, terms: usize) -> usize {
 /// Narrow tiles read a strip so often that a deep, turned one is worth packing by itself.
 pub(super) fn packs_turned_strips(lanes: usize) -> bool {
     lanes < MOST_LANES
-}
-
-/// Where a band's words lie.
-#[derive(Clone, Copy)]
-struct Strips {
-    start: *const f32,
-    /// Within a strip, between those that are not adjacent.
-    stride: usize,
-    /// The numbers before a strip, for each row above it.
-    pitch: usize,
 }
 
 /// `out = a · block + addend`.
@@ -127,40 +119,36 @@ impl Pass {
     #[inline(always)]
     unsafe fn tiles<W: Words, const WIDE: usize, const IS_TURNED: bool>(
         self,
-        Strips { start, stride, pitch }: Strips,
+        strips: Strips,
         ahead: &mut [Lines; 2],
     ) {
-        let (out, lanes) = (self.out, W::Vector::LANES);
+        let (Self { out, addend, block: panels, .. }, lanes) = (self, W::Vector::LANES);
         let may_be_tall = match IS_TURNED {
-            true => pitch == 1,
-            false => !(stride * size_of::<f32>()).is_multiple_of(PAGE_BYTES),
+            true => strips.pitch == 1,
+            false => !(strips.stride * size_of::<f32>()).is_multiple_of(PAGE_BYTES),
         };
         let is_tall = out.columns <= lanes && out.rows.is_multiple_of(TALL_ROWS) && may_be_tall;
-        let strip_rows = if is_tall { TALL_ROWS } else { STRIP_ROWS };
-        for top in (0..out.rows).step_by(strip_rows) {
-            for first in (0..out.columns).step_by(WIDE * lanes) {
-                let tile = Tile::<IS_TURNED> {
-                    out: out.shifted(top, first),
-                    addend: self.addend.map(|addend| addend.shifted(top, first)),
-                    strip: start.add(top * pitch),
-                    stride,
-                    panels: self.block.from(0, first, 2 * lanes),
-                    words: self.a.columns.div_ceil(W::TERMS),
-                };
-                let dims =
-                    [strip_rows.min(out.rows - top), (WIDE * lanes).min(out.columns - first)];
-                let ahead = &mut ahead[usize::from(ahead[0].left == 0)];
-                match dims[1].div_ceil(lanes) {
-                    _ if is_tall => tile.compute::<W, TALL_ROWS, 1>(dims, ahead),
-                    vectors if vectors == WIDE && dims[0] <= 4 => {
-                        tile.compute::<W, 4, WIDE>(dims, ahead)
-                    }
-                    1 => tile.compute::<W, STRIP_ROWS, 1>(dims, ahead),
-                    2 if WIDE > 2 => tile.compute::<W, STRIP_ROWS, 2>(dims, ahead),
-                    3 if WIDE > 3 => tile.compute::<W, STRIP_ROWS, 3>(dims, ahead),
-                    _ => tile.compute::<W, STRIP_ROWS, WIDE>(dims, ahead),
-                }
-            }
+        let words = self.a.columns.div_ceil(W::TERMS);
+        let all = Tiles::<IS_TURNED> { out, addend, strips, panels, words };
+        if is_tall {
+            return all.compute::<W, TALL_ROWS, 1>(ahead);
+        }
+        // Smaller tiles are at the lower and the right edge.
+        let [rows, vectors] = [out.rows, out.columns.div_ceil(lanes)];
+        let low = if rows % STRIP_ROWS <= LOW_ROWS { rows - rows % STRIP_ROWS } else { rows };
+        let right = (vectors - vectors % WIDE) * lanes;
+        if right > 0 && low > 0 {
+            all.part::<W>(0..low, 0..right).compute::<W, STRIP_ROWS, WIDE>(ahead);
+        }
+        if right > 0 && low < rows {
+            all.part::<W>(low..rows, 0..right).compute::<W, LOW_ROWS, WIDE>(ahead);
+        }
+        let edge = all.part::<W>(0..rows, right..out.columns);
+        match vectors % WIDE {
+            1 => edge.compute::<W, STRIP_ROWS, 1>(ahead),
+            2 => edge.compute::<W, STRIP_ROWS, 2>(ahead),
+            3 => edge.compute::<W, STRIP_ROWS, 3>(ahead),
+            _ => {}
         }
     }
 }

@@ -1,11 +1,12 @@
-//! The innermost loop: a tile of the result, summed in registers.
+//! The innermost loops: tiles of the result, each summed in registers.
 
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
+use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::packing::Panels;
-use super::vectors::Vector;
+use super::vectors::{MOST_LANES, Vector};
 use super::window::{LINE_BYTES, Lines, Window, prefetch_to_write};
 use super::words::Words;
 use crate::cpu::number::{Number, bf16};
@@ -13,37 +14,104 @@ use crate::cpu::number::{Number, bf16};
 /// The steps between two prefetches. More at once would stall the loads that are needed now.
 const STEPS: usize = 4;
 
-/// The strip's rows are adjacent if it `IS_TURNED`, and else its words.
+/// Where a band's words lie.
 #[derive(Clone, Copy)]
-pub(super) struct Tile<const IS_TURNED: bool> {
+pub(super) struct Strips {
+    pub start: *const f32,
+    /// Within a strip, between those that are not adjacent.
+    pub stride: usize,
+    /// The numbers before a strip, for each row above it.
+    pub pitch: usize,
+}
+
+/// `out = strips · panels + addend`. A strip's rows are adjacent if it `IS_TURNED`, and else its words.
+#[derive(Clone, Copy)]
+pub(super) struct Tiles<const IS_TURNED: bool> {
     pub out: Window,
     pub addend: Option<Window>,
-    pub strip: *const f32,
-    /// The strip's, between those that are not adjacent.
-    pub stride: usize,
+    pub strips: Strips,
     pub panels: Panels,
     pub words: usize,
 }
 
-impl<const IS_TURNED: bool> Tile<IS_TURNED> {
-    /// `ahead` is prefetched meanwhile.
+impl<const IS_TURNED: bool> Tiles<IS_TURNED> {
+    /// Covers `out` with tiles, strip by strip. `ahead` is prefetched meanwhile, in its order.
     ///
     /// # Safety
-    /// The processor must have `W`. `out` must be writable for `dims`, which are no larger than
-    /// `ROWS` by `VECTORS`. The strip and the panels must have `words`.
+    /// The processor must have `W`. `out` must be writable, and its strips and panels must have
+    /// `words` for whole tiles.
     #[inline(always)]
     pub unsafe fn compute<W: Words, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        dims: [usize; 2],
-        ahead: &mut Lines,
+        self,
+        ahead: &mut [Lines; 2],
     ) {
-        // In one function with other shapes, the compiler would spill some sums.
-        W::apart(
-            #[inline(always)]
-            || self.sum::<W, ROWS, VECTORS>(dims, ahead),
-        );
+        let (Window { rows, columns, .. }, width) = (self.out, VECTORS * W::Vector::LANES);
+        let is_plain = W::Vector::LANES < MOST_LANES
+            && VECTORS > 1
+            && rows.is_multiple_of(ROWS)
+            && columns.is_multiple_of(width)
+            && self.words >= STEPS
+            && !(self.out.is_bf16() || self.addend.is_some_and(Window::is_bf16));
+        // In one function with other cases, the compiler would spill some sums. A call for each
+        // tile would cost up to 3%.
+        match self.addend {
+            _ if !is_plain => W::apart(
+                #[inline(always)]
+                move || self.cover::<W, ROWS, VECTORS, false>(ahead),
+            ),
+            None => W::apart(
+                #[inline(always)]
+                move || Self { addend: None, ..self }.cover::<W, ROWS, VECTORS, true>(ahead),
+            ),
+            Some(addend) => W::apart(
+                #[inline(always)]
+                move || {
+                    Self { addend: Some(addend), ..self }.cover::<W, ROWS, VECTORS, true>(ahead)
+                },
+            ),
+        }
     }
 
+    #[inline(always)]
+    unsafe fn cover<W: Words, const ROWS: usize, const VECTORS: usize, const IS_PLAIN: bool>(
+        self,
+        ahead: &mut [Lines; 2],
+    ) {
+        let (Window { rows, columns, .. }, width) = (self.out, VECTORS * W::Vector::LANES);
+        for top in (0..rows).step_by(ROWS) {
+            let mut tile = self.shifted::<W>(top, 0);
+            for left in (0..columns).step_by(width) {
+                let dims = [ROWS.min(rows - top), width.min(columns - left)];
+                let ahead = &mut ahead[usize::from(ahead[0].left == 0)];
+                match IS_PLAIN {
+                    true => tile.sum_plain::<W, ROWS, VECTORS>(ahead),
+                    false => tile.sum::<W, ROWS, VECTORS>(dims, ahead),
+                }
+                tile = tile.shifted::<W>(0, width);
+            }
+        }
+    }
+
+    /// `columns` are whole panels, unless nothing follows.
+    #[inline(always)]
+    fn shifted<W: Words>(self, rows: usize, columns: usize) -> Self {
+        let start = self.strips.start.wrapping_add(rows * self.strips.pitch);
+        Self {
+            out: self.out.shifted(rows, columns),
+            addend: self.addend.map(|addend| addend.shifted(rows, columns)),
+            strips: Strips { start, ..self.strips },
+            panels: self.panels.from(0, columns, 2 * W::Vector::LANES),
+            ..self
+        }
+    }
+
+    #[inline(always)]
+    pub fn part<W: Words>(self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        let shifted = self.shifted::<W>(rows.start, columns.start);
+        Self { out: self.out.part(rows, columns), ..shifted }
+    }
+
+    /// The first tile, which is cut to `dims`.
     #[inline(always)]
     unsafe fn sum<W: Words, const ROWS: usize, const VECTORS: usize>(
         self,
@@ -51,7 +119,7 @@ impl<const IS_TURNED: bool> Tile<IS_TURNED> {
         ahead: &mut Lines,
     ) {
         let mut sums = [[W::Vector::splat(0.0); VECTORS]; ROWS];
-        let mut factors = [self.strip, self.panels.start];
+        let mut factors = [self.strips.start, self.panels.start];
         let mut rounds = self.words / STEPS;
         for row in 0..rounds.min(dims[0]) {
             let run = self.out.run(row);
@@ -62,20 +130,64 @@ impl<const IS_TURNED: bool> Tile<IS_TURNED> {
             self.add_products::<W, ROWS, VECTORS>(&mut sums, &mut factors, STEPS);
             rounds -= 1;
         }
-        // A copy stays in registers.
-        let mut lines = *ahead;
-        for _ in 0..rounds.min(lines.left) {
-            lines.fetch_next();
-            self.add_products::<W, ROWS, VECTORS>(&mut sums, &mut factors, STEPS);
-            rounds -= 1;
-        }
-        *ahead = lines;
-        for _ in 0..rounds {
-            self.add_products::<W, ROWS, VECTORS>(&mut sums, &mut factors, STEPS);
-        }
-        self.add_products::<W, ROWS, VECTORS>(&mut sums, &mut factors, self.words % STEPS);
+        self.add_while_fetching::<W, ROWS, VECTORS>(&mut sums, &mut factors, rounds, ahead);
         let whole = [ROWS, VECTORS * W::Vector::LANES];
         if dims == whole { self.finish(sums, whole) } else { self.finish(sums, dims) }
+    }
+
+    /// The first tile, which is whole and in f32. Its rows end one after another, because more than
+    /// four vector stores together stall a Zen 3.
+    #[inline(always)]
+    unsafe fn sum_plain<W: Words, const ROWS: usize, const VECTORS: usize>(
+        self,
+        ahead: &mut Lines,
+    ) {
+        let mut sums = [[W::Vector::splat(0.0); VECTORS]; ROWS];
+        let mut factors = [self.strips.start, self.panels.start];
+        (0..ROWS).for_each(|row| prefetch_to_write(self.out.run(row)));
+        let rounds = self.words / STEPS - 1;
+        self.add_while_fetching::<W, ROWS, VECTORS>(&mut sums, &mut factors, rounds, ahead);
+        let [strip, panel] = factors;
+        let (down, dims) = (self.strides()[0], [1, VECTORS * W::Vector::LANES]);
+        for row in 0..ROWS {
+            let (mut sums, mut factors) = ([sums[row]], [strip.add(row * down), panel]);
+            self.add_products::<W, 1, VECTORS>(&mut sums, &mut factors, STEPS);
+            if let Some(addend) = self.addend {
+                add::<_, f32, 1, VECTORS>(&mut sums, addend.shifted(row, 0), dims);
+            }
+            store::<_, f32, 1, VECTORS>(&sums, self.out.shifted(row, 0), dims);
+        }
+    }
+
+    /// So many rounds of `STEPS`, and then the words that fill none.
+    #[inline(always)]
+    unsafe fn add_while_fetching<W: Words, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        sums: &mut [[W::Vector; VECTORS]; ROWS],
+        factors: &mut [*const f32; 2],
+        mut rounds: usize,
+        ahead: &mut Lines,
+    ) {
+        if ahead.left > 0 {
+            // A copy stays in registers.
+            let mut lines = *ahead;
+            for _ in 0..rounds.min(lines.left) {
+                lines.fetch_next();
+                self.add_products::<W, ROWS, VECTORS>(sums, factors, STEPS);
+                rounds -= 1;
+            }
+            *ahead = lines;
+        }
+        for _ in 0..rounds {
+            self.add_products::<W, ROWS, VECTORS>(sums, factors, STEPS);
+        }
+        self.add_products::<W, ROWS, VECTORS>(sums, factors, self.words % STEPS);
+    }
+
+    /// Of a strip, between its rows and between its words.
+    #[inline(always)]
+    fn strides(&self) -> [usize; 2] {
+        if IS_TURNED { [1, self.strips.stride] } else { [self.strips.stride, 1] }
     }
 
     #[inline(always)]
@@ -85,7 +197,7 @@ impl<const IS_TURNED: bool> Tile<IS_TURNED> {
         [strip, panel]: &mut [*const f32; 2],
         steps: usize,
     ) {
-        let [down, along] = if IS_TURNED { [1, self.stride] } else { [self.stride, 1] };
+        let [down, along] = self.strides();
         for _ in 0..steps {
             for row in 0..ROWS {
                 let a = W::Vector::splat(*strip.add(row * down));
