@@ -8,7 +8,7 @@ use super::activation::softcap;
 use super::matmul::{Store, Threads, matmul};
 use super::number::{Number, narrow_in_place, narrowed_rows, with_number};
 use super::simd::{exp, exponentiate, largest, sum_of, vectorised};
-use super::storage::{matrix, matrix_mut, produce, read, write};
+use super::storage::{matrix, matrix_mut, produce, read, with_scratch, write};
 use crate::{HeadLosses, LossShape, Teacher};
 
 pub(super) fn head_loss<T: Number, Weight: Number>(
@@ -23,9 +23,9 @@ pub(super) fn head_loss<T: Number, Weight: Number>(
     let known = shape.teacher.map_or(0, |teacher| teacher.weight.dims()[0]);
     let chunk_rows = rows.div_ceil(rows.div_ceil(cpu_head_rows([vocab, width], grad.is_some())));
     let mut losses = Vec::with_capacity(rows);
-    let [mut scratch, mut taught] = [vocab, known].map(|len| vec![0.0; chunk_rows * len]);
+    let mut taught = vec![0.0; chunk_rows * known];
     let gradient_rows = if shape.weights.is_some() { rows } else { 0 };
-    let dx = produce::<T>((gradient_rows, width), |dx| {
+    let mut by_chunks = |dx: &mut [T], scratch: &mut [f32]| {
         let mut dx = dx.chunks_mut(chunk_rows * width);
         for (x, labels) in x.chunks(chunk_rows * width).zip(shape.labels.chunks(chunk_rows)) {
             let (x, first) = (matrix(x, width)?, losses.len());
@@ -56,6 +56,9 @@ pub(super) fn head_loss<T: Number, Weight: Number>(
             }
         }
         Ok(())
+    };
+    let dx = produce((gradient_rows, width), |dx| {
+        with_scratch(chunk_rows * vocab, |scratch| by_chunks(dx, scratch))
     })?;
     let column = |place: usize| {
         Tensor::from_iter(losses.iter().map(|row: &[f32; 2]| row[place]), &Device::Cpu)

@@ -6,6 +6,7 @@ use std::ops::{Deref, Range};
 
 use candle_core::{CpuStorage, Device, Error, InplaceOp1, Layout, Result, Shape, Storage, Tensor};
 use ndarray::{ArrayView2, ArrayViewMut2};
+use rayon::prelude::*;
 
 use super::number::Number;
 
@@ -117,7 +118,7 @@ pub fn release(tensor: &Tensor) -> Result<()> {
 pub fn restore(tensor: &Tensor) -> Result<()> {
     lend(tensor, |storage, span| {
         if matches!(storage, CpuStorage::F32(numbers) if numbers.is_empty()) {
-            *storage = CpuStorage::F32(vec![0.0; span.end]);
+            *storage = CpuStorage::F32(rayon::iter::repeat_n(0.0, span.end).collect());
         }
         Ok(())
     })
@@ -134,6 +135,14 @@ pub(super) fn produce<T: Number>(
     let tensor = unsafe { Tensor::empty(shape, T::DTYPE, &Device::Cpu)? };
     write(&tensor, kernel)?;
     Ok(tensor)
+}
+
+/// `kernel` must write each number before reading it.
+pub(super) fn with_scratch(
+    len: usize,
+    kernel: impl FnOnce(&mut [f32]) -> Result<()>,
+) -> Result<()> {
+    produce(len, kernel).map(drop)
 }
 
 /// A new tensor shaped like `x`, from a kernel that cannot fail.
