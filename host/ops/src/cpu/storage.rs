@@ -138,11 +138,13 @@ pub(super) fn produce<T: Number>(
 }
 
 /// `kernel` must write each number before reading it.
-pub(super) fn with_scratch(
+pub(super) fn with_scratch<R>(
     len: usize,
-    kernel: impl FnOnce(&mut [f32]) -> Result<()>,
-) -> Result<()> {
-    produce(len, kernel).map(drop)
+    kernel: impl FnOnce(&mut [f32]) -> Result<R>,
+) -> Result<R> {
+    let mut result = None;
+    produce(len, |scratch| kernel(scratch).map(|own| result = Some(own)))?;
+    Ok(result.expect("the kernel has run"))
 }
 
 /// A new tensor shaped like `x`, from a kernel that cannot fail.

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use ndarray::{Array2, ArrayView2, ArrayViewMut1, ArrayViewMut2, s};
+use ndarray::{ArrayView2, ArrayViewMut1, ArrayViewMut2, s};
 use rayon::prelude::*;
 
 use crate::cpu::activation::softcap;
@@ -39,12 +39,13 @@ pub(super) struct Inputs<'a, T> {
     pub sinks: Vec<f32>,
 }
 
-/// A head's gradients that all its tiles add to. Among other heads' columns, their rows would
-/// compete for the same few places in the caches.
-pub(super) struct Sums {
-    pub dk: Array2<f32>,
-    pub dv: Array2<f32>,
-    pub dbias: Vec<f32>,
+/// A head's own. `dbias` is added to, and the others are written.
+pub(super) struct Gradients<'a, T> {
+    pub dq: ArrayViewMut2<'a, T>,
+    pub dk: ArrayViewMut2<'a, f32>,
+    pub dv: ArrayViewMut2<'a, f32>,
+    pub dbias: &'a mut [f32],
+    pub dsinks: ArrayViewMut1<'a, f32>,
 }
 
 struct Softmax<'a> {
@@ -183,37 +184,36 @@ impl<'a, T: Number> Head<'a, T> {
         );
     }
 
-    /// `dq` and `dsinks` are written.
-    pub fn backward(
-        &self,
-        dy: ArrayView2<T>,
-        (mut dq, mut dsinks): (ArrayViewMut2<T>, ArrayViewMut1<f32>),
-        threads: Threads,
-    ) -> Sums {
+    pub fn backward(&self, dy: ArrayView2<T>, mut grads: Gradients<T>, threads: Threads) {
         let tiles = self.tiles();
         let [k, turned_k, turned_v] =
             [self.k.view(), self.k.t(), self.v.t()].map(|x| Reused::new(x, tiles.len()));
         let (mut scores, mut dscores) = (Self::scratch(&tiles), Self::scratch(&tiles));
-        let [mut dk, mut dv] = [self.k.dim(), self.v.dim()].map(Array2::zeros);
-        let mut dbias = vec![0.0; self.bias.len()];
+        grads.dk.fill(0.0);
+        grads.dv.fill(0.0);
         for tile in &tiles {
             let Tile { queries, keys } = tile;
-            // Copies lie better in the caches, as the sums do.
+            // Apart from other heads' columns, these rows stay in the first-level cache.
             let own = [dy.view(), self.q.view()].map(|x| rows_of(x, queries).to_owned());
             let [dy, q] = own.each_ref().map(|x| x.view());
             let scores = tile.product((q, turned_k.columns(keys)), &mut scores, threads);
             let mut softmax = self.softmax(tile, scores);
             let dscores = tile.product((dy, turned_v.columns(keys)), &mut dscores, threads);
-            self.softmax_backward(tile, &mut softmax, dscores, (&mut dbias, &mut dsinks));
+            self.softmax_backward(tile, &mut softmax, dscores, &mut grads);
 
             let weights = narrowed_rows::<T>(softmax.probabilities, keys.len());
             let dscores = narrowed_rows::<T>(dscores, keys.len());
             let [of_queries, of_keys] = [queries, keys].map(|rows| s![rows.clone(), ..]);
-            matmul(dv.slice_mut(of_keys), weights.t(), dy, Store::Add, threads);
-            matmul(dq.slice_mut(of_queries), dscores, k.rows(keys), Store::Overwrite, threads);
-            matmul(dk.slice_mut(of_keys), dscores.t(), q, Store::Add, threads);
+            matmul(grads.dv.slice_mut(of_keys), weights.t(), dy, Store::Add, threads);
+            matmul(
+                grads.dq.slice_mut(of_queries),
+                dscores,
+                k.rows(keys),
+                Store::Overwrite,
+                threads,
+            );
+            matmul(grads.dk.slice_mut(of_keys), dscores.t(), q, Store::Add, threads);
         }
-        Sums { dk, dv, dbias }
     }
 
     /// `dscores` starts as the gradient of the weights. Both are left narrowed, as factors.
@@ -222,7 +222,7 @@ impl<'a, T: Number> Head<'a, T> {
         tile: &Tile,
         Softmax { probabilities: weights, sunk, slopes }: &mut Softmax,
         dscores: &mut [f32],
-        (dbias, dsinks): (&mut [f32], &mut ArrayViewMut1<f32>),
+        Gradients { dbias, dsinks, .. }: &mut Gradients<T>,
     ) {
         let (scale, width) = (self.shape.scale, tile.keys.len());
         vectorised(
