@@ -7,10 +7,21 @@ use crate::cpu::number::bf16;
 type Route<'a, Out, A, B> =
     &'a dyn Fn(&mut ArrayViewMut2<Out>, (ArrayView2<A>, ArrayView2<B>), Store<Out>);
 
+/// `[m, k, n]`, and whether `a` is turned. The turned ones pack bands as they go, with words and
+/// columns left over. The other goes step by step where the second-level cache is small.
+const CHOSEN: [([usize; 3], bool); 5] = [
+    ([200, 523, 200], true),
+    ([150, 67, 85], true),
+    ([96, 384, 400], true),
+    ([96, 100, 90], true),
+    ([700, 1550, 270], false),
+];
+const DRAWN: u64 = 200;
+
 /// Whole numbers make every order of summing exact. Each matrix lies within a larger one, whose
 /// border must stay as it is.
 fn is_exact<Out: Number, A: Number, B: Number>(route: Route<Out, A, B>) {
-    for case in 0..200 {
+    for case in 0..DRAWN + 3 * CHOSEN.len() as u64 {
         let draw = |name: &str, most: u64| Key::new(case).named(name).bits() % most;
         let side = |name: &str| {
             1 + draw(name, [3, 40, 70, 900][draw(&name.repeat(2), 4) as usize]) as usize
@@ -18,6 +29,10 @@ fn is_exact<Out: Number, A: Number, B: Number>(route: Route<Out, A, B>) {
         let (short, long, k) = (side("m").min(130), side("n"), side("k"));
         // Only tall results are shared in pieces.
         let (m, n) = if case < 150 { (short, long) } else { (long + 250, short) };
+        let ([m, k, n], turns_a, store) = match case.checked_sub(DRAWN) {
+            Some(place) => (CHOSEN[place as usize / 3].0, CHOSEN[place as usize / 3].1, place % 3),
+            None => ([m, k, n], draw("turn a", 2) == 0, draw("store", 3)),
+        };
         let matrix = |name: &str, rows: usize, columns: usize, is_turned: bool| {
             let shape = if is_turned { (columns + 2, rows + 2) } else { (rows + 2, columns + 2) };
             let key = Key::new(case).named(name);
@@ -27,11 +42,10 @@ fn is_exact<Out: Number, A: Number, B: Number>(route: Route<Out, A, B>) {
             if is_turned { numbers.reversed_axes() } else { numbers }
         };
         let inner = |rows: usize, columns: usize| s![1..=rows, 1..=columns];
-        let a = matrix("a", m, k, draw("turn a", 2) == 0);
+        let a = matrix("a", m, k, turns_a);
         let b = matrix("b", k, n, draw("turn b", 2) == 0);
         let bias = Vec::from_iter((0..n).map(|x| Out::rounded(x as f32)));
-        let store =
-            [Store::Overwrite, Store::Add, Store::WithBias(&bias)][draw("store", 3) as usize];
+        let store = [Store::Overwrite, Store::Add, Store::WithBias(&bias)][store as usize];
         let mut out = matrix("out", m, n, false).mapv(Out::rounded);
         let mut expected = out.clone();
         let sums = a.slice(inner(m, k)).dot(&b.slice(inner(k, n)));
@@ -108,7 +122,9 @@ fn packing_a_factor_once_changes_no_bit() {
 
 /// The shapes have several steps, and tasks that threads must share. One stride is a whole page.
 fn shared_tasks_give_the_same_bits<T: Number>() {
-    for [m, k, n] in [[500, 1700, 60], [1024, 900, 130], [16, 1100, 600], [700, 300, 16]] {
+    for [m, k, n] in
+        [[500, 1700, 60], [1024, 900, 130], [16, 1100, 600], [700, 300, 16], [700, 1550, 330]]
+    {
         let (a, b) = (numbers::<T>("a", (m, k)), numbers::<T>("b", (k, n)));
         let turned = a.t().as_standard_layout().into_owned();
         let exact = a.mapv(T::wide).dot(&b.mapv(T::wide));

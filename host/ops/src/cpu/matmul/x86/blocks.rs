@@ -9,10 +9,10 @@ use super::vectors::{MOST_LANES, Vector};
 use super::window::{Lines, Window};
 use super::words::Words;
 
-/// Of a step, give or take half. It decides the order of sums, so it is the same for all caches.
-const USUAL_WORDS: usize = 512;
-pub(super) const MOST_WORDS: usize = USUAL_WORDS * 3 / 2;
-/// A turned strip takes a cache line for each word, so its blocks are shallower and wider.
+/// Of a step. It decides the order of sums, so it is the same for all caches.
+pub(super) const MOST_WORDS: usize = 768;
+/// Give or take half. A turned strip takes a cache line for each word, so its blocks are shallower
+/// and wider.
 const USUAL_TURNED_WORDS: usize = 256;
 /// Up to this depth, those lines stay in the caches whatever their stride.
 const SHALLOW: usize = 64;
@@ -37,14 +37,27 @@ pub(super) fn depth_step(a: Window, columns: usize, terms: usize) -> usize {
     if a.is_turned && columns <= NARROW {
         return SHALLOW * terms;
     }
-    let usual = terms * if a.is_turned { USUAL_TURNED_WORDS } else { USUAL_WORDS };
-    let steps = a.columns.saturating_sub(usual / 2).div_ceil(usual).max(1);
+    let usual = terms * USUAL_TURNED_WORDS;
+    let steps = match a.is_turned {
+        true => a.columns.saturating_sub(usual / 2).div_ceil(usual).max(1),
+        false => a.columns.div_ceil(terms * MOST_WORDS),
+    };
     a.columns.div_ceil(steps).next_multiple_of(MOST_LANES * terms)
 }
 
 /// Narrow tiles read a strip so often that a deep, turned one is worth packing by itself.
-pub(super) fn packs_turned_strips(lanes: usize) -> bool {
+fn packs_turned_strips(lanes: usize) -> bool {
     lanes < MOST_LANES
+}
+
+/// What a thread carries from one pass to the next.
+pub(super) struct Ahead {
+    /// Of the block that is likely to follow.
+    pub block: Lines,
+    /// A band that was packed during the one before it.
+    pub band: Option<(Window, Strips)>,
+    /// Whether `a` is in the last-level cache. The processor then fetches it better by itself.
+    pub is_cached: bool,
 }
 
 /// `out = a · block + addend`.
@@ -67,11 +80,11 @@ impl Pass {
     /// The processor must have `W`. The windows and the block must be valid and agree in shape, and
     /// nothing else may use `out` and `room`.
     #[inline(always)]
-    pub unsafe fn compute<W: Words, const WIDE: usize>(self, next_block: &mut Lines) {
+    pub unsafe fn compute<W: Words, const WIDE: usize>(self, ahead: &mut Ahead) {
         let Self { out, a, addend, .. } = self;
         for first in (0..out.rows).step_by(BAND_ROWS) {
             let rows = first..first + BAND_ROWS;
-            let next_band = match rows.end < out.rows {
+            let next_a = match rows.end < out.rows {
                 true => a.rows(rows.end..rows.end + BAND_ROWS),
                 false => self.next_a.rows(0..BAND_ROWS),
             };
@@ -79,14 +92,20 @@ impl Pass {
                 out: out.rows(rows.clone()),
                 a: a.rows(rows.clone()),
                 addend: addend.map(|addend| addend.rows(rows)),
+                next_a,
                 ..self
             };
-            let (strips, mut ahead) = (band.strips::<W>(), [next_band.lines(), *next_block]);
-            match a.is_turned {
-                true => band.tiles::<W, WIDE, true>(strips, &mut ahead),
-                false => band.tiles::<W, WIDE, false>(strips, &mut ahead),
-            }
-            *next_block = ahead[1];
+            let strips = match ahead.band {
+                Some((packed, strips)) if packed == band.a => strips,
+                _ => band.strips::<W>(),
+            };
+            let wanted = if ahead.is_cached { next_a.rows(0..0) } else { next_a };
+            let mut lines = [wanted.lines(), ahead.block];
+            let packed = match a.is_turned {
+                true => band.tiles::<W, WIDE, true>(strips, &mut lines),
+                false => band.tiles::<W, WIDE, false>(strips, &mut lines),
+            };
+            (ahead.block, ahead.band) = (lines[1], packed.map(|strips| (next_a, strips)));
         }
     }
 
@@ -116,12 +135,21 @@ impl Pass {
         }
     }
 
+    /// The half of the room that turned `strips` leave free, if they are packed there.
+    #[inline(always)]
+    fn beside(self, strips: Strips) -> Option<*mut f32> {
+        const { assert!(BAND_ROWS * (USUAL_TURNED_WORDS * 3 / 2 + 1) <= BAND_ROOM / 2) };
+        let halves = [self.room, self.room.wrapping_add(BAND_ROOM / 2)];
+        halves.iter().position(|half| half.cast_const() == strips.start).map(|own| halves[1 - own])
+    }
+
+    /// Returns the strips of `next_a`, if it has been packed meanwhile.
     #[inline(always)]
     unsafe fn tiles<W: Words, const WIDE: usize, const IS_TURNED: bool>(
         self,
         strips: Strips,
         ahead: &mut [Lines; 2],
-    ) {
+    ) -> Option<Strips> {
         let (Self { out, addend, block: panels, .. }, lanes) = (self, W::Vector::LANES);
         let may_be_tall = match IS_TURNED {
             true => strips.pitch == 1,
@@ -131,14 +159,20 @@ impl Pass {
         let words = self.a.columns.div_ceil(W::TERMS);
         let all = Tiles::<IS_TURNED> { out, addend, strips, panels, words };
         if is_tall {
-            return all.compute::<W, TALL_ROWS, 1>(ahead);
+            all.compute::<W, TALL_ROWS, 1>(ahead);
+            return None;
         }
         // Smaller tiles are at the lower and the right edge.
         let [rows, vectors] = [out.rows, out.columns.div_ceil(lanes)];
         let low = if rows % STRIP_ROWS <= LOW_ROWS { rows - rows % STRIP_ROWS } else { rows };
         let right = (vectors - vectors % WIDE) * lanes;
-        if right > 0 && low > 0 {
-            all.part::<W>(0..low, 0..right).compute::<W, STRIP_ROWS, WIDE>(ahead);
+        let main = all.part::<W>(0..low, 0..right);
+        let can_pack = IS_TURNED && packs_turned_strips(lanes) && main.can_pack(self.next_a);
+        let room = self.beside(strips).filter(|_| can_pack);
+        if let Some(room) = room {
+            main.compute_and_pack(self.next_a, room, &mut ahead[1]);
+        } else if right > 0 && low > 0 {
+            main.compute::<W, STRIP_ROWS, WIDE>(ahead);
         }
         if right > 0 && low < rows {
             all.part::<W>(low..rows, 0..right).compute::<W, LOW_ROWS, WIDE>(ahead);
@@ -150,5 +184,6 @@ impl Pass {
             3 => edge.compute::<W, STRIP_ROWS, 3>(ahead),
             _ => {}
         }
+        room.map(|room| Strips { start: room, ..strips })
     }
 }

@@ -60,15 +60,17 @@ impl Drop for Piece<'_> {
 }
 
 /// Each thread works through its own tasks, and then helps with the others', from their last.
-/// `work` takes a task's pieces until none is left, and must not use the pool.
-pub(super) fn work_through(tasks: &[Progress], threads: usize, work: impl Fn(usize) + Sync) {
+/// `work` gets how many the thread has had, and the task. It takes its pieces until none is left,
+/// and must not use the pool.
+pub(super) fn work_through(tasks: &[Progress], threads: usize, work: impl Fn(usize, usize) + Sync) {
     if threads == 1 {
-        return (0..tasks.len()).for_each(work);
+        return (0..tasks.len()).for_each(|task| work(task, task));
     }
     (0..threads).into_par_iter().with_max_len(1).for_each(|thread| {
         let own = share(tasks.len(), 1, thread, threads);
         let others = (own.end..tasks.len()).chain(0..own.start).rev();
-        own.chain(others).filter(|&task| tasks[task].wants_help()).for_each(&work);
+        let wanted = own.chain(others).filter(|&task| tasks[task].wants_help());
+        wanted.enumerate().for_each(|(turn, task)| work(turn, task));
         tasks.iter().for_each(|task| task.wait_for(task.steps));
     });
 }

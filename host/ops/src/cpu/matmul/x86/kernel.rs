@@ -4,10 +4,10 @@
 
 use std::arch::x86_64::{__m256, __m512};
 
-use super::blocks::Pass;
+use super::blocks::{Ahead, Pass};
 use super::packing::pack_block;
 use super::vectors::Vector;
-use super::window::{Lines, Window};
+use super::window::Window;
 use super::words::{Pairs, Singles, Words};
 use crate::cpu::isa::Isa;
 
@@ -19,7 +19,7 @@ pub(super) struct Kernel {
     /// Of a panel.
     pub width: usize,
     pub pack: unsafe fn(Window, *mut f32),
-    pub pass: unsafe fn(Pass, &mut Lines),
+    pub pass: unsafe fn(Pass, &mut Ahead),
 }
 
 macro_rules! kernel {
@@ -29,8 +29,8 @@ macro_rules! kernel {
             pack_block::<$words>(b, to)
         }
         #[target_feature(enable = $features)]
-        unsafe fn pass(pass: Pass, next_block: &mut Lines) {
-            pass.compute::<$words, $wide>(next_block)
+        unsafe fn pass(pass: Pass, ahead: &mut Ahead) {
+            pass.compute::<$words, $wide>(ahead)
         }
         let width = 2 * <$words as Words>::Vector::LANES;
         Kernel { terms: <$words>::TERMS, width, pack, pass }

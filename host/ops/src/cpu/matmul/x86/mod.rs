@@ -8,6 +8,7 @@ mod kernel;
 mod packing;
 mod product;
 mod tile;
+mod turned;
 mod vectors;
 mod window;
 mod words;

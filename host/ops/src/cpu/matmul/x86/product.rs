@@ -6,9 +6,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
-use super::blocks::{
-    BAND_ROOM, BAND_ROWS, MOST_WORDS, Pass, STRIP_ROWS, depth_step, packs_turned_strips,
-};
+use super::blocks::{Ahead, BAND_ROOM, BAND_ROWS, MOST_WORDS, Pass, STRIP_ROWS, depth_step};
 use super::dealing::{Progress, share, work_through};
 use super::kernel::Kernel;
 use super::packing::Panels;
@@ -24,14 +22,14 @@ const PACKING_COST: usize = 12;
 const LEAST_TASK: usize = 1 << 18;
 /// Nor are fewer worth sharing a task for.
 const LEAST_PIECE: usize = 1 << 21;
+/// So many numbers of `a` stay in a last-level cache that is shared with others.
+const CACHED_NUMBERS: usize = 1 << 20;
 const LARGEST_BLOCK: usize = MOST_WORDS * 296;
 
 /// A block takes a little under half of the second-level cache, and the next one most of the rest.
-/// If `a` is packed anew for each, they are fewer and take 70%.
-fn block_words(packs_a: bool) -> usize {
+fn block_words() -> usize {
     static KIBIBYTES: LazyLock<usize> = LazyLock::new(|| (__cpuid(0x8000_0006).ecx >> 16) as usize);
-    let words = *KIBIBYTES * if packs_a { 180 } else { 109 };
-    words.clamp(Panels::stride_for(MOST_WORDS, COLUMN_UNIT), LARGEST_BLOCK)
+    (*KIBIBYTES * 109).clamp(Panels::stride_for(MOST_WORDS, COLUMN_UNIT), LARGEST_BLOCK)
 }
 
 #[repr(C, align(64))]
@@ -75,16 +73,48 @@ impl Product {
     /// The windows and panels must be valid and agree in shape, and nothing else may use `out`.
     pub unsafe fn compute(self, threads: Threads) {
         let [rows, columns, depth] = [self.out.rows, self.out.columns, self.a.columns];
+        let step = depth_step(self.a, columns, self.kernel.terms);
+        let is_large = rows * depth > CACHED_NUMBERS;
+        let by_step = is_large && self.rereads(step) && !self.out.is_bf16();
+        let slab = if by_step { step } else { depth };
+        for first in (0..depth).step_by(slab) {
+            let terms = first..first + slab;
+            let (a, b) = (self.a.part(0..rows, terms.clone()), self.b.rows(terms));
+            let packed = self
+                .packed
+                .map(|panels| panels.from(first / self.kernel.terms, 0, self.kernel.width));
+            let addend = if first == 0 { self.addend } else { Some(self.out) };
+            // SAFETY: the caller's promises are passed on.
+            unsafe { Self { a, b, packed, addend, ..self }.share_out(step, threads) };
+        }
+    }
+
+    /// The groups of `COLUMN_UNIT` in a block.
+    fn block_panels(self, step: usize) -> usize {
+        block_words() / Panels::stride_for(step / self.kernel.terms, COLUMN_UNIT)
+    }
+
+    /// Whether blocks are so narrow that `a` is read very often, and a step of it can stay cached.
+    /// It then pays to take all blocks through one step before the next.
+    fn rereads(self, step: usize) -> bool {
+        !self.a.is_turned
+            && self.block_panels(step) == 1
+            && self.out.columns > 4 * COLUMN_UNIT
+            && self.a.rows * step <= CACHED_NUMBERS
+    }
+
+    /// # Safety
+    /// As for `compute`.
+    unsafe fn share_out(self, step: usize, threads: Threads) {
+        let [rows, columns, depth] = [self.out.rows, self.out.columns, self.a.columns];
         let threads = match threads {
             Threads::One => 1,
             Threads::All => {
                 rayon::current_num_threads().min((rows * columns * depth).div_ceil(LEAST_TASK))
             }
         };
-        let step = depth_step(self.a, columns, self.kernel.terms);
-        let room = block_words(self.a.is_turned && packs_turned_strips(self.kernel.width / 2));
-        let block_panels = room / Panels::stride_for(step / self.kernel.terms, COLUMN_UNIT);
-        let [down, across] = grid([rows, columns], block_panels, threads);
+        let [down, across] = grid([rows, columns], self.block_panels(step), threads);
+        let stays_cached = self.rereads(step) && rows * depth <= CACHED_NUMBERS;
         let rows_of = |task: usize| share(rows, ROW_UNIT, task / across, down);
         let columns_of = |task: usize| share(columns, COLUMN_UNIT, task % across, across);
         let unit = if self.a.is_turned { BAND_ROWS } else { ROW_UNIT };
@@ -98,7 +128,7 @@ impl Product {
         let is_rounded = self.out.is_bf16() && depth > step;
         let sums =
             Vec::from_iter(tasks.iter().filter(|_| is_rounded).map(|_| SharedSums::default()));
-        work_through(&tasks, threads, |task| {
+        work_through(&tasks, threads, |turn, task| {
             let part = self.part(rows_of(task), columns_of(task));
             let dims = [part.out.rows, part.out.columns];
             let sums = sums.get(task).map(|sums| sums.hold(dims[0] * dims[1]));
@@ -106,9 +136,16 @@ impl Product {
                 sums.as_ref().map_or(part.out, |sums| Window::over(sums.as_ptr(), dims, dims[1]));
             // A thread mostly takes neighbouring tasks in turn.
             let upcoming = self.b.part(0..step, columns_of(task + 1));
+            let is_cached = stays_cached && turn > 0;
             // SAFETY: the caller's promises are passed on, and no two tasks share a number of `out`.
             SCRATCH.with_borrow_mut(|scratch| unsafe {
-                part.take_pieces(&tasks[task], [piece_rows, step], [partial, upcoming], scratch)
+                part.take_pieces(
+                    &tasks[task],
+                    [piece_rows, step],
+                    [partial, upcoming],
+                    is_cached,
+                    scratch,
+                )
             });
         });
     }
@@ -132,12 +169,14 @@ impl Product {
         progress: &Progress,
         [piece_rows, step]: [usize; 2],
         [partial, upcoming]: [Window; 2],
+        is_cached: bool,
         scratch: &mut Scratch,
     ) {
         let Self { kernel, a, b, .. } = self;
         assert!(Panels::room(step / kernel.terms, b.columns, kernel.width) <= LARGEST_BLOCK);
         let room = scratch.block.as_mut_ptr();
-        let (mut step_in_room, mut next_block) = (None, b.rows(0..0).lines());
+        let mut step_in_room = None;
+        let mut ahead = Ahead { block: b.rows(0..0).lines(), band: None, is_cached };
         while let Some(piece) = progress.take() {
             let depth = piece.step * step..(piece.step + 1) * step;
             let (next_depth, is_last) = (depth.end..depth.end + step, depth.end >= b.rows);
@@ -145,7 +184,7 @@ impl Product {
             if self.packed.is_none() && step_in_room.replace(piece.step) != Some(piece.step) {
                 // SAFETY: there is room, as asserted.
                 unsafe { (kernel.pack)(block, room) };
-                next_block = if is_last { upcoming } else { b.rows(next_depth.clone()) }.lines();
+                ahead.block = if is_last { upcoming } else { b.rows(next_depth.clone()) }.lines();
             }
             let rows = piece.index * piece_rows..(piece.index + 1) * piece_rows;
             let addend = if piece.step == 0 { self.addend } else { Some(partial) };
@@ -165,7 +204,7 @@ impl Product {
             };
             piece.wait_for_earlier_steps();
             // SAFETY: these rows are this piece's alone, now that the earlier steps have ended.
-            unsafe { (kernel.pass)(pass, &mut next_block) };
+            unsafe { (kernel.pass)(pass, &mut ahead) };
         }
     }
 }

@@ -12,7 +12,7 @@ use super::words::Words;
 use crate::cpu::number::{Number, bf16};
 
 /// The steps between two prefetches. More at once would stall the loads that are needed now.
-const STEPS: usize = 4;
+pub(super) const STEPS: usize = 4;
 
 /// Where a band's words lie.
 #[derive(Clone, Copy)]

@@ -11,7 +11,7 @@ use crate::cpu::number::Number;
 
 pub(super) const LINE_BYTES: usize = 64;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Window {
     start: *const u8,
     /// Of a number.
