@@ -10,7 +10,7 @@ use crate::cpu::activation::softcap;
 use crate::cpu::blocks::{head_of, pieces, rows_of};
 use crate::cpu::matmul::{Factor, PART_ALIGNMENT, Reused, Store, Threads, matmul};
 use crate::cpu::number::{Number, narrow_in_place, narrowed_rows};
-use crate::cpu::simd::{LANES, exp, exponentiate, sum_of, vectorised};
+use crate::cpu::simd::{LANES, dot, exp, exponentiate, vectorised};
 use crate::dropout::RowMask;
 use crate::{AttentionShape, SequenceRows};
 
@@ -46,15 +46,6 @@ pub(super) struct Gradients<'a, T> {
     pub dv: ArrayViewMut2<'a, f32>,
     pub dbias: &'a mut [f32],
     pub dsinks: ArrayViewMut1<'a, f32>,
-}
-
-struct Softmax<'a> {
-    /// Zero for the keys that a query cannot see.
-    probabilities: &'a mut [f32],
-    /// For each query, what is left for the sink.
-    sunk: Vec<f32>,
-    /// Of the soft-cap, if there is one.
-    slopes: Vec<f32>,
 }
 
 /// Some queries, and the keys that any of them can see.
@@ -124,37 +115,34 @@ impl<'a, T: Number> Head<'a, T> {
         Some(self.shape.dropout.as_ref()?.mask(self.rows.queries.start + query, self.index))
     }
 
-    fn softmax<'b>(&self, tile: &Tile, scores: &'b mut [f32]) -> Softmax<'b> {
-        let scale = self.shape.scale;
-        let (mut sunk, mut slopes) = (Vec::new(), Vec::new());
-        vectorised(
-            #[inline(always)]
-            || {
-                if let Some(cap) = self.shape.softcap {
-                    slopes = softcap(scores, cap / scale);
-                }
-                for (query, row) in tile.queries.clone().zip(scores.chunks_mut(tile.keys.len())) {
-                    let visible = self.shape.visible(self.rows, query);
-                    let (start, end) =
-                        (visible.start - tile.keys.start, visible.end - tile.keys.start);
-                    if !self.bias.is_empty() {
-                        let bias = &self.bias[self.first_distance(tile, query)..];
-                        row.iter_mut().zip(bias).for_each(|(score, bias)| *score += bias / scale);
-                    }
-                    row[..start].fill(0.0);
-                    // Whole vectors are quicker than a tail of single numbers.
-                    let padded = row.len().min(start + (end - start).next_multiple_of(LANES));
-                    row[end..padded].fill(f32::NEG_INFINITY);
-                    row[padded..].fill(0.0);
-                    let (max, sum) = exponentiate(&mut row[start..padded], scale);
-                    let sink = self.sink.map_or(0.0, |sink| exp(sink - scale * max));
-                    let factor = (sum + sink).recip();
-                    sunk.push(sink * factor);
-                    row.iter_mut().for_each(|weight| *weight *= factor);
-                }
-            },
-        );
-        Softmax { probabilities: scores, sunk, slopes }
+    /// Returns the slopes, or nothing without a soft-cap.
+    #[inline(always)]
+    fn cap(&self, scores: &mut [f32]) -> Vec<f32> {
+        match self.shape.softcap {
+            Some(cap) => softcap(scores, cap / self.shape.scale),
+            None => Vec::new(),
+        }
+    }
+
+    /// Turns a query's scores into the numerators of their softmax, which are zero for the keys that
+    /// it cannot see. Returns the factor that makes them probabilities, and the sink's probability.
+    #[inline(always)]
+    fn numerators(&self, tile: &Tile, query: usize, row: &mut [f32]) -> [f32; 2] {
+        let (scale, visible) = (self.shape.scale, self.shape.visible(self.rows, query));
+        let (start, end) = (visible.start - tile.keys.start, visible.end - tile.keys.start);
+        if !self.bias.is_empty() {
+            let bias = &self.bias[self.first_distance(tile, query)..];
+            row.iter_mut().zip(bias).for_each(|(score, bias)| *score += bias / scale);
+        }
+        row[..start].fill(0.0);
+        // Whole vectors are quicker than a tail of single numbers.
+        let padded = row.len().min(start + (end - start).next_multiple_of(LANES));
+        row[end..padded].fill(f32::NEG_INFINITY);
+        row[padded..].fill(0.0);
+        let (max, sum) = exponentiate(&mut row[start..padded], scale);
+        let sink = self.sink.map_or(0.0, |sink| exp(sink - scale * max));
+        let factor = (sum + sink).recip();
+        [factor, sink * factor]
     }
 
     pub fn forward(&self, out: ArrayViewMut2<T>) {
@@ -165,12 +153,15 @@ impl<'a, T: Number> Head<'a, T> {
             || Self::scratch(&tiles),
             |scratch, (tile, out)| {
                 let factors = (rows_of(self.q, &tile.queries), turned_k.columns(&tile.keys));
-                let scores = tile.product(factors, scratch, Threads::One);
-                let (weights, width) = (self.softmax(tile, scores).probabilities, tile.keys.len());
+                let (weights, width) =
+                    (tile.product(factors, scratch, Threads::One), tile.keys.len());
                 vectorised(
                     #[inline(always)]
                     || {
+                        self.cap(weights);
                         for (query, row) in tile.queries.clone().zip(weights.chunks_mut(width)) {
+                            let [factor, _] = self.numerators(tile, query, row);
+                            row.iter_mut().for_each(|weight| *weight *= factor);
                             if let Some(mask) = self.mask(query) {
                                 mask.apply(row, tile.keys.start);
                             }
@@ -197,11 +188,10 @@ impl<'a, T: Number> Head<'a, T> {
             let own = [dy.view(), self.q.view()].map(|x| rows_of(x, queries).to_owned());
             let [dy, q] = own.each_ref().map(|x| x.view());
             let scores = tile.product((q, turned_k.columns(keys)), &mut scores, threads);
-            let mut softmax = self.softmax(tile, scores);
             let dscores = tile.product((dy, turned_v.columns(keys)), &mut dscores, threads);
-            self.softmax_backward(tile, &mut softmax, dscores, &mut grads);
+            self.softmax_backward(tile, scores, dscores, &mut grads);
 
-            let weights = narrowed_rows::<T>(softmax.probabilities, keys.len());
+            let weights = narrowed_rows::<T>(scores, keys.len());
             let dscores = narrowed_rows::<T>(dscores, keys.len());
             let [of_queries, of_keys] = [queries, keys].map(|rows| s![rows.clone(), ..]);
             matmul(grads.dv.slice_mut(of_keys), weights.t(), dy, Store::Add, threads);
@@ -216,11 +206,12 @@ impl<'a, T: Number> Head<'a, T> {
         }
     }
 
-    /// `dscores` starts as the gradient of the weights. Both are left narrowed, as factors.
+    /// `weights` start as the scores, and `dscores` as the weights' gradient. Both are left narrowed,
+    /// as factors.
     fn softmax_backward(
         &self,
         tile: &Tile,
-        Softmax { probabilities: weights, sunk, slopes }: &mut Softmax,
+        weights: &mut [f32],
         dscores: &mut [f32],
         Gradients { dbias, dsinks, .. }: &mut Gradients<T>,
     ) {
@@ -228,22 +219,25 @@ impl<'a, T: Number> Head<'a, T> {
         vectorised(
             #[inline(always)]
             || {
+                let slopes = self.cap(weights);
                 let rows = weights.chunks_mut(width).zip(dscores.chunks_mut(width));
                 for (query, (weights, dscores)) in tile.queries.clone().zip(rows) {
+                    let [factor, sunk] = self.numerators(tile, query, weights);
                     let mask = self.mask(query);
                     if let Some(mask) = mask {
                         mask.apply(dscores, tile.keys.start);
                     }
-                    let mean = sum_of([&*weights, dscores], |[weight, dweight]| weight * dweight);
-                    for (dscore, weight) in dscores.iter_mut().zip(weights.iter()) {
-                        *dscore = weight * (*dscore - mean) * scale;
+                    let mean = factor * dot(weights, dscores);
+                    for (dscore, weight) in dscores.iter_mut().zip(weights.iter_mut()) {
+                        *weight *= factor;
+                        *dscore = *weight * (*dscore - mean) * scale;
                     }
                     if !dbias.is_empty() {
                         let sums = dbias[self.first_distance(tile, query)..].iter_mut();
                         sums.zip(dscores.iter()).for_each(|(sum, dscore)| *sum += dscore / scale);
                     }
                     let row = query - tile.queries.start;
-                    dsinks[query] = -sunk[row] * mean;
+                    dsinks[query] = -sunk * mean;
                     let slopes = slopes.get(row * width..).unwrap_or_default();
                     dscores.iter_mut().zip(slopes).for_each(|(dscore, slope)| *dscore *= slope);
                     if let Some(mask) = mask {
