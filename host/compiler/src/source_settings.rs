@@ -1,6 +1,7 @@
 //! Puts the source's serving settings into the plan, so that an export needs no source for them.
 
 use recipec_data::export::{source_dtype, source_settings};
+use recipec_plan::estimate::stored_decoder;
 use recipec_plan::schema::{Dtype, Part, Reader};
 use recipec_plan::{Plan, Result};
 
@@ -40,10 +41,8 @@ pub(crate) fn keep(plan: &mut Plan, host: &RecipeHost, arguments: &Arguments) ->
     Ok(())
 }
 
-/// A checkpoint's weights are in f32, whatever its run started from.
 fn teacher_dtype(plan: &Plan, host: &RecipeHost, arguments: &Arguments) -> Result<Option<Dtype>> {
-    let mut sources = plan.teacher().into_iter().flat_map(|teacher| &teacher.pretrained);
-    let stored = sources.find(|it| it.parts.contains(&Part::Decoder) && it.stored.is_some());
+    let stored = plan.teacher().and_then(|teacher| stored_decoder(&teacher.pretrained));
     let grant =
         stored.and_then(|weights| host.grants.0.iter().find(|it| it.input == weights.input));
     grant.map_or(Ok(None), |grant| source_dtype(&grant.location, arguments.links))

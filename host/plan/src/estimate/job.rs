@@ -3,7 +3,15 @@
 use recipec_graph::{Graph, Load, lower};
 use serde::{Deserialize, Serialize};
 
-use crate::schema::{DeviceCount, Dtype, Optimizer, Parallel, Part, Plan, Precision, Shard, Train};
+use crate::schema::{
+    DeviceCount, Dtype, Optimizer, Parallel, Part, Plan, Precision, Pretrained, Shard, Train,
+};
+
+/// The language model's weights, unless they are a checkpoint's, which are in f32 whatever its run
+/// started from.
+pub fn stored_decoder(sources: &[Pretrained]) -> Option<&Pretrained> {
+    sources.iter().find(|it| it.parts.contains(&Part::Decoder) && it.stored.is_some())
+}
 
 /// How a plan is spread over devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,10 +93,7 @@ impl<'a> Job<'a> {
     ) -> Self {
         let settings = (&plan.train, &plan.optimizer, &plan.parallel);
         let source = plan.source_settings.as_ref();
-        // A checkpoint's weights are in f32, whatever its run started from.
-        let mut decoders =
-            plan.model.pretrained.iter().filter(|it| it.parts.contains(&Part::Decoder));
-        let is_stored = decoders.any(|weights| weights.stored.is_some());
+        let is_stored = stored_decoder(&plan.model.pretrained).is_some();
         Self {
             teacher: graphs.teacher.as_ref(),
             has_bf16_source: is_stored && source.is_some_and(|it| it.dtype == Some(Dtype::Bf16)),

@@ -10,7 +10,7 @@ pub use recipec_graph::{Flops, Load};
 
 pub use self::arithmetic::Arithmetic;
 pub use self::disk::Disk;
-pub use self::job::{Execution, Graphs, Job};
+pub use self::job::{Execution, Graphs, Job, stored_decoder};
 pub use self::memory::{LEAST_TRANSIENT_GRADIENT, Memory, cpu_head_rows};
 use crate::schema::Parallel;
 use crate::wording::parse_byte_size;
