@@ -9,10 +9,10 @@ use super::vectors::{MOST_LANES, Vector};
 use super::window::{Lines, Window};
 use super::words::Words;
 
-/// Of a step. It decides the order of sums, so it is the same for all caches.
-pub(super) const MOST_WORDS: usize = 768;
-/// Give or take half. A turned strip takes a cache line for each word, so its blocks are shallower
-/// and wider.
+/// Of a step, give or take half. It decides the order of sums, so it is the same for all caches.
+const USUAL_WORDS: usize = 512;
+pub(super) const MOST_WORDS: usize = USUAL_WORDS * 3 / 2;
+/// A turned strip takes a cache line for each word, so its blocks are shallower and wider.
 const USUAL_TURNED_WORDS: usize = 256;
 /// Up to this depth, those lines stay in the caches whatever their stride.
 const SHALLOW: usize = 64;
@@ -37,11 +37,8 @@ pub(super) fn depth_step(a: Window, columns: usize, terms: usize) -> usize {
     if a.is_turned && columns <= NARROW {
         return SHALLOW * terms;
     }
-    let usual = terms * USUAL_TURNED_WORDS;
-    let steps = match a.is_turned {
-        true => a.columns.saturating_sub(usual / 2).div_ceil(usual).max(1),
-        false => a.columns.div_ceil(terms * MOST_WORDS),
-    };
+    let usual = terms * if a.is_turned { USUAL_TURNED_WORDS } else { USUAL_WORDS };
+    let steps = a.columns.saturating_sub(usual / 2).div_ceil(usual).max(1);
     a.columns.div_ceil(steps).next_multiple_of(MOST_LANES * terms)
 }
 
