@@ -103,7 +103,7 @@ def share_with_spread(rounds: Sequence[Sample], ceiling_tokens_per_s: float) -> 
 def ratio_with_spread(ours: Sequence[Sample], theirs: Sequence[Sample]) -> str:
     each = [speed_of([own]) / speed_of([other]) for own, other in zip(ours, theirs, strict=True)]
     spread = f" ({min(each):.2f}–{max(each):.2f})" if len(each) > 1 else ""
-    return f"{speed_of(ours) / speed_of(theirs):.2f}{spread}"
+    return f"{speed_of(ours) / speed_of(theirs):.3f}{spread}"
 
 
 def table_rows(bench: Bench, samples: dict[str, list[Sample]], ceiling: float) -> Iterator[str]:
