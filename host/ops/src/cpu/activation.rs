@@ -65,7 +65,8 @@ impl Limit {
 #[inline(always)]
 fn sigmoid_gated(x: f32, u: f32, du: f32) -> (f32, f32) {
     let gate = 1.0 / (1.0 + exp(-u));
-    (x * gate, gate + x * gate * (1.0 - gate) * du)
+    let value = x * gate;
+    (value, (value * du).mul_add(1.0 - gate, gate))
 }
 
 /// Uses formula 7.1.26 of Abramowitz and Stegun, whose error in erf is below 1.5e-7.
@@ -95,8 +96,8 @@ macro_rules! with_curve {
             Gelu: |x| gelu(x),
             GeluTanh: |x| sigmoid_gated(
                 x,
-                x * (2.0 * ROOT + 2.0 * ROOT * CUBIC * x * x),
-                2.0 * ROOT + 6.0 * ROOT * CUBIC * x * x,
+                x * (x * x).mul_add(2.0 * ROOT * CUBIC, 2.0 * ROOT),
+                (x * x).mul_add(6.0 * ROOT * CUBIC, 2.0 * ROOT),
             ),
         )
     };

@@ -103,27 +103,32 @@ pub(super) fn largest(row: &[f32]) -> f32 {
     fold([row], f32::NEG_INFINITY, |[x]| x, |a, b| if a > b { a } else { b })
 }
 
-/// eˣ within two units in the last place, for x from −60 to 60. Below that it is zero and above
-/// it stays level, which keeps slow subnormal numbers out of the GEMMs. NaN stays NaN.
+/// eˣ with a relative error under 2⁻²³, for x from −60 to 60. From −61 down it is zero and above
+/// 60 it stays level, which keeps slow subnormal numbers out of the GEMMs. NaN stays NaN.
 #[inline(always)]
 pub(super) fn exp(x: f32) -> f32 {
-    const LIMIT: f32 = 60.0;
-    // Adding this leaves the nearest whole number in the low bits.
-    const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+    const LEAST: f32 = -61.0;
+    const MOST: f32 = 60.0;
+    // In place of f32's 127, so that the least power of two has the bits of zero.
+    const BIAS: u32 = 88;
+    const UNBIAS: f32 = (1_u64 << (127 - BIAS)) as f32;
+    // Adding this leaves the nearest whole number, with the bias, in the low bits.
+    const ROUNDER: f32 = ((3 << 22) + BIAS) as f32;
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - 355.0 / 512.0) as f32;
+    // From the highest. All but the last two are fitted for the least error where |r| ≤ ln(2) / 2.
+    const TERMS: [f32; 7] =
+        [0.001_381_459_9, 0.008_368_717, 0.041_668_39, 0.166_665_21, 0.499_999_94, 1.0, 1.0];
 
-    let bounded = if x > LIMIT { LIMIT } else { x };
+    let bounded = x.clamp(LEAST, MOST);
     let shifted = bounded.mul_add(std::f32::consts::LOG2_E, ROUNDER);
     let power = shifted - ROUNDER;
     let r = power.mul_add(-LN_2_LOW, power.mul_add(-LN_2_HIGH, bounded));
-    // In pairs of terms, because one long chain of steps would leave the processor waiting.
-    let square = r * r;
-    let high =
-        square.mul_add(r.mul_add(1.0 / 5040.0, 1.0 / 720.0), r.mul_add(1.0 / 120.0, 1.0 / 24.0));
-    let beyond_one = square.mul_add(square.mul_add(high, r.mul_add(1.0 / 6.0, 0.5)), r);
-    let scale = f32::from_bits((shifted.to_bits() << 23).wrapping_add(1.0_f32.to_bits()));
-    if x < -LIMIT { 0.0 } else { beyond_one.mul_add(scale, scale) }
+    let mut sum = UNBIAS * TERMS[0];
+    for term in &TERMS[1..] {
+        sum = sum.mul_add(r, UNBIAS * term);
+    }
+    sum * f32::from_bits(shifted.to_bits() << 23)
 }
 
 /// Replaces `row` by `exp(factor × (x − max))`, and returns the maximum and the new row's sum.
@@ -154,9 +159,10 @@ mod tests {
         for step in -60_000..=60_000 {
             let x = step as f32 / 1000.0;
             let error = (f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs();
-            assert!(error < 2.0 * f64::from(f32::EPSILON), "exp({x}) is off by {error}");
+            assert!(error < f64::from(f32::EPSILON), "exp({x}) is off by {error}");
         }
-        assert_eq!(exp(f32::NEG_INFINITY), 0.0);
+        assert_eq!([0.0, -61.0, -1e30, f32::NEG_INFINITY].map(exp), [1.0, 0.0, 0.0, 0.0]);
+        assert_eq!(exp(f32::INFINITY), exp(60.0));
         assert!(exp(f32::NAN).is_nan());
     }
 }
