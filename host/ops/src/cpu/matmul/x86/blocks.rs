@@ -94,7 +94,7 @@ impl Pass {
             };
             let strips = match ahead.band {
                 Some((packed, strips)) if packed == band.a => strips,
-                _ => band.strips::<W>(),
+                _ => band.strips::<W, WIDE>(),
             };
             let wanted = if ahead.is_cached { next_a.rows(0..0) } else { next_a };
             let mut lines = [wanted.lines(), ahead.block];
@@ -108,7 +108,7 @@ impl Pass {
 
     /// A band is packed only if it cannot be read quickly where it lies.
     #[inline(always)]
-    unsafe fn strips<W: Words>(self) -> Strips {
+    unsafe fn strips<W: Words, const WIDE: usize>(self) -> Strips {
         let (a, start) = (self.a, self.a.run(0).cast::<f32>());
         let is_in_words = a.is_bf16() == (W::TERMS == 2)
             && a.columns.is_multiple_of(W::TERMS)
@@ -117,7 +117,11 @@ impl Pass {
         let stays_cached =
             a.columns <= SHALLOW || !(by_strip || a.stride.is_multiple_of(PAGE_BYTES));
         let is_quick = !a.is_turned || (W::TERMS == 1 && stays_cached);
-        if is_in_words && is_quick && a.rows.is_multiple_of(STRIP_ROWS) {
+        // A tile reads all of its rows, and those at the right edge are never low.
+        let has_edge = !self.out.columns.div_ceil(W::Vector::LANES).is_multiple_of(WIDE);
+        let rest = a.rows % STRIP_ROWS;
+        let fills_tiles = rest == 0 || (rest == LOW_ROWS && !has_edge);
+        if is_in_words && is_quick && fills_tiles {
             let stride = a.stride / size_of::<f32>();
             Strips { start, stride, pitch: if a.is_turned { 1 } else { stride } }
         } else if a.is_turned {
