@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, s};
+use ndarray::{ArrayView2, ArrayViewMut2, Axis, s};
 
 pub(super) fn head_of<'a, T>(
     x: ArrayView2<'a, T>,
@@ -15,15 +15,6 @@ pub(super) fn head_of<'a, T>(
 
 pub(super) fn rows_of<'a, T>(x: ArrayView2<'a, T>, rows: &Range<usize>) -> ArrayView2<'a, T> {
     x.slice_move(s![rows.clone(), ..])
-}
-
-/// Row by row, where `to_owned` would go number by number.
-pub(super) fn copy_of<T: Copy>(x: ArrayView2<T>) -> Array2<T> {
-    let mut numbers = Vec::with_capacity(x.len());
-    for row in x.rows() {
-        numbers.extend_from_slice(row.to_slice().expect("a row is contiguous"));
-    }
-    Array2::from_shape_vec(x.dim(), numbers).expect("it has that size")
 }
 
 /// Cuts `x` into pieces of the given sizes along an axis, which tasks can write to at once.

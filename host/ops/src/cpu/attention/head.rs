@@ -7,7 +7,7 @@ use ndarray::{ArrayView2, ArrayViewMut1, ArrayViewMut2, s};
 use rayon::prelude::*;
 
 use crate::cpu::activation::softcap;
-use crate::cpu::blocks::{copy_of, head_of, pieces, rows_of};
+use crate::cpu::blocks::{head_of, pieces, rows_of};
 use crate::cpu::matmul::{Factor, PART_ALIGNMENT, Reused, Store, Threads, matmul};
 use crate::cpu::number::{Number, narrow_in_place, narrowed_rows};
 use crate::cpu::simd::{LANES, dot, exp, exponentiate, vectorised};
@@ -185,7 +185,7 @@ impl<'a, T: Number> Head<'a, T> {
         for tile in &tiles {
             let Tile { queries, keys } = tile;
             // Apart from other heads' columns, these rows stay in the first-level cache.
-            let own = [dy.view(), self.q.view()].map(|x| copy_of(rows_of(x, queries)));
+            let own = [dy.view(), self.q.view()].map(|x| rows_of(x, queries).to_owned());
             let [dy, q] = own.each_ref().map(|x| x.view());
             let scores = tile.product((q, turned_k.columns(keys)), &mut scores, threads);
             let dscores = tile.product((dy, turned_v.columns(keys)), &mut dscores, threads);
