@@ -18,6 +18,7 @@ mod rope;
 mod rows;
 mod simd;
 mod storage;
+mod zeros;
 
 use candle_core::{DType, Device, Result, Tensor};
 use recipec_graph::{ActivationSettings, NormSettings, nf4};

@@ -6,9 +6,9 @@ use std::ops::{Deref, Range};
 
 use candle_core::{CpuStorage, Device, Error, InplaceOp1, Layout, Result, Shape, Storage, Tensor};
 use ndarray::{ArrayView2, ArrayViewMut2};
-use rayon::prelude::*;
 
 use super::number::Number;
+use super::zeros::zeros;
 
 fn unsuitable() -> Error {
     Error::msg("a tuned CPU kernel needs contiguous tensors of its type on the CPU")
@@ -118,7 +118,7 @@ pub fn release(tensor: &Tensor) -> Result<()> {
 pub fn restore(tensor: &Tensor) -> Result<()> {
     lend(tensor, |storage, span| {
         if matches!(storage, CpuStorage::F32(numbers) if numbers.is_empty()) {
-            *storage = CpuStorage::F32(rayon::iter::repeat_n(0.0, span.end).collect());
+            *storage = CpuStorage::F32(zeros(span.end));
         }
         Ok(())
     })
