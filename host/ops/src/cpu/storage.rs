@@ -137,6 +137,22 @@ pub(super) fn produce<T: Number>(
     Ok(tensor)
 }
 
+/// As `produce`, for three at once.
+pub(super) fn produce_all<T: Number>(
+    shapes: [&Shape; 3],
+    kernel: impl FnOnce([&mut [T]; 3]) -> Result<()>,
+) -> Result<[Tensor; 3]> {
+    let (mut second, mut third) = (None, None);
+    let first = produce(shapes[0], |a| {
+        second = Some(produce(shapes[1], |b| {
+            third = Some(produce(shapes[2], |c| kernel([a, b, c]))?);
+            Ok(())
+        })?);
+        Ok(())
+    })?;
+    Ok([Some(first), second, third].map(|tensor| tensor.expect("the kernel has run")))
+}
+
 /// `kernel` must write each number before reading it.
 pub(super) fn with_scratch<R>(
     len: usize,

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use ndarray::{ArrayView2, ArrayViewMut1, ArrayViewMut2, s};
+use ndarray::{Array2, ArrayView2, ArrayViewMut1, ArrayViewMut2, s};
 use rayon::prelude::*;
 
 use crate::cpu::activation::softcap;
@@ -39,13 +39,18 @@ pub(super) struct Inputs<'a, T> {
     pub sinks: Vec<f32>,
 }
 
-/// A head's own. `dbias` is added to, and the others are written.
+/// Those that a head writes in place.
 pub(super) struct Gradients<'a, T> {
     pub dq: ArrayViewMut2<'a, T>,
-    pub dk: ArrayViewMut2<'a, f32>,
-    pub dv: ArrayViewMut2<'a, f32>,
-    pub dbias: &'a mut [f32],
     pub dsinks: ArrayViewMut1<'a, f32>,
+}
+
+/// A head's part of the gradients that it shares. Among other heads' columns, the rows of `dk` and
+/// `dv` would compete for the same few places in the caches.
+pub(super) struct Sums {
+    pub dk: Array2<f32>,
+    pub dv: Array2<f32>,
+    pub dbias: Vec<f32>,
 }
 
 /// Some queries, and the keys that any of them can see.
@@ -71,10 +76,11 @@ impl Tile {
 }
 
 impl<'a, T: Number> Head<'a, T> {
-    pub fn new(inputs: &'a Inputs<T>, sequence: usize, index: usize) -> Self {
+    /// A group is the heads of one sequence that share their keys.
+    pub fn new(inputs: &'a Inputs<T>, group: usize, member: usize) -> Self {
         let (shape, [q, k, v]) = (inputs.shape, inputs.qkv.map(ArrayView2::reborrow));
-        let rows = &shape.sequences[sequence];
-        let kv_head = index / shape.heads_per_key();
+        let (rows, kv_head) = (&shape.sequences[group / shape.kv_heads], group % shape.kv_heads);
+        let index = kv_head * shape.heads_per_key() + member;
         Self {
             shape,
             rows,
@@ -145,9 +151,22 @@ impl<'a, T: Number> Head<'a, T> {
         [factor, sink * factor]
     }
 
-    pub fn forward(&self, out: ArrayViewMut2<T>) {
+    fn reused<const N: usize>(&self, factors: [ArrayView2<'a, T>; N]) -> [Reused<'a, T>; N] {
+        factors.map(|x| Reused::new(x, self.rows.queries.len().div_ceil(TILE_ROWS)))
+    }
+
+    /// They serve every head with these keys.
+    pub fn forward_factors(&self) -> [Reused<'a, T>; 2] {
+        self.reused([self.k.reversed_axes(), self.v])
+    }
+
+    /// They serve every head with these keys.
+    pub fn backward_factors(&self) -> [Reused<'a, T>; 3] {
+        self.reused([self.k, self.k.reversed_axes(), self.v.reversed_axes()])
+    }
+
+    pub fn forward(&self, out: ArrayViewMut2<T>, [turned_k, v]: &[Reused<T>; 2]) {
         let tiles = self.tiles();
-        let [turned_k, v] = [self.k.t(), self.v.view()].map(|x| Reused::new(x, tiles.len()));
         let outputs = pieces(out, 0, tiles.iter().map(|tile| tile.queries.len()));
         tiles.par_iter().zip(outputs).for_each_init(
             || Self::scratch(&tiles),
@@ -175,13 +194,19 @@ impl<'a, T: Number> Head<'a, T> {
         );
     }
 
-    pub fn backward(&self, dy: ArrayView2<T>, mut grads: Gradients<T>, threads: Threads) {
+    /// `dy` is of all heads and sequences.
+    pub fn backward(
+        &self,
+        dy: ArrayView2<T>,
+        mut grads: Gradients<T>,
+        [k, turned_k, turned_v]: &[Reused<T>; 3],
+        threads: Threads,
+    ) -> Sums {
+        let dy = head_of(dy, &self.rows.queries, self.index, self.shape.value_dim);
         let tiles = self.tiles();
-        let [k, turned_k, turned_v] =
-            [self.k.view(), self.k.t(), self.v.t()].map(|x| Reused::new(x, tiles.len()));
         let (mut scores, mut dscores) = (Self::scratch(&tiles), Self::scratch(&tiles));
-        grads.dk.fill(0.0);
-        grads.dv.fill(0.0);
+        let [mut dk, mut dv] = [self.k, self.v].map(|x| Array2::zeros(x.dim()));
+        let mut dbias = vec![0.0; self.bias.len()];
         for tile in &tiles {
             let Tile { queries, keys } = tile;
             // Apart from other heads' columns, these rows stay in the first-level cache.
@@ -189,12 +214,12 @@ impl<'a, T: Number> Head<'a, T> {
             let [dy, q] = own.each_ref().map(|x| x.view());
             let scores = tile.product((q, turned_k.columns(keys)), &mut scores, threads);
             let dscores = tile.product((dy, turned_v.columns(keys)), &mut dscores, threads);
-            self.softmax_backward(tile, scores, dscores, &mut grads);
+            self.softmax_backward(tile, scores, dscores, &mut dbias, &mut grads.dsinks);
 
             let weights = narrowed_rows::<T>(scores, keys.len());
             let dscores = narrowed_rows::<T>(dscores, keys.len());
             let [of_queries, of_keys] = [queries, keys].map(|rows| s![rows.clone(), ..]);
-            matmul(grads.dv.slice_mut(of_keys), weights.t(), dy, Store::Add, threads);
+            matmul(dv.slice_mut(of_keys), weights.t(), dy, Store::Add, threads);
             matmul(
                 grads.dq.slice_mut(of_queries),
                 dscores,
@@ -202,8 +227,9 @@ impl<'a, T: Number> Head<'a, T> {
                 Store::Overwrite,
                 threads,
             );
-            matmul(grads.dk.slice_mut(of_keys), dscores.t(), q, Store::Add, threads);
+            matmul(dk.slice_mut(of_keys), dscores.t(), q, Store::Add, threads);
         }
+        Sums { dk, dv, dbias }
     }
 
     /// `weights` start as the scores, and `dscores` as the weights' gradient. Both are left narrowed,
@@ -213,7 +239,8 @@ impl<'a, T: Number> Head<'a, T> {
         tile: &Tile,
         weights: &mut [f32],
         dscores: &mut [f32],
-        Gradients { dbias, dsinks, .. }: &mut Gradients<T>,
+        dbias: &mut [f32],
+        dsinks: &mut ArrayViewMut1<f32>,
     ) {
         let (scale, width) = (self.shape.scale, tile.keys.len());
         vectorised(

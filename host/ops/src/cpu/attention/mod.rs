@@ -1,8 +1,6 @@
-//! Attention, with each head of each sequence as a task.
+//! Attention, with each head of each sequence as a task. Heads that share keys pack them once.
 
 mod head;
-
-use std::iter::repeat_n;
 
 use candle_core::{DType, Device, Result, Tensor};
 use ndarray::{Array2, ArrayView2, ArrayViewMut2};
@@ -10,12 +8,12 @@ use rayon::prelude::*;
 
 use self::head::{Gradients, Head, Inputs};
 use super::TunedCpu;
-use super::blocks::{blocks, head_of, pieces};
+use super::blocks::blocks;
 use super::matmul::Threads;
 use super::number::Number;
 use super::rows::add_to;
 use super::simd::vectorised;
-use super::storage::{matrix, matrix_mut, produce, read, with_scratch};
+use super::storage::{matrix, matrix_mut, produce, produce_all, read};
 use crate::{AttentionGradients, AttentionShape, Kernels};
 
 fn with_inputs<T: Number, R>(
@@ -46,9 +44,12 @@ pub(super) fn forward<T: Number>(qkv: [&Tensor; 3], shape: &AttentionShape) -> R
     let width = shape.heads * shape.value_dim;
     let attend = |inputs: &Inputs<T>, out: &mut [T]| {
         let lengths = shape.sequences.iter().map(|rows| rows.queries.len());
-        let outputs = blocks(matrix_mut(out, width)?, lengths, shape.heads);
-        outputs.into_par_iter().enumerate().for_each(|(task, out)| {
-            Head::new(inputs, task / shape.heads, task % shape.heads).forward(out);
+        let mut outputs = blocks(matrix_mut(out, width)?, lengths, shape.heads);
+        outputs.par_chunks_mut(shape.heads_per_key()).enumerate().for_each(|(group, outputs)| {
+            let factors = Head::new(inputs, group, 0).forward_factors();
+            outputs.par_iter_mut().enumerate().for_each(|(member, out)| {
+                Head::new(inputs, group, member).forward(out.view_mut(), &factors);
+            });
         });
         Ok(())
     };
@@ -64,19 +65,13 @@ pub(super) fn backward<T: Number>(
     let mut dsinks = Array2::zeros((q.dim(0)?, shape.heads));
     let mut dbiases = Vec::new();
     let (numbers, width) = (read::<T>(dy)?, dy.dim(1)?);
-    let rows = k.dim(0)? * shape.heads;
-    let (dq, [dk, dv]) = with_scratch(rows * (shape.head_dim + shape.value_dim), |sums| {
-        let (dk, dv) = sums.split_at_mut(rows * shape.head_dim);
-        let mut sums = [by_head(dk, shape.head_dim, shape)?, by_head(dv, shape.value_dim, shape)?];
-        let dq = produce(q.shape(), |dq| {
-            let grads = (matrix_mut(dq, q.dim(1)?)?, dsinks.view_mut());
-            with_inputs(qkv, shape, |inputs| {
-                dbiases = all_heads_backward(grads, &mut sums, matrix(&numbers, width)?, inputs);
-                Ok(())
-            })
-        })?;
-        let [dk, dv] = sums;
-        Ok((dq, [joined::<T>(dk, k, shape)?, joined::<T>(dv, v, shape)?]))
+    let [dq, dk, dv] = produce_all([q, k, v].map(Tensor::shape), |[dq, dk, dv]| {
+        let dqkv =
+            [matrix_mut(dq, q.dim(1)?)?, matrix_mut(dk, k.dim(1)?)?, matrix_mut(dv, v.dim(1)?)?];
+        with_inputs(qkv, shape, |inputs| {
+            dbiases = all_heads_backward(dqkv, dsinks.view_mut(), matrix(&numbers, width)?, inputs);
+            Ok(())
+        })
     })?;
     let of_bias = |_| Tensor::new(dbiases, &Device::Cpu)?.t()?.contiguous()?.to_dtype(T::DTYPE);
     let (dims, dsinks) = (dsinks.dim(), dsinks.into_raw_vec_and_offset().0);
@@ -88,63 +83,51 @@ pub(super) fn backward<T: Number>(
     })
 }
 
-/// For each query head of each sequence, a row for each key. Among other heads' columns, these rows
-/// would compete for the same few places in the caches.
-fn by_head<'a>(
-    sums: &'a mut [f32],
-    size: usize,
-    shape: &AttentionShape,
-) -> Result<Vec<ArrayViewMut2<'a, f32>>> {
-    let lengths = shape.sequences.iter().flat_map(|rows| repeat_n(rows.keys.len(), shape.heads));
-    assert_eq!(lengths.clone().sum::<usize>() * size, sums.len(), "each key is of one sequence");
-    Ok(pieces(matrix_mut(sums, size)?, 0, lengths))
-}
-
-/// The gradient of `x`, the keys or the values. The heads that share them are added in their order.
-fn joined<T: Number>(
-    mut parts: Vec<ArrayViewMut2<f32>>,
-    x: &Tensor,
-    shape: &AttentionShape,
-) -> Result<Tensor> {
-    let lengths = shape.sequences.iter().map(|rows| rows.keys.len());
-    produce::<T>(x.shape(), |out| {
-        let outputs = blocks(matrix_mut(out, x.dim(1)?)?, lengths, shape.kv_heads);
-        parts.par_chunks_mut(shape.heads_per_key()).zip(outputs).for_each(|(group, mut out)| {
-            let [sum, others @ ..] = group else { return };
-            others.iter().for_each(|other| *sum += other);
-            vectorised(
-                #[inline(always)]
-                || out.zip_mut_with(sum, |out, sum| *out = T::rounded(*sum)),
-            );
-        });
-        Ok(())
-    })
-}
-
 /// Returns the gradient of the biases.
 fn all_heads_backward<T: Number>(
-    (dq, dsinks): (ArrayViewMut2<T>, ArrayViewMut2<f32>),
-    [dk, dv]: &mut [Vec<ArrayViewMut2<f32>>; 2],
+    [dq, dk, dv]: [ArrayViewMut2<T>; 3],
+    dsinks: ArrayViewMut2<f32>,
     dy: ArrayView2<T>,
     inputs: &Inputs<T>,
 ) -> Vec<Vec<f32>> {
-    let AttentionShape { heads, value_dim, ref sequences, .. } = *inputs.shape;
+    let AttentionShape { heads, kv_heads, ref sequences, .. } = *inputs.shape;
     let queries = || sequences.iter().map(|rows| rows.queries.len());
-    let (dq, dsinks) = (blocks(dq, queries(), heads), blocks(dsinks, queries(), heads));
+    let keys = || sequences.iter().map(|rows| rows.keys.len());
+    assert_eq!(keys().sum::<usize>(), dk.nrows(), "each key is of one sequence");
+    let (mut dq, mut dsinks) = (blocks(dq, queries(), heads), blocks(dsinks, queries(), heads));
+    let (dk, dv) = (blocks(dk, keys(), kv_heads), blocks(dv, keys(), kv_heads));
     let threads = if dq.len() < rayon::current_num_threads() { Threads::All } else { Threads::One };
-    let tasks = (dq, dk, dv, dsinks).into_par_iter().with_max_len(1).enumerate();
-    let tasks = tasks.map(|(task, (mut dq, dk, dv, mut dsinks))| {
-        let (sequence, index) = (task / heads, task % heads);
-        let dy = head_of(dy, &sequences[sequence].queries, index, value_dim);
-        let mut dbias = vec![0.0; inputs.biases.get(index).map_or(0, Vec::len)];
-        let (dq, dk, dv) = (dq.view_mut(), dk.view_mut(), dv.view_mut());
-        let grads = Gradients { dq, dk, dv, dbias: &mut dbias, dsinks: dsinks.column_mut(0) };
-        Head::new(inputs, sequence, index).backward(dy, grads, threads);
-        dbias
+    let members = inputs.shape.heads_per_key();
+    let groups = (dq.par_chunks_mut(members), dsinks.par_chunks_mut(members), dk, dv);
+    let groups = groups.into_par_iter().with_max_len(1).enumerate();
+    let dbiases = groups.flat_map_iter(|(group, (dq, dsinks, dk, dv))| {
+        let factors = Head::new(inputs, group, 0).backward_factors();
+        let tasks = (dq, dsinks).into_par_iter().with_max_len(1).enumerate();
+        let tasks = tasks.map(|(member, (dq, dsinks))| {
+            let grads = Gradients { dq: dq.view_mut(), dsinks: dsinks.column_mut(0) };
+            Head::new(inputs, group, member).backward(dy, grads, &factors, threads)
+        });
+        let mut sums: Vec<_> = tasks.collect();
+        join(dk, sums.iter_mut().map(|sums| &mut sums.dk));
+        join(dv, sums.iter_mut().map(|sums| &mut sums.dv));
+        Vec::from_iter(sums.into_iter().map(|sums| sums.dbias))
     });
-    let mut dbiases: Vec<_> = tasks.collect();
+    let mut dbiases: Vec<_> = dbiases.collect();
     for (place, part) in dbiases.split_off(heads).iter().enumerate() {
         add_to(&mut dbiases[place % heads], part);
     }
     dbiases
+}
+
+/// Adds the heads' parts in their order, while they are still in the caches.
+fn join<'a, T: Number>(
+    mut out: ArrayViewMut2<T>,
+    mut parts: impl Iterator<Item = &'a mut Array2<f32>>,
+) {
+    let sum = parts.next().expect("a group has a head");
+    parts.for_each(|part| *sum += &*part);
+    vectorised(
+        #[inline(always)]
+        || out.zip_mut_with(sum, |out, sum| *out = T::rounded(*sum)),
+    );
 }
