@@ -7,12 +7,14 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::packing::Panels;
 use super::vectors::{MOST_LANES, Vector};
-use super::window::{LINE_BYTES, Lines, Window, prefetch_to_write};
+use super::window::{LINE_BYTES, Lines, Window, prefetch, prefetch_to_write};
 use super::words::Words;
 use crate::cpu::number::{Number, bf16};
 
 /// The steps between two prefetches. More at once would stall the loads that are needed now.
 pub(super) const STEPS: usize = 4;
+/// The rounds of `STEPS` between prefetches of different rows, which may each have to look up a page.
+const ROW_ROUNDS: usize = 4;
 
 /// Where a band's words lie.
 #[derive(Clone, Copy)]
@@ -84,7 +86,7 @@ impl<const IS_TURNED: bool> Tiles<IS_TURNED> {
                 let dims = [ROWS.min(rows - top), width.min(columns - left)];
                 let ahead = &mut ahead[usize::from(ahead[0].left == 0)];
                 match IS_PLAIN {
-                    true => tile.sum_plain::<W, ROWS, VECTORS>(ahead),
+                    true => tile.sum_plain::<W, ROWS, VECTORS>(left, ahead),
                     false => tile.sum::<W, ROWS, VECTORS>(dims, ahead),
                 }
                 tile = tile.shifted::<W>(0, width);
@@ -136,19 +138,52 @@ impl<const IS_TURNED: bool> Tiles<IS_TURNED> {
     }
 
     /// The first tile, which is whole and in f32. Its rows end one after another, because more than
-    /// four vector stores together stall a Zen 3.
+    /// four vector stores together stall a Zen 3. It prefetches the next strip at this `word`.
     #[inline(always)]
     unsafe fn sum_plain<W: Words, const ROWS: usize, const VECTORS: usize>(
         self,
+        word: usize,
         ahead: &mut Lines,
     ) {
         let mut sums = [[W::Vector::splat(0.0); VECTORS]; ROWS];
         let mut factors = [self.strips.start, self.panels.start];
-        (0..ROWS).for_each(|row| prefetch_to_write(self.out.run(row)));
-        let rounds = self.words / STEPS - 1;
-        self.add_while_fetching::<W, ROWS, VECTORS>(&mut sums, &mut factors, rounds, ahead);
+        let ([down, along], rounds) = (self.strides(), self.words / STEPS - 1);
+        let spent = 2 * ROWS * ROW_ROUNDS;
+        if rounds >= 2 * spent {
+            // Late, or the panel would push the result's lines out of the first-level cache again.
+            self.add_while_fetching::<W, ROWS, VECTORS>(
+                &mut sums,
+                &mut factors,
+                rounds - spent,
+                ahead,
+            );
+            let next = self.shifted::<W>(ROWS, 0).strips.start.wrapping_add(word * along);
+            for row in 0..2 * ROWS {
+                match row.checked_sub(ROWS) {
+                    None => prefetch(next.wrapping_add(row * down).cast()),
+                    Some(row) => prefetch_to_write(self.out.run(row)),
+                }
+                for _ in 0..ROW_ROUNDS {
+                    self.add_products::<W, ROWS, VECTORS>(&mut sums, &mut factors, STEPS);
+                }
+            }
+        } else if rounds >= ROWS {
+            for row in 0..ROWS {
+                prefetch_to_write(self.out.run(row));
+                self.add_products::<W, ROWS, VECTORS>(&mut sums, &mut factors, STEPS);
+            }
+            self.add_while_fetching::<W, ROWS, VECTORS>(
+                &mut sums,
+                &mut factors,
+                rounds - ROWS,
+                ahead,
+            );
+        } else {
+            (0..ROWS).for_each(|row| prefetch_to_write(self.out.run(row)));
+            self.add_while_fetching::<W, ROWS, VECTORS>(&mut sums, &mut factors, rounds, ahead);
+        }
         let [strip, panel] = factors;
-        let (down, dims) = (self.strides()[0], [1, VECTORS * W::Vector::LANES]);
+        let dims = [1, VECTORS * W::Vector::LANES];
         for row in 0..ROWS {
             let (mut sums, mut factors) = ([sums[row]], [strip.add(row * down), panel]);
             self.add_products::<W, 1, VECTORS>(&mut sums, &mut factors, STEPS);

@@ -125,7 +125,7 @@ impl Lines {
 }
 
 #[inline(always)]
-fn prefetch(address: *const u8) {
+pub(super) fn prefetch(address: *const u8) {
     // SAFETY: a prefetch cannot fault, whatever the address.
     unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
 }
