@@ -6,12 +6,13 @@
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
 use super::vectors::{MOST_LANES, Vector};
-use super::window::{LINE_BYTES, Window};
+use super::window::{LINE_BYTES, Window, prefetch};
 use super::words::Words;
 use crate::cpu::number::{Number, bf16};
 
 /// Sixteen runs of the deepest block, which are transposed together.
-const LINES_AHEAD: usize = 400;
+const TURNED_LINES_AHEAD: usize = 400;
+const LINES_AHEAD: usize = 64;
 
 /// Where a packed factor lies.
 #[derive(Clone, Copy)]
@@ -83,15 +84,20 @@ unsafe fn block<W: Words, T: Number>(b: Window, to: *mut f32) {
     let stride = Panels::stride_for(words, width);
     // The processor's own prefetching loses track at the end of each run.
     let mut ahead = b.lines();
-    ahead.fetch(LINES_AHEAD);
+    ahead.fetch(if b.is_turned { TURNED_LINES_AHEAD } else { LINES_AHEAD });
     if !b.is_turned {
+        let distance = (LINES_AHEAD * LINE_BYTES).div_ceil(b.columns * size) * b.stride;
         for word in 0..words {
             let (mut from, mut to) =
                 (b.at(0, 0).add(word * W::TERMS * b.stride), to.add(word * width));
             let next = ((word + 1) * W::TERMS <= b.rows).then_some(b.stride);
             // A count that is constant needs no mask.
             for _ in 0..b.columns / width {
-                ahead.fetch((width * size * W::TERMS).div_ceil(LINE_BYTES));
+                for term in 0..W::TERMS {
+                    for offset in (0..width * size).step_by(LINE_BYTES) {
+                        prefetch(from.wrapping_add(distance + term * b.stride + offset));
+                    }
+                }
                 W::across::<T>(from, next, lanes).store(to);
                 W::across::<T>(from.add(lanes * size), next, lanes).store(to.add(lanes));
                 (from, to) = (from.wrapping_add(width * size), to.wrapping_add(stride));
