@@ -6,6 +6,8 @@
 use super::number::{Number, convert};
 
 pub(super) const LANES: usize = 16;
+/// Exponentials that go through their stages together. Fewer would wait for their own results.
+pub(super) const EXP_BATCH: usize = 3 * LANES;
 
 /// Runs `kernel` compiled for the widest vectors in use. Only code that is inlined into it
 /// benefits, so mark the closure `#[inline(always)]`.
@@ -32,6 +34,19 @@ pub(super) fn vectorised<R>(kernel: impl FnOnce() -> R) -> R {
         }
     }
     kernel()
+}
+
+/// Asks for numbers that will soon be read, and that the processor would not find by itself.
+#[inline(always)]
+#[allow(unsafe_code)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub(super) fn prefetch<T>(numbers: &[T]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in numbers.chunks(64 / size_of::<T>()) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: a prefetch cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) }
+    }
 }
 
 #[inline(always)]
@@ -107,6 +122,14 @@ pub(super) fn largest(row: &[f32]) -> f32 {
 /// 60 it stays level, which keeps slow subnormal numbers out of the GEMMs. NaN stays NaN.
 #[inline(always)]
 pub(super) fn exp(x: f32) -> f32 {
+    let mut numbers = [x];
+    exp_each(&mut numbers);
+    numbers[0]
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+pub(super) fn exp_each<const N: usize>(x: &mut [f32; N]) {
     const LEAST: f32 = -61.0;
     const MOST: f32 = 60.0;
     // In place of f32's 127, so that the least power of two has the bits of zero.
@@ -120,34 +143,61 @@ pub(super) fn exp(x: f32) -> f32 {
     const TERMS: [f32; 7] =
         [0.001_381_459_9, 0.008_368_717, 0.041_668_39, 0.166_665_21, 0.499_999_94, 1.0, 1.0];
 
-    let bounded = x.clamp(LEAST, MOST);
-    let shifted = bounded.mul_add(std::f32::consts::LOG2_E, ROUNDER);
-    let power = shifted - ROUNDER;
-    let r = power.mul_add(-LN_2_LOW, power.mul_add(-LN_2_HIGH, bounded));
-    let mut sum = UNBIAS * TERMS[0];
-    for term in &TERMS[1..] {
-        sum = sum.mul_add(r, UNBIAS * term);
+    let (mut shifted, mut sums) = ([0.0; N], [UNBIAS * TERMS[0]; N]);
+    for i in 0..N {
+        x[i] = x[i].clamp(LEAST, MOST);
     }
-    sum * f32::from_bits(shifted.to_bits() << 23)
+    for i in 0..N {
+        shifted[i] = x[i].mul_add(std::f32::consts::LOG2_E, ROUNDER);
+    }
+    for i in 0..N {
+        let power = shifted[i] - ROUNDER;
+        x[i] = power.mul_add(-LN_2_LOW, power.mul_add(-LN_2_HIGH, x[i]));
+    }
+    for term in &TERMS[1..] {
+        for i in 0..N {
+            sums[i] = sums[i].mul_add(x[i], UNBIAS * term);
+        }
+    }
+    for i in 0..N {
+        x[i] = sums[i] * f32::from_bits(shifted[i].to_bits() << 23);
+    }
 }
 
 /// Replaces `row` by `exp(factor × (x − max))`, and returns the maximum and the new row's sum.
 #[inline(always)]
 pub(super) fn exponentiate(row: &mut [f32], factor: f32) -> (f32, f32) {
-    let max = largest(row);
-    let ((chunks, rest), mut sums) = (row.as_chunks_mut::<LANES>(), [0.0; LANES]);
-    for chunk in chunks {
-        for (x, sum) in chunk.iter_mut().zip(&mut sums) {
-            *x = exp(factor * (*x - max));
-            *sum += *x;
-        }
-    }
+    let (max, mut sums) = (largest(row), [0.0; LANES]);
+    let rest = exponentiate_chunks::<EXP_BATCH>(row, [factor, max], &mut sums);
+    let rest = exponentiate_chunks::<LANES>(rest, [factor, max], &mut sums);
     let mut sum = joined(sums, |a, b| a + b);
     for x in rest {
         *x = exp(factor * (*x - max));
         sum += *x;
     }
     (max, sum)
+}
+
+/// Returns the numbers that fill no chunk.
+#[inline(always)]
+fn exponentiate_chunks<'a, const N: usize>(
+    row: &'a mut [f32],
+    [factor, max]: [f32; 2],
+    sums: &mut [f32; LANES],
+) -> &'a mut [f32] {
+    let (chunks, rest) = row.as_chunks_mut::<N>();
+    for chunk in chunks {
+        for x in chunk.iter_mut() {
+            *x = factor * (*x - max);
+        }
+        exp_each(chunk);
+        for lanes in chunk.as_chunks::<LANES>().0 {
+            for (sum, x) in sums.iter_mut().zip(lanes) {
+                *sum += x;
+            }
+        }
+    }
+    rest
 }
 
 #[cfg(test)]

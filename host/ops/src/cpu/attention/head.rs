@@ -10,7 +10,7 @@ use crate::cpu::activation::softcap;
 use crate::cpu::blocks::{head_of, pieces, rows_of};
 use crate::cpu::matmul::{Factor, PART_ALIGNMENT, Reused, Store, Threads, matmul};
 use crate::cpu::number::{Number, narrow_in_place, narrowed_rows};
-use crate::cpu::simd::{LANES, dot, exp, exponentiate, vectorised};
+use crate::cpu::simd::{LANES, dot, exp, exponentiate, prefetch, vectorised};
 use crate::dropout::RowMask;
 use crate::{AttentionShape, SequenceRows};
 
@@ -72,6 +72,14 @@ impl Tile {
         let out = ArrayViewMut2::from_shape(dims, scratch).expect("it has that size");
         matmul(out, x, factor, Store::Overwrite, threads);
         scratch
+    }
+}
+
+/// A query's row in the next tile. Among other heads' columns, the processor does not see it coming.
+#[inline(always)]
+fn prefetch_next<T>(x: ArrayView2<T>, query: usize) {
+    if query + TILE_ROWS < x.nrows() {
+        prefetch(x.row(query + TILE_ROWS).to_slice().unwrap_or(&[]));
     }
 }
 
@@ -179,6 +187,7 @@ impl<'a, T: Number> Head<'a, T> {
                     || {
                         self.cap(weights);
                         for (query, row) in tile.queries.clone().zip(weights.chunks_mut(width)) {
+                            prefetch_next(self.q, query);
                             let [factor, _] = self.numerators(tile, query, row);
                             row.iter_mut().for_each(|weight| *weight *= factor);
                             if let Some(mask) = self.mask(query) {
@@ -211,15 +220,15 @@ impl<'a, T: Number> Head<'a, T> {
             let Tile { queries, keys } = tile;
             // Apart from other heads' columns, these rows stay in the first-level cache.
             let own = [dy.view(), self.q.view()].map(|x| rows_of(x, queries).to_owned());
-            let [dy, q] = own.each_ref().map(|x| x.view());
+            let [own_dy, q] = own.each_ref().map(|x| x.view());
             let scores = tile.product((q, turned_k.columns(keys)), &mut scores, threads);
-            let dscores = tile.product((dy, turned_v.columns(keys)), &mut dscores, threads);
-            self.softmax_backward(tile, scores, dscores, &mut dbias, &mut grads.dsinks);
+            let dscores = tile.product((own_dy, turned_v.columns(keys)), &mut dscores, threads);
+            self.softmax_backward(tile, dy, scores, dscores, &mut dbias, &mut grads.dsinks);
 
             let weights = narrowed_rows::<T>(scores, keys.len());
             let dscores = narrowed_rows::<T>(dscores, keys.len());
             let [of_queries, of_keys] = [queries, keys].map(|rows| s![rows.clone(), ..]);
-            matmul(dv.slice_mut(of_keys), weights.t(), dy, Store::Add, threads);
+            matmul(dv.slice_mut(of_keys), weights.t(), own_dy, Store::Add, threads);
             matmul(
                 grads.dq.slice_mut(of_queries),
                 dscores,
@@ -237,6 +246,7 @@ impl<'a, T: Number> Head<'a, T> {
     fn softmax_backward(
         &self,
         tile: &Tile,
+        dy: ArrayView2<T>,
         weights: &mut [f32],
         dscores: &mut [f32],
         dbias: &mut [f32],
@@ -249,7 +259,9 @@ impl<'a, T: Number> Head<'a, T> {
                 let slopes = self.cap(weights);
                 let rows = weights.chunks_mut(width).zip(dscores.chunks_mut(width));
                 for (query, (weights, dscores)) in tile.queries.clone().zip(rows) {
+                    prefetch_next(self.q, query);
                     let [factor, sunk] = self.numerators(tile, query, weights);
+                    prefetch_next(dy, query);
                     let mask = self.mask(query);
                     if let Some(mask) = mask {
                         mask.apply(dscores, tile.keys.start);
@@ -264,7 +276,10 @@ impl<'a, T: Number> Head<'a, T> {
                         sums.zip(dscores.iter()).for_each(|(sum, dscore)| *sum += dscore / scale);
                     }
                     let row = query - tile.queries.start;
-                    dsinks[query] = -sunk * mean;
+                    // Other heads write to the same cache lines.
+                    if self.sink.is_some() {
+                        dsinks[query] = -sunk * mean;
+                    }
                     let slopes = slopes.get(row * width..).unwrap_or_default();
                     dscores.iter_mut().zip(slopes).for_each(|(dscore, slope)| *dscore *= slope);
                     if let Some(mask) = mask {

@@ -12,13 +12,12 @@ use rayon::prelude::*;
 
 pub(super) use self::factor::{Factor, PART_ALIGNMENT, Reused};
 use super::number::Number;
-use super::simd::{dot, vectorised};
+use super::simd::{dot, prefetch, vectorised};
 
 /// Up to here, packing the other factor would take longer than the product. Beyond it, a row's
 /// result does not depend on the other rows.
 pub const FEW_ROWS: usize = 3;
 const TASK_PRODUCTS: usize = 1 << 15;
-#[cfg(target_arch = "x86_64")]
 const COLUMNS_AHEAD: usize = 12;
 
 #[derive(Clone, Copy)]
@@ -83,9 +82,9 @@ fn by_dot_products<Out: Number, A: Number, B: Number>(
             || {
                 for column in 0..out.ncols() {
                     // The processor finds adjacent columns by itself, but not a head's cached keys.
-                    #[cfg(target_arch = "x86_64")]
-                    if b.strides()[1] > b.nrows() as isize {
-                        x86::prefetch_column(b, first + column + COLUMNS_AHEAD);
+                    let ahead = first + column + COLUMNS_AHEAD;
+                    if b.strides()[1] > b.nrows() as isize && ahead < b.ncols() {
+                        prefetch(b.column(ahead).to_slice().unwrap_or(&[]));
                     }
                     let own = b.column(first + column).to_slice().unwrap_or(&[]);
                     for (place, row) in rows.iter().enumerate() {

@@ -90,11 +90,3 @@ pub(super) fn multiply<Out: Number, A: Number, B: Number>(
     unsafe { Product { kernel, out, a, b, packed, addend }.compute(threads) };
     true
 }
-
-/// Does nothing past the last column.
-#[inline(always)]
-pub(super) fn prefetch_column<T: Number>(b: ArrayView2<T>, column: usize) {
-    if let Some(b) = Window::of(b) {
-        b.part(0..b.rows, column..column + 1).lines().fetch(usize::MAX);
-    }
-}
