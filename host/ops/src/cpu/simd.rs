@@ -127,6 +127,7 @@ pub(super) fn exp(x: f32) -> f32 {
     numbers[0]
 }
 
+/// As `exp`, in place and stage by stage.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
 pub(super) fn exp_each<const N: usize>(x: &mut [f32; N]) {

@@ -179,6 +179,7 @@ impl<const IS_TURNED: bool> Tiles<IS_TURNED> {
                 ahead,
             );
         } else {
+            // As in an adapter's tiles, which lose 3% to a branch in the loop above.
             (0..ROWS).for_each(|row| prefetch_to_write(self.out.run(row)));
             self.add_while_fetching::<W, ROWS, VECTORS>(&mut sums, &mut factors, rounds, ahead);
         }
